@@ -1,0 +1,83 @@
+"""Every error that dstream raises on purpose. A message names the cause and, on a second line, the remedy."""
+
+import reprlib
+import traceback
+from pathlib import Path
+from typing import NoReturn
+
+_PACKAGE = str(Path(__file__).parent.parent)
+
+
+class DStreamError(Exception):
+    """The base of dstream's own errors."""
+
+    def __init__(self, cause: str, remedy: str | None = None) -> None:
+        super().__init__(cause if remedy is None else f"{cause}\n  {remedy}")
+
+
+class JobError(DStreamError, ValueError):
+    """The job, as written, cannot run or would give a wrong answer."""
+
+
+class StateMismatch(DStreamError):
+    """The checkpoint holds state that no longer fits the job."""
+
+
+class CheckpointError(DStreamError):
+    """The checkpoint is damaged, partial, or of a format that this release cannot read."""
+
+
+class Superseded(DStreamError):
+    """A newer driver has opened the checkpoint, so this one must not act again."""
+
+
+class InputError(DStreamError):
+    """A source's input cannot be read, and setting single records aside would not help."""
+
+
+class OutputError(DStreamError):
+    """A sink's destination cannot take this job's output."""
+
+
+class DivergedTask(DStreamError):
+    """Two executions of one task both reached the results, which may therefore disagree."""
+
+
+class BatchFailed(DStreamError):
+    """A batch failed at every attempt. Nothing of it was committed; the error that stopped it is the cause."""
+
+
+class UserCodeError(DStreamError):
+    """A function or SQL expression of the job failed. `trace` is the traceback of the user's own frames."""
+
+    trace = ""
+
+
+class RemoteTraceback(Exception):
+    """Stands as the cause of an error that was raised in another process."""
+
+
+NO_ROW = object()
+_short = reprlib.Repr()
+_short.maxstring = _short.maxother = 200
+
+
+def blame(step: str, error: Exception, row: object = NO_ROW, origin: str | None = None) -> NoReturn:
+    """Raise the error that says that user code in `step` raised `error`.
+
+    Steps pull rows from one another, so an error that already names its step passes through unchanged.
+    """
+    if isinstance(error, DStreamError):
+        raise error
+    on_row = "" if row is NO_ROW else f" on {_short.repr(row)}"
+    of_input = f" (input: {origin})" if origin else ""
+    blamed = UserCodeError(f"step {step} failed{on_row}{of_input}: {type(error).__name__}: {error}")
+    blamed.trace = user_trace(error)
+    raise blamed from error
+
+
+def user_trace(error: BaseException) -> str:
+    """Format `error` without dstream's own frames; empty if there are no others."""
+    summary = traceback.TracebackException.from_exception(error)
+    summary.stack[:] = [frame for frame in summary.stack if not frame.filename.startswith(_PACKAGE)]
+    return "".join(summary.format()) if summary.stack else ""

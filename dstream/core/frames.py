@@ -1,0 +1,40 @@
+"""Tables as users hand them in and get them back. pandas is imported on first use, since it is slow to load."""
+
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+
+from dstream.core.errors import JobError
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+def to_arrow(frame: Any, what: str) -> pa.Table:
+    """Accept a pandas frame, an Arrow table, or anything else that speaks Arrow. A named index becomes columns."""
+    if isinstance(frame, pa.Table):
+        return frame
+    if type(frame).__module__.partition(".")[0] == "pandas" and hasattr(frame, "columns"):
+        named = [name for name in frame.index.names if name is not None and name not in frame.columns]
+        try:
+            table = pa.Table.from_pandas(frame.reset_index(named) if named else frame, preserve_index=False)
+        except (pa.ArrowException, ValueError, OverflowError) as error:
+            raise JobError(f"{what} cannot be made a table: {error}") from error
+        return table.replace_schema_metadata()
+    if hasattr(frame, "__arrow_c_stream__"):
+        return pa.table(frame)
+    raise JobError(f"{what} must be a pandas or Arrow table, not {type(frame).__name__}.")
+
+
+def to_pandas(table: pa.Table) -> "pd.DataFrame":
+    """Convert without loss. Integers and booleans get nullable types, so that a dtype never depends on the rows."""
+    import pandas as pd
+
+    def dtype(kind: pa.DataType) -> Any:
+        if pa.types.is_integer(kind):
+            return pd.api.types.pandas_dtype(str(kind).replace("uint", "UInt").replace("int", "Int"))
+        if pa.types.is_boolean(kind):
+            return pd.BooleanDtype()
+        return pd.ArrowDtype(kind) if pa.types.is_nested(kind) else None
+
+    return table.to_pandas(types_mapper=dtype, use_threads=False)

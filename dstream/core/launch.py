@@ -1,0 +1,21 @@
+"""What `dstream run` imposes on every context that its script makes. Flags beat the script, which beats settings."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class Launch:
+    """Empty under plain Python. `on_job` is told of each job just before it opens its checkpoint."""
+
+    master: Any = None
+    checkpoint: str | None = None
+    partitions: int | None = None
+    until_idle: bool = False
+    finish: bool = False
+    resets: list[str] = field(default_factory=list)
+    on_job: Callable[[Any], None] | None = None
+
+
+current = Launch()

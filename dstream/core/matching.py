@@ -1,0 +1,117 @@
+"""Vectorised search among rows sorted by hash. A hash only finds candidates: keys are always compared too.
+
+Keys match as they group: null equals null, NaN equals NaN, and -0.0 equals 0.0.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from dstream.core.hashing import HASH, Hashes, Indices
+
+Mask = NDArray[np.bool_]
+
+
+def column(table: pa.Table, name: str) -> NDArray[np.int64]:
+    """A null-free numeric column as a NumPy array, without a copy when it is one chunk."""
+    values = table[name]
+    return values.chunk(0).to_numpy(zero_copy_only=False) if values.num_chunks == 1 else values.to_numpy()
+
+
+def hashes_of(table: pa.Table) -> Hashes:
+    """The `HASH` column."""
+    return column(table, HASH).view(np.uint64)
+
+
+def expand(starts: Indices, ends: Indices) -> tuple[Indices, Indices]:
+    """List every position in each range `[start, end)`, with the index of its range: `(ranges, positions)`."""
+    counts = np.maximum(ends - starts, 0)
+    ranges = np.repeat(np.arange(len(counts)), counts)
+    return ranges, np.arange(len(ranges)) + (starts - (np.cumsum(counts) - counts))[ranges]
+
+
+def bisect(values: NDArray[np.int64], starts: Indices, ends: Indices, targets: NDArray[np.int64]) -> Indices:
+    """For each range `[start, end)` of `values`, sorted within it, the first position that is at least its target."""
+    low, high = starts.copy(), ends.copy()
+    active = np.flatnonzero(low < high)
+    while len(active):
+        middle = (low[active] + high[active]) >> 1
+        below = values[middle] < targets[active]
+        low[active[below]] = middle[below] + 1
+        high[active[~below]] = middle[~below]
+        active = active[low[active] < high[active]]
+    return low
+
+
+def hash_ranges(stored: Hashes, wanted: Hashes) -> tuple[Indices, Indices]:
+    """The range of sorted `stored` that holds each wanted hash."""
+    starts = np.searchsorted(stored, wanted)
+    if not len(stored):
+        return starts, starts
+    # Most keys are absent or have one row, which spares them the second search.
+    last = len(stored) - 1
+    ends = starts + (stored[np.minimum(starts, last)] == wanted)
+    longer = np.flatnonzero((ends > starts) & (ends <= last) & (stored[np.minimum(ends, last)] == wanted))
+    ends[longer] = np.searchsorted(stored, wanted[longer], "right")
+    return starts, ends
+
+
+def same_keys(left: pa.Table, left_rows: Indices, right: pa.Table, right_rows: Indices, keys: Sequence[str]) -> Mask:
+    """Whether each pair of rows agrees in all of `keys`."""
+    same = np.ones(len(left_rows), bool)
+    for key in keys if len(left_rows) else ():
+        if pa.types.is_null(left[key].type):
+            continue
+        ours, theirs = left[key].take(left_rows), right[key].take(right_rows)
+        equal = pc.equal(ours, theirs)
+        if pa.types.is_floating(ours.type):
+            equal = pc.or_(equal, pc.and_(pc.is_nan(ours), pc.is_nan(theirs)))
+        if equal.null_count:
+            equal = pc.coalesce(equal, pc.and_(ours.is_null(), theirs.is_null()))
+        same &= equal.to_numpy()
+    return same
+
+
+def match(stored: pa.Table, probe: pa.Table, keys: Sequence[str]) -> tuple[Indices, Indices]:
+    """All pairs `(probe rows, stored rows)` with equal keys, in probe order. `stored` is sorted by `HASH`."""
+    asked, found = expand(*hash_ranges(hashes_of(stored), hashes_of(probe)))
+    same = same_keys(probe, asked, stored, found, keys)
+    return asked[same], found[same]
+
+
+def group_rows(table: pa.Table, keys: Sequence[str], subkeys: Sequence[str] = ()) -> tuple[Indices, Mask]:
+    """Order rows by `HASH` then int64 `subkeys`, with rows of equal keys and subkeys together in their given order.
+
+    Returns the order, and which positions in it begin such a group.
+    """
+    ranks = [hashes_of(table).view(np.int64), *(column(table, name) for name in subkeys)]
+    if subkeys:
+        order = np.lexsort([*ranks[:0:-1], hashes_of(table)])
+    else:
+        order = np.argsort(hashes_of(table), kind="stable")
+    begins = np.zeros(len(order), bool)
+    begins[:1] = True
+    for rank in ranks:
+        ordered = rank[order]
+        begins[1:] |= ordered[1:] != ordered[:-1]
+    followers = np.flatnonzero(~begins)
+    collided = followers[~same_keys(table, order[followers], table, order[followers - 1], keys)]
+    if len(collided):
+        _separate(table, keys, order, begins, collided)
+    return order, begins
+
+
+def _separate(table: pa.Table, keys: Sequence[str], order: Indices, begins: Mask, collided: Indices) -> None:
+    """Regroup, in place, the stretches of `order` in which different keys share a hash."""
+    edges = np.append(np.flatnonzero(begins), len(order))
+    for stretch in np.unique(np.searchsorted(edges, collided, "right") - 1):
+        at = edges[stretch]
+        rest = order[at : edges[stretch + 1]].copy()
+        while len(rest):
+            same = same_keys(table, rest, table, np.full(len(rest), rest[0]), keys)
+            begins[at] = True
+            order[at : at + same.sum()] = rest[same]
+            at, rest = at + same.sum(), rest[~same]

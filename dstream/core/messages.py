@@ -1,0 +1,39 @@
+"""The `dstream` logger. It is heard on standard error unless the program has set up logging to a console itself."""
+
+import logging
+import sys
+from datetime import UTC, datetime, timedelta
+
+log = logging.getLogger("dstream")
+
+
+class _Console(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if not any(getattr(handler, "stream", None) in (sys.stderr, sys.stdout) for handler in logging.root.handlers):
+            erase = "\r\x1b[K" if sys.stderr.isatty() else ""  # A progress line may be showing.
+            print(f"{erase}dstream: {self.format(record)}", file=sys.stderr, flush=True)
+
+
+log.addHandler(_Console())
+log.setLevel(logging.INFO)
+
+
+def count(number: int, noun: str) -> str:
+    """A number with its noun.
+
+    >>> count(1, "row"), count(1200, "row"), count(2, "batch")
+    ('1 row', '1,200 rows', '2 batches')
+    """
+    return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('ch') else 's'}"
+
+
+def format_time(us: int) -> str:
+    """Microseconds since the epoch, in UTC.
+
+    >>> format_time(86_400_000_000)
+    '1970-01-02 00:00:00'
+    """
+    try:
+        return str((datetime.fromtimestamp(0, UTC) + timedelta(microseconds=us)).replace(tzinfo=None))
+    except OverflowError:
+        return "the end of time" if us > 0 else "the start of time"

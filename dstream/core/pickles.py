@@ -1,0 +1,136 @@
+"""Pickling for a job whose own modules the workers cannot import.
+
+Code travels by value: the script, and the modules beside it. Data (rows and state) refers to the job's top-level
+classes by name, so that saved state follows an edited class; a worker finds the names in a catalog sent with the code.
+"""
+
+import contextlib
+import functools
+import importlib
+import io
+import marshal
+import os
+import pickle
+import sys
+import weakref
+from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
+from types import CodeType, ModuleType
+from typing import Any
+
+import cloudpickle
+
+Catalog = dict[tuple[str, str], bytes]
+
+_PROTOCOL = 5
+_PLAIN = frozenset({int, float, str, bytes, bool, type(None)})
+_catalog: ContextVar[Catalog | None] = ContextVar("catalog", default=None)
+_pickled_classes: weakref.WeakKeyDictionary[type, bytes | None] = weakref.WeakKeyDictionary()
+
+loads = pickle.loads
+
+
+def dumps(data: Any) -> bytes:
+    """Pickle rows or a state value."""
+    return dumps_each([data])[0]
+
+
+def dumps_each(values: Iterable[Any]) -> list[bytes]:
+    """Pickle each value on its own."""
+    return [pickle.dumps(value, _PROTOCOL) if type(value) in _PLAIN else _dump(_DataPickler, value) for value in values]
+
+
+def dumps_code(code: Any) -> bytes:
+    """Pickle functions, with whatever they use from the job's own modules."""
+    _job_modules(len(sys.modules), _job_folder())
+    return _dump(_CodePickler, code)
+
+
+def build_catalog() -> Catalog:
+    """On the driver: the job's top-level classes, by value."""
+    catalog = {}
+    for module_name in _job_modules(len(sys.modules), _job_folder()):
+        for name, value in list(getattr(sys.modules.get(module_name), "__dict__", {}).items()):
+            if isinstance(value, type) and (value.__module__, value.__qualname__) == (module_name, name):
+                if value not in _pickled_classes:
+                    _pickled_classes[value] = _try_class(value)
+                if (pickled := _pickled_classes[value]) is not None:
+                    catalog[module_name, name] = pickled
+    return catalog
+
+
+@contextlib.contextmanager
+def using(catalog: Catalog) -> Iterator[None]:
+    """On a worker: resolve class names through `catalog`."""
+    token = _catalog.set(catalog)
+    try:
+        yield
+    finally:
+        _catalog.reset(token)
+
+
+def find_class(module: str, name: str) -> type:
+    """Saved state calls this by name, so it cannot move."""
+    pickled = (_catalog.get() or {}).get((module, name))
+    return getattr(importlib.import_module(module), name) if pickled is None else _load_class(pickled)
+
+
+_load_class = functools.lru_cache(maxsize=1024)(pickle.loads)
+
+
+def _try_class(value: type) -> bytes | None:
+    try:
+        return _dump(_CodePickler, value)
+    except (pickle.PicklingError, TypeError, RuntimeError):
+        return None  # It holds something like a lock, so it is for the driver alone.
+
+
+class _CodePickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, CodeType):  # cloudpickle would blank the file name that tracebacks show.
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
+
+
+class _DataPickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, type) and _is_job_class(value):
+            return find_class, (value.__module__, value.__qualname__)
+        return super().reducer_override(value)
+
+
+def _dump(pickler: type[cloudpickle.Pickler], value: Any) -> bytes:
+    buffer = io.BytesIO()
+    pickler(buffer, _PROTOCOL).dump(value)
+    return buffer.getvalue()
+
+
+def _is_job_class(value: type) -> bool:
+    module, name = value.__module__, value.__qualname__
+    if (catalog := _catalog.get()) is not None:
+        return (module, name) in catalog and find_class(module, name) is value
+    in_job = module in _job_modules(len(sys.modules), _job_folder())
+    return in_job and getattr(sys.modules.get(module), name, None) is value
+
+
+def _job_folder() -> str:
+    """The script's folder; in a notebook, the working directory."""
+    script = getattr(sys.modules["__main__"], "__file__", None)
+    return os.path.dirname(os.path.abspath(script)) if script else os.getcwd()
+
+
+@functools.lru_cache(maxsize=1)
+def _job_modules(_module_count: int, folder: str) -> frozenset[str]:
+    """Find the modules imported from the job's folder, and have cloudpickle send them by value."""
+    siblings = [module for name, module in list(sys.modules.items()) if _is_sibling(name, module, folder)]
+    for module in siblings:
+        cloudpickle.register_pickle_by_value(module)
+    return frozenset(["__main__", *(module.__name__ for module in siblings)])
+
+
+def _is_sibling(name: str, module: object, folder: str) -> bool:
+    top = name.partition(".")[0]
+    if not isinstance(module, ModuleType) or top in ("__main__", "dstream") or module.__name__ != name:
+        return False
+    file, stem = vars(module).get("__file__"), os.path.join(folder, top)
+    return isinstance(file, str) and file.endswith(".py") and (file == f"{stem}.py" or file.startswith(stem + os.sep))

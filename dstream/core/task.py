@@ -1,0 +1,74 @@
+"""What one execution of a task knows about itself, and the names of the files that it writes.
+
+A task may run twice, even at the same time. So it changes nothing that exists: it writes new files under names
+of its own, and tells the driver about them in notes, which count only if its result is the one that is used.
+"""
+
+import re
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+from dstream.core.settings import Settings
+from dstream.core.storage import Storage
+
+FILES = "files"
+"""The checkpoint's folder for all that commits may name: runs, window contents, segments and staged rows."""
+
+Note = tuple[str, Any, Any]
+
+
+@dataclass(frozen=True)
+class BatchInfo:
+    """The batch that a task belongs to."""
+
+    job: str
+    number: int
+    time_ms: int
+    storage: Storage
+    settings: Settings
+
+
+@dataclass
+class Task:
+    """One execution. `origin` describes the input being read, for error messages."""
+
+    token: str
+    partition: int = 0
+    in_batch: BatchInfo | None = None
+    origin: str | None = None
+    notes: list[Note] = field(default_factory=list)
+    locals: dict[Any, Any] = field(default_factory=dict)
+    _drawn: int = 0
+
+    @property
+    def batch(self) -> BatchInfo:
+        """The batch. Only a plain RDD action runs outside one."""
+        if self.in_batch is None:
+            raise RuntimeError("A batch's data can be used only while that batch runs. Collect or cache it first.")
+        return self.in_batch
+
+    def note(self, channel: str, key: Any, value: Any) -> None:
+        """Tell the driver something that pickles without the job's modules. A callable is called as the task ends."""
+        self.notes.append((channel, key, value))
+
+    def unique_name(self, extension: str) -> str:
+        """A base name that carries the batch number and that no other execution uses."""
+        self._drawn += 1
+        return f"{self.batch.number:010}-{self.token}-{self._drawn}.{extension}"
+
+    def write(self, extension: str, data: bytes | memoryview, *, durable: bool = True) -> str:
+        """Write a new file in the checkpoint. It is cleaned away unless a commit names it."""
+        name = f"{FILES}/{self.unique_name(extension)}"
+        self.batch.storage.write(name, data, durable=durable)
+        return name
+
+
+def batch_of(name: str) -> int | None:
+    """The batch in which a file with a `unique_name` was started; `None` for any other file."""
+    found = re.match(r"(\d{10,})-", name.rpartition("/")[2])
+    return int(found[1]) if found else None
+
+
+running: ContextVar[Task | None] = ContextVar("task", default=None)
+"""The task that this thread is running, if any."""
