@@ -1,0 +1,1 @@
+"""Floor 1: the log of epochs, plans and commits."""

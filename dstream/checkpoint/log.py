@@ -1,0 +1,83 @@
+"""Reading a checkpoint's log. Nothing here writes, so it is safe beside a running job."""
+
+from dstream.checkpoint.records import Commit, Json, Plan, decode, to_commit
+from dstream.core.errors import CheckpointError
+from dstream.core.storage import Storage
+from dstream.core.task import FILES, batch_of
+
+JOB, EPOCHS, PLANS, COMMITS, PUBLISHED, REJECTED = "job", "epochs", "plans", "commits", "published", "rejected"
+
+
+def entry(folder: str, number: int) -> str:
+    """The name of a numbered record."""
+    return f"{folder}/{number:010}"
+
+
+class Log:
+    """The records under one checkpoint URL."""
+
+    def __init__(self, storage: Storage) -> None:
+        self.storage = storage
+
+    def job(self) -> str | None:
+        """The job's id; `None` if nothing has ever run here."""
+        # Listed first, since a driver that starts at this moment writes its id before anything else.
+        used = [folder for folder in (EPOCHS, PLANS, COMMITS, FILES) if self.storage.list(folder)]
+        try:
+            return self._read(JOB)["id"]
+        except FileNotFoundError:
+            if used:
+                raise self.damaged(f"it has {used[0]}/ but no '{JOB}' file") from None
+            return None
+
+    def numbers(self, folder: str) -> list[int]:
+        """The numbers of the records in a folder, rising."""
+        return sorted(int(name) for name in self.storage.list(folder) if name.isdigit())
+
+    def plan(self, batch: int) -> Plan:
+        """Raises `FileNotFoundError`."""
+        return Plan(**self._read(entry(PLANS, batch)))
+
+    def commit(self, batch: int) -> Commit:
+        """Raises `FileNotFoundError`."""
+        commit = to_commit(self._read(entry(COMMITS, batch)))
+        if commit.batch != batch:
+            raise self.damaged(f"{entry(COMMITS, batch)} holds batch {commit.batch}")
+        return commit
+
+    def newest(self) -> Commit | None:
+        """The newest commit."""
+        numbers = self.numbers(COMMITS)
+        while numbers:
+            try:
+                return self.commit(numbers[-1])
+            except FileNotFoundError:  # A running job has moved on and cleaned it.
+                missing, numbers = numbers[-1], self.numbers(COMMITS)
+                if not numbers or numbers[-1] <= missing:
+                    raise self.damaged(f"{entry(COMMITS, missing)} has vanished") from None
+        return None
+
+    def newest_if_whole(self) -> Commit | None:
+        """The newest commit, once it is clear that no later one is lost and that its files are there."""
+        files = self.storage.list(FILES)
+        started = [*self.numbers(PLANS), *(batch_of(name) or 0 for name in files)]
+        published = self.numbers(PUBLISHED)
+        commit = self.newest()
+        following = commit.batch + 1 if commit else 0
+        if (reached := max([*started, *(number + 1 for number in published), 0])) > following:
+            raise self.damaged(f"the job got as far as batch {reached}, but {entry(COMMITS, reached - 1)} is missing")
+        unlisted = commit.files - {f"{FILES}/{name}" for name in files} if commit else ()
+        for name in sorted(unlisted):
+            if not self.storage.exists(name):
+                raise self.damaged(f"{name}, which batch {following - 1} needs, is missing")
+        return commit
+
+    def damaged(self, fault: str) -> CheckpointError:
+        """The error for a checkpoint that is not whole."""
+        return CheckpointError(
+            f"the checkpoint at {self.storage.url} is damaged or partly copied: {fault}.",
+            "Restore it from a whole copy, or give the job a new checkpoint to start from the beginning.",
+        )
+
+    def _read(self, name: str) -> dict[str, Json]:
+        return decode(self.storage.read(name), f"{self.storage.url}/{name}")

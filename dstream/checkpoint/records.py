@@ -1,0 +1,103 @@
+"""What plans and commits hold, and how each is written. `docs/checkpoints.md` states the format.
+
+A record is a line `dstream <format> <CRC-32 of the rest>`, then JSON. Reading one runs no code.
+"""
+
+import json
+import re
+import zlib
+from dataclasses import dataclass, field
+from typing import Any
+
+from dstream.core.errors import CheckpointError
+
+FORMAT = 1
+
+Json = Any
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Everything that decides a batch's result, fixed before it runs.
+
+    `inputs` maps a source's name to its `origin`, `range`, `size` and `backlog`. DStream steps run only at a `tick`.
+    `flush` empties buffers; `finish` closes every window and seals the checkpoint. Steps in `resets` start afresh.
+    """
+
+    batch: int
+    time_ms: int
+    zero_ms: int
+    inputs: dict[str, Json] = field(default_factory=dict)
+    watermarks: dict[str, int] = field(default_factory=dict)
+    tick: bool = True
+    flush: bool = False
+    finish: bool = False
+    resets: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Saved:
+    """One step in a commit.
+
+    `role`, `base`, `origins` and `traits` let an edited job recognise the step; `signature` says what its `value`
+    means; `files` are those that `value` needs. A `disposable` step may be dropped unasked.
+    """
+
+    role: str
+    base: str
+    origins: list[str]
+    traits: list[str]
+    signature: Json
+    value: Json
+    files: list[str]
+    disposable: bool
+
+
+@dataclass(frozen=True)
+class Commit:
+    """The whole of a job after one batch.
+
+    `oldest` is the oldest retained batch. `merges` are the ids of merges still running, whose files a later commit
+    may name. `rejected_files` are staged until the batch is published.
+    """
+
+    batch: int
+    time_ms: int
+    zero_ms: int
+    epoch: int
+    oldest: int
+    sealed: bool
+    steps: dict[str, Saved]
+    accumulators: dict[str, str]
+    merges: list[str]
+    rejected_files: list[str]
+    progress: dict[str, Json]
+
+    @property
+    def files(self) -> set[str]:
+        """The files that the state after this batch needs."""
+        return {name for saved in self.steps.values() for name in saved.files}
+
+
+def encode(record: Plan | Commit | dict[str, Json]) -> bytes:
+    """The bytes of a record."""
+    body = json.dumps(record, default=vars, separators=(",", ":")).encode() + b"\n"
+    return b"dstream %d %08x\n" % (FORMAT, zlib.crc32(body)) + body
+
+
+def decode(data: bytes, where: str) -> dict[str, Json]:
+    """The fields of a record, or a `CheckpointError` that names `where` it is."""
+    header = re.match(rb"dstream (\d+) ([^\n]*)\n", data)
+    if header and int(header[1]) > FORMAT:
+        raise CheckpointError(
+            f"{where} has checkpoint format {int(header[1])}, and this release reads formats up to {FORMAT}.",
+            "Upgrade with: pip install --upgrade dask-dstream",
+        )
+    if not header or header[2] != b"%08x" % zlib.crc32(data[header.end() :]):
+        raise CheckpointError(f"{where} is damaged: it does not match its checksum.", "Restore it from a copy.")
+    return json.loads(data[header.end() :])
+
+
+def to_commit(fields: dict[str, Json]) -> Commit:
+    """A commit from its decoded fields."""
+    return Commit(**{**fields, "steps": {name: Saved(**saved) for name, saved in fields["steps"].items()}})

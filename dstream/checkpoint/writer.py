@@ -1,0 +1,136 @@
+"""One driver's right to write a checkpoint: the Epoch, Check after, Retention and Clean rules.
+
+Storage offers only "create if absent", and a paused driver can wake at any point. So a driver never asks for
+permission first: it writes or reads, then checks that no newer driver exists, and only then acts on what it saw.
+"""
+
+import contextlib
+
+from dstream.checkpoint.log import COMMITS, EPOCHS, JOB, PLANS, PUBLISHED, REJECTED, Log, entry
+from dstream.checkpoint.records import Commit, Plan, encode
+from dstream.core.errors import DStreamError, Superseded
+from dstream.core.settings import Retention
+from dstream.core.storage import Storage
+from dstream.core.task import FILES, batch_of
+from dstream.core.world import Ids
+
+
+class Writer:
+    """Making one takes the checkpoint over from any earlier driver."""
+
+    def __init__(self, storage: Storage, ids: Ids) -> None:
+        self.storage, self.log = storage, Log(storage)
+        self.job = self.log.job() or self._create_job(ids)
+        self.epoch = self._take_epoch()
+        self._oldest_seen: Commit | None = None
+
+    def check(self) -> None:
+        """Stop if a newer driver exists."""
+        if self.storage.exists(entry(EPOCHS, self.epoch + 1)):
+            raise Superseded(
+                f"a newer driver has taken over the checkpoint at {self.storage.url}, so this one stops.",
+                "Nothing is lost. Two jobs that should both run need a checkpoint each.",
+            )
+
+    def newest(self) -> Commit | None:
+        """The commit to go on from."""
+        try:
+            commit = self.log.newest_if_whole()
+        except DStreamError:
+            self.check()  # What looks like damage may be a newer driver at work.
+            raise
+        self.check()
+        if commit and commit.epoch > self.epoch:
+            raise self.log.damaged(f"{entry(EPOCHS, commit.epoch)} is missing")
+        return commit
+
+    def pending_plan(self, batch: int) -> Plan | None:
+        """The plan that an earlier attempt left for `batch`, if any."""
+        try:
+            plan = self.log.plan(batch)
+        except FileNotFoundError:
+            return None
+        self.check()
+        return plan
+
+    def create_plan(self, plan: Plan) -> Plan:
+        """Create the batch's plan, or else read it."""
+        try:
+            self.storage.create(entry(PLANS, plan.batch), encode(plan))
+        except FileExistsError:
+            plan = self.log.plan(plan.batch)
+        self.check()
+        return plan
+
+    def create_commit(self, commit: Commit) -> None:
+        """The batch happens at this moment. After any error, the commit may or may not exist: recover."""
+        self.storage.create(entry(COMMITS, commit.batch), encode(commit))
+        self.check()
+
+    def publish_rejected(self, commit: Commit) -> None:
+        """Move the batch's rejected rows to where cleaning never goes."""
+        self.storage.publish((name, published_name(name)) for name in commit.rejected_files)
+
+    def mark_published(self, batch: int) -> None:
+        """Record that no sink still owes output, so that the next run may drop or move one."""
+        with contextlib.suppress(FileExistsError):
+            self.storage.create(entry(PUBLISHED, batch), b"")
+
+    def oldest_after(self, previous: Commit | None, plan: Plan, retain: Retention) -> int:
+        """The oldest batch that the commit of `plan` retains. It never decreases, as what is older may be gone."""
+        oldest = previous.oldest if previous else 0
+        if retain.span_ms is None:
+            return max(oldest, plan.batch + 1 - (retain.batches or 1))
+        while oldest < plan.batch and self._retained(oldest).time_ms < plan.time_ms - retain.span_ms:
+            oldest += 1
+        return oldest
+
+    def clean(self, commit: Commit) -> None:
+        """Delete what no retained commit needs. `commit` is this driver's own: acknowledged, checked and published.
+
+        A commit names only files that the one before it named, files of its own batch, and those of merges that the
+        one before it listed. So among files no newer than the oldest retained commit, that commit alone says which
+        are needed, and cleaning costs the same however many are retained.
+        """
+        oldest = commit if commit.oldest == commit.batch else self._retained(commit.oldest)
+        needed = oldest.files
+        self.storage.delete(
+            path
+            for path in (f"{FILES}/{name}" for name in self.storage.list(FILES))
+            if (started := batch_of(path)) is not None and started <= oldest.batch and path not in needed
+            if not any(merge in path for merge in oldest.merges)
+        )
+        for folder, first_kept in ((PLANS, oldest.batch), (COMMITS, oldest.batch), (PUBLISHED, commit.batch)):
+            numbered = ((name, name.partition(".")[0]) for name in self.storage.list(folder))  # Drafts too.
+            self.storage.delete(f"{folder}/{name}" for name, n in numbered if n.isdigit() and int(n) < first_kept)
+
+    def _retained(self, batch: int) -> Commit:
+        if self._oldest_seen is None or self._oldest_seen.batch != batch:
+            try:
+                commit = self.log.commit(batch)
+            except FileNotFoundError:
+                self.check()
+                raise self.log.damaged(f"{entry(COMMITS, batch)} is missing") from None
+            self.check()
+            self._oldest_seen = commit
+        return self._oldest_seen
+
+    def _create_job(self, ids: Ids) -> str:
+        with contextlib.suppress(FileExistsError):
+            self.storage.create(JOB, encode({"id": ids.draw()}))
+        job = self.log.job()
+        assert job is not None
+        return job
+
+    def _take_epoch(self) -> int:
+        epoch = max(self.log.numbers(EPOCHS), default=0)
+        while True:
+            epoch += 1
+            with contextlib.suppress(FileExistsError):
+                self.storage.create(entry(EPOCHS, epoch), b"")
+                return epoch
+
+
+def published_name(staged: str) -> str:
+    """Where a staged file of rejected rows goes."""
+    return f"{REJECTED}/{staged.rpartition('/')[2]}"

@@ -1,0 +1,113 @@
+"""This process's one DuckDB database. Each query gets its own cursor and runs on the calling thread alone."""
+
+import contextlib
+import functools
+import os
+import re
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import duckdb
+import pyarrow as pa
+
+_lock = threading.Lock()
+
+# Macros hide the built-in functions of the same name, so that a retried batch sees the same time.
+_BATCH_TIME = "getvariable('batch_time')::timestamptz"
+_CLOCK_MACROS = {
+    **dict.fromkeys(["now", "get_current_timestamp", "transaction_timestamp"], _BATCH_TIME),
+    **dict.fromkeys(["current_date", "today"], f"{_BATCH_TIME}::date"),
+    "current_localtimestamp": f"{_BATCH_TIME}::timestamp",
+    "current_localtime": f"{_BATCH_TIME}::timestamp::time",
+    "get_current_time": f"{_BATCH_TIME}::timetz",
+}
+CLOCK_WORDS = frozenset([*_CLOCK_MACROS, "ago", "current_timestamp", "current_time", "localtime", "localtimestamp"])
+"""The functions and keywords whose value is the batch's time."""
+
+_MENTIONS_CLOCK = re.compile(rf"\b(?:{'|'.join(CLOCK_WORDS)})\b", re.IGNORECASE)
+
+
+class SqlError(Exception):
+    """DuckDB refused or failed a query. The message is DuckDB's, without the query's text."""
+
+
+def quote(name: str) -> str:
+    """A column name as SQL."""
+    return '"' + name.replace('"', '""') + '"'
+
+
+def quote_all(names: Sequence[str]) -> str:
+    """A list of columns as SQL."""
+    return ", ".join(map(quote, names))
+
+
+def literal(text: str) -> str:
+    """Text as an SQL constant."""
+    return "'" + text.replace("'", "''").replace("\0", "' || chr(0) || '") + "'"
+
+
+@contextlib.contextmanager
+def cursor() -> Iterator[duckdb.DuckDBPyConnection]:
+    """A private cursor, whose errors become `SqlError`."""
+    with _lock:
+        private = _database(os.getpid()).cursor()
+    try:
+        yield private
+    except duckdb.Error as error:
+        raise SqlError(re.sub(r"\s*\nLINE \d+:.*", "", str(error), flags=re.DOTALL).strip()) from None
+    finally:
+        private.close()
+
+
+def query(sql: str, time_ms: int = 0, /, **tables: pa.Table) -> pa.Table:
+    """Run one query over named Arrow tables, with `now()` at `time_ms`.
+
+    >>> query("SELECT sum(v)::bigint AS total FROM t", t=pa.table({"v": [1, 2]})).to_pydict()
+    {'total': [3]}
+    """
+    with cursor() as private:
+        if _MENTIONS_CLOCK.search(sql):
+            private.execute(f"SET VARIABLE batch_time = make_timestamptz({int(time_ms) * 1000}::bigint)").fetchall()
+        for name, table in tables.items():
+            private.register(name, _Scannable(table))
+        return private.sql(sql).to_arrow_table()
+
+
+def describe(sql: str, /, **schemas: pa.Schema) -> pa.Schema:
+    """The schema of a query's result, given those of its tables."""
+    return query(sql, **{name: schema.empty_table() for name, schema in schemas.items()}).schema
+
+
+def fetch(sql: str, parameters: Sequence[Any] | Mapping[str, Any] = ()) -> list[tuple[Any, ...]]:
+    """The rows of a small query that reads no table."""
+    with cursor() as private:
+        return private.execute(sql, parameters).fetchall()
+
+
+class _Scannable:
+    """Shows DuckDB a plain stream. Given a table, it would load `pyarrow.dataset` and filter through that."""
+
+    def __init__(self, table: pa.Table) -> None:
+        self._table = table
+
+    def __arrow_c_stream__(self, requested_schema: Any = None) -> Any:
+        return self._table.__arrow_c_stream__(requested_schema)
+
+
+@functools.cache
+def _database(pid: int) -> duckdb.DuckDBPyConnection:
+    database = duckdb.connect(
+        config={
+            "threads": 1,
+            "autoinstall_known_extensions": False,
+            "autoload_known_extensions": False,
+            "python_enable_replacements": False,
+            "temp_directory": os.path.join(tempfile.gettempdir(), f"dstream-spill-{pid}-{os.urandom(8).hex()}"),
+        }
+    )
+    database.execute("SET GLOBAL TimeZone = 'UTC'; SET GLOBAL Calendar = 'gregorian'").fetchall()
+    for name, value in _CLOCK_MACROS.items():
+        database.execute(f"CREATE MACRO {quote(name)}() AS {value}").fetchall()
+    return database

@@ -1,0 +1,111 @@
+"""An operator's state as a value: which runs hold it, for which hashes, and which is newer.
+
+A run's layer is the last batch whose changes it holds. No two runs of one layer cover the same slot,
+so for any key the highest layer has the newest version.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from dstream.state.layout import CLOCKS
+
+
+class RunRef(NamedTuple):
+    """The slots `[low, high)` of one run. `span`, `rows`, `dead` and `size` describe the whole file."""
+
+    name: str
+    layer: int
+    low: int
+    high: int
+    span: int
+    rows: int
+    dead: int
+    size: int
+    crc32: int
+    event_due: int | None
+    batch_due: int | None
+
+    def due(self, clock: str) -> int | None:
+        """The earliest due time in the run that has not been handled."""
+        return self.event_due if clock == CLOCKS[0] else self.batch_due
+
+    def with_due(self, clock: str, due: int | None) -> "RunRef":
+        """A copy with that time moved on."""
+        return self._replace(event_due=due) if clock == CLOCKS[0] else self._replace(batch_due=due)
+
+
+class Layer(NamedTuple):
+    """The runs of one layer, with their estimated totals."""
+
+    number: int
+    runs: list[RunRef]
+    rows: float
+    dead: float
+    size: float
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """Runs, oldest layer first."""
+
+    runs: tuple[RunRef, ...] = ()
+
+    @classmethod
+    def of(cls, runs: Iterable[RunRef]) -> "Manifest":
+        """Put runs in order, and rejoin neighbouring slices of one file."""
+        joined: list[RunRef] = []
+        for run in sorted(runs, key=lambda run: (run.layer, run.low)):
+            if joined and (last := joined[-1]).name == run.name and last.high == run.low:
+                for clock in CLOCKS:
+                    last = last.with_due(clock, _earliest([last.due(clock), run.due(clock)]))
+                joined[-1] = last._replace(high=run.high)
+            else:
+                joined.append(run)
+        return cls(tuple(joined))
+
+    @classmethod
+    def from_json(cls, saved: list[list[Any]]) -> "Manifest":
+        """The inverse of `to_json`."""
+        return cls(tuple(RunRef(*run) for run in saved))
+
+    def to_json(self) -> list[list[Any]]:
+        """The manifest, for a commit."""
+        return [list(run) for run in self.runs]
+
+    def slice(self, low: int, high: int) -> "Manifest":
+        """The state of the slots `[low, high)`. No file is touched."""
+        inside = (run for run in self.runs if run.low < high and low < run.high)
+        return Manifest(tuple(run._replace(low=max(run.low, low), high=min(run.high, high)) for run in inside))
+
+    def layers(self) -> list[Layer]:
+        """Oldest first. Hashes are uniform, so a slice is taken to hold its share of the file."""
+        grouped: dict[int, list[RunRef]] = {}
+        for run in self.runs:
+            grouped.setdefault(run.layer, []).append(run)
+        return [
+            Layer(
+                number,
+                runs,
+                *(sum(getattr(r, total) * (r.high - r.low) / r.span for r in runs) for total in Layer._fields[2:]),
+            )
+            for number, runs in grouped.items()
+        ]
+
+    def next_due(self, clock: str) -> int | None:
+        """No row falls due on `clock` before this; `None` if none ever does."""
+        return _earliest(run.due(clock) for run in self.runs)
+
+    @property
+    def files(self) -> list[str]:
+        """The names of the runs."""
+        return sorted({run.name for run in self.runs})
+
+    @property
+    def size(self) -> int:
+        """Roughly the bytes of state."""
+        return round(sum(layer.size for layer in self.layers()))
+
+
+def _earliest(times: Iterable[int | None]) -> int | None:
+    return min((time for time in times if time is not None), default=None)

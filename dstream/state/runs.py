@@ -1,0 +1,84 @@
+"""A run: one immutable Arrow IPC file of state rows and tombstones, sorted by hash and then subkeys.
+
+For each due column it also holds that column sorted (`<column>_at`) and the row that each such time belongs to
+(`<column>_row`), so that what is due is found by binary search.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from dstream.core.columns import DELETED
+from dstream.core.hashing import SLOTS, Indices
+from dstream.core.matching import bisect, column, expand, hash_ranges, hashes_of, same_keys
+from dstream.core.task import BatchInfo, Task
+from dstream.state.cache import CACHE
+from dstream.state.layout import CLOCKS, Layout
+from dstream.state.manifest import RunRef
+
+Bounds = tuple[NDArray[np.int64], NDArray[np.int64]]
+
+_NEVER = np.iinfo(np.int64).max
+
+
+class Run:
+    """The rows of one run that lie in its reference's slots."""
+
+    def __init__(self, ref: RunRef, layout: Layout, batch: BatchInfo) -> None:
+        self._file: pa.Table = CACHE.read(batch, ref.name, ref.crc32, _parse)
+        self._layout, self._ref = layout, ref
+        hashes = hashes_of(self._file)
+        self._start = int(np.searchsorted(hashes, np.uint64(ref.low << 32)))
+        self._end = len(hashes) if ref.high == SLOTS else int(np.searchsorted(hashes, np.uint64(ref.high << 32)))
+        self._hashes = hashes[self._start : self._end]
+
+    def all(self) -> pa.Table:
+        """Every row."""
+        return self._layout.conform(self._file.slice(self._start, self._end - self._start))
+
+    def find(self, probe: pa.Table, bounds: Sequence[Bounds]) -> pa.Table:
+        """The rows with the keys of some row of `probe`, and leading subkeys within that row's inclusive bounds.
+
+        Only the last of `bounds` may be wider than one value.
+        """
+        starts, ends = (edge + self._start for edge in hash_ranges(self._hashes, hashes_of(probe)))
+        for name, (low, high) in zip(self._layout.subkeys, bounds, strict=False):
+            subkeys = column(self._file, name)
+            starts, ends = bisect(subkeys, starts, ends, low), bisect(subkeys, starts, ends, high + 1)
+        asked, found = expand(starts, ends)
+        return self._take(found[same_keys(probe, asked, self._file, found, self._layout.keys)])
+
+    def due(self, clock: str, until: int) -> tuple[pa.Table, int | None]:
+        """The rows that have fallen due since the last call, and when the next one does."""
+        times = column(self._file, f"{clock}_at")
+        first, last = np.searchsorted(times, self._ref.due(clock) or 0), np.searchsorted(times, until, "right")
+        rows = column(self._file, f"{clock}_row")[first:last]
+        following = int(times[last]) if last < len(times) and times[last] != _NEVER else None
+        return self._take(np.sort(rows[(self._start <= rows) & (rows < self._end)])), following
+
+    def _take(self, rows: Indices) -> pa.Table:
+        wanted = [name for name in self._layout.stored.names if name in self._file.column_names]
+        return self._layout.conform(self._file.select(wanted).take(rows))
+
+
+def write_run(task: Task, layout: Layout, rows: pa.Table, layer: int, slots: tuple[int, int]) -> RunRef:
+    """Write sorted, distinct rows of the layout's `stored` columns."""
+    dead, first_due = pc.sum(rows[DELETED]).as_py(), dict.fromkeys(CLOCKS)
+    for clock in layout.clocks:
+        times = pc.fill_null(rows[clock], _NEVER).to_numpy()
+        order = np.argsort(times, kind="stable")
+        rows = rows.append_column(f"{clock}_at", pa.array(times[order])).append_column(f"{clock}_row", pa.array(order))
+        first_due[clock] = pc.min(rows[clock]).as_py()
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_file(sink, rows.schema) as writer:
+        writer.write_table(rows.combine_chunks())
+    data = sink.getvalue()
+    name, crc32 = CACHE.write(task, "arrow", data, _parse)
+    return RunRef(name, layer, *slots, slots[1] - slots[0], rows.num_rows, dead, data.size, crc32, *first_due.values())
+
+
+def _parse(data: pa.Buffer) -> pa.Table:
+    return pa.ipc.open_file(data).read_all()

@@ -1,0 +1,112 @@
+"""One task's view of one partition of an operator's state.
+
+Reads see the state as the last commit left it. `write` makes one new run and returns the new manifest,
+so a task that runs twice changes nothing. Tables that come back have the layout's columns and `HASH`,
+are sorted by hash and then subkeys, and hold each live row once.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dstream.core.columns import DELETED
+from dstream.core.hashing import HASH, SLOTS, with_hash
+from dstream.core.matching import column, hashes_of
+from dstream.core.task import Task
+from dstream.state.cache import CACHE
+from dstream.state.layout import Layout
+from dstream.state.manifest import Manifest, RunRef
+from dstream.state.runs import Bounds, Run, write_run
+
+
+class Store:
+    """The state of the `slots` that `manifest` is already sliced to.
+
+    Layers up to `frozen` are being merged elsewhere, and are left as they are. With `merges_all`, nothing is
+    merged elsewhere, so `write` merges however large the runs have grown.
+    """
+
+    def __init__(
+        self,
+        task: Task,
+        layout: Layout,
+        manifest: Manifest,
+        slots: tuple[int, int] = (0, SLOTS),
+        *,
+        frozen: int = -1,
+        merges_all: bool = False,
+    ) -> None:
+        self.layout = layout
+        self._task, self._slots, self._frozen, self._merges_all = task, slots, frozen, merges_all
+        self._refs = list(manifest.runs)
+
+    def get(self, keys: pa.Table, bounds: Bounds | None = None) -> pa.Table:
+        """The rows with the given keys; with `bounds`, those whose first subkey is in `[low, high]` for that key.
+
+        The cost follows the number of matches, so a key given twice with overlapping bounds costs twice.
+        """
+        return self._find(keys, [] if bounds is None else [bounds])
+
+    def get_exact(self, rows: pa.Table) -> pa.Table:
+        """The rows with the given keys and subkeys."""
+        subkeys = [column(rows, name) for name in self.layout.subkeys]
+        return self._find(rows, [(values, values) for values in subkeys])
+
+    def scan(self) -> pa.Table:
+        """Every row."""
+        return self._live([Run(ref, self.layout, self._task.batch).all() for ref in self._refs])
+
+    def due(self, clock: str, until: int) -> pa.Table:
+        """The rows whose `clock` column is at most `until`.
+
+        The caller must delete each of them, or write it again: as it stands, it will not be reported a second time.
+        """
+        candidates = []
+        for at, ref in enumerate(self._refs):
+            if (first := ref.due(clock)) is not None and first <= until:
+                rows, following = Run(ref, self.layout, self._task.batch).due(clock, until)
+                candidates.append(rows)
+                self._refs[at] = ref.with_due(clock, following)
+        if not candidates:
+            return self._live([])
+        current = self.get_exact(pa.concat_tables(candidates))  # A newer run may have moved or deleted the row.
+        return current.filter(pc.less_equal(current[clock], until))
+
+    def write(self, changes: pa.Table | None) -> Manifest:
+        """Apply the result of `Layout.changes`, and return the new state."""
+        manifest = Manifest(tuple(self._refs))
+        if changes is None or not changes.num_rows:
+            return manifest
+        batch, layers = self._task.batch, manifest.layers()
+        absorbed: list[RunRef] = []
+        rows, size = float(changes.num_rows), float(changes.nbytes)
+        small = float("inf") if self._merges_all else batch.settings.inline_merge_bytes
+        # A row's run grows by at least half at each merge, so it is rewritten a logarithmic number of times.
+        while layers and layers[-1].number > self._frozen and layers[-1].rows <= 2 * rows:
+            if size + layers[-1].size > small and rows + layers[-1].rows > 4 * changes.num_rows:
+                break
+            layer = layers.pop()
+            absorbed[:0], rows, size = layer.runs, rows + layer.rows, size + layer.size
+        merged = self.layout.newest(
+            [*(Run(ref, self.layout, batch).all() for ref in absorbed), changes], tombstones=bool(layers)
+        )
+        kept = [ref for layer in layers for ref in layer.runs]
+        if merged.num_rows:
+            kept.append(write_run(self._task, self.layout, merged, batch.number, self._slots))
+        CACHE.discard(batch, (ref.name for ref in absorbed if ref.high - ref.low == ref.span))
+        return Manifest(tuple(kept))
+
+    def _find(self, probe: pa.Table, bounds: Sequence[Bounds]) -> pa.Table:
+        if not probe.num_rows or not self._refs:
+            return self._live([])
+        if HASH not in probe.column_names:
+            probe = with_hash(probe, self.layout.keys)
+        order = np.argsort(hashes_of(probe))  # Searching in order touches each page of a run once.
+        probe = probe.select([*self.layout.keys, HASH]).take(order)
+        bounds = [(low[order], high[order]) for low, high in bounds]
+        return self._live([Run(ref, self.layout, self._task.batch).find(probe, bounds) for ref in self._refs])
+
+    def _live(self, versions: Sequence[pa.Table]) -> pa.Table:
+        return self.layout.newest(versions, tombstones=False).drop_columns([DELETED])
