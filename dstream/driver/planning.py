@@ -1,0 +1,79 @@
+"""Step 1 of a batch: decide its input and watermarks, or that there is nothing to do."""
+
+import dataclasses
+import enum
+from dataclasses import dataclass
+
+from dstream.graph.batch import Batch
+from dstream.graph.contracts import Request
+from dstream.graph.event_time import EventTime
+from dstream.graph.graph import Graph
+from dstream.graph.source import SourceNode
+
+
+class Occasion(enum.Enum):
+    """Why a batch is being asked for."""
+
+    TICK = enum.auto()
+    """An interval has passed. DStream steps run whether or not there is input."""
+
+    BACKLOG = enum.auto()
+    """Input is being worked off. It is a tick only if a DStream source has some."""
+
+    FLUSH = enum.auto()
+    """The job is pausing or stopping: take only input that would be lost, and empty buffers."""
+
+    LAST_SLIDE = enum.auto()
+    """The job is finishing, and a DStream window may hold rows that no slide has shown."""
+
+    FINISH = enum.auto()
+    """No input will ever come: close every window."""
+
+
+@dataclass(frozen=True)
+class Call:
+    """A request for one batch. `look` and `final` are passed to sources."""
+
+    occasion: Occasion
+    look: bool = True
+    final: bool = False
+
+
+def make_plan(graph: Graph, draft: Batch, call: Call, max_bytes: int, instant_ms: int) -> Batch | None:
+    """Complete `draft`, whose plan so far has only a number and the next tick's time. `None` if no batch is needed.
+
+    A batch that turns out not to be a tick gets the time `instant_ms`.
+    """
+    occasion, slices = call.occasion, {}
+    if occasion not in (Occasion.LAST_SLIDE, Occasion.FINISH):
+        request = Request(draft.task(), max_bytes, call.look, call.final, stopping=occasion is Occasion.FLUSH)
+        planned = ((node, node.source.plan(draft.values.get(node), request)) for node in graph.of_kind(SourceNode))
+        slices = {node: taken for node, taken in planned if taken is not None}
+    tick = occasion in (Occasion.TICK, Occasion.LAST_SLIDE) or any(node.period_ms for node in slices)
+    time_ms = draft.time_ms if tick else instant_ms
+    watermarks = {}
+    for clock in graph.of_kind(EventTime):
+        feeding = [slices[source] for source in graph.sources[clock] if source in slices and slices[source].wakes]
+        # Sources are not asked for their backlog in a flush, so it may be in the middle of one.
+        continues = occasion is Occasion.FLUSH or any(taken.continues for taken in feeding)
+        saved = draft.values.get(clock)
+        watermarks[draft.names[clock]] = clock.plan(saved, time_ms, has_input=bool(feeding), continues=continues)
+    plan = dataclasses.replace(
+        draft.plan,
+        time_ms=time_ms,
+        inputs={
+            draft.names[node]: {"origin": node.origin, "range": s.range, "size": s.size, "backlog": s.backlog}
+            for node, s in slices.items()
+        },
+        watermarks=watermarks,
+        tick=tick,
+        flush=occasion in (Occasion.FLUSH, Occasion.LAST_SLIDE, Occasion.FINISH),
+        finish=occasion is Occasion.FINISH,
+    )
+    batch = dataclasses.replace(draft, plan=plan, watermarks={})
+    if plan.finish or (occasion is Occasion.TICK and graph.ticks) or any(taken.wakes for taken in slices.values()):
+        return batch
+    graph.set_watermarks(batch)
+    # A DStream step's timers are in batch time, which stands still between ticks.
+    waiting = (node for node in graph.nodes if node.period_ms is None or (tick and node.role == "window"))
+    return batch if any(node.is_due(batch) for node in waiting) else None

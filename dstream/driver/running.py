@@ -1,0 +1,100 @@
+"""Steps 2 and 3 of a batch: run its tasks, then call back. Nothing done here counts until the commit."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from dstream.checkpoint.records import Json
+from dstream.core.errors import blame
+from dstream.core.task import Task
+from dstream.dataset.dataset import Dataset
+from dstream.dataset.execution import SCRATCH
+from dstream.dataset.formats import ROWS, TABLES, settle
+from dstream.graph.batch import Batch
+from dstream.graph.graph import Graph
+from dstream.graph.nodes import Node
+from dstream.graph.observer import Observer
+from dstream.graph.rejects import REJECTS, UNMATCHED
+from dstream.graph.sink import ROWS_OUT, Callback
+from dstream.graph.source import ROWS_IN
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What an attempt produced. `counts` are the fields of `Progress` that tasks report."""
+
+    values: dict[Node, Json]
+    rejected_files: list[str]
+    scratch_files: list[str]
+    counts: dict[str, dict[str, int]]
+
+
+def run_batch(graph: Graph, batch: Batch, observers: Sequence[Observer]) -> Outcome:
+    """One attempt at a planned batch."""
+    rows_out: Counter[str] = Counter()
+    with batch.engine.batch(batch.info) as scope:
+        graph.set_watermarks(batch)
+        graph.build(batch)
+        with contextlib.ExitStack() as stack:
+            for node in graph.outputs:
+                if node in batch.computed:
+                    stack.enter_context(_reported(graph, batch, node, observers))
+            batch.engine.run([(drained, range(drained.width)) for drained in drains(batch)])
+        for callback in graph.of_kind(Callback):
+            if (dataset := batch.computed.get(callback.parents[0])) is not None:
+                with _reported(graph, batch, callback, observers):
+                    rows_out[callback.label] += _call(callback, batch, dataset) or 0
+    rejects = scope.notes(REJECTS)
+    rows_in, staged, unmatched = (
+        {name: sum(counts) for name, counts in scope.notes(channel).items()}
+        for channel in (ROWS_IN, ROWS_OUT, UNMATCHED)
+    )
+    return Outcome(
+        values={node: node.save(batch, scope) for node in batch.names},
+        rejected_files=[name for files in rejects.values() for name, _ in files],
+        scratch_files=scope.notes(SCRATCH).get(None, []),
+        counts={
+            "rows_in": rows_in,
+            "rows_out": {**+rows_out, **staged},
+            "rejected": {reason: sum(count for _, count in files) for reason, files in rejects.items()},
+            "unmatched": unmatched,
+        },
+    )
+
+
+def drains(batch: Batch) -> list[Dataset]:
+    """Datasets that compute all that the batch must, and bring back nothing but notes."""
+    return [d.map("", _drain_table if d.format is TABLES else _drain_rows, ROWS) for d in batch.forced]
+
+
+def _drain_table(task: Task, index: int, data: Any) -> list[Any]:
+    settle(data)
+    return []
+
+
+def _drain_rows(task: Task, index: int, data: Any) -> list[Any]:
+    return []  # A held partition is computed by a task of its own, and a sink has done its work by now.
+
+
+def _call(callback: Callback, batch: Batch, dataset: Dataset) -> int | None:
+    try:
+        return callback.fn(batch, dataset)
+    except Exception as error:
+        blame(callback.label, error)
+
+
+@contextlib.contextmanager
+def _reported(graph: Graph, batch: Batch, node: Node, observers: Sequence[Observer]) -> Iterator[None]:
+    event, failure = (batch.plan, graph.outputs.index(node), node.label), None
+    for observer in observers:
+        observer.output_started(*event)
+    try:
+        yield
+    except BaseException as error:
+        failure = error
+        raise
+    finally:
+        for observer in observers:
+            observer.output_ended(*event, failure)

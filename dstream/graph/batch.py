@@ -1,0 +1,52 @@
+"""One attempt at one batch, as the nodes see it while they build its datasets."""
+
+import math
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from dstream.checkpoint.records import Json, Plan
+from dstream.core.task import BatchInfo, Task
+from dstream.dataset.dataset import Dataset
+from dstream.dataset.engine import Engine
+from dstream.graph.contracts import Demand, Watermark
+
+if TYPE_CHECKING:
+    from dstream.graph.nodes import Node
+
+
+@dataclass(frozen=True)
+class Batch:
+    """`values` is what the last commit saved for each step. `frozen` is the newest layer being merged for each.
+
+    `watermarks` and `computed` are filled in as the graph is walked, parents first. So is `forced`: the datasets
+    whose every partition must be computed before the commit, whether or not anything reads it.
+    """
+
+    info: BatchInfo
+    plan: Plan
+    engine: Engine
+    names: dict["Node", str]
+    values: dict["Node", Json]
+    demands: dict["Node", Demand]
+    frozen: dict["Node", int] = field(default_factory=dict)
+    watermarks: dict["Node", Watermark] = field(default_factory=dict)
+    computed: dict["Node", Dataset] = field(default_factory=dict)
+    forced: list[Dataset] = field(default_factory=list)
+
+    @property
+    def time_ms(self) -> int:
+        """The batch's time."""
+        return self.plan.time_ms
+
+    def runs(self, node: "Node") -> bool:
+        """Whether the node has output now. Table steps always do, and DStream steps at the ticks of their period."""
+        return node.period_ms is None or (self.plan.tick and (self.time_ms - self.plan.zero_ms) % node.period_ms == 0)
+
+    def width(self, size: int) -> int:
+        """The number of partitions for `size` bytes."""
+        settings = self.info.settings
+        return settings.partitions or max(1, min(self.engine.executor.threads, math.ceil(size / settings.task_bytes)))
+
+    def task(self) -> Task:
+        """A task for work that the driver does itself."""
+        return Task(self.engine.executor.ids.draw(), in_batch=self.info)

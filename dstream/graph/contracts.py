@@ -1,0 +1,195 @@
+"""What a source, a sink and a stateful operator must do, where each call runs, and whether it may be repeated."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from dstream.checkpoint.records import Json
+from dstream.core.task import Task
+from dstream.dataset.dataset import Dataset
+from dstream.dataset.formats import TABLES, Format
+from dstream.state.layout import Layout
+from dstream.state.store import Store
+
+Demand = frozenset[str] | None
+"""The visible columns that later steps read; `None` for all. The others must be present, but may be null."""
+
+
+class Part(ABC):
+    """What sources, sinks and operators share: being recognised in a checkpoint."""
+
+    base: str
+    """The step's name unless the user gives one, such as `files-orders`. It must not depend on position."""
+
+    def signature(self) -> Json:
+        """Saved in each commit, and handed to `misfit` by a later run. No secrets, and no larger as the job ages."""
+        return None
+
+    def misfit(self, saved: Json) -> str | None:
+        """Why what was saved under that signature cannot be used, worded to follow `step "name"`."""
+        return None
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the driver asks of a source when it plans a batch.
+
+    `task` carries the batch's number and time, and writes files that a range or a position may name.
+    Without `look`, take only input that was there at the last look. With `final`, no more input will come, so take
+    what looks unfinished too. With `stopping`, take only what would be lost if the process ended now.
+    """
+
+    task: Task
+    max_bytes: int
+    look: bool = True
+    final: bool = False
+    stopping: bool = False
+
+
+@dataclass(frozen=True)
+class Slice:
+    """A source's share of a batch. `size` and `backlog`, what is left after it, are in bytes and may be estimates.
+
+    `continues` holds the watermark still, since this input was found together with the last batch's.
+    Unless it `wakes` the job, it is taken only if a batch runs anyway.
+    """
+
+    range: Json
+    size: int = 0
+    backlog: int = 0
+    continues: bool = False
+    wakes: bool = True
+
+
+class Source(Part):
+    """Replayable input. A position, `None` at first, says what has been read; it and ranges are small JSON values."""
+
+    origin: str
+    """What is read, such as a URL without its secrets. It tells this source from others when the job is edited."""
+
+    schema: pa.Schema | None = None
+    """The columns of a source of tables. A source of Python rows has none."""
+
+    def open(self) -> None:
+        """On the driver, at the start and after any failure. Forget whatever was derived from earlier positions."""
+
+    def close(self) -> None:
+        """On the driver, when the job stops."""
+
+    @abstractmethod
+    def plan(self, position: Json, request: Request) -> Slice | None:
+        """On the driver: the next input after `position`, if any. The answer may be dropped, and the call repeated."""
+
+    @abstractmethod
+    def read(self, range: Json, columns: Demand, width: Callable[[int], int]) -> Dataset:
+        """On the driver: a dataset that gives the same rows however often, and by whichever run, it is computed.
+
+        `width(bytes)` is the number of partitions that suits so much input.
+        """
+
+    @abstractmethod
+    def advance(self, position: Json, range: Json, task: Task) -> Json:
+        """On the driver, before the commit, which may fail: the position after `range`."""
+
+    def files(self, position: Json) -> list[str]:
+        """The checkpoint files that a position needs."""
+        return []
+
+    def describe(self, range: Json) -> str:
+        """A range in a few words, for error messages."""
+        return self.origin
+
+
+class Sink(Part):
+    """Output that becomes visible only after its batch's commit. Workers get a pickled copy."""
+
+    origin: str
+    """Where it writes, without secrets."""
+
+    def open(self, job: str, next_batch: int, resumed: bool) -> None:
+        """On the driver, at the start. Refuse a destination that holds output which the checkpoint does not know.
+
+        `resumed` says that this sink is in the checkpoint's newest commit.
+        """
+
+    @abstractmethod
+    def stage(self, rows: Any, task: Task) -> Json:
+        """On a worker, perhaps twice, with a non-empty table or list. Returns a receipt; readers see nothing."""
+
+    @abstractmethod
+    def publish(self, job: str, batch: int, receipts: list[Json]) -> None:
+        """On the driver, after the commit. A repeat, even by an older driver at any later time, changes nothing."""
+
+    def clean(self, job: str, batch: int) -> None:
+        """On the driver, now and then, once `batch` is published: drop what was staged for it or for earlier ones."""
+
+
+class Watermark(NamedTuple):
+    """Event time in one batch, in microseconds. What closed at `start` was closed before this batch's rows came,
+    so rows for it are late. What closes at `end` is closed after they are taken in."""
+
+    start: int
+    end: int
+
+
+@dataclass(frozen=True)
+class Step:
+    """One stateful step in one batch.
+
+    `watermark` is the least of `inputs`, one for each input, and never goes back. `fresh` says that the step has
+    never run. With `flush`, buffers are to be emptied; with `finish`, the watermark's end is `LATEST`.
+    """
+
+    name: str
+    watermark: Watermark
+    inputs: tuple[Watermark, ...]
+    fresh: bool
+    flush: bool
+    finish: bool
+
+
+class Operator(Part):
+    """`(inputs, store, time, watermark) -> (output, changes)`. It is pickled for workers, and keeps nothing."""
+
+    layout: Layout
+    format: Format = TABLES
+    """The format of the output."""
+
+    width: int | None = None
+    """A fixed number of partitions. Otherwise it follows the size of the batch."""
+
+    keeps_keys = False
+    """Whether the output is `(key, value)` rows under the keys of the input."""
+
+    buffers = False
+    """Whether state is output in waiting, so that a job that stops must run a `flush` batch."""
+
+    disposable = False
+    """Whether saved state may be dropped unasked once no step claims it, or once it no longer fits."""
+
+    def prepare(self, task: Task, step: Step, side: int, data: Any) -> Any:
+        """On the map side of input `side`: reject, combine, and return keyed rows, which are dealt by their hash."""
+        return data
+
+    @abstractmethod
+    def apply(self, task: Task, step: Step, inputs: Sequence[Any], store: Store) -> tuple[Any, pa.Table | None]:
+        """For every partition, with or without input: the output, and `layout.changes(...)` or `None`."""
+
+    def hold_back(self, watermark: int) -> int:
+        """The output's watermark: no row emitted after the step reaches `watermark` has an earlier event time."""
+        return watermark
+
+    def needs(self, demand: Demand, side: int) -> Demand:
+        """The columns that it reads of an input. Saved and rejected rows must be whole, whatever the demand."""
+        return None
+
+    def view(self) -> Json:
+        """How `Checkpoint.state` shows the state without the job.
+
+        `{"sql": ...}` is a query over the table `state`; `{"pickled": {shown name: column}}` lists pickled columns.
+        By default, the columns that are not hidden.
+        """
+        return None

@@ -1,0 +1,77 @@
+"""A whole job: the nodes that its outputs reach, parents first, and what follows from their shape alone."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from dstream.core.ordering import inputs_first
+from dstream.dataset.dataset import Dataset
+from dstream.graph.batch import Batch
+from dstream.graph.contracts import Demand
+from dstream.graph.nodes import Node
+from dstream.graph.source import SourceNode
+
+N = TypeVar("N", bound=Node)
+
+
+class Graph:
+    """`sources` and `lineages` say, for each node, what it reads and what has been done to that on the way."""
+
+    def __init__(self, outputs: Sequence[Node]) -> None:
+        self.outputs = list(outputs)
+        self.nodes = inputs_first(outputs, lambda node: node.parents)
+        self.sources: dict[Node, frozenset[SourceNode]] = {}
+        self.lineages: dict[Node, str] = {}
+        for node in self.nodes:
+            own = frozenset([node] if isinstance(node, SourceNode) else [])
+            self.sources[node] = own.union(*(self.sources[parent] for parent in node.parents))
+            self.lineages[node] = digest(node.trait, *(self.lineages[parent] for parent in node.parents))
+        self.demands = self._demands()
+        readers = Counter(parent for node in self.nodes for parent in node.parents)
+        self._shared = {node for node, count in readers.items() if count > 1}
+        self._shared.update(parent for node in self.nodes if node.eager for parent in node.parents)
+
+    def of_kind(self, kind: type[N]) -> list[N]:
+        """The nodes of one class."""
+        return [node for node in self.nodes if isinstance(node, kind)]
+
+    @property
+    def ticks(self) -> bool:
+        """Whether the job has DStream steps, which run at every tick, with input or without."""
+        return any(node.period_ms is not None for node in self.nodes)
+
+    def set_watermarks(self, batch: Batch) -> None:
+        """Carry the plan's watermarks down the graph."""
+        for node in self.nodes:
+            batch.watermarks[node] = node.watermark(batch)
+
+    def build(self, batch: Batch, compute: Callable[..., Dataset | None] | None = None) -> None:
+        """Fill in the batch's datasets, by each node's own `compute` unless given `compute(node, *inputs)`.
+
+        Nothing runs, except the actions that users' `transform` functions call.
+        """
+        for node in self.nodes:
+            inputs = [batch.computed.get(parent) for parent in node.parents]
+            dataset = compute(node, *inputs) if compute else node.compute(batch, *inputs)
+            if dataset is None:
+                continue
+            if node in self._shared:
+                # A step of its own, since the dataset may be the user's, and outlive the batch.
+                dataset = dataset.map("", lambda task, index, data: data, keeps_keys=True).hold()
+            if node in self._shared or node in self.outputs:
+                batch.forced.append(dataset)
+            batch.computed[node] = dataset
+
+    def _demands(self) -> dict[Node, Demand]:
+        demands: dict[Node, Demand] = dict.fromkeys(self.outputs)
+        for node in reversed(self.nodes):
+            for side, parent in enumerate(node.parents):
+                wanted, before = node.needs(demands[node], side), demands.get(parent, frozenset())
+                demands[parent] = None if wanted is None or before is None else wanted | before
+        return demands
+
+
+def digest(*texts: str) -> str:
+    """A short stand-in for texts that may be long or private."""
+    return hashlib.sha256(repr(texts).encode()).hexdigest()[:12]

@@ -1,0 +1,109 @@
+"""A node is its parents, its period and `compute`. This file has the base, and the kind that keeps nothing."""
+
+import re
+from collections.abc import Callable, Sequence
+
+from dstream.checkpoint.records import Json
+from dstream.core.columns import EARLIEST
+from dstream.core.errors import JobError
+from dstream.dataset.dataset import Dataset
+from dstream.dataset.engine import Scope
+from dstream.graph.batch import Batch
+from dstream.graph.contracts import Demand, Watermark
+
+Needs = Callable[[Demand, int], Demand]
+
+
+class Node:
+    """A step of a job. A DStream step has a `period_ms`; a table step has none, and runs in every batch.
+
+    `label` is shown to users. `trait` says what the step does, to tell it from similar ones when the job is edited.
+    """
+
+    role: str | None = None
+    """For a node that is saved in commits, its kind there."""
+
+    base = ""
+    origin: str | None = None
+    disposable = False
+    eager = False
+    """Whether `compute` runs users' code, which may read an input in part, often or never. Such inputs are held."""
+
+    def __init__(self, label: str, parents: Sequence["Node"], period_ms: int | None, trait: str | None = None) -> None:
+        self.label, self.parents, self.period_ms = label, tuple(parents), period_ms
+        self.trait = label if trait is None else trait
+        self.given_name: str | None = None
+
+    def give_name(self, name: str) -> None:
+        """Name the nearest saved step at or above this one, so that its state is known by that name."""
+        if not isinstance(name, str) or not re.fullmatch(r"\w[\w .:@-]{0,99}", name):
+            raise JobError(f"{name!r} cannot name a step.", "Use up to 100 letters, digits, spaces and _ - . : @")
+        node = self
+        while node.role is None and len(node.parents) == 1:
+            [node] = node.parents
+        if node.role is None:
+            raise JobError(f"named({name!r}) follows {node.label}, which saves nothing.", "Name each of its inputs.")
+        if node.given_name not in (None, name):
+            raise JobError(
+                f"named({name!r}) would rename step {node.given_name!r}, as the steps since then save nothing."
+            )
+        node.given_name = name
+
+    def compute(self, batch: Batch, *inputs: Dataset | None) -> Dataset | None:
+        """On the driver: the batch's dataset, or `None` when the node does not run."""
+        raise NotImplementedError
+
+    def needs(self, demand: Demand, side: int) -> Demand:
+        """The columns that it reads of a parent, given those that later steps read of it."""
+        return None
+
+    def watermark(self, batch: Batch) -> Watermark:
+        """The watermark of its output."""
+        marks = [batch.watermarks[parent] for parent in self.parents] or [Watermark(EARLIEST, EARLIEST)]
+        return Watermark(min(mark.start for mark in marks), min(mark.end for mark in marks))
+
+    def is_due(self, batch: Batch) -> bool:
+        """Whether the batch should run for this node's sake, even with no input."""
+        return False
+
+    def save(self, batch: Batch, scope: Scope) -> Json:
+        """Once the batch's tasks have run: the value to commit."""
+        return None
+
+    def files(self, value: Json) -> list[str]:
+        """The checkpoint files that a saved value needs."""
+        return []
+
+    def signature(self) -> Json:
+        """What its saved value means."""
+        return None
+
+    def misfit(self, saved: Json) -> str | None:
+        """Why a value saved under that signature cannot be used."""
+        return None
+
+
+class Transform(Node):
+    """`fn(batch, *datasets) -> dataset`. A table step gets `None` for a DStream parent that has no output now."""
+
+    def __init__(
+        self,
+        label: str,
+        parents: Sequence[Node],
+        fn: Callable[..., Dataset | None],
+        period_ms: int | None = None,
+        *,
+        trait: str | None = None,
+        needs: Needs | None = None,
+        eager: bool = False,
+    ) -> None:
+        super().__init__(label, parents, period_ms, trait)
+        self.fn, self._needs, self.eager = fn, needs, eager
+
+    def compute(self, batch: Batch, *inputs: Dataset | None) -> Dataset | None:
+        if not batch.runs(self) or (self.period_ms is not None and None in inputs):
+            return None
+        return self.fn(batch, *inputs)
+
+    def needs(self, demand: Demand, side: int) -> Demand:
+        return self._needs(demand, side) if self._needs else None

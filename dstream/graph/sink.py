@@ -1,0 +1,64 @@
+"""The nodes that end a job: a sink, whose output is exactly-once, and a callback, which may see a batch again."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from dstream.checkpoint.records import Json
+from dstream.core.task import Task
+from dstream.dataset.dataset import Dataset
+from dstream.dataset.engine import Scope
+from dstream.dataset.formats import ROWS, TABLES, settle
+from dstream.graph.batch import Batch
+from dstream.graph.contracts import Sink
+from dstream.graph.nodes import Node
+
+ROWS_OUT = "rows out"
+_RECEIPT = "receipt"
+
+
+class SinkNode(Node):
+    """Its saved value is the batch's receipts."""
+
+    role = "sink"
+
+    def __init__(self, label: str, parent: Node, sink: Sink) -> None:
+        super().__init__(label, [parent], parent.period_ms, trait=sink.origin)
+        self.sink, self.base, self.origin = sink, sink.base, sink.origin
+
+    def compute(self, batch: Batch, *inputs: Dataset | None) -> Dataset | None:
+        [dataset] = inputs
+        if dataset is None:
+            return None
+        stage = functools.partial(_stage, self.sink, batch.names[self], dataset.format is TABLES)
+        return dataset.map(self.label, stage, ROWS)
+
+    def save(self, batch: Batch, scope: Scope) -> Json:
+        return scope.notes(_RECEIPT).get(batch.names[self], [])
+
+    def signature(self) -> Json:
+        return self.sink.signature()
+
+    def misfit(self, saved: Json) -> str | None:
+        return self.sink.misfit(saved)
+
+
+class Callback(Node):
+    """Calls `fn(batch, dataset)` on the driver, before the commit. It may return the number of rows that it took."""
+
+    eager = True
+
+    def __init__(self, label: str, parent: Node, fn: Callable[[Batch, Dataset], int | None]) -> None:
+        super().__init__(label, [parent], parent.period_ms)
+        self.fn = fn
+
+    def compute(self, batch: Batch, *inputs: Dataset | None) -> None:
+        return None
+
+
+def _stage(sink: Sink, name: str, is_table: bool, task: Task, index: int, data: Any) -> list[Any]:
+    rows = settle(data) if is_table else list(data)
+    if len(rows):
+        task.note(_RECEIPT, name, sink.stage(rows, task))
+        task.note(ROWS_OUT, name, len(rows))
+    return []

@@ -1,0 +1,68 @@
+"""The node that reads a source's planned range, and saves its position."""
+
+import functools
+import itertools
+import operator
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from dstream.checkpoint.records import Json
+from dstream.core.task import Task
+from dstream.dataset.dataset import Dataset, from_partitions
+from dstream.dataset.engine import Scope
+from dstream.dataset.formats import ROWS, TABLES, settle
+from dstream.graph.batch import Batch
+from dstream.graph.contracts import Source
+from dstream.graph.nodes import Node
+
+ROWS_IN = "rows in"
+
+
+class SourceNode(Node):
+    """Its saved value is the source's position."""
+
+    role = "source"
+
+    def __init__(self, label: str, source: Source, period_ms: int | None = None) -> None:
+        super().__init__(label, (), period_ms, trait=source.origin)
+        self.source, self.base, self.origin = source, source.base, source.origin
+
+    def planned(self, batch: Batch) -> Json:
+        """Its entry in the plan, if it has input. The plan may be from before the job was edited."""
+        entry = batch.plan.inputs.get(batch.names[self])
+        return entry if entry and entry["origin"] == self.origin else None
+
+    def compute(self, batch: Batch, *inputs: Dataset | None) -> Dataset | None:
+        if not batch.runs(self):
+            return None
+        schema = self.source.schema
+        if (entry := self.planned(batch)) is None:
+            return from_partitions(self.label, *((ROWS, []) if schema is None else (TABLES, [schema.empty_table()])))
+        dataset = self.source.read(entry["range"], batch.demands[self], batch.width)
+        count = functools.partial(_count_rows if schema is None else _count_table, batch.names[self])
+        return dataset.map("", count, keeps_keys=True)
+
+    def save(self, batch: Batch, scope: Scope) -> Json:
+        position, entry = batch.values.get(self), self.planned(batch)
+        return position if entry is None else self.source.advance(position, entry["range"], batch.task())
+
+    def files(self, value: Json) -> list[str]:
+        return [] if value is None else self.source.files(value)
+
+    def signature(self) -> Json:
+        return self.source.signature()
+
+    def misfit(self, saved: Json) -> str | None:
+        return self.source.misfit(saved)
+
+
+def _count_table(name: str, task: Task, index: int, data: Any) -> Any:
+    table = settle(data)
+    task.note(ROWS_IN, name, table.num_rows)
+    return table
+
+
+def _count_rows(name: str, task: Task, index: int, rows: Iterable[Any]) -> Iterator[Any]:
+    counter = itertools.count()
+    task.note(ROWS_IN, name, counter.__next__)
+    return map(operator.itemgetter(0), zip(rows, counter, strict=False))  # No Python frame for each row.

@@ -1,0 +1,120 @@
+"""The node that deals its inputs by key, and runs an operator on each partition's slice of the state."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from dstream.checkpoint.records import Json
+from dstream.core.columns import EARLIEST, LATEST
+from dstream.core.hashing import slots_of
+from dstream.core.task import Task
+from dstream.dataset.dataset import BY_HASH, Dataset, Narrow
+from dstream.dataset.engine import Scope
+from dstream.graph.batch import Batch
+from dstream.graph.contracts import Demand, Operator, Step, Watermark
+from dstream.graph.nodes import Node
+from dstream.state.layout import BATCH_DUE, EVENT_DUE, Layout
+from dstream.state.manifest import Manifest
+from dstream.state.store import Store
+
+_STATE = "state"
+
+
+class Stateful(Node):
+    """Its saved value is `{"runs": manifest, "watermark": the one reached}`, or `None` until it has run."""
+
+    role = "state"
+
+    def __init__(
+        self,
+        label: str,
+        parents: Sequence[Node],
+        operator: Operator,
+        period_ms: int | None = None,
+        trait: str | None = None,
+    ) -> None:
+        super().__init__(label, parents, period_ms, trait)
+        self.operator, self.base, self.disposable = operator, operator.base, operator.disposable
+
+    def compute(self, batch: Batch, *inputs: Dataset | None) -> Dataset | None:
+        datasets = [dataset for dataset in inputs if dataset is not None]
+        if not batch.runs(self) or len(datasets) < len(inputs):
+            return None
+        operator, step, manifest = self.operator, self._step(batch), manifest_of(batch.values.get(self))
+        width = operator.width or batch.info.settings.partitions or self._width(batch, datasets, manifest)
+        if type(operator).prepare is not Operator.prepare:
+            datasets = [
+                dataset.map(f"prepare {step.name}", functools.partial(_prepare, operator, step, side))
+                for side, dataset in enumerate(datasets)
+            ]
+        dealt = [dataset.shuffle(step.name, width) for dataset in datasets]
+        apply = functools.partial(_apply, operator, step, manifest, batch.frozen.get(self, -1), width)
+        partitioner = BY_HASH if operator.keeps_keys else None
+        return Narrow(f"state {step.name}", width, operator.format, dealt, apply, partitioner=partitioner)
+
+    def needs(self, demand: Demand, side: int) -> Demand:
+        return self.operator.needs(demand, side)
+
+    def watermark(self, batch: Batch) -> Watermark:
+        reached, end = self._reached(batch), self._step(batch).watermark.end
+        return Watermark(*(mark if abs(mark) == LATEST else self.operator.hold_back(mark) for mark in (reached, end)))
+
+    def is_due(self, batch: Batch) -> bool:
+        manifest = manifest_of(batch.values.get(self))
+        if batch.plan.flush and self.operator.buffers and manifest.runs:
+            return True
+        clocks = ((EVENT_DUE, self._step(batch).watermark.end), (BATCH_DUE, batch.time_ms * 1000))
+        return any((due := manifest.next_due(clock)) is not None and due <= now for clock, now in clocks)
+
+    def save(self, batch: Batch, scope: Scope) -> Json:
+        reports = scope.notes(_STATE).get(batch.names[self], [])
+        if self not in batch.computed:
+            return batch.values.get(self)
+        # Anything else would commit a state with some keys missing, or with two versions of them.
+        if not reports or sorted(index for index, *_ in reports) != list(range(reports[0][1])):
+            raise RuntimeError(f"step {batch.names[self]} did not run exactly once for each of its partitions")
+        manifest = Manifest.of(run for *_, partial in reports for run in partial.runs)
+        return {"runs": manifest.to_json(), "watermark": self._step(batch).watermark.end}
+
+    def files(self, value: Json) -> list[str]:
+        return manifest_of(value).files
+
+    def signature(self) -> Json:
+        operator = self.operator
+        return {"layout": operator.layout.to_json(), "view": operator.view(), "operator": operator.signature()}
+
+    def misfit(self, saved: Json) -> str | None:
+        return self.operator.misfit(saved["operator"]) or self.operator.layout.misfit(Layout.from_json(saved["layout"]))
+
+    def _reached(self, batch: Batch) -> int:
+        return (batch.values.get(self) or {}).get("watermark", EARLIEST)
+
+    def _step(self, batch: Batch) -> Step:
+        plan, reached = batch.plan, self._reached(batch)
+        start, end = super().watermark(batch)
+        watermark = Watermark(max(start, reached), LATEST if plan.finish else max(end, reached))
+        inputs = tuple(batch.watermarks[parent] for parent in self.parents)
+        return Step(batch.names[self], watermark, inputs, batch.values.get(self) is None, plan.flush, plan.finish)
+
+    def _width(self, batch: Batch, inputs: Sequence[Dataset], manifest: Manifest) -> int:
+        by_input = min(batch.engine.executor.threads, max(dataset.width for dataset in inputs))
+        return max(1, by_input, batch.width(manifest.size) if self.is_due(batch) else 1)
+
+
+def manifest_of(value: Json) -> Manifest:
+    """The manifest in a stateful step's saved value."""
+    return Manifest.from_json(value["runs"]) if value else Manifest()
+
+
+def _prepare(operator: Operator, step: Step, side: int, task: Task, index: int, data: Any) -> Any:
+    return operator.prepare(task, step, side, data)
+
+
+def _apply(
+    operator: Operator, step: Step, manifest: Manifest, frozen: int, width: int, task: Task, index: int, *inputs: Any
+) -> Any:
+    slots = slots_of(index, width)
+    store = Store(task, operator.layout, manifest.slice(*slots), slots, frozen=frozen)
+    output, changes = operator.apply(task, step, inputs, store)
+    task.note(_STATE, step.name, (index, width, store.write(changes)))
+    return output
