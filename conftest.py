@@ -1,0 +1,30 @@
+"""What the examples in docstrings take for granted: a context, a folder, and two helpers that keep them short."""
+
+import pandas as pd
+import pytest
+
+import dstream
+
+
+@pytest.fixture(autouse=True)
+def _example_names(request):
+    if not isinstance(request.node, pytest.DoctestItem):
+        yield
+        return
+    sc = dstream.DaskContext("local[2]")
+    with dstream.StreamingContext(sc) as ssc:
+
+        def stream(**columns):
+            return ssc.tableStream([pd.DataFrame(columns)])
+
+        def rows(table_stream):
+            view = table_stream.toMemory()
+            ssc.processAllAvailable(finish=True)
+            return view.toArrow().to_pylist()
+
+        public = {name: getattr(dstream, name) for name in dstream.__all__}
+        folder = request.getfixturevalue("tmp_path")
+        own = request.node.dtest.globs
+        own.update({**public, "pd": pd, "sc": sc, "ssc": ssc, "folder": folder, "stream": stream, "rows": rows, **own})
+        yield
+    sc.stop()

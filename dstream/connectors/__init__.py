@@ -1,0 +1,1 @@
+"""Floor 3: sources and sinks, a module per outside system."""

@@ -1,0 +1,1 @@
+"""Floor 4: read-only views of a checkpoint."""

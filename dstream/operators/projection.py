@@ -1,0 +1,101 @@
+"""`where` and `select` as SQL that is checked when the job is built, and that carries hidden columns along."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from dstream.core.columns import PAIR, hidden, visible
+from dstream.core.errors import JobError
+from dstream.core.task import Task
+from dstream.graph.contracts import Demand
+from dstream.kernel.database import SqlError, describe, quote
+from dstream.kernel.pipeline import ROWS, then
+from dstream.kernel.schemas import check_names, format_schema
+from dstream.kernel.syntax import Expression, is_aggregate, walk
+
+
+@dataclass(frozen=True)
+class Projection:
+    """One SQL step. It always `reads` some columns, and `passes` others on untouched, to be read only if demanded."""
+
+    label: str
+    sql: str
+    schema: pa.Schema
+    reads: frozenset[str]
+    passes: frozenset[str]
+
+    def __call__(self, task: Task, index: int, data: Any) -> Any:
+        return then(data, task, self.label, self.sql)
+
+    def needs(self, demand: Demand, side: int) -> Demand:
+        """The input columns behind the demanded output columns."""
+        return self.reads | (self.passes if demand is None else self.passes & demand)
+
+
+def filtering(schema: pa.Schema, condition: Expression, label: str) -> Projection:
+    """Keep the rows for which `condition` is true."""
+    _check(schema, [condition], label)
+    if condition.alias or bind(schema, [condition], label).types not in ([pa.bool_()], [pa.null()]):
+        raise JobError(f"{label} needs a condition that is true or false.", 'For example: "price > 10".')
+    sql = f"SELECT * FROM {ROWS} WHERE {condition.hiding(hidden(schema))}"
+    _describe(sql, schema, label)
+    columns = visible(schema).names
+    return Projection(label, sql, schema, _reads([condition], columns), frozenset(columns))
+
+
+def selecting(schema: pa.Schema, items: Sequence[Expression], label: str) -> Projection:
+    """Replace the visible columns by `items`."""
+    _check(schema, items, label)
+    output, carried = bind(schema, items, label), hidden(schema)
+    check_names([*output.names])
+    listed = ", ".join([*(item.hiding(carried) for item in items), *map(quote, carried)])
+    sql, result = f"SELECT {listed} FROM {ROWS}", pa.schema([*output, *map(schema.field, carried)])
+    if _describe(sql, schema, label).types != result.types:
+        raise JobError(f"{label} has a COLUMNS pattern that is too broad.", "List the columns, or use COLUMNS(*).")
+    columns = visible(schema).names
+    plain = [item for item in items if (item.column and not item.alias) or _is_plain_star(item)]
+    passed = _reads(plain, columns) & set(output.names)
+    replacements = [part for item in plain if item.has_star for part in item.tree["replace_list"]]
+    computed = [item for item in items if item not in plain] + [Expression("", part["value"]) for part in replacements]
+    return Projection(label, sql, result, _reads(computed, columns) | (_reads(plain, columns) - passed), passed)
+
+
+def bind(schema: pa.Schema, items: Sequence[Expression], label: str) -> pa.Schema:
+    """The names and types of `items` over the visible columns, or an error that lists those."""
+    return _describe(f"SELECT {', '.join(item.sql for item in items)} FROM {ROWS}", visible(schema), label)
+
+
+def _describe(sql: str, schema: pa.Schema, label: str) -> pa.Schema:
+    try:
+        return describe(sql, **{ROWS: schema})
+    except SqlError as error:
+        raise JobError(f"{label}: {error}", f"The columns are: {format_schema(visible(schema))}") from None
+
+
+def _check(schema: pa.Schema, items: Sequence[Expression], label: str) -> None:
+    for item in items:
+        if any(map(is_aggregate, walk(item.tree))):
+            raise JobError(
+                f"{label} has an aggregate, which would cover only the rows that share a batch.",
+                "Use groupBy(...).agg(...), with no keys for a total.",
+            )
+        if PAIR in schema.names and (
+            item.varies or item.functions & {"unnest", "unlist", "generate_subscripts", "regexp_split_to_table"}
+        ):
+            raise JobError(
+                f"{label} cannot follow an updating stream, where a key must give one row, the same at any time.",
+                "Call changes() first, to get an appending stream.",
+            )
+
+
+def _is_plain_star(item: Expression) -> bool:
+    tree = item.tree
+    return tree["class"] == "STAR" and not (tree["columns"] or tree["rename_list"])
+
+
+def _reads(items: Sequence[Expression], columns: Sequence[str]) -> frozenset[str]:
+    if any(item.has_star or item.mentions([ROWS]) or "POSITIONAL_REFERENCE" in str(item.tree) for item in items):
+        return frozenset(columns)
+    return frozenset(name for item in items for name in item.mentions(columns))

@@ -1,0 +1,61 @@
+"""How an updating stream carries its changes.
+
+For each key that a batch touches it holds the old row, marked `DELETED`, and the new row, under one `PAIR` number;
+either may be absent. Steps treat both as ordinary rows, so a `where` that drops only the new one leaves a deletion
+without keeping any state. A consumer then reduces the pairs to what really changed.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dstream.core.columns import DELETED, PAIR, key_column, visible
+from dstream.core.hashing import Indices, hashable, with_hash
+from dstream.core.matching import Mask, group_rows, same_keys
+from dstream.kernel.database import query
+
+
+def updating_schema(columns: pa.Schema, keys: Sequence[pa.DataType]) -> pa.Schema:
+    """The schema of an updating stream with these visible columns and types of key."""
+    hidden = [(key_column(index), kind) for index, kind in enumerate(keys)]
+    return pa.schema([*columns, *hidden, (DELETED, pa.bool_()), (PAIR, pa.int64())])
+
+
+def key_columns(schema: pa.Schema) -> list[str]:
+    """The hidden columns that identify a row of an updating stream."""
+    return [name for name in map(key_column, range(len(schema))) if name in schema.names]
+
+
+def pair_up(old: pa.Table, new: pa.Table) -> pa.Table:
+    """The updating rows for one partition, from two tables of visible and key columns that each hold a key once."""
+    both = pa.concat_tables([old, new])
+    keys = key_columns(both.schema)
+    order, begins = group_rows(with_hash(both, keys), keys)
+    pairs = np.empty(len(order), np.int64)
+    pairs[order] = np.cumsum(begins)
+    return both.append_column(DELETED, pa.array(np.arange(len(order)) < old.num_rows)).append_column(
+        PAIR, pa.array(pairs)
+    )
+
+
+def consolidate(rows: pa.Table) -> pa.Table:
+    """One row for each key whose visible row changed: the new one, or the old one marked `DELETED` if there is none."""
+    deleted, pairs = rows[DELETED].to_numpy(), rows[PAIR].to_numpy()
+    old, new = np.flatnonzero(deleted), np.flatnonzero(~deleted)
+    partner = pc.fill_null(pc.index_in(pairs[new], pa.array(pairs[old])), -1).to_numpy()
+    before, after = old[partner[partner >= 0]], new[partner >= 0]
+    keep = np.ones(rows.num_rows, bool)
+    keep[before] = False
+    keep[after[_unchanged(rows, before, after)]] = False
+    return rows.filter(keep).drop_columns([PAIR])
+
+
+def _unchanged(rows: pa.Table, before: Indices, after: Indices) -> Mask:
+    columns = visible(rows.schema)
+    same = same_keys(rows, before, rows, after, [field.name for field in columns if hashable(field.type)])
+    for name in (field.name for field in columns if not hashable(field.type) and len(before)):
+        versions = pa.table({"old": rows[name].take(before), "new": rows[name].take(after)})
+        same &= query('SELECT "old" IS NOT DISTINCT FROM "new" FROM t', t=versions)[0].to_numpy()
+    return same

@@ -1,0 +1,117 @@
+"""`StreamingContext`: where a job's streams begin, and what runs and stops it."""
+
+import dataclasses
+from collections.abc import Mapping
+from types import TracebackType
+from typing import Any, Self
+
+from dstream.core.durations import Duration, to_ms
+from dstream.core.errors import JobError
+from dstream.core.progress import Progress
+from dstream.core.settings import whole
+from dstream.core.storage import Location
+from dstream.dataset.context import DaskContext
+from dstream.streams.dstream.sources import DStreamSources
+from dstream.streams.job import Job
+from dstream.streams.table.file_sources import FileSources
+from dstream.streams.table.sources import TableSources
+
+
+class StreamingContext(DStreamSources, TableSources, FileSources):
+    """Cuts input into batches of `batchDuration`, and runs them on Dask.
+
+    It resumes if `checkpoint` has commits. As a context manager, it stops on exit.
+
+    >>> with StreamingContext(batchDuration="1s", checkpoint=folder / "ckpt") as ssc:
+    ...     view = ssc.tableStream([pd.DataFrame({"n": [1, 2, 3]})]).where("n > 1").toMemory()
+    ...     ssc.processAllAvailable()
+    >>> view.toPandas()["n"].tolist()
+    [2, 3]
+    """
+
+    def __init__(
+        self,
+        sparkContext: DaskContext | None = None,
+        batchDuration: Duration = 1,
+        *,
+        checkpoint: Location | None = None,
+        partitions: int | None = None,
+        storageOptions: Mapping[str, Any] | None = None,
+    ) -> None:
+        if not isinstance(sparkContext, DaskContext | None):
+            raise JobError(
+                f"StreamingContext takes a DaskContext first, not {sparkContext!r}.",
+                'Name the rest: batchDuration="1s".',
+            )
+        interval_ms = to_ms(batchDuration, "batchDuration")
+        self._sc, self._owns_sc = sparkContext or DaskContext(), sparkContext is None
+        settings = self._sc.settings
+        if partitions is not None:
+            settings = dataclasses.replace(settings, partitions=whole(partitions, "partitions"))
+        self._job = Job(self._sc.engine, settings, interval_ms)
+        self._job.set_checkpoint(checkpoint or settings.checkpoint, storageOptions)
+
+    def checkpoint(self, directory: Location, storageOptions: Mapping[str, Any] | None = None) -> None:
+        """Keep the job's checkpoint at `directory`, a path or an fsspec URL. Call it before making streams."""
+        self._job.set_checkpoint(directory, storageOptions)
+
+    def start(self) -> None:
+        """Run a batch at every interval, on a background thread, until `stop()` or a failure."""
+        self._job.start()
+
+    def awaitTermination(self, timeout: float | None = None) -> None:
+        """Wait until the job stops, or for `timeout` seconds. Raises what made it fail."""
+        self._job.wait(timeout)
+
+    def awaitTerminationOrTimeout(self, timeout: float) -> bool:
+        """Like `awaitTermination`, and says whether the job has stopped."""
+        return self._job.wait(timeout)
+
+    def stop(self, stopSparkContext: bool = True, stopGraceFully: bool = False) -> None:
+        """Finish and commit the current batch, flush what is buffered, and stop. A stop is always graceful."""
+        if stopSparkContext or self._owns_sc:
+            self._job.on_close.append(self._sc.stop)
+        self._job.stop()
+        if self._job.ended.is_set() and (stopSparkContext or self._owns_sc):
+            self._sc.stop()
+
+    def step(self) -> Progress | None:
+        """Run one batch now, through publishing, and advance the clock by one interval. It needs no `start()`.
+
+        Returns the batch's progress, or `None` if a job of tables had nothing to do.
+
+        >>> ssc.tableStream([pd.DataFrame({"n": [1, 2]})]).foreachBatch(lambda frame, batchId: None)
+        >>> ssc.step().rows_in, ssc.step()
+        ({'tables': 2}, None)
+        """
+        return self._job.step()
+
+    def processAllAvailable(self, finish: bool = False) -> None:
+        """Run batches back to back until the input that was there is used up and what is due is emitted.
+
+        `finish=True` also closes every window and seals the checkpoint against further input.
+        """
+        self._job.drain(finish)
+
+    def explain(self) -> str:
+        """The job's steps, and the stages that a batch runs as.
+
+        >>> view = ssc.tableStream([pd.DataFrame({"n": [1]})]).where("n > 0").toMemory()
+        >>> ssc.explain()
+        Steps
+          1. tableStream  [source "tables"; parses n]
+          2. where(n > 0) <- 1
+          3. toMemory <- 2  [state "memory"]
+        ...
+        """
+        return self._job.explain()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self.stop(stopSparkContext=False)
+        if error is None and not self._job.error_seen:
+            self._job.raise_error()

@@ -1,0 +1,1 @@
+"""`DStream`, with a file for each group of its methods."""

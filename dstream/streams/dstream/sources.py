@@ -1,0 +1,7 @@
+"""The methods of `StreamingContext` that begin a `DStream`."""
+
+from dstream.streams.context_base import ContextBase
+
+
+class DStreamSources(ContextBase):
+    """Sources of Python rows."""

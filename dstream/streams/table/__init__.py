@@ -1,0 +1,1 @@
+"""`TableStream`, with a file for each group of its methods."""

@@ -1,0 +1,119 @@
+"""The methods of `TableStream` that bring rows to the driver."""
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+
+from dstream.core.columns import visible
+from dstream.core.frames import to_pandas
+from dstream.core.messages import count, format_time
+from dstream.core.settings import whole
+from dstream.core.task import Task
+from dstream.dataset.dataset import Dataset
+from dstream.dataset.formats import ROWS, settle
+from dstream.dataset.functions import step_name
+from dstream.graph.batch import Batch
+from dstream.graph.sink import Callback
+from dstream.graph.stateful import Stateful
+from dstream.operators.memory import CurrentRows, Memory, NewestRows
+from dstream.streams.job import Job
+from dstream.streams.table.rows import RowSteps
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class MemoryView:
+    """The committed rows of a stream. It can be read while the job runs, and after it has stopped."""
+
+    def __init__(self, job: Job, node: Stateful, operator: Memory) -> None:
+        self._job, self._node, self._operator = job, node, operator
+        self._final: pa.Table | None = None
+        job.on_close.append(self._keep)
+
+    def toArrow(self) -> pa.Table:
+        """The rows as an Arrow table. Raises what made the job fail, if it has."""
+        self._job.raise_error()
+        return self._read() if self._final is None else self._final
+
+    def toPandas(self) -> "pd.DataFrame":
+        """The rows as a pandas frame. Raises what made the job fail, if it has."""
+        return to_pandas(self.toArrow())
+
+    def _read(self) -> pa.Table:
+        rows = self._operator.shown(self._job.read_state(self._node))
+        return rows.select(visible(rows.schema).names)
+
+    def _keep(self) -> None:
+        """A temporary checkpoint is about to go."""
+        if self._job.error is None:
+            self._final = self._read()
+
+
+class DriverOutputs(RowSteps):
+    """For notebooks, tests and small results."""
+
+    def toMemory(self, maxRows: int = 1_000_000) -> MemoryView:
+        """A view of the last `maxRows` rows of an appending stream, or of the current rows of an updating one.
+
+        >>> view = stream(n=[1, 2, 3]).toMemory(maxRows=2)
+        >>> ssc.processAllAvailable()
+        >>> view.toPandas()["n"].tolist()
+        [2, 3]
+        """
+        schema = self._shape.schema
+        operator = CurrentRows(schema) if self._shape.updates else NewestRows(schema, whole(maxRows, "maxRows"))
+        node = Stateful("toMemory", [self._node], operator)
+        self._job.add_output(node)
+        return MemoryView(self._job, node, operator)
+
+    def foreachBatch(self, fn: Callable[["pd.DataFrame", int], object]) -> None:
+        """Call `fn(frame, batchId)` on the driver, for each batch that has input or output, before its commit.
+
+        After a failure it may see a batch again, with the same id and input.
+
+        >>> stream(n=[1, 2]).foreachBatch(lambda frame, batchId: print(batchId, frame["n"].sum()))
+        >>> ssc.processAllAvailable()
+        0 3
+        """
+        self._require_appending("foreachBatch")
+        columns = self.columns
+
+        def call(batch: Batch, dataset: Dataset) -> int:
+            rows = pa.concat_tables(batch.engine.collect(dataset)).select(columns)
+            if rows.num_rows or batch.plan.inputs:
+                fn(to_pandas(rows), batch.plan.batch)
+            return rows.num_rows
+
+        self._job.add_output(Callback(step_name("foreachBatch", fn), self._node, call))
+
+    def pprint(self, num: int = 10) -> None:
+        """Print the first `num` rows of each batch that has any. Of an updating stream, the changed rows.
+
+        >>> stream(n=[1, 2, 3]).pprint(2)
+        >>> ssc.processAllAvailable()
+        Batch 0 at ...: 3 rows
+         n
+         1
+         2
+        ...
+        """
+        shown = self.changes().select("* EXCLUDE (_batch)") if self._shape.updates else self
+        head = functools.partial(_head, whole(num, "num", 0), shown.columns)
+
+        def call(batch: Batch, dataset: Dataset) -> int:
+            heads = [part for parts in batch.engine.collect(dataset.map("pprint", head, ROWS)) for part in parts]
+            if total := sum(rows for rows, _ in heads):
+                frame = to_pandas(pa.concat_tables(table for _, table in heads).slice(0, num))
+                title = f"Batch {batch.plan.batch} at {format_time(batch.time_ms * 1000)}: {count(total, 'row')}"
+                print(title, frame.to_string(index=False), "...\n" if total > num else "", sep="\n", flush=True)
+            return total
+
+        self._job.add_output(Callback("pprint", shown._node, call))
+
+
+def _head(num: int, columns: list[str], task: Task, index: int, data: Any) -> list[tuple[int, pa.Table]]:
+    table = settle(data).select(columns)
+    return [(table.num_rows, table.take(pa.array(range(min(num, table.num_rows)), pa.int64())))]

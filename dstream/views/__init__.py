@@ -1,0 +1,1 @@
+"""Floor 4: progress and plans as text."""

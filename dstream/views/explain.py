@@ -1,0 +1,55 @@
+"""A job's graph, and the stages of one of its batches, as text. No input is read and none of the user's code runs."""
+
+import dataclasses
+from typing import Any
+
+from dstream.checkpoint.records import Plan
+from dstream.core.durations import format_us
+from dstream.core.settings import Settings
+from dstream.core.storage import Storage
+from dstream.core.task import BatchInfo
+from dstream.dataset.dataset import Dataset, Leaf, union
+from dstream.dataset.engine import Engine
+from dstream.dataset.formats import ROWS, TABLES
+from dstream.graph.batch import Batch
+from dstream.graph.graph import Graph
+from dstream.graph.nodes import Node, Transform
+from dstream.graph.source import SourceNode
+
+
+class Text(str):
+    """Shows as itself in a notebook."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def explain(graph: Graph, names: dict[Node, str], engine: Engine, settings: Settings) -> Text:
+    """The steps, parents first, then the stages of a batch that is large enough to be split."""
+    numbers = {node: number for number, node in enumerate(graph.nodes, 1)}
+    lines = ["Steps"]
+    for node, number in numbers.items():
+        parents = ", ".join(str(numbers[parent]) for parent in node.parents)
+        facts = [f'{node.role} "{names[node]}"'] if node in names else []
+        facts += [f"every {format_us(node.period_ms * 1000)}"] if node.period_ms else []
+        if isinstance(node, SourceNode) and (columns := graph.demands[node]) is not None:
+            facts.append(f"parses {', '.join(sorted(columns)) or 'no column'}")
+        inputs, notes = f" <- {parents}" if parents else "", f"  [{'; '.join(facts)}]" if facts else ""
+        lines.append(f"  {number}. {node.label}{inputs}{notes}")
+    width = settings.partitions or max(2, engine.executor.threads)
+    info = BatchInfo("", 0, 0, Storage("memory://"), dataclasses.replace(settings, partitions=width))
+    batch = Batch(info, Plan(0, 0, 0), engine, names, {}, graph.demands)
+    graph.set_watermarks(batch)
+    graph.build(batch, lambda node, *inputs: _stand_in(node, batch, width, *inputs))
+    stages = engine.explain(batch.forced)
+    return Text(
+        "\n".join([*lines, "", f"Stages of a batch with {width} partitions", *(f"  {line}" for line in stages)])
+    )
+
+
+def _stand_in(node: Node, batch: Batch, width: int, *inputs: Any) -> Dataset | None:
+    if isinstance(node, SourceNode):
+        return Leaf(node.label, ROWS if node.source.schema is None else TABLES, [None] * width, lambda task, part: None)
+    if isinstance(node, Transform) and node.eager:
+        return union(inputs).map(node.label, lambda task, index, data: data)
+    return node.compute(batch, *inputs)
