@@ -14,10 +14,11 @@ from dstream.dataset.context import DaskContext
 from dstream.streams.dstream.sources import DStreamSources
 from dstream.streams.job import Job
 from dstream.streams.table.file_sources import FileSources
+from dstream.streams.table.lookups import Lookups
 from dstream.streams.table.sources import TableSources
 
 
-class StreamingContext(DStreamSources, TableSources, FileSources):
+class StreamingContext(DStreamSources, TableSources, FileSources, Lookups):
     """Cuts input into batches of `batchDuration`, and runs them on Dask.
 
     It resumes if `checkpoint` has commits. As a context manager, it stops on exit.
