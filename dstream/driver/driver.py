@@ -19,7 +19,7 @@ from dstream.core.task import BatchInfo
 from dstream.core.world import Clock
 from dstream.dataset.engine import Engine
 from dstream.driver.merges import Merges
-from dstream.driver.planning import Call, Occasion, make_plan
+from dstream.driver.planning import Call, Occasion, make_plan, with_passive_inputs
 from dstream.driver.rate import Rate
 from dstream.driver.running import Outcome, run_batch
 from dstream.driver.timing import Timing
@@ -32,12 +32,14 @@ from dstream.graph.observer import Observer
 from dstream.graph.sink import SinkNode
 from dstream.graph.source import SourceNode
 
-_CLEAN_EVERY = 10
 _FIRST_BACK_OFF_MS = 100
 
 
 class Driver:
     """Runs one job's batches, one at a time. Making one recovers the job; the caller decides when each batch is cut."""
+
+    clean_every = 10
+    """Cleaning lists folders, so it waits for this many batches."""
 
     names: dict[Node, str]
     values: dict[Node, Json]
@@ -136,7 +138,9 @@ class Driver:
         outcome = run_batch(self.graph, batch, self.observers)
         # 4. Commit. After a crash from here on, the batch has happened.
         commit = self._make_commit(batch, outcome, started_ms)
-        self._create(commit)
+        if not self._create(commit):
+            self.recover()
+            return self._report(self.commit or commit)
         self.commit, self.values, self._plan = commit, outcome.values, None
         self.timing.passed(commit.time_ms, self.clock.now_ms())
         # 5. Publish. After a crash, recovery does the rest.
@@ -144,7 +148,7 @@ class Driver:
         self._merges.start(batch.info)
         # 6. Clean. After a crash, a later batch does the rest.
         self.writer.storage.delete(outcome.scratch_files)
-        if self._cleaned_at is None or commit.batch - self._cleaned_at >= _CLEAN_EVERY or commit.sealed:
+        if self._cleaned_at is None or commit.batch - self._cleaned_at >= self.clean_every or commit.sealed:
             self._clean(commit)
         self._unsure = False
         return self._report(commit)
@@ -193,7 +197,10 @@ class Driver:
                 if call.occasion is Occasion.TICK:
                     self.timing.passed(tick_ms, now_ms)
                 return None
-            self._plan = self.writer.create_plan(batch.plan)
+            self._plan = self.writer.create_plan(with_passive_inputs(self.graph, batch, self._rate.max_bytes))
+            if self._plan.resets != batch.plan.resets:  # It is an older driver's, made just now.
+                self._adopt(self.commit)
+        assert self._plan is not None
         return self._batch(self._plan)
 
     def _batch(self, plan: Plan) -> Batch:
@@ -227,11 +234,12 @@ class Driver:
             progress=vars(progress),
         )
 
-    def _create(self, commit: Commit) -> None:
+    def _create(self, commit: Commit) -> bool:
         try:
             self.writer.create_commit(commit)
         except FileExistsError:  # By an older driver, or by a repeat of this very request.
-            raise OSError(f"the commit of batch {commit.batch} already exists") from None
+            return False
+        return True
 
     def _publish(self, commit: Commit | None) -> None:
         if commit:

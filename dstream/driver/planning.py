@@ -4,8 +4,9 @@ import dataclasses
 import enum
 from dataclasses import dataclass
 
+from dstream.checkpoint.records import Json, Plan
 from dstream.graph.batch import Batch
-from dstream.graph.contracts import Request
+from dstream.graph.contracts import Request, Slice
 from dstream.graph.event_time import EventTime
 from dstream.graph.graph import Graph
 from dstream.graph.source import SourceNode
@@ -47,13 +48,12 @@ def make_plan(graph: Graph, draft: Batch, call: Call, max_bytes: int, instant_ms
     occasion, slices = call.occasion, {}
     if occasion not in (Occasion.LAST_SLIDE, Occasion.FINISH):
         request = Request(draft.task(), max_bytes, call.look, call.final, stopping=occasion is Occasion.FLUSH)
-        planned = ((node, node.source.plan(draft.values.get(node), request)) for node in graph.of_kind(SourceNode))
-        slices = {node: taken for node, taken in planned if taken is not None}
+        slices = _ask(graph, draft, request, passive=False)
     tick = occasion in (Occasion.TICK, Occasion.LAST_SLIDE) or any(node.period_ms for node in slices)
     time_ms = draft.time_ms if tick else instant_ms
     watermarks = {}
     for clock in graph.of_kind(EventTime):
-        feeding = [slices[source] for source in graph.sources[clock] if source in slices and slices[source].wakes]
+        feeding = [slices[source] for source in graph.sources[clock] if source in slices]
         # Sources are not asked for their backlog in a flush, so it may be in the middle of one.
         continues = occasion is Occasion.FLUSH or any(taken.continues for taken in feeding)
         saved = draft.values.get(clock)
@@ -61,19 +61,35 @@ def make_plan(graph: Graph, draft: Batch, call: Call, max_bytes: int, instant_ms
     plan = dataclasses.replace(
         draft.plan,
         time_ms=time_ms,
-        inputs={
-            draft.names[node]: {"origin": node.origin, "range": s.range, "size": s.size, "backlog": s.backlog}
-            for node, s in slices.items()
-        },
+        inputs=_entries(draft, slices),
         watermarks=watermarks,
         tick=tick,
         flush=occasion in (Occasion.FLUSH, Occasion.LAST_SLIDE, Occasion.FINISH),
         finish=occasion is Occasion.FINISH,
     )
-    batch = dataclasses.replace(draft, plan=plan, watermarks={})
-    if plan.finish or (occasion is Occasion.TICK and graph.ticks) or any(taken.wakes for taken in slices.values()):
+    batch = dataclasses.replace(draft, plan=plan, info=dataclasses.replace(draft.info, time_ms=time_ms))
+    if slices or plan.finish or (occasion is Occasion.TICK and graph.ticks):
         return batch
     graph.set_watermarks(batch)
     # A DStream step's timers are in batch time, which stands still between ticks.
     waiting = (node for node in graph.nodes if node.period_ms is None or (tick and node.role == "window"))
     return batch if any(node.is_due(batch) for node in waiting) else None
+
+
+def with_passive_inputs(graph: Graph, batch: Batch, max_bytes: int) -> Plan:
+    """The plan of a batch that is going to run, with the sources that only go along with one."""
+    entries = _entries(batch, _ask(graph, batch, Request(batch.task(), max_bytes), passive=True))
+    return dataclasses.replace(batch.plan, inputs={**batch.plan.inputs, **entries})
+
+
+def _ask(graph: Graph, batch: Batch, request: Request, *, passive: bool) -> dict[SourceNode, Slice]:
+    asked = (node for node in graph.of_kind(SourceNode) if node.source.passive == passive)
+    answers = ((node, node.source.plan(batch.values.get(node), request)) for node in asked)
+    return {node: taken for node, taken in answers if taken is not None}
+
+
+def _entries(batch: Batch, slices: dict[SourceNode, Slice]) -> dict[str, Json]:
+    return {
+        batch.names[node]: {"origin": node.origin, "range": taken.range, "size": taken.size, "backlog": taken.backlog}
+        for node, taken in slices.items()
+    }

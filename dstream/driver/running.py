@@ -48,7 +48,7 @@ def run_batch(graph: Graph, batch: Batch, observers: Sequence[Observer]) -> Outc
                     rows_out[callback.label] += _call(callback, batch, dataset) or 0
     rejects = scope.notes(REJECTS)
     rows_in, staged, unmatched = (
-        {name: sum(counts) for name, counts in scope.notes(channel).items()}
+        {name: sum(counts) for name, counts in scope.notes(channel).items() if name}
         for channel in (ROWS_IN, ROWS_OUT, UNMATCHED)
     )
     return Outcome(

@@ -1,7 +1,7 @@
 """What a source, a sink and a stateful operator must do, where each call runs, and whether it may be repeated."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ from dstream.checkpoint.records import Json
 from dstream.core.task import Task
 from dstream.dataset.dataset import Dataset
 from dstream.dataset.formats import TABLES, Format
-from dstream.state.layout import Layout
+from dstream.state.layout import BATCH_DUE, EVENT_DUE, Layout
 from dstream.state.store import Store
 
 Demand = frozenset[str] | None
@@ -54,14 +54,12 @@ class Slice:
     """A source's share of a batch. `size` and `backlog`, what is left after it, are in bytes and may be estimates.
 
     `continues` holds the watermark still, since this input was found together with the last batch's.
-    Unless it `wakes` the job, it is taken only if a batch runs anyway.
     """
 
     range: Json
     size: int = 0
     backlog: int = 0
     continues: bool = False
-    wakes: bool = True
 
 
 class Source(Part):
@@ -72,6 +70,9 @@ class Source(Part):
 
     schema: pa.Schema | None = None
     """The columns of a source of tables. A source of Python rows has none."""
+
+    passive = False
+    """Whether it is asked to plan only once a batch is sure to run, on any occasion. It never wakes the job."""
 
     def open(self) -> None:
         """On the driver, at the start and after any failure. Forget whatever was derived from earlier positions."""
@@ -139,7 +140,7 @@ class Watermark(NamedTuple):
 class Step:
     """One stateful step in one batch.
 
-    `watermark` is the least of `inputs`, one for each input, and never goes back. `fresh` says that the step has
+    `watermark` is the least of `inputs`, one for each input, and none goes back. `fresh` says that the step has
     never run. With `flush`, buffers are to be emptied; with `finish`, the watermark's end is `LATEST`.
     """
 
@@ -177,6 +178,10 @@ class Operator(Part):
     @abstractmethod
     def apply(self, task: Task, step: Step, inputs: Sequence[Any], store: Store) -> tuple[Any, pa.Table | None]:
         """For every partition, with or without input: the output, and `layout.changes(...)` or `None`."""
+
+    def clocks(self, step: Step, time_us: int) -> Mapping[str, int]:
+        """How far the clock of each due column has got. A row that is due makes a batch run, even without input."""
+        return {EVENT_DUE: step.watermark.end, BATCH_DUE: time_us}
 
     def hold_back(self, watermark: int) -> int:
         """The output's watermark: no row emitted after the step reaches `watermark` has an earlier event time."""

@@ -16,6 +16,7 @@ from dstream.graph.contracts import Source
 from dstream.graph.nodes import Node
 
 ROWS_IN = "rows in"
+"""The channel that counts input. A source does not know its name, and notes rejected records under `None`."""
 
 
 class SourceNode(Node):
@@ -58,6 +59,7 @@ class SourceNode(Node):
 
 def _count_table(name: str, task: Task, index: int, data: Any) -> Any:
     table = settle(data)
+    _claim_counts(name, task)
     task.note(ROWS_IN, name, table.num_rows)
     return table
 
@@ -65,4 +67,9 @@ def _count_table(name: str, task: Task, index: int, data: Any) -> Any:
 def _count_rows(name: str, task: Task, index: int, rows: Iterable[Any]) -> Iterator[Any]:
     counter = itertools.count()
     task.note(ROWS_IN, name, counter.__next__)
-    return map(operator.itemgetter(0), zip(rows, counter, strict=False))  # No Python frame for each row.
+    yield from map(operator.itemgetter(0), zip(rows, counter, strict=False))
+    _claim_counts(name, task)
+
+
+def _claim_counts(name: str, task: Task) -> None:
+    task.notes[:] = [(ROWS_IN, name, n[2]) if n[:2] == (ROWS_IN, None) else n for n in task.notes]

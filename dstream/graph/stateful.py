@@ -13,7 +13,7 @@ from dstream.dataset.engine import Scope
 from dstream.graph.batch import Batch
 from dstream.graph.contracts import Demand, Operator, Step, Watermark
 from dstream.graph.nodes import Node
-from dstream.state.layout import BATCH_DUE, EVENT_DUE, Layout
+from dstream.state.layout import Layout
 from dstream.state.manifest import Manifest
 from dstream.state.store import Store
 
@@ -21,7 +21,7 @@ _STATE = "state"
 
 
 class Stateful(Node):
-    """Its saved value is `{"runs": manifest, "watermark": the one reached}`, or `None` until it has run."""
+    """Its saved value is `{"runs": manifest, "watermarks": reached on each input}`, or `None` until it has run."""
 
     role = "state"
 
@@ -56,14 +56,14 @@ class Stateful(Node):
         return self.operator.needs(demand, side)
 
     def watermark(self, batch: Batch) -> Watermark:
-        reached, end = self._reached(batch), self._step(batch).watermark.end
+        reached, end = min(self._reached(batch)), self._step(batch).watermark.end
         return Watermark(*(mark if abs(mark) == LATEST else self.operator.hold_back(mark) for mark in (reached, end)))
 
     def is_due(self, batch: Batch) -> bool:
         manifest = manifest_of(batch.values.get(self))
         if batch.plan.flush and self.operator.buffers and manifest.runs:
             return True
-        clocks = ((EVENT_DUE, self._step(batch).watermark.end), (BATCH_DUE, batch.time_ms * 1000))
+        clocks = self.operator.clocks(self._step(batch), batch.time_ms * 1000).items()
         return any((due := manifest.next_due(clock)) is not None and due <= now for clock, now in clocks)
 
     def save(self, batch: Batch, scope: Scope) -> Json:
@@ -74,7 +74,7 @@ class Stateful(Node):
         if not reports or sorted(index for index, *_ in reports) != list(range(reports[0][1])):
             raise RuntimeError(f"step {batch.names[self]} did not run exactly once for each of its partitions")
         manifest = Manifest.of(run for *_, partial in reports for run in partial.runs)
-        return {"runs": manifest.to_json(), "watermark": self._step(batch).watermark.end}
+        return {"runs": manifest.to_json(), "watermarks": [mark.end for mark in self._step(batch).inputs]}
 
     def files(self, value: Json) -> list[str]:
         return manifest_of(value).files
@@ -86,14 +86,17 @@ class Stateful(Node):
     def misfit(self, saved: Json) -> str | None:
         return self.operator.misfit(saved["operator"]) or self.operator.layout.misfit(Layout.from_json(saved["layout"]))
 
-    def _reached(self, batch: Batch) -> int:
-        return (batch.values.get(self) or {}).get("watermark", EARLIEST)
+    def _reached(self, batch: Batch) -> list[int]:
+        saved = (batch.values.get(self) or {}).get("watermarks", [])
+        return [*saved, *[min(saved, default=EARLIEST)] * len(self.parents)][: len(self.parents)]
 
     def _step(self, batch: Batch) -> Step:
-        plan, reached = batch.plan, self._reached(batch)
-        start, end = super().watermark(batch)
-        watermark = Watermark(max(start, reached), LATEST if plan.finish else max(end, reached))
-        inputs = tuple(batch.watermarks[parent] for parent in self.parents)
+        plan, given = batch.plan, (batch.watermarks[parent] for parent in self.parents)
+        inputs = tuple(
+            Watermark(max(mark.start, reached), LATEST if plan.finish else max(mark.end, reached))
+            for mark, reached in zip(given, self._reached(batch), strict=True)
+        )
+        watermark = Watermark(*map(min, zip(*inputs, strict=True)))
         return Step(batch.names[self], watermark, inputs, batch.values.get(self) is None, plan.flush, plan.finish)
 
     def _width(self, batch: Batch, inputs: Sequence[Dataset], manifest: Manifest) -> int:

@@ -39,15 +39,19 @@ class Run:
         """Every row."""
         return self._layout.conform(self._file.slice(self._start, self._end - self._start))
 
-    def find(self, probe: pa.Table, bounds: Sequence[Bounds]) -> pa.Table:
+    def find(self, probe: pa.Table, bounds: Sequence[Bounds], last: bool) -> pa.Table:
         """The rows with the keys of some row of `probe`, and leading subkeys within that row's inclusive bounds.
 
-        Only the last of `bounds` may be wider than one value.
+        Only the last of `bounds` may be wider than one value. With `last`, all but the last row found may be left out.
         """
         starts, ends = (edge + self._start for edge in hash_ranges(self._hashes, hashes_of(probe)))
         for name, (low, high) in zip(self._layout.subkeys, bounds, strict=False):
             subkeys = column(self._file, name)
             starts, ends = bisect(subkeys, starts, ends, low), bisect(subkeys, starts, ends, high + 1)
+        if last:  # Where the last row is another key's, of the same hash, the whole range is searched.
+            filled = np.flatnonzero(starts < ends)
+            own = filled[same_keys(probe, filled, self._file, ends[filled] - 1, self._layout.keys)]
+            starts[own] = ends[own] - 1
         asked, found = expand(starts, ends)
         return self._take(found[same_keys(probe, asked, self._file, found, self._layout.keys)])
 

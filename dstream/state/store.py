@@ -42,12 +42,16 @@ class Store:
         self._task, self._slots, self._frozen, self._merges_all = task, slots, frozen, merges_all
         self._refs = list(manifest.runs)
 
-    def get(self, keys: pa.Table, bounds: Bounds | None = None) -> pa.Table:
-        """The rows with the given keys; with `bounds`, those whose first subkey is in `[low, high]` for that key.
+    def get(self, keys: pa.Table, *bounds: Bounds) -> pa.Table:
+        """The rows with the given keys, and leading subkeys in `[low, high]`. Only the last bounds may be wide.
 
         The cost follows the number of matches, so a key given twice with overlapping bounds costs twice.
         """
-        return self._find(keys, [] if bounds is None else [bounds])
+        return self._find(keys, bounds)
+
+    def get_last(self, keys: pa.Table, *bounds: Bounds) -> pa.Table:
+        """Some of the rows that `get` gives, the last for each key among them, provided that none has been deleted."""
+        return self._find(keys, bounds, last=True)
 
     def get_exact(self, rows: pa.Table) -> pa.Table:
         """The rows with the given keys and subkeys."""
@@ -98,7 +102,7 @@ class Store:
         CACHE.discard(batch, (ref.name for ref in absorbed if ref.high - ref.low == ref.span))
         return Manifest(tuple(kept))
 
-    def _find(self, probe: pa.Table, bounds: Sequence[Bounds]) -> pa.Table:
+    def _find(self, probe: pa.Table, bounds: Sequence[Bounds], last: bool = False) -> pa.Table:
         if not probe.num_rows or not self._refs:
             return self._live([])
         if HASH not in probe.column_names:
@@ -106,7 +110,7 @@ class Store:
         order = np.argsort(hashes_of(probe))  # Searching in order touches each page of a run once.
         probe = probe.select([*self.layout.keys, HASH]).take(order)
         bounds = [(low[order], high[order]) for low, high in bounds]
-        return self._live([Run(ref, self.layout, self._task.batch).find(probe, bounds) for ref in self._refs])
+        return self._live([Run(ref, self.layout, self._task.batch).find(probe, bounds, last) for ref in self._refs])
 
     def _live(self, versions: Sequence[pa.Table]) -> pa.Table:
         return self.layout.newest(versions, tombstones=False).drop_columns([DELETED])

@@ -15,11 +15,14 @@ from dstream.dataset.dataset import Dataset
 from dstream.dataset.formats import ROWS, settle
 from dstream.dataset.functions import step_name
 from dstream.graph.batch import Batch
+from dstream.graph.graph import Graph
 from dstream.graph.sink import Callback
+from dstream.graph.source import SourceNode
 from dstream.graph.stateful import Stateful
 from dstream.operators.memory import CurrentRows, Memory, NewestRows
 from dstream.streams.job import Job
 from dstream.streams.table.rows import RowSteps
+from dstream.views.frames import format_frame
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -80,10 +83,11 @@ class DriverOutputs(RowSteps):
         """
         self._require_appending("foreachBatch")
         columns = self.columns
+        sources = [node for node in Graph([self._node]).of_kind(SourceNode) if not node.source.passive]
 
         def call(batch: Batch, dataset: Dataset) -> int:
             rows = pa.concat_tables(batch.engine.collect(dataset)).select(columns)
-            if rows.num_rows or batch.plan.inputs:
+            if rows.num_rows or any(source.planned(batch) for source in sources):
                 fn(to_pandas(rows), batch.plan.batch)
             return rows.num_rows
 
@@ -108,7 +112,7 @@ class DriverOutputs(RowSteps):
             if total := sum(rows for rows, _ in heads):
                 frame = to_pandas(pa.concat_tables(table for _, table in heads).slice(0, num))
                 title = f"Batch {batch.plan.batch} at {format_time(batch.time_ms * 1000)}: {count(total, 'row')}"
-                print(title, frame.to_string(index=False), "...\n" if total > num else "", sep="\n", flush=True)
+                print(title, format_frame(frame), "...\n" if total > num else "", sep="\n", flush=True)
             return total
 
         self._job.add_output(Callback("pprint", shown._node, call))
