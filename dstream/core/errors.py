@@ -1,11 +1,12 @@
 """Every error that dstream raises on purpose. A message names the cause and, on a second line, the remedy."""
 
+import os
 import reprlib
 import traceback
 from pathlib import Path
 from typing import NoReturn
 
-_PACKAGE = str(Path(__file__).parent.parent)
+_PACKAGE = f"{Path(__file__).parent.parent}{os.sep}"
 
 
 class DStreamError(Exception):
@@ -76,8 +77,8 @@ def blame(step: str, error: Exception, row: object = NO_ROW, origin: str | None 
     raise blamed from error
 
 
-def user_trace(error: BaseException) -> str:
+def user_trace(error: BaseException, *, chain: bool = True) -> str:
     """Format `error` without dstream's own frames; empty if there are no others."""
     summary = traceback.TracebackException.from_exception(error)
     summary.stack[:] = [frame for frame in summary.stack if not frame.filename.startswith(_PACKAGE)]
-    return "".join(summary.format()) if summary.stack else ""
+    return "".join(summary.format(chain=chain)) if summary.stack else ""

@@ -7,7 +7,7 @@ from typing import Any
 
 @dataclass
 class Launch:
-    """Empty under plain Python. `on_job` is told of each job just before it opens its checkpoint."""
+    """Empty under plain Python. `on_job` is told of each job as it is made, and `on_open` just before it first runs."""
 
     master: Any = None
     checkpoint: str | None = None
@@ -16,6 +16,7 @@ class Launch:
     finish: bool = False
     resets: list[str] = field(default_factory=list)
     on_job: Callable[[Any], None] | None = None
+    on_open: Callable[[Any], None] | None = None
 
 
 current = Launch()

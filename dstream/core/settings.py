@@ -61,10 +61,14 @@ class Settings:
     inline_merge_bytes: int = _setting("inline-merge-size", "4MB", _size)
 
     @classmethod
+    def by_key(cls) -> dict[str, dataclasses.Field[Any]]:
+        """The fields, under their names in the configuration."""
+        return {spec.metadata["key"]: spec for spec in dataclasses.fields(cls)}
+
+    @classmethod
     def load(cls, overrides: Mapping[str, Any] | None = None) -> "Settings":
         """Read Dask's configuration, then `overrides`, whose keys lack the `dstream.` prefix."""
-        known = {spec.metadata["key"]: spec for spec in dataclasses.fields(cls)}
-        values = {}
+        known, values = cls.by_key(), {}
         for given, value in [*(dask.config.get("dstream", None) or {}).items(), *(overrides or {}).items()]:
             key = given.replace("_", "-")
             if key not in known:

@@ -43,12 +43,12 @@ _live: weakref.WeakSet["Job"] = weakref.WeakSet()
 
 
 class Job:
-    """`clock`, `writer_type` and `driver_type` may be replaced before the job opens, which is how tests simulate it."""
+    """`clock` may be replaced until the job opens. `on_open` is told of each driver, and `on_close` of the end."""
 
     def __init__(self, engine: Engine, settings: Settings, interval_ms: int) -> None:
         self.engine, self.interval_ms = engine, interval_ms
         self.settings = dataclasses.replace(settings, partitions=launch.current.partitions or settings.partitions)
-        self.clock, self.writer_type, self.driver_type = Clock(), Writer, Driver
+        self.clock = Clock()
         self.outputs: list[Node] = []
         self.totals = Totals()
         self.observers: list[Observer] = [self.totals]
@@ -57,12 +57,14 @@ class Job:
         self.storage: Storage | None = None
         self.driver: Driver | None = None
         self.error: BaseException | None = None
-        self.error_seen = self.started = False
+        self.error_seen = self.started = self.signalled = False
         self.stopping, self.ended = threading.Event(), threading.Event()
         self._resets = launch.current.resets
         self._temporary = False
         self._turn, self._driving = threading.Lock(), threading.local()
         self.set_checkpoint(settings.checkpoint)
+        if launch.current.on_job:
+            launch.current.on_job(self)
 
     def set_checkpoint(self, url: Location | None, options: Mapping[str, Any] | None = None) -> None:
         """Choose the checkpoint, unless the command line has."""
@@ -110,7 +112,6 @@ class Job:
         """Open the job here, so that the caller sees what stops it from starting, and run it on a thread."""
         if launch.current.until_idle:
             self.drain(finish=False)
-            self.stop()
             return
         with self._by_hand() as driver:
             self.started = True
@@ -119,6 +120,8 @@ class Job:
 
     def wait(self, timeout: float | None) -> bool:
         """Whether the job has ended within `timeout` seconds. Raises what ended it, if it failed."""
+        if launch.current.until_idle and self.driver:
+            self.stop()
         if timeout is None and not (self.started or self.stopping.is_set()):
             raise JobError("awaitTermination() would wait for ever, as the job is not running.", "Call start() first.")
         ended = self.ended.wait(timeout)
@@ -155,8 +158,8 @@ class Job:
 
     @contextlib.contextmanager
     def _by_hand(self) -> Iterator[Driver]:
-        if self.stopping.is_set() and launch.current.on_job:
-            raise SystemExit(0)  # A signal has stopped the job, under a script that would step it for ever.
+        if self.signalled:
+            raise SystemExit(0)  # The script might otherwise step it for ever.
         if self.stopping.is_set():
             raise JobError("this context has been stopped.", "Make a new one. Given the same checkpoint, it resumes.")
         if self.started or not self._turn.acquire(blocking=False):
@@ -184,17 +187,17 @@ class Job:
             raise JobError("the job has no output.", "End a stream with toFiles(), toMemory(), pprint() or the like.")
         if earlier is not None:
             earlier.close()
-        elif launch.current.on_job:
-            launch.current.on_job(self)
+        elif launch.current.on_open:
+            launch.current.on_open(self)
         if self.storage is None:
             self.storage, self._temporary = Storage(tempfile.mkdtemp(prefix="dstream-checkpoint-")), True
             log.info("no checkpoint was given, so this job uses a temporary one and cannot resume after a stop")
         self.totals.checkpoint = self.storage.url
-        writer = self.writer_type(self.storage, self.engine.executor.ids)
+        writer = Writer(self.storage, self.engine.executor.ids)
         self._check_workers_see(writer)
         resets = self._resets if earlier is None else ()
         graph = Graph(self.outputs)
-        self.driver = self.driver_type(
+        self.driver = Driver(
             graph, self.engine, writer, self.settings, self.clock, self.interval_ms, self.observers, resets
         )
         for opened in self.on_open:

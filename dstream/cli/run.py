@@ -1,0 +1,114 @@
+"""`dstream run` and `dstream explain`."""
+
+import argparse
+import contextlib
+import os
+import signal
+import sys
+import threading
+from types import FrameType
+
+from dstream.cli import script
+from dstream.cli.reporting import report
+from dstream.core import launch
+from dstream.core.errors import JobError
+from dstream.streams.job import Job
+from dstream.views.progress_line import ProgressLine
+
+
+class _Explained(BaseException):
+    """Ends a script at the point where it would have begun to run."""
+
+
+def run(options: argparse.Namespace) -> int:
+    """Run the script, wait for any job that it leaves running, and sum up."""
+    script.prepare(options.job, options.job_arguments, options.conf)
+    jobs: list[Job] = []
+    line = ProgressLine(sys.stderr)
+
+    def watch(job: Job) -> None:
+        jobs.append(job)
+        job.observers.append(line)
+
+    with contextlib.ExitStack() as stack:
+        master = options.scheduler
+        if options.workers:
+            from dstream.cli.local_cluster import local_cluster
+
+            master = stack.enter_context(local_cluster(options.workers))
+        until_idle = options.until_idle or options.finish
+        launch.current = launch.Launch(
+            master, options.checkpoint, options.partitions, until_idle, options.finish, options.reset, watch
+        )
+        _stop_on_signals(jobs)
+        failure = _run_to_the_end(options.job, jobs)
+    line.erase()
+    if failure is not None and not isinstance(failure, SystemExit):
+        report(failure)
+    for job in (job for job in jobs if job.driver):
+        print(f"dstream: {job.totals}", file=sys.stderr)
+    if isinstance(failure, SystemExit | KeyboardInterrupt):
+        raise failure
+    return 0 if failure is None else 1
+
+
+def explain(options: argparse.Namespace) -> int:
+    """Run the script until it would start its job, and show that job."""
+    script.prepare(options.job, options.job_arguments, options.conf)
+    jobs: list[Job] = []
+
+    def interrupt(job: Job) -> None:
+        raise _Explained
+
+    launch.current = launch.Launch(None, options.checkpoint, options.partitions, on_job=jobs.append, on_open=interrupt)
+    try:
+        with contextlib.suppress(_Explained):
+            script.execute(options.job)
+    except Exception as error:
+        report(error)
+        return 1
+    if not any(job.outputs for job in jobs):
+        raise JobError(f"{options.job} builds no job with an output.")
+    print("\n\n".join(job.explain() for job in jobs if job.outputs))
+    return 0
+
+
+def _run_to_the_end(path: str, jobs: list[Job]) -> BaseException | None:
+    """Returns what went wrong first. Every job is stopped, whatever happens."""
+    failures: list[BaseException] = []
+    try:
+        script.execute(path)
+        if not any(job.driver for job in jobs):
+            raise JobError(f"{path} starts no job.", "End it with ssc.start() and ssc.awaitTermination().")
+        for job in (job for job in jobs if job.started):
+            job.ended.wait()
+    except BaseException as error:
+        failures.append(error)
+    for job in jobs:
+        try:
+            job.stop()
+            job.raise_error()  # Even if the script has caught it, or has exited with 0.
+        except Exception as error:
+            failures.append(error)
+    return min(failures, key=lambda failure: isinstance(failure, SystemExit), default=None)
+
+
+def _stop_on_signals(jobs: list[Job]) -> None:
+    """The first signal lets the batch commit. A second ends the process, which is as safe as any crash."""
+
+    def at_once(number: int, frame: FrameType | None) -> None:
+        os._exit(128 + number)
+
+    def gracefully(number: int, frame: FrameType | None) -> None:
+        for each in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(each, at_once)
+        running = [job for job in jobs if job.driver and not job.ended.is_set()]
+        if not running:
+            raise KeyboardInterrupt
+        os.write(2, b"\ndstream: finishing this batch, then stopping. Press Ctrl-C again to stop at once.\n")
+        for job in running:
+            job.signalled = True
+            threading.Thread(target=job.stopping.set).start()  # The interrupted code may hold the event's lock.
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, gracefully)

@@ -1,0 +1,60 @@
+"""The line that `dstream run` keeps up to date, with a bar while the job works off a backlog."""
+
+import shutil
+import time
+from typing import TextIO
+
+from dask.utils import format_bytes
+
+from dstream.checkpoint.records import Plan
+from dstream.core.messages import count, format_time
+from dstream.core.progress import Progress
+from dstream.graph.observer import Observer
+
+_BAR = 20
+_LOG_EVERY_SECONDS = 5
+
+
+class ProgressLine(Observer):
+    """On a terminal it is redrawn in place. In a log it is a new line, at most every few seconds."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream, self._in_place = stream, stream.isatty()
+        self._rows_in = self._rows_out = self._rejected = self._worked_off = 0
+        self._logged_at = -float("inf")
+
+    def output_started(self, plan: Plan, index: int, label: str) -> None:
+        if label.startswith(("pprint", "foreach")):  # These print, and should begin on a clean line.
+            self.erase()
+
+    def batch_committed(self, progress: Progress) -> None:
+        line = self._line(progress)
+        if self._in_place:
+            self._write(f"\r{line[: shutil.get_terminal_size().columns - 1]}\x1b[K")
+        elif time.monotonic() - self._logged_at >= _LOG_EVERY_SECONDS:
+            self._logged_at = time.monotonic()
+            self._write(f"dstream: {line}\n")
+
+    def erase(self) -> None:
+        """Leave the terminal's line empty."""
+        if self._in_place:
+            self._write("\r\x1b[K")
+
+    def _line(self, progress: Progress) -> str:
+        self._rows_in += sum(progress.rows_in.values())
+        self._rows_out += sum(progress.rows_out.values())
+        self._rejected += sum(progress.rejected.values())
+        parts = [f"batch {progress.batch} in {progress.duration_ms:,.0f} ms"]
+        self._worked_off = self._worked_off + progress.input_bytes if progress.backlog_bytes else 0
+        if progress.backlog_bytes:
+            done = self._worked_off / (self._worked_off + progress.backlog_bytes)
+            bar = ("#" * int(done * _BAR)).ljust(_BAR, "-")
+            parts.insert(0, f"[{bar}] {int(done * 100)}%, {format_bytes(progress.backlog_bytes)} to go")
+        parts.append(f"{count(self._rows_in, 'row')} in, {self._rows_out:,} out, {self._rejected:,} rejected")
+        if progress.watermark_us is not None:
+            parts.append(f"watermark {format_time(progress.watermark_us)}")
+        return " | ".join(parts)
+
+    def _write(self, text: str) -> None:
+        self._stream.write(text)
+        self._stream.flush()
