@@ -1,0 +1,27 @@
+# Each target sets up a virtual environment of its own, and needs only Python 3.11 or later.
+PYTHON ?= python3
+
+.PHONY: demo test lint clean
+
+demo: .venv-demo/ready
+	rm -rf .demo
+	.venv-demo/bin/python examples/flight_data.py .demo/flights
+	.venv-demo/bin/dstream run examples/flight_delays.py --checkpoint .demo/checkpoint --finish -- .demo/flights .demo/delays
+
+test: .venv-test/ready
+	.venv-test/bin/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+
+lint: .venv-lint/ready
+	.venv-lint/bin/ruff check .
+	.venv-lint/bin/ruff format --check .
+	.venv-lint/bin/mypy
+	.venv-lint/bin/lint-imports
+
+.PRECIOUS: .venv-%/ready
+.venv-%/ready: pyproject.toml
+	$(PYTHON) -m venv .venv-$*
+	.venv-$*/bin/python -m pip install --quiet --disable-pip-version-check --editable '.[$*]'
+	touch $@
+
+clean:
+	rm -rf .demo .venv-*
