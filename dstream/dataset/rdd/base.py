@@ -1,0 +1,186 @@
+"""What every group of RDD methods builds on: the dataset behind an RDD, and how a step or an action is added to it.
+
+An RDD makes its dataset only when an action, a shuffle, a union or `cache` needs it. That is when PySpark lists files
+and pickles functions, so it is when we list them and fix their variables.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from types import GenericAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self
+
+from dstream.core.ordering import inputs_first
+from dstream.core.task import Task
+from dstream.dataset.conf import StorageLevel
+from dstream.dataset.dataset import Dataset, Shuffle
+from dstream.dataset.functions import step_name
+from dstream.dataset.rdd import loops
+from dstream.dataset.rdd.bindings import bound
+
+if TYPE_CHECKING:
+    from dstream.dataset.context import DaskContext
+
+Function = Callable[..., Any]
+
+_ids = itertools.count()
+
+
+class Piped(NamedTuple):
+    """A step that has yet to be put on its parent's dataset: `loop(task, name, index, rows, *functions)`."""
+
+    parent: "RDDBase"
+    name: str
+    loop: Function
+    functions: tuple[Any, ...]
+    keeps_keys: bool
+
+    def __call__(self) -> Dataset:
+        steps = [self]
+        while isinstance(earlier := steps[-1].parent._unbuilt(), Piped):
+            steps.append(earlier)
+        dataset = steps[-1].parent._dataset
+        for step in reversed(steps):
+            fn = _as_step(step.name, step.loop, [bound(function) for function in step.functions])
+            dataset = dataset.map(step.name, fn, keeps_keys=step.keeps_keys)
+        return dataset
+
+
+def _as_step(name: str, loop: Function, functions: list[Any]) -> Callable[[Task, int, Any], Any]:
+    return lambda task, index, rows: loop(task, name, index, rows, *functions)
+
+
+class RDDBase:
+    """An RDD's identity and its dataset."""
+
+    __class_getitem__ = classmethod(GenericAlias)  # type: ignore[var-annotated]
+
+    def __init__(self, dataset: Dataset | Callable[[], Dataset], ctx: "DaskContext") -> None:
+        self.ctx = ctx
+        self._built, self._recipe = (dataset, None) if isinstance(dataset, Dataset) else (None, dataset)
+        self._id = next(_ids)
+        self._name: str | None = None
+        self._level = StorageLevel.NONE
+
+    @property
+    def _dataset(self) -> Dataset:
+        if self._built is None:
+            assert self._recipe is not None
+            self._built = self._recipe()
+        return self._built
+
+    @property
+    def context(self) -> "DaskContext":
+        """The context that made this RDD.
+
+        >>> sc.range(3).context is sc
+        True
+        """
+        return self.ctx
+
+    def id(self) -> int:
+        """A number that no other RDD has.
+
+        >>> sc.range(3).id() == sc.range(3).id()
+        False
+        """
+        return self._id
+
+    def name(self) -> str | None:
+        """The name given by `setName`, or the path that was read.
+
+        >>> sc.range(3).name() is None
+        True
+        """
+        return self._name
+
+    def setName(self, name: str) -> Self:
+        """Name this RDD, for `repr` and `toDebugString`.
+
+        >>> sc.range(3).setName("ids").name()
+        'ids'
+        """
+        self._name = name
+        return self
+
+    def getNumPartitions(self) -> int:
+        """How many partitions there are.
+
+        >>> sc.range(10, numSlices=4).getNumPartitions()
+        4
+        """
+        return self._dataset.width
+
+    def toDebugString(self) -> bytes:
+        """The stages that an action would run, as bytes, which is what PySpark gives.
+
+        >>> print(sc.range(4).keyBy(bool).groupByKey(3).toDebugString().decode())
+        (3) RDD[...]
+        stage 1 (2 tasks): range -> keyBy(bool) -> groupByKey -> shuffle into 3
+        stage 2 (3 tasks, after 1): groupByKey
+        """
+        return "\n".join([f"({self.getNumPartitions()}) {self!r}", *self.ctx.engine.explain([self._dataset])]).encode()
+
+    def __repr__(self) -> str:
+        return f"{self._name} RDD[{self._id}]" if self._name else f"RDD[{self._id}]"
+
+    def __reduce__(self) -> NoReturn:
+        raise RuntimeError(
+            "An RDD cannot be used inside a function that runs on workers. Collect and broadcast it, or use a join."
+        )
+
+    def _unbuilt(self) -> Callable[[], Dataset] | None:
+        """The recipe, unless later steps must read this very dataset, because it is held."""
+        return self._recipe if self._built is None or self._built.held is None else None
+
+    def _wrap(self, dataset: Dataset | Callable[[], Dataset]) -> Self:
+        return type(self)(dataset, self.ctx)
+
+    def _pipe(self, method: str, loop: Function, *functions: Any, keeps_keys: bool = False) -> Self:
+        """Add a narrow step, which is named after the first of the user's `functions`."""
+        name = step_name(method, functions[0]) if functions and functions[0] is not None else method
+        return self._wrap(Piped(self, name, loop, functions, keeps_keys))
+
+    def _whole(self, method: str, fn: Function, *functions: Any, keeps_keys: bool = False) -> Self:
+        """Add a step whose rows are `fn(rows, *functions)`."""
+
+        def loop(task: Task, step: str, index: int, rows: Iterable[Any], *given: Any) -> Iterable[Any]:
+            return loops.call(task, step, fn, iter(rows), *given)
+
+        return self._pipe(method, loop, *functions, keeps_keys=keeps_keys)
+
+    def _summaries(self, method: str, fn: Function, *functions: Any) -> list[Any]:
+        """Run `fn(rows, *functions)` on each partition, and return the results in order."""
+        return self._whole(method, lambda *args: [fn(*args)], *functions)._rows()
+
+    def _rows(self, partitions: Iterable[int] | None = None) -> list[Any]:
+        """Compute some partitions, by default all, and return their rows."""
+        return list(itertools.chain.from_iterable(self.ctx._collect(self._dataset, partitions)))
+
+    @contextlib.contextmanager
+    def _shuffled_once(self) -> Iterator[None]:
+        """For an action that takes partitions a few at a time, and would otherwise repeat the shuffles each time."""
+
+        def unheld_parents(dataset: Dataset) -> Iterable[Dataset]:
+            return () if isinstance(dataset, Shuffle) or is_whole(dataset) else dataset.parents
+
+        reached = inputs_first([self._dataset], unheld_parents)
+        shuffles = [d for d in reached if isinstance(d, Shuffle) and d.width > 1 and not is_whole(d)]
+        borrowed = [shuffle.hold() for shuffle in shuffles if shuffle.held is None]
+        try:
+            for shuffle in shuffles:
+                self.ctx.engine.collect(drained(shuffle))
+            yield
+        finally:
+            for dataset in borrowed:
+                dataset.release()
+
+
+def is_whole(dataset: Dataset) -> bool:
+    """Whether every partition is held."""
+    return dataset.held is not None and len(dataset.held) == dataset.width
+
+
+def drained(held: Dataset) -> Dataset:
+    """A dataset that computes a held one and brings nothing back."""
+    return held.map("", lambda task, index, rows: [])
