@@ -1,7 +1,43 @@
-"""A group of `TableStream`'s methods."""
+"""The method of `TableStream` that writes files."""
 
-from dstream.streams.table.base import TableBase
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from dstream.connectors.folders.sink import FileSink
+from dstream.core.durations import Duration, to_ms
+from dstream.core.storage import Location
+from dstream.graph.sink import SinkNode
+from dstream.graph.stateful import Stateful
+from dstream.operators.gathering import Gather
+from dstream.streams.table.base import Shape, TableBase
 
 
 class FileSinks(TableBase):
-    """A group of `TableStream`'s methods."""
+    """Output to a folder on any file system."""
+
+    def toFiles(
+        self,
+        path: Location,
+        format: str = "parquet",
+        partitionBy: str | Sequence[str] | None = None,
+        every: Duration | None = None,
+        *,
+        storageOptions: Mapping[str, Any] | None = None,
+        ifExists: str = "fail",
+    ) -> None:
+        """Write each row exactly once, as `parquet`, `csv`, `json` or `text`. A file appears whole, once committed.
+
+        `partitionBy` makes `column=value` folders, and `every` gathers batches into fewer files. A folder that holds
+        another job's output stops the start, unless `ifExists` is `"append"`.
+
+        >>> stream(city=["Oslo", "Rome"], n=[1, 2]).toFiles(folder, partitionBy="city")
+        >>> ssc.processAllAvailable()
+        >>> pd.read_parquet(folder / "city=Rome")["n"].tolist()
+        [2]
+        """
+        self._require_appending("toFiles")
+        sink, stream = FileSink(path, self.schema, format, partitionBy, storageOptions, ifExists), self
+        if every is not None:
+            gather = Gather(self.schema, to_ms(every, "every"), sink.base.partition("-")[2])
+            stream = self._derive(Stateful("every", [self._node], gather, trait=sink.origin), Shape(self.schema))
+        self._job.add_output(SinkNode("toFiles", stream._map("", sink.screen, stream._shape)._node, sink))

@@ -1,0 +1,1 @@
+"""Output to folders: staging, file formats, and the folders of `partitionBy`."""
