@@ -15,7 +15,7 @@ def run_live(driver: Driver, stop: threading.Event) -> None:
             driver.clock.wait(driver.timing.wait_ms(driver.clock.now_ms()), stop)
             if stop.is_set():
                 break
-        progress = driver.run(Call(Occasion.BACKLOG if behind else Occasion.TICK))
+        progress = driver.run(Call(Occasion.BACKLOG if behind else Occasion.TICK, live=True))
         behind = not driver.graph.ticks and progress is not None and progress.backlog_bytes > 0
         if driver.sealed:
             return

@@ -36,7 +36,7 @@ class Merges:
     def before_commit(self, values: dict[Node, Json], batch: BatchInfo) -> list[str]:
         """Put finished merges into `values`, and choose new ones. Returns the ids for the commit to list."""
         for node, value in values.items():
-            if not isinstance(node, Stateful) or value is None:
+            if not isinstance(node, Stateful) or value is None or node.operator.buffers:
                 continue
             entry = self._entries.get(node)
             if entry and entry.work and entry.work.done():

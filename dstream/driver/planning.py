@@ -33,11 +33,12 @@ class Occasion(enum.Enum):
 
 @dataclass(frozen=True)
 class Call:
-    """A request for one batch. `look` and `final` are passed to sources."""
+    """A request for one batch. `look`, `final` and `live` are passed to sources."""
 
     occasion: Occasion
     look: bool = True
     final: bool = False
+    live: bool = False
 
 
 def make_plan(graph: Graph, draft: Batch, call: Call, max_bytes: int, instant_ms: int) -> Batch | None:
@@ -47,7 +48,7 @@ def make_plan(graph: Graph, draft: Batch, call: Call, max_bytes: int, instant_ms
     """
     occasion, slices = call.occasion, {}
     if occasion not in (Occasion.LAST_SLIDE, Occasion.FINISH):
-        request = Request(draft.task(), max_bytes, call.look, call.final, stopping=occasion is Occasion.FLUSH)
+        request = Request(draft.task(), max_bytes, call.look, call.final, occasion is Occasion.FLUSH, call.live)
         slices = _ask(graph, draft, request, passive=False)
     tick = occasion in (Occasion.TICK, Occasion.LAST_SLIDE) or any(node.period_ms for node in slices)
     time_ms = draft.time_ms if tick else instant_ms

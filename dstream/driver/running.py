@@ -1,6 +1,7 @@
 """Steps 2 and 3 of a batch: run its tasks, then call back. Nothing done here counts until the commit."""
 
 import contextlib
+import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Any
 
 from dstream.checkpoint.records import Json
 from dstream.core.errors import blame
+from dstream.core.messages import log
 from dstream.core.task import Task
 from dstream.dataset.dataset import Dataset
 from dstream.dataset.execution import SCRATCH
@@ -16,9 +18,11 @@ from dstream.graph.batch import Batch
 from dstream.graph.graph import Graph
 from dstream.graph.nodes import Node
 from dstream.graph.observer import Observer
-from dstream.graph.rejects import REJECTS, UNMATCHED
+from dstream.graph.rejects import REJECTS, UNMATCHED, WARNINGS
 from dstream.graph.sink import ROWS_OUT, Callback
 from dstream.graph.source import ROWS_IN
+
+_MOST_WARNINGS = 10
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,8 @@ def run_batch(graph: Graph, batch: Batch, observers: Sequence[Observer]) -> Outc
             if (dataset := batch.computed.get(callback.parents[0])) is not None:
                 with _reported(graph, batch, callback, observers):
                     rows_out[callback.label] += _call(callback, batch, dataset) or 0
+    for warning in itertools.islice(scope.notes(WARNINGS), _MOST_WARNINGS):
+        log.warning("%s", warning)
     rejects = scope.notes(REJECTS)
     rows_in, staged, unmatched = (
         {name: sum(counts) for name, counts in scope.notes(channel).items() if name}

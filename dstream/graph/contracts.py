@@ -40,6 +40,7 @@ class Request:
     `task` carries the batch's number and time, and writes files that a range or a position may name.
     Without `look`, take only input that was there at the last look. With `final`, no more input will come, so take
     what looks unfinished too. With `stopping`, take only what would be lost if the process ended now.
+    A `live` job asks again at its next tick, so it should never be kept waiting.
     """
 
     task: Task
@@ -47,6 +48,7 @@ class Request:
     look: bool = True
     final: bool = False
     stopping: bool = False
+    live: bool = False
 
 
 @dataclass(frozen=True)

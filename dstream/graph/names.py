@@ -71,7 +71,7 @@ def claim(graph: Graph, commit: Commit | None, resets: Collection[str] = ()) -> 
         misfit = misfit or (
             "is now another kind of step" if _kind(step) != _kind(nodes[node]) else node.misfit(step.signature)
         )
-        if (node.role == "sink" and step.origins != nodes[node].origins) or (misfit and node.disposable):
+        if (node.role == "sink" and step.origins != nodes[node].origins) or (misfit and step.disposable):
             del saved[node]
         elif misfit:
             raise StateMismatch(
@@ -124,7 +124,7 @@ def _match(nodes: Mapping[Node, Saved], steps: Mapping[str, Saved], resets: Coll
             # Twins that agree in everything that can be seen are told apart by order alone, if none came or went.
             if names and len(rivals) == len(names) and (rank == 0 or len(names) == 1):
                 matches[node] = names[rivals.index(node)]
-            elif names and not node.disposable and not set(names) <= set(resets):
+            elif any(name not in resets and not steps[name].disposable for name in names):
                 raise StateMismatch(
                     f"cannot tell which step of this job saved {' and '.join(map(repr, names))}: "
                     f"it could be {' or '.join(other.label for other in rivals)}.",

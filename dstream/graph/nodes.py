@@ -70,6 +70,10 @@ class Node:
         """Once the batch's tasks have run: the value to commit."""
         return None
 
+    def can_drop(self, value: Json) -> bool:
+        """Whether a later run may drop this saved value unasked, if no step claims it or it no longer fits."""
+        return self.disposable
+
     def files(self, value: Json) -> list[str]:
         """The checkpoint files that a saved value needs."""
         return []

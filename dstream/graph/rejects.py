@@ -10,6 +10,7 @@ from dstream.core.task import Task
 from dstream.kernel.database import query, quote_all
 
 REJECTS = "rejects"
+WARNINGS = "warnings"
 UNMATCHED = "unmatched"
 """The channel that counts, by step, the rows for which a join found no partner."""
 
@@ -32,6 +33,11 @@ def reject(task: Task, reason: str, origin: Texts, detail: Texts, records: Texts
     sink = pa.BufferOutputStream()
     pq.write_table(pa.table([pa.repeat(task.batch.number, count), *texts], schema=SCHEMA), sink, compression="zstd")
     task.note(REJECTS, reason, (task.write("parquet", memoryview(sink.getvalue())), count))
+
+
+def warn(task: Task, text: str) -> None:
+    """Have the driver show `text`, once for the batch, wherever the task runs."""
+    task.note(WARNINGS, text, None)
 
 
 def reject_rows(task: Task, reason: str, step: str, detail: Texts, rows: pa.Table) -> None:

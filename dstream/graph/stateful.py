@@ -76,6 +76,9 @@ class Stateful(Node):
         manifest = Manifest.of(run for *_, partial in reports for run in partial.runs)
         return {"runs": manifest.to_json(), "watermarks": [mark.end for mark in self._step(batch).inputs]}
 
+    def can_drop(self, value: Json) -> bool:
+        return self.disposable or (self.operator.buffers and not manifest_of(value).runs)
+
     def files(self, value: Json) -> list[str]:
         return manifest_of(value).files
 
@@ -117,7 +120,7 @@ def _apply(
     operator: Operator, step: Step, manifest: Manifest, frozen: int, width: int, task: Task, index: int, *inputs: Any
 ) -> Any:
     slots = slots_of(index, width)
-    store = Store(task, operator.layout, manifest.slice(*slots), slots, frozen=frozen)
+    store = Store(task, operator.layout, manifest.slice(*slots), slots, frozen=frozen, merges_all=operator.buffers)
     output, changes = operator.apply(task, step, inputs, store)
     task.note(_STATE, step.name, (index, width, store.write(changes)))
     return output

@@ -78,6 +78,11 @@ class Store:
         current = self.get_exact(pa.concat_tables(candidates))  # A newer run may have moved or deleted the row.
         return current.filter(pc.less_equal(current[clock], until))
 
+    def clear(self) -> None:
+        """Forget every row. Only for state that is never merged elsewhere, as that merge would bring rows back."""
+        assert self._merges_all
+        self._refs = []
+
     def write(self, changes: pa.Table | None) -> Manifest:
         """Apply the result of `Layout.changes`, and return the new state."""
         manifest = Manifest(tuple(self._refs))
