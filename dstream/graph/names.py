@@ -41,16 +41,8 @@ def record(graph: Graph, node: Node, value: Json = None) -> Saved:
     assert node.role is not None
     origins = [node.origin] if node.origin else sorted(source.source.origin for source in graph.sources[node])
     traits = [digest(node.trait), graph.lineages[node]]
-    return Saved(
-        node.role,
-        node.base,
-        origins,
-        traits,
-        node.signature(),
-        value,
-        node.files(value) if value else [],
-        node.disposable,
-    )
+    files = node.files(value) if value else []
+    return Saved(node.role, node.base, origins, traits, node.signature(), value, files, node.can_drop(value))
 
 
 def claim(graph: Graph, commit: Commit | None, resets: Collection[str] = ()) -> Claims:
