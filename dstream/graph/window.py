@@ -12,19 +12,22 @@ import pyarrow as pa
 from dstream.checkpoint.records import Json
 from dstream.core.durations import format_us
 from dstream.core.task import Task
-from dstream.dataset.dataset import Dataset, Leaf, union
+from dstream.dataset.dataset import BY_HASH, Dataset, Leaf, Narrow, union
 from dstream.dataset.engine import Scope
 from dstream.dataset.formats import ROWS
+from dstream.dataset.rdd.placement import united
 from dstream.graph.batch import Batch
 from dstream.graph.nodes import Node
 from dstream.state.cache import CACHE
 
 _RETAINED = "retained"
+_BY_FUNCTION = "function"
 
 
 class Window(Node):
-    """Its saved value lists batches as `{"time_ms", "width", "files": [[partition, name, crc32]], "entered"}`.
+    """Its saved value lists batches as `{"time_ms", "width", "placed", "files", "entered"}`.
 
+    A file is `[partition, name, crc32]`. Batches that are `placed` alike are joined partition by partition.
     With `deltas`, the output is only what changed since the last slide: `(True, row)` for each row that has entered
     the window, and `(False, row)` for each that has left it.
     """
@@ -40,15 +43,17 @@ class Window(Node):
         [arrived], name = inputs, batch.names[self]
         kept, current = batch.values.get(self) or [], []
         if arrived is not None:
-            current = [arrived.map(f"retain {name}", functools.partial(_retain, name, arrived.width))]
-            batch.forced.append(current[0].hold())
+            placed = arrived.partitioner if arrived.partitioner in (None, BY_HASH) else _BY_FUNCTION
+            retain = functools.partial(_retain, name, arrived.width, placed)
+            current = [Narrow(f"retain {name}", arrived.width, ROWS, [arrived], retain, partitioner=placed).hold()]
+            batch.forced.extend(current)
         if not batch.runs(self):
             return None
         inside = [entry for entry in kept if self._is_inside(entry, batch)]
         if not self.deltas:
-            return union([_read(name, inside), *current], self.label)
-        entering = union([_read(name, [entry for entry in inside if not entry["entered"]]), *current])
-        leaving = _read(name, [entry for entry in kept if entry["entered"] and not self._is_inside(entry, batch)])
+            return _read(name, inside, current)
+        entering = _read(name, [entry for entry in inside if not entry["entered"]], current)
+        leaving = _read(name, [entry for entry in kept if entry["entered"] and not self._is_inside(entry, batch)], [])
         return union(
             [entering.map("", functools.partial(_tag, True)), leaving.map("", functools.partial(_tag, False))],
             self.label,
@@ -57,8 +62,9 @@ class Window(Node):
     def save(self, batch: Batch, scope: Scope) -> Json:
         kept = list(batch.values.get(self) or [])
         if reports := scope.notes(_RETAINED).get(batch.names[self]):
-            files = sorted(file for _, file in reports if file)
-            kept.append({"time_ms": batch.time_ms, "width": reports[0][0], "files": files, "entered": False})
+            (width, placed, _), files = reports[0], sorted(file for *_, file in reports if file)
+            kept.append({"time_ms": batch.time_ms, "width": width, "placed": placed, "files": files, "entered": False})
+        CACHE.discard(batch.info, self.files([entry for entry in kept if not self._is_inside(entry, batch)]))
         if batch.runs(self):
             return [{**entry, "entered": True} for entry in kept if self._is_inside(entry, batch)]
         return [entry for entry in kept if entry["entered"] or self._is_inside(entry, batch)]
@@ -88,22 +94,24 @@ class Window(Node):
         return entry["time_ms"] > batch.time_ms - self.length_ms
 
 
-def _read(name: str, entries: list[Json]) -> Dataset:
-    parts = []
+def _read(name: str, entries: list[Json], current: list[Dataset]) -> Dataset:
+    datasets: list[Dataset] = []
     for entry in entries:
         files = {partition: (file, crc32) for partition, file, crc32 in entry["files"]}
-        parts += [files.get(partition) for partition in range(entry["width"])]
-    return Leaf(f"retained {name}", ROWS, parts, _load)
+        datasets.append(Leaf(f"retained {name}", ROWS, [files.get(at) for at in range(entry["width"])], _load))
+        datasets[-1].partitioner = entry["placed"]
+    joined = united([*datasets, *current])
+    return joined if isinstance(joined, Dataset) else joined()
 
 
 def _load(task: Task, part: tuple[str, int] | None) -> Iterator[Any]:
     return iter(()) if part is None else ROWS.decode(CACHE.read(task.batch, *part, memoryview))
 
 
-def _retain(name: str, width: int, task: Task, index: int, rows: Iterable[Any]) -> list[Any]:
+def _retain(name: str, width: int, placed: Any, task: Task, index: int, rows: Iterable[Any]) -> list[Any]:
     rows = list(rows)
     file = [index, *CACHE.write(task, "pickle", pa.py_buffer(ROWS.encode(rows)), memoryview)] if rows else None
-    task.note(_RETAINED, name, (width, file))
+    task.note(_RETAINED, name, (width, placed, file))
     return rows
 
 

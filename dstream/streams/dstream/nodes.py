@@ -1,0 +1,73 @@
+"""Where a DStream's nodes differ from the plain kinds: what each does when an input has nothing for it."""
+
+from collections.abc import Sequence
+
+from dstream.connectors.queue import QueueSource
+from dstream.core.errors import StateMismatch
+from dstream.dataset.dataset import Dataset, from_partitions
+from dstream.dataset.formats import ROWS
+from dstream.graph.batch import Batch
+from dstream.graph.contracts import Operator
+from dstream.graph.nodes import Node, Transform
+from dstream.graph.source import SourceNode
+from dstream.graph.stateful import Stateful
+from dstream.graph.window import Window
+
+
+class Queue(SourceNode):
+    """Gives `idle` once the queue is used up. That is not input, so it never keeps a job from finishing."""
+
+    def __init__(self, source: QueueSource, period_ms: int, idle: Dataset) -> None:
+        super().__init__("queueStream", source, period_ms)
+        self.trait, self._idle = source.signature(), idle
+
+    def compute(self, batch: Batch, *inputs: Dataset | None) -> Dataset | None:
+        return self._idle if batch.runs(self) and self.planned(batch) is None else super().compute(batch)
+
+
+class Combined(Transform):
+    """A step with several inputs. One that has no output now counts as empty."""
+
+    def compute(self, batch: Batch, *inputs: Dataset | None) -> Dataset | None:
+        if batch.runs(self):
+            return self.fn(batch, *(dataset or from_partitions("empty", ROWS, []) for dataset in inputs))
+        # An input with a shorter period is not read now, but any state behind it must still move on.
+        batch.forced.extend(dataset for dataset in inputs if dataset is not None)
+        return None
+
+
+class KeyedState(Stateful):
+    """State by Python key. The first time that it runs, `initial` is a second input.
+
+    When its parent has no output, the operator runs with no inputs.
+    """
+
+    def __init__(self, label: str, parent: Node, operator: Operator, trait: str, initial: Dataset | None) -> None:
+        super().__init__(label, [parent], operator, parent.period_ms, trait)
+        self._initial = initial
+
+    def compute(self, batch: Batch, *inputs: Dataset | None) -> Dataset | None:
+        [arrived] = inputs
+        fresh = batch.values.get(self) is None
+        if arrived is None:
+            return None if fresh else super().compute(batch)
+        datasets: Sequence[Dataset] = [arrived, self._initial] if fresh and self._initial else [arrived]
+        return super().compute(batch, *datasets)
+
+
+class WindowTotals(Stateful):
+    """The totals of the batches that a window with `deltas` has let in. Neither is of use without the other."""
+
+    def __init__(self, label: str, window: Window, operator: Operator, trait: str) -> None:
+        super().__init__(label, [window], operator, window.period_ms, trait)
+
+    def compute(self, batch: Batch, *inputs: Dataset | None) -> Dataset | None:
+        [window] = self.parents
+        totals, batches = batch.values.get(self), batch.values.get(window)
+        if (totals is not None and batches is None) or (totals is None and any(b["entered"] for b in batches or ())):
+            kept, lost = (window, self) if totals is None else (self, window)
+            raise StateMismatch(
+                f'step "{batch.names[kept]}" has saved state, which is wrong without that of "{batch.names[lost]}".',
+                f"Start both afresh: --reset {batch.names[kept]}",
+            )
+        return super().compute(batch, *inputs)

@@ -1,0 +1,54 @@
+"""The methods of `DStream` that keep a value for each key from batch to batch."""
+
+from typing import Any
+
+from dstream.core.durations import Duration, to_us
+from dstream.dataset.rdd.rdd import RDD
+from dstream.operators.python_state import MapWithState, UpdateByKey
+from dstream.streams.dstream.base import DStreamBase, Function, Stream, describe
+from dstream.streams.dstream.nodes import KeyedState
+
+
+class StateSteps(DStreamBase):
+    """State is pickled in the checkpoint. `initialRDD`, an RDD or a list of `(key, state)`, is used only once."""
+
+    def updateStateByKey(
+        self, updateFunc: Function, numPartitions: int | None = None, initialRDD: Any = None
+    ) -> Stream:
+        """At every batch, for every key, set the state to `updateFunc(values, state)` and emit `(key, state)`.
+
+        A new key's state is `None`, and returning `None` forgets the key.
+
+        >>> pairs = ssc.queueStream([[("a", 1)], [("b", 2)], [("a", 3)]])
+        >>> batches(pairs.updateStateByKey(lambda values, total: sum(values) + (total or 0)))
+        [[('a', 1)], [('a', 1), ('b', 2)], [('a', 4), ('b', 2)]]
+        """
+        label, trait = describe("updateStateByKey", [updateFunc])
+        return self._keep(
+            UpdateByKey("updateStateByKey", label, self._width(numPartitions), updateFunc), trait, initialRDD
+        )
+
+    def mapWithState(
+        self, fn: Function, ttl: Duration | None = None, numPartitions: int | None = None, initialRDD: Any = None
+    ) -> Stream:
+        """For each key in the batch, call `output, state = fn(key, values, state)` and emit `output`.
+
+        A state of `None` forgets the key, and so does having no input for `ttl`. Other keys cost nothing.
+
+        >>> def total(key, values, state):
+        ...     state = sum(values) + (state or 0)
+        ...     return (key, state), state
+        >>> batches(ssc.queueStream([[("a", 1)], [("b", 2)], [("a", 3)]]).mapWithState(total))
+        [[('a', 1)], [('b', 2)], [('a', 4)]]
+        """
+        label, trait = describe("mapWithState", [fn])
+        ttl_us = None if ttl is None else to_us(ttl, "ttl")
+        return self._keep(
+            MapWithState("mapWithState", label, self._width(numPartitions), fn, ttl_us), trait, initialRDD
+        )
+
+    def _keep(self, operator: UpdateByKey | MapWithState, trait: str, initial: Any) -> Stream:
+        if initial is not None and not isinstance(initial, RDD):
+            initial = self._sc.parallelize(initial)
+        dataset = None if initial is None else initial._dataset
+        return self._derive(KeyedState(operator.label, self._node, operator, trait, dataset))
