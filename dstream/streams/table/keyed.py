@@ -1,7 +1,72 @@
-"""A group of `TableStream`'s methods."""
+"""The steps of `TableStream` that remember something for each key."""
 
-from dstream.streams.table.base import TableBase
+from collections.abc import Sequence
+from typing import Any, Self, TypeVar
+
+import pyarrow as pa
+
+from dstream.core.durations import Duration, to_us
+from dstream.core.errors import JobError
+from dstream.core.hashing import hashable
+from dstream.dataset.functions import fingerprint, step_name
+from dstream.graph.stateful import Stateful
+from dstream.kernel.schemas import SchemaLike, find_column, parse_schema, sql_type
+from dstream.operators.deduplication import Distinct, DistinctWithin
+from dstream.operators.key_state import Rules
+from dstream.operators.processing import Process
+from dstream.operators.results import Results
+from dstream.streams.table.base import Shape, TableBase
+
+S = TypeVar("S", bound=TableBase)
 
 
 class KeyedSteps(TableBase):
-    """A group of `TableStream`'s methods."""
+    """Keys are equal as in `GROUP BY`: null equals null, and NaN equals NaN."""
+
+    def dropDuplicates(self, *columns: str | Sequence[str], within: Duration | None = None) -> Self:
+        """Keep the first row to arrive for each value of `columns`, by default all of them.
+
+        With `within`, a row is a duplicate only of a kept row at most that far from it in event time. Keys are then
+        forgotten as the watermark passes, and rows from before the watermark are rejected as late.
+
+        >>> rows(stream(id=[1, 2, 1], n=[10, 20, 30]).dropDuplicates("id"))
+        [{'id': 1, 'n': 10}, {'id': 2, 'n': 20}]
+        """
+        self._require_appending("dropDuplicates")
+        lists: list[Any] = [given if isinstance(given, list | tuple) else [given] for given in columns]
+        names = [name for given in lists for name in given]
+        keys = _key_schema(self.schema, names or self.columns, "dropDuplicates")
+        keys = pa.schema(sorted(keys, key=lambda field: field.name))  # Their order means nothing, so it may be edited.
+        if within is not None:
+            self._require_time("dropDuplicates with within")
+        operator = Distinct(keys) if within is None else DistinctWithin(keys, to_us(within, "within", allow_zero=True))
+        return self._derive(Stateful(f"dropDuplicates({', '.join(keys.names)})", [self._node], operator), self._shape)
+
+
+def process(stream: S, keys: list[str], processor: Any, schema: SchemaLike, ttl: Duration | None) -> S:
+    """What `groupBy(*keys).process(...)` builds."""
+    stream._require_appending("process")
+    if isinstance(processor, type):
+        raise JobError(f"process needs an object, not the class {processor.__name__}.", f"Pass {processor.__name__}().")
+    if not callable(getattr(processor, "process", None)):
+        raise JobError(
+            f"process needs an object with a method process(key, frame, state), not {type(processor).__name__}."
+        )
+    shape, label = stream._shape, step_name("process", processor.process)
+    zone = getattr(shape.schema.field(shape.time_column).type, "tz", None) if shape.time_column else None
+    rules = Rules(processor, shape.timed, zone, None if ttl is None else to_us(ttl, "ttl"))
+    results = Results.of(parse_schema(schema), shape.time_column)
+    operator = Process(label, shape.schema, _key_schema(stream.schema, keys, "process").names, rules, results)
+    node = Stateful(label, [stream._node], operator, trait=fingerprint(type(processor)))
+    return stream._derive(node, Shape(results.schema, results.time_column))
+
+
+def _key_schema(schema: pa.Schema, names: Sequence[str], step: str) -> pa.Schema:
+    fields = [schema.field(name) for name in dict.fromkeys(find_column(schema, name, step) for name in names)]
+    for field in fields:
+        if not hashable(field.type):
+            raise JobError(
+                f"{step} cannot have {field.name} as a key, since it is {sql_type(field.type).lower()}.",
+                f'Name other columns, or make a key of it with withColumn("key", "to_json({field.name})::varchar").',
+            )
+    return pa.schema(fields)

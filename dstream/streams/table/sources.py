@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from dstream.connectors.frames import FrameSource
+from dstream.connectors.rate import RateSource
 from dstream.core.errors import JobError
 from dstream.graph.source import SourceNode
 from dstream.kernel.schemas import SchemaLike, parse_schema
@@ -29,3 +30,14 @@ class TableSources(ContextBase):
             frames if isinstance(frames, list) else list(frames), None if schema is None else parse_schema(schema)
         )
         return TableStream(self, SourceNode("tableStream", source), Shape(source.schema))
+
+    def rateStream(self, rowsPerSecond: float) -> TableStream:
+        """A steady stream with a `timestamp` and a `value` that counts from 0. A restart makes up what it missed.
+
+        >>> view = ssc.rateStream(3).toMemory()
+        >>> _ = ssc.step()
+        >>> view.toPandas()["value"].tolist()
+        [0, 1, 2]
+        """
+        source = RateSource(rowsPerSecond, self._job.interval_ms)
+        return TableStream(self, SourceNode("rateStream", source), Shape(source.schema))
