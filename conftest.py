@@ -1,4 +1,4 @@
-"""What the examples in docstrings take for granted: a context, a folder, and two helpers that keep them short."""
+"""What the examples in docstrings take for granted: a context, a folder, and helpers that keep them short."""
 
 import pandas as pd
 import pytest
@@ -22,9 +22,27 @@ def _example_names(request):
             ssc.processAllAvailable(finish=True)
             return view.toArrow().to_pylist()
 
+        def batches(row_stream):
+            found = []
+            row_stream.foreachRDD(lambda rdd: found.append(sorted(rdd.collect())))
+            ssc.processAllAvailable()
+            return found
+
         public = {name: getattr(dstream, name) for name in dstream.__all__}
         folder = request.getfixturevalue("tmp_path")
         own = request.node.dtest.globs
-        own.update({**public, "pd": pd, "sc": sc, "ssc": ssc, "folder": folder, "stream": stream, "rows": rows, **own})
+        own.update(
+            {
+                **public,
+                "pd": pd,
+                "sc": sc,
+                "ssc": ssc,
+                "folder": folder,
+                "stream": stream,
+                "rows": rows,
+                "batches": batches,
+                **own,
+            }
+        )
         yield
     sc.stop()

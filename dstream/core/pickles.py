@@ -37,19 +37,19 @@ def dumps(data: Any) -> bytes:
 
 def dumps_each(values: Iterable[Any]) -> list[bytes]:
     """Pickle each value on its own."""
-    return [pickle.dumps(value, _PROTOCOL) if type(value) in _PLAIN else _dump(_DataPickler, value) for value in values]
+    return [pickle.dumps(value, _PROTOCOL) if type(value) in _PLAIN else _dump(DataPickler, value) for value in values]
 
 
 def dumps_code(code: Any) -> bytes:
     """Pickle functions, with whatever they use from the job's own modules."""
-    _job_modules(len(sys.modules), _job_folder())
-    return _dump(_CodePickler, code)
+    job_modules()
+    return _dump(CodePickler, code)
 
 
 def build_catalog() -> Catalog:
     """On the driver: the job's top-level classes, by value."""
     catalog = {}
-    for module_name in _job_modules(len(sys.modules), _job_folder()):
+    for module_name in job_modules():
         for name, value in list(getattr(sys.modules.get(module_name), "__dict__", {}).items()):
             if isinstance(value, type) and (value.__module__, value.__qualname__) == (module_name, name):
                 if value not in _pickled_classes:
@@ -80,19 +80,23 @@ _load_class = functools.lru_cache(maxsize=1024)(pickle.loads)
 
 def _try_class(value: type) -> bytes | None:
     try:
-        return _dump(_CodePickler, value)
+        return _dump(CodePickler, value)
     except (pickle.PicklingError, TypeError, RuntimeError):
         return None  # It holds something like a lock, so it is for the driver alone.
 
 
-class _CodePickler(cloudpickle.Pickler):
+class CodePickler(cloudpickle.Pickler):
+    """Keeps the file names in functions."""
+
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, CodeType):  # cloudpickle would blank the file name that tracebacks show.
             return marshal.loads, (marshal.dumps(value),)
         return super().reducer_override(value)
 
 
-class _DataPickler(cloudpickle.Pickler):
+class DataPickler(cloudpickle.Pickler):
+    """Refers to the job's own classes by name."""
+
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, type) and _is_job_class(value):
             return find_class, (value.__module__, value.__qualname__)
@@ -109,8 +113,13 @@ def _is_job_class(value: type) -> bool:
     module, name = value.__module__, value.__qualname__
     if (catalog := _catalog.get()) is not None:
         return (module, name) in catalog and find_class(module, name) is value
-    in_job = module in _job_modules(len(sys.modules), _job_folder())
+    in_job = module in job_modules()
     return in_job and getattr(sys.modules.get(module), name, None) is value
+
+
+def job_modules() -> frozenset[str]:
+    """The names of the script and of the modules that it has imported from its own folder."""
+    return _job_modules(len(sys.modules), _job_folder())
 
 
 def _job_folder() -> str:

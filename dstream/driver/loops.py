@@ -26,11 +26,13 @@ def run_available(driver: Driver, stop: threading.Event, *, finish: bool) -> Non
     """Use up the input that is there now, and emit what is due. With `finish`, close every window too."""
     if driver.has_plan:
         driver.run(Call(Occasion.BACKLOG, final=finish))
-    look = True
-    while not stop.is_set() and driver.run(Call(Occasion.BACKLOG, look, finish)):
+    look, timers_ms = True, None
+    while not stop.is_set() and (progress := driver.run(Call(Occasion.BACKLOG, look, finish, timers_ms=timers_ms))):
+        if look or progress.rows_in:  # Timers that set timers would otherwise keep it going for ever.
+            timers_ms = max(progress.time_ms, driver.clock.now_ms())
         look = False
     if finish:
-        while not stop.is_set() and driver.run(Call(Occasion.LAST_SLIDE)):
+        while not stop.is_set() and driver.run(Call(Occasion.LAST_SLIDE, timers_ms=0)):
             pass
         while not stop.is_set() and not driver.sealed:
             driver.run(Call(Occasion.FINISH))
@@ -39,5 +41,5 @@ def run_available(driver: Driver, stop: threading.Event, *, finish: bool) -> Non
 
 def flush(driver: Driver) -> None:
     """Commit what sources and steps hold in buffers."""
-    while not driver.sealed and driver.run(Call(Occasion.FLUSH)):
+    while not driver.sealed and driver.run(Call(Occasion.FLUSH, timers_ms=0)):
         pass

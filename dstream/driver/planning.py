@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import math
 from dataclasses import dataclass
 
 from dstream.checkpoint.records import Json, Plan
@@ -33,12 +34,16 @@ class Occasion(enum.Enum):
 
 @dataclass(frozen=True)
 class Call:
-    """A request for one batch. `look`, `final` and `live` are passed to sources."""
+    """A request for one batch. `look`, `final` and `live` are passed to sources.
+
+    A timer in batch time wakes the job only if it is due by `timers_ms`, or else by the batch's own time.
+    """
 
     occasion: Occasion
     look: bool = True
     final: bool = False
     live: bool = False
+    timers_ms: int | None = None
 
 
 def make_plan(graph: Graph, draft: Batch, call: Call, max_bytes: int, instant_ms: int) -> Batch | None:
@@ -50,8 +55,10 @@ def make_plan(graph: Graph, draft: Batch, call: Call, max_bytes: int, instant_ms
     if occasion not in (Occasion.LAST_SLIDE, Occasion.FINISH):
         request = Request(draft.task(), max_bytes, call.look, call.final, occasion is Occasion.FLUSH, call.live)
         slices = _ask(graph, draft, request, passive=False)
-    tick = occasion in (Occasion.TICK, Occasion.LAST_SLIDE) or any(node.period_ms for node in slices)
+    tick = occasion in (Occasion.TICK, Occasion.LAST_SLIDE) or graph.bridges or any(node.period_ms for node in slices)
     time_ms = draft.time_ms if tick else instant_ms
+    if tick and occasion is Occasion.FINISH:  # The last rows of tables must pass through every DStream window at once.
+        time_ms += (draft.plan.zero_ms - time_ms) % math.lcm(*(node.period_ms or 1 for node in graph.nodes))
     watermarks = {}
     for clock in graph.of_kind(EventTime):
         feeding = [slices[source] for source in graph.sources[clock] if source in slices]
@@ -72,9 +79,11 @@ def make_plan(graph: Graph, draft: Batch, call: Call, max_bytes: int, instant_ms
     if slices or plan.finish or (occasion is Occasion.TICK and graph.ticks):
         return batch
     graph.set_watermarks(batch)
+    if call.timers_ms is not None:
+        plan = dataclasses.replace(plan, time_ms=min(time_ms, call.timers_ms))
     # A DStream step's timers are in batch time, which stands still between ticks.
     waiting = (node for node in graph.nodes if node.period_ms is None or (tick and node.role == "window"))
-    return batch if any(node.is_due(batch) for node in waiting) else None
+    return batch if any(node.is_due(dataclasses.replace(batch, plan=plan)) for node in waiting) else None
 
 
 def with_passive_inputs(graph: Graph, batch: Batch, max_bytes: int) -> Plan:

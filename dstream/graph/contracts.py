@@ -167,6 +167,9 @@ class Operator(Part):
     keeps_keys = False
     """Whether the output is `(key, value)` rows under the keys of the input."""
 
+    owes_output = True
+    """Whether rows that fall due in event time are emitted then, rather than merely forgotten."""
+
     buffers = False
     """Whether state is output in waiting, so that a job that stops must run a `flush` batch."""
 

@@ -29,7 +29,7 @@ class Graph:
             self.lineages[node] = digest(node.trait, *(self.lineages[parent] for parent in node.parents))
         self.demands = self._demands()
         readers = Counter(parent for node in self.nodes for parent in node.parents)
-        self._shared = {node for node, count in readers.items() if count > 1}
+        self._shared = {node for node, count in readers.items() if count > 1 or node.keeper}
         self._shared.update(parent for node in self.nodes if node.eager for parent in node.parents)
 
     def of_kind(self, kind: type[N]) -> list[N]:
@@ -40,6 +40,11 @@ class Graph:
     def ticks(self) -> bool:
         """Whether the job has DStream steps, which run at every tick, with input or without."""
         return any(node.period_ms is not None for node in self.nodes)
+
+    @property
+    def bridges(self) -> bool:
+        """Whether a table feeds a DStream step. Every batch must then be a tick, or its rows would not get across."""
+        return any(node.period_ms and parent.period_ms is None for node in self.nodes for parent in node.parents)
 
     def set_watermarks(self, batch: Batch) -> None:
         """Carry the plan's watermarks down the graph."""
@@ -62,6 +67,8 @@ class Graph:
             if node in self._shared or node in self.outputs:
                 batch.forced.append(dataset)
             batch.computed[node] = dataset
+            if node.keeper and not compute:
+                node.keeper(batch, dataset)
 
     def _demands(self) -> dict[Node, Demand]:
         demands: dict[Node, Demand] = dict.fromkeys(self.outputs)

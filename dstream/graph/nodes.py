@@ -26,6 +26,9 @@ class Node:
     base = ""
     origin: str | None = None
     disposable = False
+    keeper: Callable[[Batch, Dataset], None] | None = None
+    """Is given each batch's dataset, which is then held."""
+
     eager = False
     """Whether `compute` runs users' code, which may read an input in part, often or never. Such inputs are held."""
 

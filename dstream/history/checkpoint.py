@@ -91,13 +91,12 @@ class Checkpoint:
         except CheckpointError:
             self._retained(commit.batch)  # Not damage, if a running job has just moved past it.
             raise
-        if "pickled" in view:
-            columns = {
-                shown: list(map(pickles.loads, rows[column].to_pylist())) for shown, column in view["pickled"].items()
-            }
-            return pd.DataFrame({shown: pd.Series(values, dtype=object) for shown, values in columns.items()})
         rows = query(view["sql"], commit.time_ms, state=rows) if "sql" in view else rows
-        return to_pandas(rows.select(visible(rows.schema).names))
+        pickled = view.get("pickled", {})
+        frame = to_pandas(rows.select([name for name in visible(rows.schema).names if name not in pickled.values()]))
+        for shown, column in pickled.items():
+            frame[shown] = pd.Series([data and pickles.loads(data) for data in rows[column].to_pylist()], dtype=object)
+        return frame
 
     def rejected(self) -> "pd.DataFrame":
         """Every row that the job has set aside: `batch`, `reason`, `origin`, `detail` and `record`."""

@@ -89,6 +89,11 @@ class Job:
         graph = Graph(self.outputs)
         return explain(graph, claim(graph, self._newest(), self._resets).names, self.engine, self.settings)
 
+    def open(self) -> None:
+        """Recover, and publish the newest commit, without running a batch."""
+        with self._by_hand():
+            pass
+
     def step(self) -> Progress | None:
         """Run one tick now."""
         with self._by_hand() as driver:
@@ -100,7 +105,7 @@ class Job:
             loops.run_available(driver, self.stopping, finish=finish or launch.current.finish)
             for node in driver.graph.of_kind(Stateful):
                 due = manifest_of(driver.values.get(node)).next_due(EVENT_DUE)
-                if due is not None and not driver.sealed:
+                if due is not None and node.operator.owes_output and not driver.sealed:
                     log.info(
                         'step "%s" has windows still open, from %s on. Later input closes them, and so does finishing '
                         "the job: finish=True, or --finish",
