@@ -7,12 +7,12 @@ and pickles functions, so it is when we list them and fix their variables.
 import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from types import GenericAlias
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from dstream.core.ordering import inputs_first
 from dstream.core.task import Task
-from dstream.dataset.conf import StorageLevel
 from dstream.dataset.dataset import Dataset, Shuffle
 from dstream.dataset.functions import step_name
 from dstream.dataset.rdd import loops
@@ -26,7 +26,8 @@ Function = Callable[..., Any]
 _ids = itertools.count()
 
 
-class Piped(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Piped:
     """A step that has yet to be put on its parent's dataset: `loop(task, name, index, rows, *functions)`."""
 
     parent: "RDDBase"
@@ -40,8 +41,9 @@ class Piped(NamedTuple):
         while isinstance(earlier := steps[-1].parent._unbuilt(), Piped):
             steps.append(earlier)
         dataset = steps[-1].parent._dataset
+        functions = iter(bound(*(function for step in reversed(steps) for function in step.functions)))
         for step in reversed(steps):
-            fn = _as_step(step.name, step.loop, [bound(function) for function in step.functions])
+            fn = _as_step(step.name, step.loop, [next(functions) for _ in step.functions])
             dataset = dataset.map(step.name, fn, keeps_keys=step.keeps_keys)
         return dataset
 
@@ -57,10 +59,10 @@ class RDDBase:
 
     def __init__(self, dataset: Dataset | Callable[[], Dataset], ctx: "DaskContext") -> None:
         self.ctx = ctx
-        self._built, self._recipe = (dataset, None) if isinstance(dataset, Dataset) else (None, dataset)
+        self._built = dataset if isinstance(dataset, Dataset) else None
+        self._recipe = None if isinstance(dataset, Dataset) else dataset
         self._id = next(_ids)
         self._name: str | None = None
-        self._level = StorageLevel.NONE
 
     @property
     def _dataset(self) -> Dataset:
@@ -140,6 +142,10 @@ class RDDBase:
         """Add a narrow step, which is named after the first of the user's `functions`."""
         name = step_name(method, functions[0]) if functions and functions[0] is not None else method
         return self._wrap(Piped(self, name, loop, functions, keeps_keys))
+
+    def _own(self, method: str, loop: Function, *functions: Function, keeps_keys: bool = False) -> Self:
+        """Add a narrow step whose functions are ours, and so are left out of its name."""
+        return self._pipe(method, lambda *args: loop(*args, *functions), keeps_keys=keeps_keys)
 
     def _whole(self, method: str, fn: Function, *functions: Any, keeps_keys: bool = False) -> Self:
         """Add a step whose rows are `fn(rows, *functions)`."""

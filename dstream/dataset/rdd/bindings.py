@@ -7,31 +7,35 @@ Only the bindings are copied, never the objects, so the cost does not depend on 
 import contextlib
 import dis
 import functools
+import sys
 from types import CellType, CodeType, FunctionType
 from typing import Any
+
+_MODULE_NAMES = ("__name__", "__package__", "__file__", "__builtins__")
 
 
 class _Rebinds(Exception):
     """A function assigns to an outer variable, which code that we cannot see may read."""
 
 
-def bound(fn: Any) -> Any:
-    """A copy of `fn` that later assignments to its outer variables do not reach.
+def bound(*functions: Any) -> list[Any]:
+    """Copies that later assignments to outer variables do not reach. If any makes such assignments, the originals.
 
     >>> k = 1
-    >>> times = bound(lambda x: x * k)
+    >>> [times] = bound(lambda x: x * k)
     >>> k = 2
     >>> times(5)
     5
     """
+    copies: dict[Any, Any] = {}
     try:
-        return _bind(fn, fn.__globals__, {}) if isinstance(fn, FunctionType) else fn
+        return [_bind(fn, copies) for fn in functions]
     except _Rebinds:
-        return fn
+        return list(functions)
 
 
-def _bind(fn: Any, home: dict[str, Any], copies: dict[Any, Any]) -> Any:
-    if not isinstance(fn, FunctionType) or not _travels_by_value(fn, home):
+def _bind(fn: Any, copies: dict[Any, Any]) -> Any:
+    if not isinstance(fn, FunctionType) or not _travels_by_value(fn):
         return fn
     if fn in copies:
         return copies[fn]
@@ -45,19 +49,16 @@ def _bind(fn: Any, home: dict[str, Any], copies: dict[Any, Any]) -> Any:
     cells = tuple(CellType() for _ in fn.__closure__ or ())
     copy = copies[fn] = FunctionType(fn.__code__, scope, fn.__name__, fn.__defaults__, cells)
     copy.__kwdefaults__, copy.__qualname__, copy.__dict__ = fn.__kwdefaults__, fn.__qualname__, fn.__dict__
-    scope.update((name, _bind(fn.__globals__[name], home, copies)) for name in used)
+    scope.update((name, _bind(fn.__globals__[name], copies)) for name in used)
     for cell, original in zip(cells, fn.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # The variable has no value yet.
-            cell.cell_contents = _bind(original.cell_contents, home, copies)
+            cell.cell_contents = _bind(original.cell_contents, copies)
     return copy
 
 
-_MODULE_NAMES = ("__name__", "__package__", "__file__", "__builtins__")
-
-
-def _travels_by_value(fn: FunctionType, home: dict[str, Any]) -> bool:
+def _travels_by_value(fn: FunctionType) -> bool:
     """A library's functions are pickled by name, and go on seeing their module."""
-    return fn.__globals__.get("__name__") == "__main__" or (fn.__globals__ is home and "<" in fn.__code__.co_qualname)
+    return "<" in fn.__qualname__ or fn.__module__ == "__main__" or fn.__module__ not in sys.modules
 
 
 @functools.lru_cache(maxsize=4096)

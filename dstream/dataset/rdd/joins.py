@@ -8,6 +8,7 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
+from dstream.core.task import Task
 from dstream.dataset.rdd import loops
 from dstream.dataset.rdd.base import Function, RDDBase
 from dstream.dataset.rdd.keyed import KeyedSteps, ResultIterable
@@ -101,7 +102,7 @@ class JoinSteps(KeyedSteps):
 
     def _match(self, method: str, others: Sequence[RDDBase], width: int | None, emit: Function) -> Self:
         """Pair each key with every item of `emit(its values here, its values in each of the others)`."""
-        sides = [self, *map(checked, others)]
+        sides: list[RDDBase] = [self, *map(checked, others)]
         tagged = [
             rdd._pipe(method, functools.partial(_tagged, side), keeps_keys=True) for side, rdd in enumerate(sides)
         ]
@@ -109,8 +110,8 @@ class JoinSteps(KeyedSteps):
         return self._wrap(union_of(tagged))._group(method, width, portable_hash, loops.values_flattened, finish)
 
 
-def _tagged(side: int, *step_and_rows: Any) -> Iterable[Any]:
-    return loops.values_mapped(*step_and_rows, lambda value: (side, value))  # type: ignore[call-arg]
+def _tagged(side: int, task: Task, step: str, index: int, rows: Iterable[Any]) -> Iterable[Any]:
+    return loops.values_mapped(task, step, index, rows, lambda value: (side, value))
 
 
 def _by_side(count: int, emit: Function, tagged: list[tuple[int, Any]]) -> Iterable[Any]:

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from dstream.core import pickles
 from dstream.core.settings import whole
-from dstream.dataset.dataset import Dataset
+from dstream.core.task import Task
 from dstream.dataset.rdd import loops, placement
 from dstream.dataset.rdd.base import Function
 from dstream.dataset.rdd.placement import portable_hash
@@ -127,9 +127,9 @@ class KeyedSteps(RowSteps):
         shuffled = pairs._shuffle(numPartitions, portable_hash)
         return shuffled._whole("distinct", lambda rows: list(dict(rows)))
 
-    def _width(self, given: int | None, dataset: Dataset | None = None) -> int:
+    def _width(self, given: int | None) -> int:
         """The number of partitions after a shuffle: as given, as configured, or else as before it."""
-        before = (dataset or self._dataset).width
+        before = self.getNumPartitions()
         if given is None:
             return self.ctx._parallelism or before
         return whole(given, "numPartitions", min(before, 1))
@@ -150,8 +150,8 @@ class KeyedSteps(RowSteps):
         """Gather each key's values in a list, and pass those through a row-wise `loop`."""
         shuffled = self._pipe(method, loops.grouped, keeps_keys=True)._shuffle(width, by)
 
-        def merge(*step_and_rows: Any) -> Iterable[Any]:
-            return loop(*step_and_rows[:3], loops.combined(*step_and_rows, operator.iadd), finish)
+        def merge(task: Task, step: str, index: int, rows: Iterable[Any]) -> Iterable[Any]:
+            return loop(task, step, index, loops.combined(task, step, index, rows, operator.iadd), finish)
 
         return shuffled._pipe(method, merge, keeps_keys=True)
 

@@ -3,7 +3,8 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from dstream.core.errors import blame
 from dstream.core.keys import hash_keys
@@ -63,7 +64,7 @@ def by_key(dataset: Dataset, step: str, width: int, partition_func: Callable[[An
     if partition_func is portable_hash:
         return dataset.shuffle(step, width, functools.partial(_split_by_hash, step, width), BY_HASH)
     return dataset.shuffle(
-        step, width, functools.partial(_split_by, step, width, bound(partition_func)), partition_func
+        step, width, functools.partial(_split_by, step, width, *bound(partition_func)), partition_func
     )
 
 
@@ -80,7 +81,8 @@ def locate(dataset: Dataset, key: Any) -> int | None:
     return dataset.partitioner(key) % dataset.width if callable(dataset.partitioner) and dataset.width else None
 
 
-class Union(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Union:
     """Datasets and other unions, one after another. It is flattened once, so a chain of unions costs its length."""
 
     members: Sequence["Dataset | Union"]
@@ -115,8 +117,8 @@ def _chained(task: Task, index: int, *parts: Iterable[Any]) -> Iterable[Any]:
     return itertools.chain(*parts)
 
 
-def _split_by_hash(step: str, width: int, task: Task, index: int, pairs: Iterable[Any]) -> Iterable[Any]:
-    return loops.call(task, step, ROWS.split, pairs, width)
+def _split_by_hash(step: str, width: int, task: Task, index: int, pairs: Iterable[Any]) -> list[Any]:
+    return list(loops.call(task, step, ROWS.split, pairs, width))
 
 
 def _split_by(step: str, width: int, fn: Callable[[Any], int], task: Task, index: int, pairs: Any) -> list[Any]:

@@ -1,9 +1,18 @@
 """`RDD`, put together from its groups of methods."""
 
-from dstream.dataset.rdd.actions import Actions
+from dstream.dataset.rdd.external import External
 from dstream.dataset.rdd.joins import JoinSteps
 from dstream.dataset.rdd.partitions import PartitionSteps
+from dstream.dataset.rdd.persistence import Persistence
+from dstream.dataset.rdd.sampling import Sampling
+from dstream.dataset.rdd.sorting import Sorting
+from dstream.dataset.rdd.statistics import Statistics
 
 
-class RDD(JoinSteps, PartitionSteps, Actions):
-    """An immutable, partitioned collection of Python objects, computed only when an action asks for it."""
+class RDD(JoinSteps, Sorting, Statistics, Sampling, External, PartitionSteps, Persistence):
+    """An immutable, partitioned collection of Python objects, computed only when an action asks for it.
+
+    >>> words = sc.parallelize(["to be", "or not to be"]).flatMap(str.split)
+    >>> words.map(lambda word: (word, 1)).reduceByKey(lambda a, b: a + b).sortByKey().take(2)
+    [('be', 2), ('not', 1)]
+    """

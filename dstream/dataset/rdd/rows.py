@@ -106,10 +106,6 @@ class RowSteps(RDDBase):
         """
         return self._pipe("flatMapValues", loops.values_flattened, f, keeps_keys=True)
 
-    def _own(self, method: str, loop: Function, fn: Function, *, keeps_keys: bool = False) -> Self:
-        """A row-wise step whose function is ours, and so is left out of its name."""
-        return self._pipe(method, lambda *args: loop(*args, fn), keeps_keys=keeps_keys)
-
 
 def _indexed(task: Task, step: str, index: int, rows: Iterable[Any], fn: Function) -> Iterable[Any]:
     return loops.call(task, step, fn, index, iter(rows))
