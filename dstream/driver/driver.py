@@ -119,9 +119,9 @@ class Driver:
 
     def close(self) -> None:
         """Let go of sources and merges. The checkpoint is whole whether or not this is called."""
-        self._merges.forget()
         for node in self.graph.of_kind(SourceNode):
             node.source.close()
+        self._merges.close()
         if self.commit and not self._unsure:
             self.writer.mark_published(self.commit.batch)
 
@@ -145,7 +145,7 @@ class Driver:
         self.timing.passed(commit.time_ms, self.clock.now_ms())
         # 5. Publish. After a crash, recovery does the rest.
         self._publish(commit)
-        self._merges.start(batch.info)
+        self._merges.start(commit, batch.info)
         # 6. Clean. After a crash, a later batch does the rest.
         self.writer.storage.delete(outcome.scratch_files)
         if self._cleaned_at is None or commit.batch - self._cleaned_at >= self.clean_every or commit.sealed:
@@ -209,7 +209,7 @@ class Driver:
 
     def _make_commit(self, batch: Batch, outcome: Outcome, started_ms: int) -> Commit:
         plan = batch.plan
-        merges = self._merges.before_commit(outcome.values, batch.info)
+        merges = [] if plan.finish else self._merges.before_commit(outcome.values, batch.info, self.commit)
         progress = Progress(
             plan.batch,
             plan.time_ms,
