@@ -176,6 +176,9 @@ class Operator(Part):
     disposable = False
     """Whether saved state may be dropped unasked once no step claims it, or once it no longer fits."""
 
+    def resume(self, saved: Json) -> None:
+        """On the driver, before `misfit`: adapt `layout` to the state that was saved under that signature."""
+
     def prepare(self, task: Task, step: Step, side: int, data: Any) -> Any:
         """On the map side of input `side`: reject, combine, and return keyed rows, which are dealt by their hash."""
         return data

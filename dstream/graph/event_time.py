@@ -28,14 +28,18 @@ _YEAR_ONE_US = -62_135_596_800_000_000
 
 
 class EventTime(Transform):
-    """Its saved value has the `watermark`, the greatest time `seen`, and when it last had rows (`active_ms`)."""
+    """Its saved value has the `watermark`, the greatest time `seen`, and when it last had rows (`active_ms`).
+
+    `zoned` says that the column is a `timestamptz`, as the bounds of windows over it then are.
+    """
 
     role = "watermark"
     disposable = True  # Each stateful step saves the watermark that it has reached.
 
-    def __init__(self, parent: Node, column: str, delay_us: int, idle_ms: int | None) -> None:
+    def __init__(self, parent: Node, column: str, delay_us: int, idle_ms: int | None, zoned: bool) -> None:
         super().__init__(f"withWatermark({column}, {format_us(delay_us)})", [parent], self._stamp, trait=column)
         self.base, self.column, self.delay_us, self.idle_ms = f"watermark-{column}", column, delay_us, idle_ms
+        self.zoned = zoned
 
     def plan(self, saved: Json, time_ms: int, *, has_input: bool, continues: bool) -> int:
         """The watermark for a batch, given whether its sources have input, and whether that `continues` a backlog."""

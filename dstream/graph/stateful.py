@@ -87,6 +87,7 @@ class Stateful(Node):
         return {"layout": operator.layout.to_json(), "view": operator.view(), "operator": operator.signature()}
 
     def misfit(self, saved: Json) -> str | None:
+        self.operator.resume(saved["operator"])
         return self.operator.misfit(saved["operator"]) or self.operator.layout.misfit(Layout.from_json(saved["layout"]))
 
     def _reached(self, batch: Batch) -> list[int]:

@@ -107,8 +107,8 @@ class Job:
                 due = manifest_of(driver.values.get(node)).next_due(EVENT_DUE)
                 if due is not None and node.operator.owes_output and not driver.sealed:
                     log.info(
-                        'step "%s" has windows still open, from %s on. Later input closes them, and so does finishing '
-                        "the job: finish=True, or --finish",
+                        'step "%s" has windows still open, waiting for the watermark to reach %s or later. '
+                        "More input closes them, and so does finishing the job: finish=True, or --finish",
                         driver.names[node],
                         format_time(due),
                     )
@@ -242,6 +242,7 @@ class Job:
         with contextlib.ExitStack() as stack:  # Last in, first out; each runs whatever the others raise.
             stack.callback(self.ended.set)
             stack.callback(self._drop_temporary)
+            stack.callback(self.engine.accumulators.end_job)
             for closed in reversed(self.on_close):
                 stack.callback(closed)
             if self.driver:

@@ -18,10 +18,14 @@ from dstream.streams.context_base import ContextBase
 
 @dataclass(frozen=True)
 class Shape:
-    """`schema` includes the hidden columns. `time_column` is the visible one that still holds event time, if any."""
+    """`schema` includes the hidden columns. `time_column` is the visible one that still holds event time, if any.
+
+    Rows that agree in one of `window_columns` share their event time, and no more come once the watermark passes it.
+    """
 
     schema: pa.Schema
     time_column: str | None = None
+    window_columns: frozenset[str] = frozenset()
 
     @property
     def updates(self) -> bool:

@@ -93,7 +93,8 @@ class RowSteps(TableBase):
                 f'Make one first, with withColumn("t", "epoch_ms({column})") or "{column}::timestamptz".',
             )
         idle_ms = None if idleAfter is None else to_ms(idleAfter, "idleAfter")
-        step = EventTime(self._node, column, to_us(delay, "the watermark's delay", allow_zero=True), idle_ms)
+        delay_us = to_us(delay, "the watermark's delay", allow_zero=True)
+        step = EventTime(self._node, column, delay_us, idle_ms, zoned=getattr(kind, "tz", None) is not None)
         return self._derive(step, Shape(self.schema.append(pa.field(TIME, pa.int64())), column))
 
     def changes(self) -> Self:
@@ -108,7 +109,9 @@ class RowSteps(TableBase):
 
     def _project(self, items: list[Expression], label: str) -> Self:
         step = selecting(self._shape.schema, items, label)
-        return self._map(label, step, Shape(step.schema, _follow(self._shape.time_column, items, step)), step.needs)
+        windows = frozenset(filter(None, (_follow(column, items, step) for column in self._shape.window_columns)))
+        shape = Shape(step.schema, _follow(self._shape.time_column, items, step), windows)
+        return self._map(label, step, shape, step.needs)
 
     def _cast(self, schema: pa.Schema) -> Self:
         if self._shape.schema.equals(schema):
