@@ -1,0 +1,161 @@
+"""The top of a CSV file: its delimiter, the lines before its records, and which field is which column.
+
+With a schema, the header is the line that names the most of its columns. Without one, it is the first line that is
+shaped like the table under it. Each file is judged alone, so files that were saved in different ways may be mixed.
+"""
+
+import csv
+import io
+import itertools
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from dstream.connectors.files.content import Unreadable
+from dstream.connectors.files.reader import Options
+from dstream.kernel.csv_records import Dialect
+
+_DELIMITERS = ",;\t|"
+_MAX_RECORDS = 100
+_DECLARED = re.compile(rb'"?sep=([^\r\n])"?\r?\n', re.IGNORECASE)
+_DATUM = re.compile(r"\s*[+-]?\d[\d.,:/T Z+-]*")
+
+
+class _Record(NamedTuple):
+    fields: list[str]
+    start: int
+    end: int
+
+    @property
+    def filled(self) -> int:
+        return sum(bool(field.strip()) for field in self.fields)
+
+
+@dataclass(frozen=True)
+class Header:
+    """Records begin at `end`. `names` has one for each field, and `places` the field of each column of the schema."""
+
+    dialect: Dialect
+    names: list[str]
+    places: dict[str, int]
+    start: int
+    end: int
+
+
+def find_header(head: bytes, start: int, options: Options, utf8: Callable[[bytes], bytes]) -> Header | None:
+    """Read the first bytes of a file, from `start`; `None` if they are blank."""
+    delimiters = options.delimiter or _DELIMITERS
+    if declared := _DECLARED.match(head, start):  # As spreadsheets write it.
+        delimiters, start = options.delimiter or declared[1].decode("ascii", "ignore") or delimiters, declared.end()
+    lines = io.BytesIO(head)
+    lines.seek(start)
+    start += sum(map(len, itertools.islice(lines, options.skip_rows or 0)))
+    tables = {delimiter: _records(head, start, delimiter, utf8) for delimiter in delimiters}
+    if options.header is not False and options.schema.names:
+        return _by_names(tables, options)
+    listed = {delimiter: list(records) for delimiter, records in tables.items()}
+    delimiter = max(listed, key=lambda delimiter: _regularity(listed[delimiter], delimiter, len(options.schema)))
+    if not (records := listed[delimiter]):
+        return None
+    if options.header is False:
+        names = options.schema.names or [f"column{at}" for at in range(_usual_width(records))]
+        return Header(Dialect(delimiter, len(names)), names, {name: at for at, name in enumerate(names)}, start, start)
+    header = records[0] if options.skip_rows is not None else _by_shape(records)
+    if options.header is None and any(_DATUM.fullmatch(field) for field in header.fields):
+        raise Unreadable(
+            f"begins with a line that looks like data, not like a header: {delimiter.join(header.fields)[:100]!r}.",
+            "Pass header=False if it has none, header=True if that is one, or skipRows=N to pass over N lines.",
+        )
+    return _header(header, delimiter, [])
+
+
+def _records(head: bytes, start: int, delimiter: str, utf8: Callable[[bytes], bytes]) -> Iterator[_Record]:
+    """The first records that are not blank."""
+    lines, found = io.BytesIO(head), 0
+    while found < _MAX_RECORDS and start < len(head):
+        lines.seek(start)
+        texts = (utf8(line).decode(errors="replace") for line in lines)
+        try:
+            record = _Record(next(csv.reader(texts, delimiter=delimiter, strict=True)), start, lines.tell())
+        except csv.Error:  # A stray quote costs one line.
+            lines.seek(start)
+            record = _Record([next(texts)], start, lines.tell())
+        if record.filled:
+            found += 1
+            yield record
+        start = record.end
+
+
+def _by_names(tables: dict[str, Iterator[_Record]], options: Options) -> Header | None:
+    wanted = set(map(_key, options.schema.names))
+    best: tuple[int, _Record, str] | None = None
+    depth = _MAX_RECORDS if options.skip_rows is None else 1
+    for row in itertools.islice(itertools.zip_longest(*tables.values()), depth):
+        for delimiter, record in zip(tables, row, strict=True):
+            if record is not None:
+                score = len(wanted.intersection(map(_key, _names(record))))
+                best = (score, record, delimiter) if best is None or score > best[0] else best
+        if best and 2 * best[0] > len(wanted):
+            break
+    if best is None:
+        return None
+    score, record, delimiter = best
+    if not score:
+        raise Unreadable(
+            f"has no header that names any of {', '.join(options.schema.names[:10])}. "
+            f"It begins with {delimiter.join(record.fields)[:100]!r}.",
+            "Pass header=False if it has none, or the delimiter=... or encoding=... that it has.",
+        )
+    return _header(record, delimiter, options.schema.names)
+
+
+def _regularity(records: Sequence[_Record], delimiter: str, known_width: int) -> tuple[float, bool, int]:
+    """How well a delimiter explains the lines. A comma may be a decimal mark, so it loses a tie."""
+    width = known_width or _usual_width(records)
+    alike = sum(len(record.fields) == width for record in records) if width > 1 or known_width else 0
+    return alike, delimiter != "," if alike and width > 1 else delimiter == ",", width
+
+
+def _usual_width(records: Sequence[_Record]) -> int:
+    widths = Counter(len(record.fields) for record in records)
+    return max(widths, key=lambda width: (widths[width], width), default=0)
+
+
+def _by_shape(records: Sequence[_Record]) -> _Record:
+    """Titles and notes fill few fields, or have fewer than the header and the line under it."""
+    usual, fullest = _usual_width(records), max(record.filled for record in records)
+    for at, record in enumerate(records[:-1]):
+        shaped = len(record.fields) in (usual, len(records[at + 1].fields))
+        if shaped and 2 * record.filled > min(fullest, usual):
+            return record
+        if shaped and record.filled > 1 and len(record.fields) != usual:
+            return record
+    return records[0]
+
+
+def _names(record: _Record) -> list[str]:
+    return [" ".join(field.strip("\ufeff").split()) or f"column{at}" for at, field in enumerate(record.fields)]
+
+
+def _header(record: _Record, delimiter: str, columns: Sequence[str]) -> Header:
+    names, places = _names(record), {}
+    for column in columns or names:
+        for likeness in (str.lower, _key):
+            if found := [at for at, name in enumerate(names) if likeness(name) == likeness(column)]:
+                break
+        if len(found) > 1:
+            raise Unreadable(
+                f"has {len(found)} columns named {column!r}.",
+                "Name its columns in order with schema=..., and pass header=False and skipRows=1.",
+            )
+        # A near name is no match if it is exactly another column's.
+        if found and (likeness is str.lower or names[found[0]].lower() not in map(str.lower, columns)):
+            places[column] = found[0]
+    return Header(Dialect(delimiter, len(names)), names, places, record.start, record.end)
+
+
+def _key(name: str) -> str:
+    """`Order ID`, `order_id` and `orderId` are one name."""
+    return re.sub(r"[\s_-]+", "", name.casefold())

@@ -1,0 +1,113 @@
+"""CSV files. Fields are split as text, and only the wanted ones are then given their types."""
+
+import re
+from collections.abc import Callable
+from functools import cached_property
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dstream.connectors.files.content import SMALL_BYTES, Unreadable
+from dstream.connectors.files.csv_header import Header, find_header
+from dstream.connectors.files.line_reader import LineReader
+from dstream.connectors.files.reader import Ending
+from dstream.core.messages import log
+from dstream.core.task import Task
+from dstream.kernel.csv_records import Dialect, read_field
+from dstream.kernel.inference import text_type
+from dstream.kernel.records import Offsets, Sieve, fault_where, mask, matches
+from dstream.kernel.spelling import Ambiguous, Spelling, is_number
+
+_SURELY_STRAY = 100
+"""So many sound lines after a quote show that it opened no field."""
+
+
+class CsvReader(LineReader):
+    """Each file has its own header, delimiter and way of spelling."""
+
+    format = "csv"
+
+    def infer(self) -> list[pa.Field]:
+        header = self._header
+        if any("\ufffd" in name for name in header.names):
+            raise Unreadable(f"has a header that is not {self.options.encoding} text.", "Pass its encoding=...")
+        if above := self._bytes(0, header.start).decode(errors="replace").strip("\ufeff\r\n\t ,;"):
+            log.info("the header of %s is taken to follow %r. Say otherwise with skipRows", self.content.label, above)
+        columns = header.dialect.split(self._head(), range(len(header.names)), self.options.null_values)
+        fields = [
+            pa.field(name, text_type(pc.unique(texts), self._spelling))
+            for name, texts in zip(header.names, columns, strict=False)
+        ]
+        # A delimiter at the end of each line makes no column.
+        return [field for field in fields if not (_is_unnamed(field.name) and pa.types.is_null(field.type))]
+
+    def _parse(self, task: Task, sieve: Sieve, wanted: pa.Schema, closed: bool) -> dict[str, pa.Array]:
+        header = self._header
+        others = [name for at, name in enumerate(header.names) if at not in header.places.values()]
+        self._check_columns(task, wanted, header.places, [name for name in others if not _is_unnamed(name)], closed)
+        if header.end > header.start and header.dialect.width > 1:
+            line = self._utf8(self._bytes(header.start, header.end))
+            repeats = mask(pc.equal(sieve.records.view(pa.binary()), line))
+            sieve.set_aside(fault_where(repeats, "the line repeats the header"))
+        return self._typed(sieve, wanted)
+
+    def _typed(self, sieve: Sieve, wanted: pa.Schema) -> dict[str, pa.Array]:
+        places = self._header.places
+        fields = [field for field in wanted if field.name in places]
+        texts = self._header.dialect.split(sieve, [places[field.name] for field in fields], self.options.null_values)
+        return sieve.finish({f.name: read_field(t, f.type, self._spelling) for f, t in zip(fields, texts, strict=True)})
+
+    @cached_property
+    def _header(self) -> Header:
+        head = self._bytes(0, SMALL_BYTES)
+        header = find_header(head, super()._data_start(), self.options, self._utf8)
+        if len(head) == SMALL_BYTES and (header is None or header.end == len(head)):
+            raise Unreadable(f"has no header within its first {SMALL_BYTES:,} bytes.", "Remove what comes before it.")
+        return header or Header(Dialect(",", 1), [], {}, len(head), len(head))
+
+    def _data_start(self) -> int:
+        return self._header.end
+
+    def _bounds(self, data: bytes) -> Offsets:
+        return self._header.dialect.bounds(data)[0]
+
+    def _last_boundary(self, start: int, stop: int) -> int:
+        data = self._bytes(start, stop)
+        end = data.rfind(b"\n") + 1
+        unclosed = self._header.dialect.bounds(data[:end])[1] if b'"' in data else None
+        return start + (end if unclosed is None else unclosed)
+
+    def _ending(self, tail: bytes) -> tuple[Ending, int]:
+        dialect = self._header.dialect
+        bounds, unclosed = dialect.bounds(tail)
+        first = int(bounds[1])
+        if unclosed is not None or first < len(tail):
+            sound = dialect.sound_lines(tail[first:])
+            if dialect.width == 1 or 2 * sound.sum() <= len(sound):
+                return Ending.INCOMPLETE, first
+            return Ending.COMPLETE if sound.sum() >= _SURELY_STRAY else Ending.PLAUSIBLE, first
+        data = self._utf8(tail)
+        sieve = Sieve(data, self._bounds(data))
+        try:
+            self._typed(sieve, self.options.schema)
+        except Ambiguous:
+            return Ending.PLAUSIBLE, first
+        return Ending.INCOMPLETE if sieve.malformed else Ending.PLAUSIBLE, first
+
+    @cached_property
+    def _spelling(self) -> Spelling:
+        options, delimiter = self.options, self._header.dialect.delimiter
+        return Spelling(self._sample, options.decimal, options.timestamp_format, favours_point=delimiter != ";")
+
+    def _sample(self, test: Callable[[pa.DataType], bool]) -> pa.Array:
+        header, schema = self._header, self.options.schema
+        places = [at for name, at in header.places.items() if not schema.names or test(schema.field(name).type)]
+        if test is is_number and header.dialect.delimiter == ",":  # Most files have no comma in a number.
+            head = pa.array([self._bytes(self._start, self._start + SMALL_BYTES)])
+            places = places if matches(head, r'\d,\d[\d.,]*\s*"')[0] else []
+        texts = header.dialect.split(self._head(), places) if places else []
+        return pa.concat_arrays([pa.array([], pa.string()), *texts])
+
+
+def _is_unnamed(name: str) -> bool:
+    return re.fullmatch(r"column\d+", name) is not None

@@ -1,0 +1,69 @@
+"""Watched files as Python rows: lines of text, or binary records of one length."""
+
+import functools
+import itertools
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from dstream.checkpoint.records import Json
+from dstream.connectors.files.files import Files
+from dstream.connectors.files.listing import Watched
+from dstream.connectors.files.reader import Options
+from dstream.connectors.files.source import FileSource, Share, read_share
+from dstream.connectors.files.text_reader import FixedReader, TextReader
+from dstream.core.errors import JobError
+from dstream.core.settings import whole
+from dstream.core.storage import Location
+from dstream.core.task import Task
+from dstream.dataset.dataset import Dataset, Leaf
+from dstream.dataset.formats import ROWS
+from dstream.graph.contracts import Demand
+from dstream.kernel.records import MAX_RECORD_BYTES
+
+StorageOptions = Mapping[str, Any] | None
+
+
+class _RowSource(FileSource):
+    def read(self, range: Json, columns: Demand, width: Callable[[int], int]) -> Dataset:
+        return Leaf("files", ROWS, self._deal(range, width), functools.partial(_read, self._files))
+
+
+class LineSource(_RowSource):
+    """Each line as a `str`, without its line ending."""
+
+    def __init__(self, path: Location, storage_options: StorageOptions = None, skip: Collection[Location] = ()) -> None:
+        options = Options(pa.schema([("value", pa.string())]))
+        super().__init__(Files(Watched(path, storage_options, skip), TextReader, options))
+
+
+class FixedRecordSource(_RowSource):
+    """Each `length` bytes as `bytes`."""
+
+    def __init__(
+        self, path: Location, length: int, storage_options: StorageOptions = None, skip: Collection[Location] = ()
+    ) -> None:
+        if whole(length, "recordLength") > MAX_RECORD_BYTES:
+            raise JobError(f"recordLength may be at most {MAX_RECORD_BYTES:,} bytes, not {length:,}.")
+        options = Options(pa.schema([("value", pa.binary())]), record_bytes=int(length))
+        super().__init__(Files(Watched(path, storage_options, skip), FixedReader, options))
+
+    def signature(self) -> Json:
+        return {**super().signature(), "length": self._files.options.record_bytes}
+
+    def misfit(self, saved: Json) -> str | None:
+        length = self._files.options.record_bytes
+        if (misfit := super().misfit(saved)) or saved["length"] == length:
+            return misfit
+        return f"now reads records of {length} bytes, and has read records of {saved['length']}"
+
+
+def _read(files: Files, task: Task, shares: Sequence[Share]) -> Iterator[Any]:
+    def lists() -> Iterator[list[Any]]:
+        for share in shares:
+            task.origin = files.watched.label(share.name)
+            for _, rows in read_share(files, task, share, files.options.schema):
+                yield rows.columns["value"].to_numpy(zero_copy_only=False).tolist()
+
+    return itertools.chain.from_iterable(lists())

@@ -1,0 +1,83 @@
+"""The arguments of `fileStream`, checked when the job is built."""
+
+import codecs
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from dstream.connectors.files.csv_reader import CsvReader
+from dstream.connectors.files.json_reader import JsonReader
+from dstream.connectors.files.parquet_reader import ParquetReader
+from dstream.connectors.files.reader import Options, Reader
+from dstream.connectors.files.text_reader import TextReader
+from dstream.core.errors import JobError
+from dstream.core.settings import whole
+from dstream.kernel.schemas import format_schema
+from dstream.kernel.text_times import check_format
+
+_READERS: dict[str, type[Reader]] = {r.format: r for r in (CsvReader, JsonReader, ParquetReader, TextReader)}
+_FORMATS_OF = {"encoding": ["csv", "json", "text"], "timestampFormat": ["csv", "json"]}
+
+
+def reader_type(format: str) -> type[Reader]:
+    """The reader of a format."""
+    if not isinstance(format, str) or format.lower() not in _READERS:
+        raise JobError(f"fileStream has no format {format!r}.", "It reads csv, json (lines), parquet and text.")
+    return _READERS[format.lower()]
+
+
+def make_options(format: str, on_bad_record: str, allow_missing: bool, spelling: Mapping[str, Any]) -> Options:
+    """Options without a schema. `spelling` has the arguments that only some formats take, by their public names."""
+    if on_bad_record not in ("reject", "fail"):
+        raise JobError(f'onBadRecord is "reject" or "fail", not {on_bad_record!r}.')
+    given = {name: value for name, value in spelling.items() if value is not None}
+    for name in given:
+        if format not in (formats := _FORMATS_OF.get(name, ["csv"])):
+            raise JobError(f"{name} is an option of {' and '.join(formats)} files, not of {format} files.")
+    if not isinstance(given.get("header", True), bool):
+        raise JobError(f"header is True or False, not {given['header']!r}.")
+    delimiter = given.get("delimiter", ",")
+    if not (isinstance(delimiter, str) and len(delimiter) == 1 and delimiter.isascii()) or delimiter in '"\r\n\0':
+        raise JobError(f"delimiter is one ASCII character other than a quote or a line ending, not {delimiter!r}.")
+    if given.get("decimal", ".") not in (".", ","):
+        raise JobError(f'decimal is "." or ",", not {given["decimal"]!r}.')
+    if "timestampFormat" in given:
+        check_format(given["timestampFormat"])
+    return Options(
+        fails=on_bad_record == "fail",
+        allow_missing=allow_missing,
+        encoding=_encoding(given.get("encoding", "utf-8")),
+        timestamp_format=given.get("timestampFormat"),
+        header=given.get("header"),
+        delimiter=given.get("delimiter"),
+        decimal=given.get("decimal"),
+        null_values=_texts(given.get("nullValues", ())),
+        skip_rows=whole(given["skipRows"], "skipRows", 0) if "skipRows" in given else None,
+    )
+
+
+def check_text_schema(schema: pa.Schema) -> None:
+    """Lines go into the first column. Any others can only come from folders' names."""
+    if schema.types[0] != pa.string():
+        raise JobError(
+            f"text files give one varchar column, not ({format_schema(schema)}).",
+            'Leave out the schema and use select(), or read them with format="csv".',
+        )
+
+
+def _encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except (LookupError, TypeError):
+        raise JobError(
+            f"encoding {name!r} is not one that Python knows.", 'Try "utf-8", "cp1252" or "utf-16".'
+        ) from None
+    return codecs.lookup(name).name.removesuffix("-sig")
+
+
+def _texts(values: str | Sequence[str]) -> tuple[str, ...]:
+    listed = [values] if isinstance(values, str) else values
+    if not isinstance(listed, list | tuple | set) or not all(isinstance(value, str) for value in listed):
+        raise JobError(f"nullValues is a text or a list of texts, not {values!r}.")
+    return tuple(listed)

@@ -1,0 +1,78 @@
+"""Watched files as tables of exactly the stream's schema. One that was inferred is saved in each commit."""
+
+import base64
+import functools
+from collections.abc import Callable, Sequence
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dstream.checkpoint.records import Json
+from dstream.connectors.files.content import Unreadable
+from dstream.connectors.files.files import Files
+from dstream.connectors.files.reader import Reader, Rows
+from dstream.connectors.files.source import FileSource, Share, describe, read_share
+from dstream.core.task import Task
+from dstream.dataset.dataset import Dataset, Leaf
+from dstream.dataset.formats import TABLES
+from dstream.graph.contracts import Demand
+from dstream.kernel.csv_records import read_field
+from dstream.kernel.schemas import format_schema
+from dstream.kernel.spelling import PLAIN
+
+
+class TableSource(FileSource):
+    """Columns that no step reads are not parsed, and are null."""
+
+    schema: pa.Schema
+
+    def __init__(self, files: Files, max_files: int | None, settle_ms: int) -> None:
+        super().__init__(files, max_files, settle_ms)
+        self.schema = files.options.schema
+
+    def signature(self) -> Json:
+        inferred = base64.b64encode(self.schema.serialize()).decode() if self._files.options.inferred else None
+        return {**super().signature(), "inferred": inferred}
+
+    def misfit(self, saved: Json) -> str | None:
+        if (misfit := super().misfit(saved)) or not self._files.options.inferred:
+            return misfit
+        before = saved_schema(saved)
+        if before is None or before == self.schema:
+            return None
+        return f'now infers other columns than it has read; to keep those, pass schema="{format_schema(before)}"'
+
+    def read(self, range: Json, columns: Demand, width: Callable[[int], int]) -> Dataset:
+        return Leaf("fileStream", TABLES, self._deal(range, width), functools.partial(_read, self._files, columns))
+
+
+def saved_schema(signature: Json) -> pa.Schema | None:
+    """The inferred schema in a signature, if it has one."""
+    encoded = signature.get("inferred")
+    return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(encoded))) if encoded else None
+
+
+def _read(files: Files, columns: Demand, task: Task, shares: Sequence[Share]) -> pa.Table:
+    schema = files.options.schema
+    wanted = pa.schema([field for field in schema if columns is None or field.name in columns])
+    closed, tables = files.options.inferred and len(wanted) == len(schema), []
+    task.origin = describe(files, [share.name for share in shares])
+    for share in shares:
+        for reader, rows in read_share(files, task, share, wanted, closed):
+            with files.blaming(share.name):
+                arrays = [_column(reader, rows, field, field.name in wanted.names) for field in schema]
+            tables.append(pa.table(arrays, schema=schema))
+    return pa.concat_tables(tables) if tables else schema.empty_table()
+
+
+def _column(reader: Reader, rows: Rows, field: pa.Field, wanted: bool) -> pa.Array | pa.ChunkedArray:
+    """A value in the file counts before one in a folder's name."""
+    own, text = rows.columns.get(field.name), reader.folders.get(field.name.lower())
+    if text is None or not wanted or (own is not None and not own.null_count):
+        return pa.nulls(rows.count, field.type) if own is None else own
+    value, faults = read_field(pa.array([text]), field.type, PLAIN)
+    if faults is not None:
+        raise Unreadable(
+            f"is in a folder whose {field.name} {faults[0]}.", "Give the column another type in schema=..."
+        )
+    return pa.repeat(value[0], rows.count) if own is None else pc.fill_null(own, value[0])

@@ -1,0 +1,172 @@
+"""JSON objects as typed columns. Keys match whatever their letter case, and only the wanted ones are extracted.
+
+DuckDB parses, and gives values back as text, so that they pass through the same checked casts as a CSV file's.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dstream.kernel.database import SqlError, literal, query
+from dstream.kernel.nested import entries_of, is_sequence, list_of, struct_of
+from dstream.kernel.records import Mask, Sieve, Values, concat, fault_where, first_fault, joined, mask, matches
+from dstream.kernel.schemas import sql_type
+from dstream.kernel.spelling import Spelling
+from dstream.kernel.text_values import read_values
+
+MAX_DEPTH = 256
+
+_STRING = r'"(?:[^"\\]|\\.)*"'
+_NO_TEXT = pa.scalar(None, pa.string())
+
+
+def keep_objects(sieve: Sieve) -> None:
+    """Leave the records that begin like an object and are not nested too deeply. They may yet be invalid."""
+    if pc.starts_with(sieve.records, "{").false_count:
+        sieve.drop(matches(sieve.records, r"^\s*$"))
+        sieve.set_aside(fault_where(~matches(sieve.records, r"^\s*\{"), "the line is not a JSON object"))
+    sieve.set_aside(fault_where(_too_deep(sieve.records), f"the record is nested over {MAX_DEPTH} levels deep"))
+
+
+def keep_valid(sieve: Sieve) -> None:
+    """Leave the records that are valid JSON."""
+    sieve.set_aside(fault_where(~is_valid(sieve.records), "the line is not valid JSON"))
+
+
+def is_valid(texts: pa.Array) -> Mask:
+    """Which texts are valid JSON."""
+    return mask(_select("json_valid(x)", texts))
+
+
+def read_records(sieve: Sieve, wanted: pa.Schema, spelling: Spelling, *, closed: bool) -> dict[str, pa.Array]:
+    """The columns of the sound records. If `closed`, a value under any other key makes its record malformed."""
+    keep_objects(sieve)
+    if not wanted.names:
+        keep_valid(sieve)
+        return {}
+    try:
+        columns, strangers = _read_fields(sieve.records, list(wanted), spelling, closed)
+    except SqlError:
+        keep_valid(sieve)
+        columns, strangers = _read_fields(sieve.records, list(wanted), spelling, closed)
+    if strangers is not None:
+        sieve.set_aside(strangers)
+        known = strangers.is_null()
+        columns = {name: Values(*(a if a is None else a.filter(known) for a in v)) for name, v in columns.items()}
+    return sieve.finish(columns)
+
+
+def read_json(texts: pa.Array, kind: pa.DataType, spelling: Spelling, closed: bool = False) -> Values:
+    """Read valid JSON texts as a nested type."""
+    texts = pc.if_else(pc.equal(texts, "null"), _NO_TEXT, texts)
+    fits = matches(texts, r"^\s*\[" if is_sequence(kind) else r"^\s*\{")
+    misfits = mask(texts.is_valid()) & ~fits
+    cause = concat(pc.utf8_slice_codeunits(texts, 0, 80), f" does not fit {sql_type(kind).lower()}")
+    texts, strangers = pc.if_else(fits, texts, _NO_TEXT), None
+    if pa.types.is_struct(kind):
+        fields, strangers = _read_fields(texts, list(kind), spelling, closed)
+        values = struct_of(fields, ~fits, kind)
+    elif pa.types.is_map(kind):
+        shape = _select("json_keys(x)", texts)
+        keys = read_values(shape.flatten(), kind.key_type, spelling)
+        items = _read(children(texts, "$.*", pa.types.is_nested(kind.item_type)).flatten(), kind.item_type, spelling)
+        values = list_of(shape, entries_of(keys, items), kind)
+    else:
+        shape = children(texts, "$[*]", pa.types.is_nested(kind.value_type))
+        values = list_of(shape, _read(shape.flatten(), kind.value_type, spelling, closed), kind)
+    return Values(values.array, first_fault([fault_where(misfits, cause), strangers, values.faults]))
+
+
+def keys_of(objects: pa.Array) -> list[str]:
+    """The distinct keys, in the order in which they first appear."""
+    return pc.unique(_select("json_keys(x)", objects).flatten()).to_pylist()
+
+
+def children(texts: pa.Array, wildcard: str, as_json: bool) -> pa.Array:
+    """For each text, the list of the values at a path."""
+    return _select(f"json_extract{'' if as_json else '_string'}(x, '{wildcard}')::varchar[]", texts)
+
+
+def extract(objects: pa.Array, keys: Sequence[str], as_json: bool) -> list[pa.Array]:
+    """The values under exactly these keys: as JSON, or with strings unquoted. One parse serves them all."""
+    if not keys:
+        return []
+    paths = ", ".join(literal("/" + key.replace("~", "~0").replace("/", "~1")) for key in keys)
+    picks = ", ".join(f"nullif(v[{n}]::varchar, 'null')" if as_json else f"v[{n}]" for n in range(1, len(keys) + 1))
+    sql = f"SELECT {picks} FROM (SELECT json_extract{'' if as_json else '_string'}(x, [{paths}]) AS v FROM t)"
+    return [column.combine_chunks() for column in query(sql, t=pa.table({"x": objects})).columns]
+
+
+def _read(texts: pa.Array, kind: pa.DataType, spelling: Spelling, closed: bool = False) -> Values:
+    return read_json(texts, kind, spelling, closed) if pa.types.is_nested(kind) else read_values(texts, kind, spelling)
+
+
+def _read_fields(
+    objects: pa.Array, fields: Sequence[pa.Field], spelling: Spelling, closed: bool
+) -> tuple[dict[str, Values], pa.Array | None]:
+    """The fields' values, and faults for the objects that have others."""
+    texts = _texts(objects, fields)
+    # Only an object that lacks a key can have it in another letter case.
+    lacking = [mask(column.is_null()) for column in texts if column.null_count > objects.null_count]
+    doubtful = objects if closed else objects.filter(np.logical_or.reduce(lacking)) if lacking else objects[:0]
+    places = {field.name.lower(): at for at, field in enumerate(fields)}
+    others = [key for key in (keys_of(doubtful) if len(doubtful) else ()) if key not in {f.name for f in fields}]
+    respelled = [fields[places[key.lower()]].with_name(key) for key in others if key.lower() in places]
+    for field, column in zip(respelled, _texts(objects, respelled), strict=True):
+        at = places[field.name.lower()]
+        texts[at] = pc.coalesce(texts[at], column)
+    columns = {f.name: _read(column, f.type, spelling, closed) for f, column in zip(fields, texts, strict=True)}
+    unknown = [key for key in others if key.lower() not in places]
+    return columns, _strangers(objects, unknown) if closed and unknown else None
+
+
+def _texts(objects: pa.Array, fields: Sequence[pa.Field]) -> list[pa.Array]:
+    groups: dict[tuple[bool, bool], list[str]] = {}
+    for field in fields:
+        groups.setdefault((pa.types.is_nested(field.type), _has_decimal(field.type)), []).append(field.name)
+    texts = {}
+    for (nested, exact), keys in groups.items():
+        texts.update(zip(keys, extract(_numbers_quoted(objects) if exact else objects, keys, nested), strict=True))
+    return [texts[field.name] for field in fields]
+
+
+def _strangers(objects: pa.Array, unknown: list[str]) -> pa.Array | None:
+    keys = _select("json_keys(x)", objects)
+    held = mask(pc.not_equal(children(objects, "$.*", True).flatten(), "null"))
+    cause = concat("the inferred schema has no ", keys.flatten(), ". Pass schema=... to read it or to leave it out")
+    faults = fault_where(mask(pc.is_in(keys.flatten(), pa.array(unknown))) & held, cause)
+    return list_of(keys, Values(keys.flatten(), faults), keys.type).faults
+
+
+def _has_decimal(kind: pa.DataType) -> bool:
+    return pa.types.is_decimal(kind) or any(_has_decimal(kind.field(at).type) for at in range(kind.num_fields))
+
+
+def _numbers_quoted(objects: pa.Array) -> pa.Array:
+    """Turn numbers into strings if any has more digits than the parser's double would keep."""
+    if not matches(objects, r"[\d.]{17}").any():
+        return objects
+    _select("json_type(x)", objects)  # Quoting could make an invalid number pass.
+    # With a number at the very end, each match begins where the last one ended, so none begins inside a string.
+    pattern = rf'((?:{_STRING}|[^"\d-]|-I)*)(-?\d[\d.eE+-]*)'
+    return pc.utf8_slice_codeunits(pc.replace_substring_regex(concat(objects, " 0"), pattern, r'\1"\2"'), 0, -3)
+
+
+def _too_deep(records: pa.Array) -> Mask:
+    deep = mask(pc.greater(pc.binary_length(records), 2 * MAX_DEPTH))
+    if deep.any():
+        long = records.filter(deep)
+        deep[deep] = pc.add(pc.count_substring(long, "["), pc.count_substring(long, "{")).to_numpy() > MAX_DEPTH
+    if deep.any():
+        bare = pc.replace_substring_regex(records.filter(deep), _STRING, "_")
+        lengths, folded = pc.binary_length(bare).to_numpy(), np.frombuffer(joined(bare), np.uint8) | 32
+        levels = np.cumsum((folded == ord("{")).view(np.int8) - (folded == ord("}")).view(np.int8), dtype=np.int32)
+        starts = np.cumsum(lengths) - lengths
+        deep[deep] = np.maximum.reduceat(levels, starts) - np.where(starts, levels[starts - 1], 0) > MAX_DEPTH
+    return deep
+
+
+def _select(sql: str, texts: pa.Array) -> pa.Array:
+    return query(f"SELECT {sql} FROM t", t=pa.table({"x": texts}))[0].combine_chunks()

@@ -1,0 +1,136 @@
+"""A block of bytes as an array of records, and the sieve that takes the malformed ones out of it.
+
+Each record that enters a sieve stays in it, is dropped as blank, or is set aside with a reason, exactly once.
+"""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+Offsets = NDArray[np.int64]
+Mask = NDArray[np.bool_]
+
+MAX_RECORD_BYTES = 16 << 20
+
+_UTF8 = (
+    r"^(?:[\x00-\x7f]|[\xc2-\xdf][\x80-\xbf]|(?:\xe0[\xa0-\xbf]|[\xe1-\xec\xee\xef][\x80-\xbf]|\xed[\x80-\x9f])"
+    r"[\x80-\xbf]|(?:\xf0[\x90-\xbf]|[\xf1-\xf3][\x80-\xbf]|\xf4[\x80-\x8f])[\x80-\xbf][\x80-\xbf])*$"
+)
+
+
+class Values(NamedTuple):
+    """A typed column. `faults`, if any row has one, says why that row's value could not be read, and is else null."""
+
+    array: pa.Array
+    faults: pa.Array | None = None
+
+
+def line_bounds(data: bytes) -> Offsets:
+    """Where each line begins, and then where the last one ends.
+
+    >>> line_bounds(b"a\\n\\nbc").tolist()
+    [0, 2, 3, 5]
+    """
+    ends = np.flatnonzero(np.frombuffer(data, np.uint8) == 10) + 1
+    return np.concatenate([[0], ends, np.array([len(data)] if data[-1:] not in (b"", b"\n") else [], np.int64)])
+
+
+def slices(data: bytes, bounds: Offsets) -> pa.Array:
+    """The bytes between each bound and the next, without a copy."""
+    buffers = [None, pa.py_buffer(bounds.astype(np.int32)), pa.py_buffer(data)]
+    return pa.Array.from_buffers(pa.binary(), len(bounds) - 1, buffers)
+
+
+def joined(records: pa.Array) -> pa.Buffer:
+    """The bytes of all records, one after another, without a copy."""
+    if not len(records):
+        return pa.py_buffer(b"")
+    _, offsets, data = records.buffers()
+    first, last = np.frombuffer(offsets, np.int32)[[records.offset, records.offset + len(records)]]
+    return data.slice(first, last - first) if last > first else pa.py_buffer(b"")
+
+
+def mask(flags: pa.Array) -> Mask:
+    """Booleans for NumPy, with null as false."""
+    return (pc.fill_null(flags, False) if flags.null_count else flags).to_numpy(zero_copy_only=False)
+
+
+def matches(texts: pa.Array, pattern: str) -> Mask:
+    """Which of `texts` the regular expression is found in."""
+    return mask(pc.match_substring_regex(texts, pattern))
+
+
+def concat(*parts: Any) -> pa.Array:
+    """Join texts row by row. A row is null if any of its parts is."""
+    return pc.binary_join_element_wise(*parts, "")
+
+
+def fault_where(bad: Mask, reason: str | pa.Array) -> pa.Array | None:
+    """Faults for the rows that are `bad`."""
+    return pc.if_else(bad, reason, pa.scalar(None, pa.string())) if bad.any() else None
+
+
+def first_fault(faults: Iterable[pa.Array | None]) -> pa.Array | None:
+    """Each row's first fault."""
+    found = [fault for fault in faults if fault is not None]
+    return pc.coalesce(*found) if found else None
+
+
+def within(place: str, values: Values) -> Values:
+    """Say where the faults lie."""
+    return values if values.faults is None else Values(values.array, concat(place, values.faults))
+
+
+def not_utf8(records: pa.Array) -> Mask:
+    """Which binary values are not text."""
+    try:
+        records.view(pa.string()).validate(full=True)
+    except pa.ArrowInvalid:
+        return mask(pc.invert(pc.match_substring_regex(records, _UTF8)))
+    return np.zeros(len(records), bool)
+
+
+def printable(records: pa.Array) -> pa.Array:
+    """Binary records as text, without their line ending. Bytes that are not UTF-8 are escaped."""
+    records = pc.replace_substring_regex(records.view(pa.binary()), r"\r?\n$", "")
+    if (bad := not_utf8(records)).any():
+        escaped = [record.decode(errors="backslashreplace").encode() for record in records.filter(bad).to_pylist()]
+        records = pc.replace_with_mask(records, bad, pa.array(escaped, pa.binary()))
+    return records.view(pa.string())
+
+
+class Sieve:
+    """`records` are those still in. `malformed` lists the offsets in `data`, the text and the faults of the others."""
+
+    def __init__(self, data: bytes, bounds: Offsets, encoding: str = "utf-8") -> None:
+        self.records, self._starts = slices(data, bounds), bounds[:-1]
+        self.malformed: list[tuple[Offsets, pa.Array, pa.Array]] = []
+        if not data.isascii():
+            reason = f"the record is not {encoding} text. If the file is in another encoding, pass it as encoding=..."
+            self.set_aside(fault_where(not_utf8(self.records), reason))
+        self.records = self.records.view(pa.string())
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def drop(self, blank: Mask) -> None:
+        """Take out what holds no data."""
+        if blank.any():
+            self.records, self._starts = self.records.filter(~blank), self._starts[~blank]
+
+    def set_aside(self, faults: pa.Array | None) -> None:
+        """Take out the records that have a fault."""
+        if faults is not None:
+            bad = mask(faults.is_valid())
+            self.malformed.append((self._starts[bad], printable(self.records.filter(bad)), faults.filter(bad)))
+            self.drop(bad)
+
+    def finish(self, columns: dict[str, Values]) -> dict[str, pa.Array]:
+        """Take out the records with a fault in any column, and return the others' values."""
+        faults = first_fault(within(f"column {name}: ", values).faults for name, values in columns.items())
+        self.set_aside(faults)
+        return {name: v.array if faults is None else v.array.filter(faults.is_null()) for name, v in columns.items()}

@@ -1,0 +1,118 @@
+"""Text as typed values. A text that would change on the way is a fault, never rounded or cut.
+
+A clean column takes one Arrow cast. Any other is examined value by value, which gives the same answers for the
+clean ones, so a row's value never depends on the rows read with it.
+"""
+
+import contextlib
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dstream.kernel.database import query
+from dstream.kernel.records import Values, concat, fault_where, first_fault, joined, mask, matches
+from dstream.kernel.schemas import sql_type
+from dstream.kernel.spelling import EITHER_MARK, GROUP_MARKS, Spelling, is_dated, is_number, number_pattern
+from dstream.kernel.text_times import read_times
+
+_NULL_WORDS = ["", "NA", "N/A", "n/a", "na", "#N/A", "<NA>", "null", "NULL", "Null", "None", "none", "NaT", "\\N", "-"]
+_NANS = ["NaN", "nan", "NAN"]
+_TRUTHS = {"true": True, "false": False}
+_CSV_TRUTHS = {**_TRUTHS, **dict.fromkeys(["t", "yes", "y", "1"], True), **dict.fromkeys(["f", "no", "n", "0"], False)}
+_NOT_FINITE = r"(?i)^[+-]?(?:inf|infinity|nan)$"
+_MARK_CAUSE = "may have a decimal mark or a thousands mark"
+_MARK_REMEDY = 'Name the decimal mark: decimal="." or decimal=","'
+_NO_TEXT = pa.scalar(None, pa.string())
+
+
+def read_values(texts: pa.Array, kind: pa.DataType, spelling: Spelling) -> Values:
+    """Read a column of a type that is not nested."""
+    if pa.types.is_string(kind):
+        return Values(texts)
+    texts = texts if pa.types.is_binary(kind) else without_null_words(texts, kind)
+    if texts.null_count == len(texts):
+        return Values(pa.nulls(len(texts), kind))
+    if (clean := _cast_clean(texts, kind, spelling)) is not None:
+        return Values(clean)
+    texts = texts if pa.types.is_binary(kind) else without_null_words(pc.utf8_trim_whitespace(texts), kind)
+    if is_number(kind):
+        array, reasons = _numbers(texts, kind, spelling)
+    elif is_dated(kind) or pa.types.is_time(kind):
+        array, reasons = read_times(texts, kind, spelling)
+    elif pa.types.is_boolean(kind):
+        truths = _TRUTHS if spelling.json else _CSV_TRUTHS
+        array, reasons = pa.array(truths.values()).take(pc.index_in(pc.ascii_lower(texts), pa.array(truths))), None
+    else:
+        array, reasons = try_cast(texts, kind), None
+    lost = mask(texts.is_valid()) & mask(array.is_null())
+    if not lost.any():
+        return Values(array)
+    reasons = first_fault([reasons, fault_where(lost, f"does not fit {sql_type(kind).lower()}")])
+    return Values(array, fault_where(lost, concat('"', pc.utf8_slice_codeunits(texts, 0, 80), '" ', reasons)))
+
+
+def without_null_words(texts: pa.Array, kind: pa.DataType) -> pa.Array:
+    """Make `NA` and the like null."""
+    words = pc.is_in(texts, pa.array(_NULL_WORDS if pa.types.is_floating(kind) else _NULL_WORDS + _NANS))
+    return pc.if_else(words, _NO_TEXT, texts) if words.true_count else texts
+
+
+def try_cast(values: pa.Array, kind: pa.DataType) -> pa.Array:
+    """DuckDB's cast, with null where it fails. It may round, so the caller checks that it cannot."""
+    return query(f"SELECT try_cast(x AS {sql_type(kind)}) FROM t", t=pa.table({"x": values}))[0].combine_chunks()
+
+
+def _cast_clean(texts: pa.Array, kind: pa.DataType, spelling: Spelling) -> pa.Array | None:
+    routes = [kind]
+    if pa.types.is_integer(kind):
+        if ((np.frombuffer(joined(texts), np.uint8) | 32) == ord("x")).any():  # Arrow would read hexadecimal.
+            return None
+    elif is_number(kind):
+        if not spelling.marks.point_is_decimal:
+            return None
+    elif not is_dated(kind) or spelling.timestamp_format:
+        return None
+    elif pa.types.is_timestamp(kind):
+        routes = [pa.timestamp(kind.unit), pa.timestamp(kind.unit, "UTC")]
+    for route in routes:
+        with contextlib.suppress(pa.ArrowInvalid):
+            texts.slice(0, 64).cast(route)  # A cast that fails is slow, as it goes on to the end.
+            array = texts.cast(route).cast(kind)
+            return None if pa.types.is_floating(kind) and pc.is_inf(array).true_count else array
+    return None
+
+
+def _numbers(texts: pa.Array, kind: pa.DataType, spelling: Spelling) -> Values:
+    plain, reasons = _plain_numbers(texts, spelling)
+    if pa.types.is_floating(kind):
+        special = matches(texts, _NOT_FINITE)
+        array = pc.if_else(special, texts, plain).cast(kind)
+        return Values(pc.if_else(mask(pc.is_inf(array)) & ~special, pa.scalar(None, kind), array), reasons)
+    # JSON's parser has passed a number with a point or an exponent through a double.
+    precise = "NOT (regexp_matches(x, '[.eE]') AND abs(try_cast(x AS double)) >= 2 ** 53)"
+    sql = rf"""
+        SELECT CASE WHEN length(regexp_extract(x, '\.(\d*?)0*(?:[eE]|$)', 1))
+                - coalesce(try_cast(regexp_extract(x, '[eE](.*)', 1) AS int), 0) <= {getattr(kind, "scale", 0)}
+            AND {precise if spelling.json and pa.types.is_integer(kind) else "true"}
+        THEN try_cast(x AS {sql_type(kind)}) END FROM t"""
+    return Values(query(sql, t=pa.table({"x": plain}))[0].combine_chunks(), reasons)
+
+
+def _plain_numbers(texts: pa.Array, spelling: Spelling) -> Values:
+    """Numbers with a decimal point and no groups; null for what is no number, or is one of two."""
+    simple = matches(texts, r"^[+-]?\d+$")
+    if spelling.json or (simple.sum() + texts.null_count == len(texts)):
+        numeric = matches(texts, r"^[+-]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][+-]?\d{1,4})?$")
+        return Values(pc.if_else(numeric, texts, _NO_TEXT))
+    known, point_is_decimal = spelling.marks
+    point, comma = (matches(texts, number_pattern(mark)) & (known in (None, mark)) for mark in ".,")
+    unclear = point & comma & matches(texts, EITHER_MARK)
+    if point_is_decimal:
+        unclear &= mask(pc.match_substring(texts, ","))
+    spelling.refuse_habit(texts, unclear, EITHER_MARK, _MARK_CAUSE, _MARK_REMEDY)
+    plain = pc.if_else(point & ~unclear, pc.replace_substring_regex(texts, f"[,{GROUP_MARKS}]", ""), _NO_TEXT)
+    if (comma & ~point).any():
+        ungrouped = pc.replace_substring_regex(texts, f"[.{GROUP_MARKS}]", "")
+        plain = pc.if_else(comma & ~point, pc.replace_substring(ungrouped, ",", "."), plain)
+    return Values(plain, fault_where(unclear, f"{_MARK_CAUSE}. {_MARK_REMEDY}"))
