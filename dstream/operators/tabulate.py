@@ -84,7 +84,7 @@ def _has_fields(row: Any) -> bool:
 
 
 def _field_names(row: Any) -> Sequence[str]:
-    return row._fields if isinstance(row, tuple) else [field.name for field in dataclasses.fields(row)]
+    return [field.name for field in dataclasses.fields(row)] if dataclasses.is_dataclass(row) else row._fields
 
 
 def _record(row: Any, names: Sequence[str]) -> Sequence[Any]:

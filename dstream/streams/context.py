@@ -13,12 +13,15 @@ from dstream.core.storage import Location
 from dstream.dataset.context import DaskContext
 from dstream.streams.dstream.sources import DStreamSources
 from dstream.streams.job import Job
+from dstream.streams.listener import Listeners, StreamingListener
+from dstream.streams.recent import Recent
+from dstream.streams.recovery import Recovery, being_set_up
 from dstream.streams.table.file_sources import FileSources
 from dstream.streams.table.lookups import Lookups
 from dstream.streams.table.sources import TableSources
 
 
-class StreamingContext(DStreamSources, TableSources, FileSources, Lookups):
+class StreamingContext(DStreamSources, TableSources, FileSources, Lookups, Recovery):
     """Cuts input into batches of `batchDuration`, and runs them on Dask.
 
     It resumes if `checkpoint` has commits. As a context manager, it stops on exit.
@@ -46,19 +49,40 @@ class StreamingContext(DStreamSources, TableSources, FileSources, Lookups):
             )
         interval_ms = to_ms(batchDuration, "batchDuration")
         self._sc, self._owns_sc = sparkContext or DaskContext(), sparkContext is None
-        settings = self._sc.settings
+        settings, self._partitions = self._sc.settings, partitions
         if partitions is not None:
             settings = dataclasses.replace(settings, partitions=whole(partitions, "partitions"))
         self._job = Job(self._sc.engine, settings, interval_ms)
-        self._job.set_checkpoint(checkpoint or settings.checkpoint, storageOptions)
+        self._job.set_checkpoint(*(being_set_up.get() or (checkpoint or settings.checkpoint, storageOptions)))
+        self._listeners, self._recent = Listeners(self._job), Recent()
+        self._job.observers.append(self._listeners)
 
     def checkpoint(self, directory: Location, storageOptions: Mapping[str, Any] | None = None) -> None:
         """Keep the job's checkpoint at `directory`, a path or an fsspec URL. Call it before making streams."""
-        self._job.set_checkpoint(directory, storageOptions)
+        self._job.set_checkpoint(*(being_set_up.get() or (directory, storageOptions)))
+
+    def remember(self, duration: Duration) -> None:
+        """Keep each DStream's batches in memory for `duration`, so that `slice` can return them.
+
+        >>> ssc.remember("1m")
+        """
+        if self._job.driver is not None:
+            raise JobError("remember() comes too late: the job has begun to run.")
+        self._recent.remember(to_ms(duration, "duration"))
+
+    def addStreamingListener(self, streamingListener: StreamingListener) -> None:
+        """Tell a `StreamingListener` of what the job does from now on.
+
+        >>> ssc.addStreamingListener(StreamingListener())
+        """
+        if not isinstance(streamingListener, StreamingListener):
+            raise JobError(f"addStreamingListener takes a StreamingListener, not {streamingListener!r}.")
+        self._listeners.added.append(streamingListener)
 
     def start(self) -> None:
         """Run a batch at every interval, on a background thread, until `stop()` or a failure."""
         self._job.start()
+        self._started[:] = [ssc for ssc in (*self._started, self) if not ssc._job.ended.is_set()]
 
     def awaitTermination(self, timeout: float | None = None) -> None:
         """Wait until the job stops, or for `timeout` seconds. Raises what made it fail."""

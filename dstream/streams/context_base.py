@@ -2,6 +2,8 @@
 
 from dstream.dataset.context import DaskContext
 from dstream.streams.job import Job
+from dstream.streams.listener import Listeners
+from dstream.streams.recent import Recent
 
 
 class ContextBase:
@@ -9,6 +11,8 @@ class ContextBase:
 
     _job: Job
     _sc: DaskContext
+    _listeners: Listeners
+    _recent: Recent
 
     @property
     def sparkContext(self) -> DaskContext:

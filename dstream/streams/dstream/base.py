@@ -30,6 +30,7 @@ class DStreamBase:
         assert node.period_ms is not None
         self._ssc, self._sc, self._node, self._period_ms = ssc, ssc._sc, node, node.period_ms
         self.is_cached = self.is_checkpointed = False
+        ssc._recent.watch(node)
 
     def context(self) -> "StreamingContext":
         """The context that the stream belongs to.

@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from dstream.connectors.queue import QueueSource
+from dstream.connectors.socket import SocketSource
 from dstream.core.errors import JobError
 from dstream.core.settings import whole
 from dstream.core.storage import Location
+from dstream.dataset.conf import StorageLevel
 from dstream.dataset.dataset import Dataset, from_partitions
 from dstream.dataset.formats import ROWS
 from dstream.dataset.rdd.rdd import RDD
@@ -39,7 +41,25 @@ class DStreamSources(ContextBase):
         idle = self._dataset_of(default) if has_default else from_partitions("queueStream", ROWS, [[]])
         if has_default and not datasets:  # PySpark begins such a stream with an empty batch.
             datasets = [self._dataset_of([])]
-        return DStream(self, Queue(QueueSource(datasets, oneAtATime), self._job.interval_ms, idle))
+        return self._begin(Queue(QueueSource(datasets, oneAtATime), self._job.interval_ms, idle))
+
+    def socketTextStream(
+        self, hostname: str, port: int, storageLevel: StorageLevel = StorageLevel.MEMORY_AND_DISK_2
+    ) -> DStream[str]:
+        """The lines that a TCP server sends. They are written to the checkpoint before a batch uses them.
+
+        The job connects when it starts, and again whenever it must. `storageLevel` changes nothing.
+
+        >>> ssc.socketTextStream("localhost", 9999)
+        <DStream: socketTextStream(localhost:9999)>
+        """
+        if not isinstance(hostname, str) or not hostname or whole(port, "port") > 65535:
+            raise JobError(f"socketTextStream needs a host name and a port up to 65535, not {hostname!r} and {port}.")
+        address = f"{hostname}:{port}"
+        report = functools.partial(self._listeners.receiver, len(self._listeners.streams), address)
+        node = SourceNode(f"socketTextStream({address})", SocketSource(hostname, port, report), self._job.interval_ms)
+        node.trait, node.disposable = address, True
+        return self._begin(node)
 
     def textFileStream(
         self, directory: Location, *, skipFiles: Sequence[str] = (), storageOptions: Mapping[str, Any] | None = None
@@ -102,7 +122,11 @@ class DStreamSources(ContextBase):
         return DStream(self, Combined(label, nodes, compute, nodes[0].period_ms, trait=trait, eager=True))
 
     def _stream(self, label: str, source: Source) -> DStream[Any]:
-        return DStream(self, SourceNode(label, source, self._job.interval_ms))
+        return self._begin(SourceNode(label, source, self._job.interval_ms))
+
+    def _begin(self, node: SourceNode) -> DStream[Any]:
+        self._listeners.streams.append(node)
+        return DStream(self, node)
 
     def _dataset_of(self, batch: Any) -> Dataset:
         if not isinstance(batch, RDD | Iterable):

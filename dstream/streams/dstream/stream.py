@@ -2,6 +2,7 @@
 
 from typing import Generic, TypeVar
 
+from dstream.streams.dstream.memory import MemorySteps
 from dstream.streams.dstream.outputs import Outputs
 from dstream.streams.dstream.state import StateSteps
 from dstream.streams.dstream.windows import WindowSteps
@@ -9,5 +10,5 @@ from dstream.streams.dstream.windows import WindowSteps
 T_co = TypeVar("T_co", covariant=True)
 
 
-class DStream(WindowSteps, StateSteps, Outputs, Generic[T_co]):
+class DStream(WindowSteps, StateSteps, MemorySteps, Outputs, Generic[T_co]):
     """A stream of Python rows: an RDD at each tick of its slide duration."""

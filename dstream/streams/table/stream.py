@@ -1,6 +1,7 @@
 """`TableStream`, put together from the groups of its methods."""
 
 from dstream.streams.table.aggregates import Aggregates
+from dstream.streams.table.bridge import Bridge
 from dstream.streams.table.file_sinks import FileSinks
 from dstream.streams.table.functions import FunctionSteps
 from dstream.streams.table.joins import Joins
@@ -8,5 +9,5 @@ from dstream.streams.table.keyed import KeyedSteps
 from dstream.streams.table.outputs import DriverOutputs
 
 
-class TableStream(Aggregates, Joins, KeyedSteps, FunctionSteps, FileSinks, DriverOutputs):
+class TableStream(Aggregates, Joins, KeyedSteps, FunctionSteps, FileSinks, DriverOutputs, Bridge):
     """A stream of typed rows, processed a column at a time. It appends rows, or keeps a current row for each key."""

@@ -1,0 +1,29 @@
+"""A table's rows as named tuples, which pickle as their column names and values, so state can hold them."""
+
+import functools
+from collections import namedtuple
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from dstream.core.task import Task
+from dstream.dataset.formats import settle
+
+_CHUNK_ROWS = 1 << 14
+
+
+def records(columns: tuple[str, ...], task: Task, index: int, data: Any) -> Iterator[Any]:
+    """One partition's rows."""
+    make = functools.partial(tuple.__new__, _row_type(columns))
+    for chunk in settle(data).select(list(columns)).to_batches(_CHUNK_ROWS):
+        yield from map(make, zip(*(column.to_pylist() for column in chunk.columns), strict=True))
+
+
+def make_row(columns: tuple[str, ...], values: Sequence[Any]) -> Any:
+    """Saved state calls this by name, so it cannot move."""
+    return _row_type(columns)(*values)
+
+
+@functools.cache
+def _row_type(columns: tuple[str, ...]) -> Any:
+    fields = namedtuple("Row", columns, rename=True)  # type: ignore[misc]
+    return type("Row", (fields,), {"__slots__": (), "__reduce__": lambda row: (make_row, (columns, tuple(row)))})

@@ -1,0 +1,177 @@
+"""The ways to get a context that PySpark has besides its constructor: the running one, or one from a checkpoint.
+
+`getOrCreate` keeps a file `graph` in the checkpoint: a line of JSON that says which program it is from, then two
+pickles, of the context's arguments and of its graph. It holds no state, so without it set-up is simply called.
+"""
+
+import contextlib
+import dataclasses
+import importlib.metadata
+import json
+import pickle
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, ClassVar, cast
+
+from dstream.checkpoint.log import Log
+from dstream.core import launch
+from dstream.core.errors import JobError
+from dstream.core.messages import log
+from dstream.core.storage import Location, Storage
+from dstream.dataset.context import DaskContext
+from dstream.streams import saved_graph
+from dstream.streams.context_base import ContextBase
+from dstream.streams.surroundings import Surroundings, checksums, source_files
+
+if TYPE_CHECKING:
+    from dstream.streams.context import StreamingContext
+
+Setup = Callable[[], "StreamingContext"]
+Options = Mapping[str, Any] | None
+
+_FILE = "graph"
+
+being_set_up: ContextVar[tuple[Location, Options] | None] = ContextVar("being_set_up", default=None)
+"""The checkpoint that `getOrCreate` was given, while set-up runs. Sources may need it before that returns."""
+
+
+class Recovery(ContextBase):
+    """Class methods of `StreamingContext`."""
+
+    _started: ClassVar[list["StreamingContext"]] = []
+    _owns_sc: bool
+    _partitions: int | None
+
+    @classmethod
+    def getActive(cls) -> "StreamingContext | None":
+        """The context that was started last, of those that are still running.
+
+        >>> StreamingContext.getActive() is None
+        True
+        """
+        return next((ssc for ssc in reversed(cls._started) if not ssc._job.ended.is_set()), None)
+
+    @classmethod
+    def getActiveOrCreate(cls, checkpointPath: Location | None, setupFunc: Setup) -> "StreamingContext":
+        """The running context; else `getOrCreate`; or with no path, `setupFunc()`.
+
+        >>> StreamingContext.getActiveOrCreate(None, lambda: ssc) is ssc
+        True
+        """
+        _require_callable(setupFunc)
+        if (active := cls.getActive()) is not None:
+            return active
+        return setupFunc() if checkpointPath is None else cls.getOrCreate(checkpointPath, setupFunc)
+
+    @classmethod
+    def getOrCreate(
+        cls, checkpointPath: Location, setupFunc: Setup, *, storageOptions: Options = None
+    ) -> "StreamingContext":
+        """The context that `setupFunc()` builds. Once it has committed a batch, a saved copy, without that call.
+
+        If the program's source or arguments have changed, `setupFunc` is called again, and the state is kept.
+
+        >>> def setup():
+        ...     print("setting up")
+        ...     ssc = StreamingContext()
+        ...     ssc.queueStream([[1], [2]]).foreachRDD(lambda rdd: print(rdd.collect()))
+        ...     return ssc
+        >>> for _ in range(2):
+        ...     with StreamingContext.getOrCreate(folder, setup) as ssc:
+        ...         _ = ssc.step()
+        setting up
+        [1]
+        [2]
+        """
+        _require_callable(setupFunc)
+        storage = Storage(launch.current.checkpoint or checkpointPath, storageOptions)
+        around = Surroundings(setupFunc)
+        token = being_set_up.set((checkpointPath, storageOptions))
+        try:
+            return _recover(cast(Any, cls), storage, around) or _create(setupFunc, storage, around)
+        finally:
+            being_set_up.reset(token)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Arguments:
+    """How to make the context again. `sc` is a path among the surroundings, `""` for the active one, or `None`."""
+
+    sc: str | None
+    master: Any
+    master_path: str | None
+    app_name: str | None
+    conf: dict[str, Any]
+    owns_sc: bool
+    interval_ms: int
+    partitions: int | None
+
+
+def _create(setup: Setup, storage: Storage, around: Surroundings) -> "StreamingContext":
+    active, before = list(DaskContext._active), saved_graph.snapshot(around.objects)
+    ssc = setup()
+    if not isinstance(ssc, Recovery):
+        raise JobError(f"the set-up function must return its StreamingContext, not {type(ssc).__name__}.")
+    if ssc._job.driver is not None:
+        raise JobError("the set-up function must not start the job.", "Start the context that getOrCreate returns.")
+    ssc._job.storage = storage
+    after = saved_graph.snapshot(around.objects)
+    outside = {path: value for path, value in around.objects.items() if before[path] == after[path]}
+    paths = {id(value): path for path, value in around.objects.items()}
+    master, app_name, conf = ssc._sc._arguments
+    sc_path = paths.get(id(ssc._sc), "" if ssc._sc in active else None)
+    if sc_path is None and not isinstance(master, str | None) and id(master) not in paths:
+        raise JobError(
+            "getOrCreate cannot make again a Client that the set-up function has made.",
+            "Make the Client before calling getOrCreate, or give DaskContext the scheduler's address.",
+        )
+    arguments = _Arguments(
+        sc_path,
+        master if isinstance(master, str) else None,
+        None if isinstance(master, str | None) else paths.get(id(master)),
+        app_name,
+        {key: value for key, value in conf.items() if not saved_graph.has_secret({key: value})},
+        ssc._owns_sc,
+        ssc._job.interval_ms,
+        ssc._partitions,
+    )
+    program = {"version": _version(around), "files": checksums(around.files | source_files())}
+    graph = saved_graph.dump(ssc, outside)
+    data = json.dumps(program).encode() + b"\n" + pickle.dumps((arguments, graph))
+
+    def save(driver: object) -> None:
+        storage.delete([_FILE])
+        with contextlib.suppress(FileExistsError):  # A competing driver has saved its own.
+            storage.create(_FILE, data)
+
+    ssc._job.on_open.append(save)
+    return ssc
+
+
+def _recover(kind: type["StreamingContext"], storage: Storage, around: Surroundings) -> "StreamingContext | None":
+    if launch.current.resets or Log(storage).newest() is None or not storage.exists(_FILE):
+        return None
+    header, _, pickled = storage.read(_FILE).partition(b"\n")
+    program = json.loads(header)
+    if program["version"] != _version(around) or program["files"] != checksums(program["files"]):
+        log.info("the job's source or arguments have changed, so it is set up again; its state is kept")
+        return None
+    saved, graph = pickle.loads(pickled)
+    if saved.sc is not None:
+        sc = around.objects[saved.sc] if saved.sc else DaskContext.getOrCreate()
+    else:
+        sc = DaskContext(around.objects.get(saved.master_path, saved.master), saved.app_name, saved.conf)
+    ssc = kind(sc, f"{saved.interval_ms}ms", partitions=saved.partitions)
+    ssc._owns_sc = saved.owns_sc
+    saved_graph.load(graph, ssc, around.objects)
+    return ssc
+
+
+def _version(around: Surroundings) -> str:
+    """Pickled code fits only the releases that made it."""
+    return " ".join([around.version, *map(importlib.metadata.version, ("dask-dstream", "cloudpickle"))])
+
+
+def _require_callable(setup: object) -> None:
+    if not callable(setup):
+        raise TypeError(f"setupFunc must be a function that returns a StreamingContext, not {setup!r}.")

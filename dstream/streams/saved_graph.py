@@ -1,0 +1,150 @@
+"""A job's graph as a pickle, from which a context is made again without calling its set-up function.
+
+The copy must behave as a context that was set up afresh would. So whatever existed before set-up, and was not changed
+by it, is saved as a reference and found again in the new process; so are the context and its engine.
+"""
+
+import io
+import pickle
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from fsspec import AbstractFileSystem
+
+from dstream.core import pickles
+from dstream.core.errors import JobError
+from dstream.core.storage import Storage, redact
+from dstream.dataset.accumulators import Accumulator
+from dstream.dataset.dataset import Dataset
+from dstream.dataset.engine import Engine
+from dstream.dataset.parcels import Parcel
+from dstream.dataset.rdd.base import RDDBase
+from dstream.graph.contracts import Sink, Source
+from dstream.graph.graph import Graph
+from dstream.streams.context_base import ContextBase
+
+_SECRET = re.compile(r"secret|passw|token|credential|connection.string|(account|private|api|ssl).key", re.IGNORECASE)
+_INSTEAD = "Build the job without getOrCreate: StreamingContext(checkpoint=...) resumes by itself, and saves no code."
+
+
+def snapshot(objects: Mapping[str, Any]) -> dict[str, bytes | None]:
+    """The content of each object, to tell later whether set-up has changed it. `None` if it cannot be pickled."""
+
+    def content(value: Any) -> bytes | None:
+        try:
+            return pickles.dumps(value)
+        except Exception:
+            return None
+
+    return {path: content(value) for path, value in objects.items()}
+
+
+def dump(ssc: ContextBase, outside: Mapping[str, Any]) -> bytes:
+    """Pickle what set-up has added to a context."""
+    job, buffer = ssc._job, io.BytesIO()
+    graph = {
+        "nodes": Graph(job.outputs).nodes,  # Parents first, so that a long chain of steps needs no deep recursion.
+        "accumulators": job.engine.accumulators.all(),
+        "outputs": job.outputs,
+        "on_close": job.on_close,
+        "listeners": (ssc._listeners.added, ssc._listeners.streams),
+        "recent": ssc._recent,
+    }
+    try:
+        _GraphPickler(buffer, ssc, _references(ssc, outside)).dump(graph)
+    except JobError:
+        raise
+    except Exception as error:
+        raise JobError(f"getOrCreate must pickle the job's functions, and cannot: {error}", _INSTEAD) from error
+    return buffer.getvalue()
+
+
+def load(data: bytes, ssc: ContextBase, outside: Mapping[str, Any]) -> None:
+    """Fill a new context with what `dump` saved."""
+    graph = _GraphUnpickler(data, _references(ssc, outside)).load()
+    ssc._job.outputs, ssc._job.on_close, ssc._recent = graph["outputs"], graph["on_close"], graph["recent"]
+    ssc._listeners.added, ssc._listeners.streams = graph["listeners"]
+
+
+def has_secret(settings: Mapping[str, Any]) -> bool:
+    """Whether there is a password or key among the settings, or in a URL there."""
+    return any(_secrets(settings, set()))
+
+
+def _references(ssc: ContextBase, outside: Mapping[str, Any]) -> dict[str, Any]:
+    job = ssc._job
+    own = {"ssc": ssc, "sc": ssc._sc, "job": job, "listeners": ssc._listeners, "checkpoint": job.storage}
+    # Our own code compares formats and sentinels by identity.
+    constants = {
+        f"{module}:{name}": value
+        for module in list(sys.modules)
+        if module.startswith("dstream.")
+        for name, value in vars(sys.modules[module]).items()
+        if type(value) is object or type(value).__module__.startswith("dstream.")
+    }
+    return {**outside, **constants, **own, "engine": job.engine, "executor": job.engine.executor}
+
+
+class _GraphPickler(pickles.DataPickler, pickles.CodePickler):
+    def __init__(self, file: io.BytesIO, ssc: ContextBase, references: Mapping[str, Any]) -> None:
+        super().__init__(file)
+        self._engine = ssc._job.engine
+        self._paths: dict[int, list[str]] = {}
+        for path, value in references.items():
+            self._paths.setdefault(id(value), []).append(path)
+
+    def persistent_id(self, value: Any) -> list[str] | None:
+        return None if value is None else self._paths.get(id(value))
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, Source | Sink | Storage) and has_secret(vars(value)):
+            raise JobError("getOrCreate would save a connector's password or key in the checkpoint.", _INSTEAD)
+        if isinstance(value, Accumulator):
+            return _accumulator, (self._engine, value.aid, value.value, value.accum_param)
+        if isinstance(value, Parcel):
+            return Engine.parcel, (self._engine, value.value)
+        if isinstance(value, Dataset):
+            return _blank, (type(value),), {**vars(value), "held": None if value.held is None else {}}
+        if isinstance(value, RDDBase):
+            return _blank, (type(value),), vars(value)
+        return super().reducer_override(value)
+
+
+class _GraphUnpickler(pickle.Unpickler):
+    def __init__(self, data: bytes, references: Mapping[str, Any]) -> None:
+        super().__init__(io.BytesIO(data))
+        self._references = references
+
+    def persistent_load(self, paths: list[str]) -> Any:
+        for path in paths:
+            if path in self._references:
+                return self._references[path]
+        module, _, name = paths[-1].partition(":")
+        return self.find_class(module, name)  # In a module that only set-up imported.
+
+
+def _blank(kind: Callable[..., Any]) -> Any:
+    return object.__new__(kind)  # type: ignore[arg-type]
+
+
+def _accumulator(engine: Engine, aid: str, value: Any, param: Any) -> Accumulator[Any]:
+    made_before = [accumulator for accumulator in engine.accumulators.all() if accumulator.aid == aid]
+    return made_before[0] if made_before else engine.accumulators.adopt(Accumulator(aid, value, param))
+
+
+def _secrets(value: Any, seen: set[int]) -> Iterator[bool]:
+    """Look through a connector's settings, but not its data or the user's functions."""
+    if isinstance(value, str):
+        yield redact(value) != value and bool(re.search(r"://[^/]*:[^/]*@|\?.*(sig|passw|token|key)", value, re.I))
+    elif id(value) not in seen:
+        seen.add(id(value))
+        if isinstance(value, Mapping):
+            for key, item in value.items():
+                yield isinstance(item, str | bytes | dict) and bool(item) and bool(_SECRET.search(str(key)))
+                yield from _secrets(item, seen)
+        elif isinstance(value, AbstractFileSystem):
+            yield from _secrets(value.storage_options, seen)
+        elif type(value).__module__.startswith("dstream.") and not isinstance(value, Dataset):
+            yield from _secrets(getattr(value, "__dict__", None), seen)

@@ -1,0 +1,100 @@
+"""What a set-up function can see: the code that it is made of, and the objects that exist before it is called."""
+
+import contextlib
+import functools
+import hashlib
+import os
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from dstream.core import pickles
+from dstream.dataset.functions import fingerprint
+
+_PLAIN = (int, float, str, bytes, type(None), os.PathLike)
+
+
+class Surroundings:
+    """Found by following the names in the set-up function, and in the job's own functions that it names.
+
+    `objects` are known by paths that are the same in each run of one program. `version` changes with the program's
+    source and command line, and with the values that are bound into the set-up function.
+    """
+
+    def __init__(self, setup: Callable[[], Any]) -> None:
+        self.objects: dict[str, Any] = {}
+        self._facts: list[object] = [sys.version_info[:2]]
+        self._seen: set[int] = set()
+        self._modules = {*pickles.job_modules(), getattr(getattr(setup, "func", setup), "__module__", None)}
+        self.files = {file for name in self._modules if (file := _source_file(name))}
+        if _source_file("__main__"):  # A notebook's command line is its kernel's, and differs each time.
+            self._facts.append(sys.argv[1:])
+        self._visit("setup", setup, is_argument=True)
+        self.version = hashlib.sha256(repr(self._facts).encode()).hexdigest()[:16]
+
+    def _visit(self, path: str, value: Any, is_argument: bool) -> None:
+        if _is_plain(value):
+            self._facts += [(path, value)] if is_argument else []
+            return
+        if id(value) in self._seen or isinstance(value, ModuleType):
+            return
+        self._seen.add(id(value))
+        if isinstance(value, FunctionType | type):
+            if value.__module__ in self._modules:
+                self._visit_code(path, value, is_argument)
+        elif isinstance(value, functools.partial):
+            for name, part in [("func", value.func), *enumerate(value.args), *value.keywords.items()]:
+                self._visit(f"{path}.{name}", part, is_argument)
+        elif isinstance(value, MethodType):
+            self._visit(f"{path}.self", value.__self__, is_argument=False)
+            self._visit(f"{path}.func", value.__func__, is_argument)
+            for name, part in getattr(value.__self__, "__dict__", {}).items():
+                self._visit(f"{path}.self.{name}", part, is_argument=False)
+        else:
+            self.objects[path] = value
+
+    def _visit_code(self, path: str, code: FunctionType | type, is_argument: bool) -> None:
+        if isinstance(code, type):
+            for name, member in vars(code).items():
+                if isinstance(member, FunctionType):
+                    self._visit(f"{path}.{name}", member, is_argument=False)
+            return
+        self._facts.append(fingerprint(code))
+        bound = dict(enumerate(code.__defaults__ or ())) | (code.__kwdefaults__ or {})
+        for name, cell in zip(code.__code__.co_freevars, code.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):  # The variable has no value yet.
+                bound[name] = cell.cell_contents
+        for key, value in bound.items():
+            self._visit(f"{path}.{key}", value, is_argument)
+        # With no file to compare, as in a notebook, the constants that code reads count as its source.
+        unfiled = _source_file(code.__module__) is None
+        for name in sorted(set(_names(code.__code__)) & code.__globals__.keys()):
+            self._visit(f"{code.__module__}:{name}", code.__globals__[name], unfiled)
+
+
+def source_files() -> set[str]:
+    """The files of the job's own modules that have been imported so far."""
+    return {file for name in pickles.job_modules() if (file := _source_file(name))}
+
+
+def checksums(files: set[str] | list[str]) -> dict[str, str | None]:
+    """A digest of each file, or `None` if it has gone."""
+    return {f: hashlib.sha256(Path(f).read_bytes()).hexdigest() if os.path.isfile(f) else None for f in files}
+
+
+def _source_file(module: str | None) -> str | None:
+    file = getattr(sys.modules.get(module or ""), "__file__", None)
+    return os.path.abspath(file) if file and os.path.isfile(file) else None
+
+
+def _is_plain(value: Any) -> bool:
+    return all(map(_is_plain, value)) if type(value) is tuple else isinstance(value, _PLAIN)
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _names(inner)
