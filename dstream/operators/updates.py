@@ -9,7 +9,6 @@ from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from dstream.core.columns import DELETED, PAIR, key_column, visible
 from dstream.core.hashing import Indices, hashable, with_hash
@@ -35,21 +34,30 @@ def pair_up(old: pa.Table, new: pa.Table) -> pa.Table:
     order, begins = group_rows(with_hash(both, keys), keys)
     pairs = np.empty(len(order), np.int64)
     pairs[order] = np.cumsum(begins)
-    return both.append_column(DELETED, pa.array(np.arange(len(order)) < old.num_rows)).append_column(
-        PAIR, pa.array(pairs)
-    )
+    return _marked(both, old.num_rows, pairs)
+
+
+def paired(old: pa.Table, new: pa.Table, partners: Indices) -> pa.Table:
+    """Like `pair_up`, given the place in `new` of each old row's key. A key that has gone has a place past the end."""
+    return _marked(pa.concat_tables([old, new]), old.num_rows, np.concatenate([partners, np.arange(new.num_rows)]))
 
 
 def consolidate(rows: pa.Table) -> pa.Table:
     """One row for each key whose visible row changed: the new one, or the old one marked `DELETED` if there is none."""
     deleted, pairs = rows[DELETED].to_numpy(), rows[PAIR].to_numpy()
     old, new = np.flatnonzero(deleted), np.flatnonzero(~deleted)
-    partner = pc.fill_null(pc.index_in(pairs[new], pa.array(pairs[old])), -1).to_numpy()
-    before, after = old[partner[partner >= 0]], new[partner >= 0]
+    old_by_pair = np.full(pairs.max(initial=0) + 1, -1)  # Pair numbers are no larger than the step's count of rows.
+    old_by_pair[pairs[old]] = old
+    partner = old_by_pair[pairs[new]]
+    before, after = partner[partner >= 0], new[partner >= 0]
     keep = np.ones(rows.num_rows, bool)
     keep[before] = False
     keep[after[_unchanged(rows, before, after)]] = False
     return rows.filter(keep).drop_columns([PAIR])
+
+
+def _marked(both: pa.Table, old_rows: int, pairs: Indices) -> pa.Table:
+    return both.append_column(DELETED, pa.array(np.arange(len(pairs)) < old_rows)).append_column(PAIR, pa.array(pairs))
 
 
 def _unchanged(rows: pa.Table, before: Indices, after: Indices) -> Mask:

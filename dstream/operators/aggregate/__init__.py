@@ -1,0 +1,1 @@
+"""`groupBy().agg()`: what each aggregate saves, and an operator for each kind of window."""

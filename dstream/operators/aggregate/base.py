@@ -1,0 +1,213 @@
+"""What the aggregate operators share: their layout, their place in a checkpoint, and the stages of a batch."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dstream.checkpoint.records import Json
+from dstream.core.columns import DELETED, TIME, key_column, visible
+from dstream.core.hashing import HASH, Indices, with_hash
+from dstream.core.matching import Mask, column, group_rows
+from dstream.core.messages import format_time
+from dstream.core.task import Task
+from dstream.graph.contracts import Demand, Operator, Step
+from dstream.graph.rejects import reject_rows
+from dstream.operators.aggregate.columns import BAND, END, HIGH, KEPT, LOW, SLOT, START
+from dstream.operators.aggregate.combining import Combiner
+from dstream.operators.aggregate.merging import Merger
+from dstream.operators.aggregate.plan import Plan
+from dstream.operators.aggregate.results import WINDOW_START, Results
+from dstream.operators.aggregate.rows import assign, locate, numbered
+from dstream.operators.grouping import base_name
+from dstream.operators.updates import pair_up, paired, updating_schema
+from dstream.state.layout import EVENT_DUE, Layout
+from dstream.state.store import Store
+
+
+class Absorbed(NamedTuple):
+    """The summaries that a batch touches, before and after. `partners` has the place in `new` of each of `old`.
+
+    `added` are the values that the state lacks so far.
+    """
+
+    old: pa.Table
+    new: pa.Table
+    partners: Indices
+    added: pa.Table
+
+
+class Aggregate(Operator):
+    """`window` describes the window, if there is one, and `bounds` is the type of its start and end, if it has them.
+
+    `more` are further columns of state. `schema` is that of the output, with its hidden columns.
+    """
+
+    closes = False
+    """Whether the output has event time, which is just before the end of each row's window."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        window: str | None,
+        bounds: pa.DataType | None,
+        *,
+        updates: bool,
+        spans: bool = False,
+        more: Mapping[str, tuple[str, pa.DataType]] | None = None,
+    ) -> None:
+        self.plan, self.keys, self.updates = plan, [key.column for key in plan.keys], updates
+        self.base, self.width = base_name("agg", plan.keys, window), None if plan.keys else 1
+        self._window, self._bounds, self._saved = window, bounds, {**plan.saved, **(more or {})}
+        self._lay_out(has_values=plan.has_values or bool(more))
+        self.combiner, self.merger = Combiner(plan, paned=window is not None, spans=spans), Merger(plan)
+        self.results = Results(plan, self.layout.schema, bounds)
+        self._identity = [*([] if bounds is None else [WINDOW_START]), *(key.field.name for key in plan.keys)]
+        shown = self.results.schema
+        self.schema = shown.append(pa.field(TIME, pa.int64())) if self.closes else shown
+        if updates:
+            self.schema = updating_schema(self.schema, [shown.field(name).type for name in self._identity])
+
+    def signature(self) -> Json:
+        return {
+            "window": self._window and f"{self._window}{', emitting updates' if self.updates else ''}",
+            "keys": [key.expression.text for key in self.plan.keys],
+            "layout": self.layout.to_json(),
+        }
+
+    def resume(self, saved: Json) -> None:
+        if HIGH in saved["layout"]["subkeys"]:  # Values that no aggregate needs any more are still in the runs.
+            self._lay_out(has_values=True)
+
+    def misfit(self, saved: Json) -> str | None:
+        now = self.signature()
+        if now["window"] != saved["window"]:
+            return f"now has the window {now['window'] or 'none'}, but its saved state has {saved['window'] or 'none'}"
+        if now["keys"] != saved["keys"]:
+            return f"now groups by ({', '.join(now['keys'])}), but its saved state by ({', '.join(saved['keys'])})"
+        before = Layout.from_json(saved["layout"]).schema
+        keys = {key.column: (f"the key {key.field.name}", key.field.type) for key in self.plan.keys}
+        for name, (meaning, kind) in (keys | self._saved).items():
+            if name not in before.names:
+                return f"now computes {meaning}, which its saved state lacks"
+            ours, theirs = (Layout(pa.schema([(meaning, of)]), ()) for of in (kind, before.field(name).type))
+            if reason := ours.misfit(theirs):
+                return reason
+        return None
+
+    def view(self) -> Json:
+        return {"sql": self.results.view(self.shown_in_view())}
+
+    def shown_in_view(self) -> str:
+        """The SQL condition for the summaries that `Checkpoint.state` shows."""
+        return f"abs({SLOT}) < {BAND // 2}" if self.layout.subkeys else "true"
+
+    def columns_in_use(self) -> Demand:
+        """What a step that rejects nothing needs of its input."""
+        names = visible(self.plan.input).names
+        return frozenset(self.plan.reads.union(*(key.expression.mentions(names) for key in self.plan.keys)))
+
+    def on_time(self, task: Task, step: Step, rows: pa.Table, late: Mask) -> pa.Table:
+        """Reject the rows that are `late`, and return the others."""
+        if not late.any():
+            return rows
+        detail = f"its window had closed: the watermark was {format_time(step.watermark.start)}"
+        reject_rows(task, "late", step.name, detail, rows.filter(late))
+        return rows.filter(~late)
+
+    def pack(self, *tables: pa.Table) -> pa.Table:
+        """One table of the state's columns and `HASH`. A subkey that is missing is 0, and any other column null."""
+        parts = []
+        for table in tables:
+            table = assign(table, {name: 0 for name in self.layout.subkeys if name not in table.column_names})
+            parts.append(self.layout.conform(table if HASH in table.column_names else with_hash(table, self.keys)))
+        return pa.concat_tables(parts or [self.layout.stored.empty_table()]).drop_columns([DELETED])
+
+    def unpack(self, task: Task, rows: pa.Table) -> tuple[pa.Table, pa.Table]:
+        """The summaries and the values of a partition's input. Kept rows are numbered in order of arrival."""
+        if not self.plan.has_values:
+            return rows, rows[:0]
+        is_value = column(rows, SLOT) > BAND // 2
+        values = rows.filter(is_value)
+        if self.plan.over_rows:
+            kept = values[KEPT].is_valid().to_numpy()
+            high = np.where(kept, task.batch.number, column(values, HIGH))
+            values = assign(values, {HIGH: high, LOW: np.where(kept, np.arange(len(kept)), column(values, LOW))})
+        return rows.filter(~is_value), values
+
+    def absorb(self, store: Store, fresh: pa.Table, values: pa.Table) -> Absorbed:
+        """Merge a batch's summaries into the saved ones of the same key and slot."""
+        old, tallied = store.get_exact(fresh), []
+        if self.plan.sets and values.num_rows:
+            known = store.get_exact(values) if self.plan.is_tallied else values[:0]
+            values = self.unseen(known, values)
+            tallied = [assign(values, {SLOT: column(values, SLOT) - BAND})] if self.plan.is_tallied else []
+        rows = pa.concat_tables([old, fresh, *tallied])
+        order, begins = group_rows(rows, self.keys, self.layout.subkeys[:1])
+        return Absorbed(old, self.merger.fold(rows, order, begins), numbered(order, begins)[: old.num_rows], values)
+
+    def unseen(self, known: pa.Table, rows: pa.Table) -> pa.Table:
+        """The first of `rows` with each key and subkeys that `known` lacks."""
+        order, begins = group_rows(pa.concat_tables([known, rows]), self.keys, self.layout.subkeys)
+        first = order[begins] - known.num_rows
+        return rows.take(first[first >= 0])
+
+    def saved_values(self, store: Store, summaries: pa.Table, *, to_delete: bool = False) -> pa.Table:
+        """The saved values of summaries that do not overlap, if results need them or they are `to_delete`."""
+        if not (self.plan.reads_values or (to_delete and HIGH in self.layout.subkeys)):
+            return summaries[:0]
+        low, high = self._value_slots(summaries)
+        return store.get(summaries, (low, high - 1))
+
+    def finish(self, task: Task, summaries: pa.Table, *values: pa.Table) -> pa.Table:
+        """The output for whole groups, given tables that hold all their values. It lacks only what pairs its rows."""
+        located = None
+        if self.plan.reads_values and summaries.num_rows:
+            order = [self.plan.kept[TIME]] if TIME in self.plan.kept else []
+            rows = pa.concat_tables(values)
+            rows = assign(rows, {name: pc.fill_null(rows[name], 0) for name in order})
+            located = locate(rows, summaries, self.keys, *self._value_slots(summaries), then=[*order, HIGH, LOW])
+        output = self.results.of(task, summaries, located)
+        if self.closes:
+            output = output.append_column(TIME, pc.subtract(summaries[END], 1))
+        for index, name in enumerate(self._identity if self.updates else ()):
+            output = output.append_column(key_column(index), output[name])
+        return output
+
+    def revise(
+        self,
+        task: Task,
+        old: pa.Table,
+        new: pa.Table,
+        before: Sequence[pa.Table],
+        after: Sequence[pa.Table],
+        partners: Indices | None = None,
+    ) -> pa.Table:
+        """The updating rows that replace `old` groups by `new` ones, given their values `before` and `after`."""
+        if self.plan.reads_values:
+            outputs = self.finish(task, old, *before), self.finish(task, new, *after)
+        else:
+            both = self.finish(task, pa.concat_tables([old, new]))
+            outputs = both[: old.num_rows], both[old.num_rows :]
+        return pair_up(*outputs) if partners is None else paired(*outputs, partners)
+
+    def nothing(self) -> tuple[Any, None]:
+        """What `apply` returns for a partition with nothing to do."""
+        return self.schema.empty_table(), None
+
+    def _value_slots(self, summaries: pa.Table) -> tuple[Indices, Indices]:
+        if self._bounds is None:
+            return np.full(summaries.num_rows, BAND), np.full(summaries.num_rows, BAND + 1)
+        return column(summaries, START) + BAND, column(summaries, END) + BAND
+
+    def _lay_out(self, *, has_values: bool) -> None:
+        subkeys = (SLOT, HIGH, LOW) if has_values else () if self._window is None else (SLOT,)
+        times = [*([] if self._bounds is None else [START, END]), *([] if self._window is None else [EVENT_DUE])]
+        fields = [
+            *((key.column, key.field.type) for key in self.plan.keys),
+            *((name, pa.int64()) for name in (*subkeys, *times)),
+            *((name, kind) for name, (_, kind) in self._saved.items()),
+        ]
+        self.layout = Layout(pa.schema(fields), tuple(self.keys), subkeys)

@@ -1,0 +1,144 @@
+"""Tumbling and sliding windows. Time is cut into panes, each with one summary a key; a window is a run of panes.
+
+A row is late once any window that holds it has closed, since that window's result would lack it.
+A pane is due when the next of its windows closes, and goes, with its values, when the last one does.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from dstream.core.columns import TIME
+from dstream.core.hashing import HASH, Indices
+from dstream.core.matching import column, expand
+from dstream.core.task import Task
+from dstream.dataset.formats import settle
+from dstream.graph.contracts import Step
+from dstream.operators.aggregate.base import Absorbed, Aggregate
+from dstream.operators.aggregate.columns import BAND, END, PANE, SLOT, START
+from dstream.operators.aggregate.grids import EvenGrid, Grid
+from dstream.operators.aggregate.plan import Plan
+from dstream.operators.aggregate.rows import assign, by_key, locate, without_overlap
+from dstream.state.layout import EVENT_DUE
+from dstream.state.store import Store
+
+
+class Tumbling(Aggregate):
+    """Each pane is a window."""
+
+    closes = True
+
+    def __init__(self, plan: Plan, window: str, bounds: pa.DataType, grid: Grid, *, updates: bool) -> None:
+        super().__init__(plan, window, bounds, updates=updates)
+        self._grid = grid
+
+    def prepare(self, task: Task, step: Step, side: int, data: Any) -> pa.Table:
+        rows = settle(data)
+        if not rows.num_rows:
+            return self.pack()
+        panes = self._grid.starts(column(rows, TIME))
+        rows = assign(rows, {PANE: panes})
+        if self._first_ends(panes.min(keepdims=True))[0] <= step.watermark.start:
+            rows = self.on_time(task, step, rows, self._first_ends(panes) <= step.watermark.start)
+        summaries, values = self.combiner.combine(task, self.combiner.keyed(task, rows, PANE))
+        starts = column(summaries, PANE)
+        due = self._last_ends(starts) if self.updates else self._first_ends(starts)
+        return self.pack(
+            assign(summaries, {SLOT: starts, START: starts, END: self._grid.ends(starts), EVENT_DUE: due}),
+            *(assign(table, {SLOT: column(table, PANE) + BAND}) for table in values),
+        )
+
+    def apply(self, task: Task, step: Step, inputs: Sequence[Any], store: Store) -> tuple[Any, pa.Table | None]:
+        now = step.watermark.end
+        due = store.due(EVENT_DUE, now)
+        if not inputs[0].num_rows and not due.num_rows:
+            return self.nothing()
+        batch = self.absorb(store, *self.unpack(task, inputs[0]))
+        is_due = column(batch.new, EVENT_DUE) <= now
+        closing = pa.concat_tables([batch.new.filter(is_due), self.unseen(batch.new, due) if is_due.any() else due])
+        saved = self.saved_values(store, closing, to_delete=True)
+        if self.updates:
+            output = self._revisions(task, store, batch)
+        else:
+            output = self.finish(task, self._closed_windows(closing, now), saved, batch.added)
+        lasts = self._last_ends(column(closing, SLOT)) > now
+        return output, self.layout.changes(
+            put=[batch.new.filter(~is_due), self._postponed(closing.filter(lasts), now), self._live(batch.added, now)],
+            delete=[due.filter(self._last_ends(column(due, SLOT)) <= now), self._live(saved, now, live=False)],
+        )
+
+    def _live(self, values: pa.Table, now: int, *, live: bool = True) -> pa.Table:
+        return values.filter((self._last_ends(column(values, SLOT) - BAND) > now) == live)
+
+    def _first_ends(self, panes: Indices) -> Indices:
+        """When the first window that holds each pane closes."""
+        return self._grid.ends(panes)
+
+    def _last_ends(self, panes: Indices) -> Indices:
+        return self._grid.ends(panes)
+
+    def _postponed(self, panes: pa.Table, now: int) -> pa.Table:
+        """Panes that have windows still open, due again for the next of those."""
+        return panes
+
+    def _closed_windows(self, panes: pa.Table, now: int) -> pa.Table:
+        """A summary for each window that closes, from all the panes that are due."""
+        return panes
+
+    def _revisions(self, task: Task, store: Store, batch: Absorbed) -> pa.Table:
+        saved = self.saved_values(store, batch.old)
+        return self.revise(task, batch.old, batch.new, [saved], [saved, batch.added], batch.partners)
+
+
+class Sliding(Tumbling):
+    """Windows of `size_us` begin at each multiple of `every_us`."""
+
+    def __init__(
+        self, plan: Plan, window: str, bounds: pa.DataType, size_us: int, every_us: int, *, updates: bool
+    ) -> None:
+        super().__init__(plan, window, bounds, EvenGrid(math.gcd(size_us, every_us)), updates=updates)
+        self._size_us, self._every_us = size_us, every_us
+
+    def _first_ends(self, panes: Indices) -> Indices:
+        return self._last_ends(panes - self._size_us) + self._every_us
+
+    def _last_ends(self, panes: Indices) -> Indices:
+        return panes // self._every_us * self._every_us + self._size_us
+
+    def _postponed(self, panes: pa.Table, now: int) -> pa.Table:
+        return assign(panes, {EVENT_DUE: self._first_ends(np.full(panes.num_rows, now))})
+
+    def _closed_windows(self, panes: pa.Table, now: int) -> pa.Table:
+        last = np.minimum(self._last_ends(column(panes, SLOT)), self._last_ends(np.array([now - self._size_us])))
+        return self._summed(self._windows(panes, column(panes, EVENT_DUE), last), panes)
+
+    def _revisions(self, task: Task, store: Store, batch: Absorbed) -> pa.Table:
+        starts = column(batch.new, SLOT)
+        first, last = self._first_ends(starts), self._last_ends(starts)
+        order, begins = by_key(batch.new, self.keys, starts)
+        low, high = (first - self._size_us)[order], last[order] - 1
+        before = store.get(batch.new.take(order), (without_overlap(begins, low, high), high))
+        after = pa.concat_tables([batch.new, self.unseen(batch.new, before)])
+        windows, saved = self._windows(batch.new, first, last), self.saved_values(store, before)
+        return self.revise(
+            task, self._summed(windows, before), self._summed(windows, after), [saved], [saved, batch.added]
+        )
+
+    def _windows(self, panes: pa.Table, first: Indices, last: Indices) -> pa.Table:
+        """A row with the key and bounds of each window that ends between some pane's `first` and `last`."""
+        order, begins = by_key(panes, self.keys, column(panes, SLOT))
+        first = without_overlap(begins, first[order], last[order], self._every_us)
+        size, every = self._size_us, self._every_us
+        owners, numbers = expand((first - size) // every, (last[order] - size) // every + 1)
+        windows = panes.select([*self.keys, HASH]).take(order[owners])
+        return assign(windows, {START: numbers * every, END: numbers * every + size})
+
+    def _summed(self, windows: pa.Table, panes: pa.Table) -> pa.Table:
+        """The summaries of those `windows` that hold any of the panes."""
+        panes, starts, ends = locate(panes, windows, self.keys, column(windows, START), column(windows, END))
+        filled = starts < ends
+        summaries = self.merger.cover(panes, starts[filled], ends[filled])
+        return assign(summaries, {name: column(windows, name)[filled] for name in (START, END)})

@@ -1,0 +1,37 @@
+"""An aggregate with no window: a summary for each key, for ever."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from dstream.core.task import Task
+from dstream.graph.contracts import Demand, Step
+from dstream.operators.aggregate.base import Aggregate
+from dstream.operators.aggregate.columns import BAND, SLOT
+from dstream.operators.aggregate.plan import Plan
+from dstream.operators.aggregate.rows import assign
+from dstream.state.store import Store
+
+
+class Running(Aggregate):
+    """As in SQL, a total has its row even before any input has come."""
+
+    def __init__(self, plan: Plan) -> None:
+        super().__init__(plan, None, None, updates=True)
+
+    def needs(self, demand: Demand, side: int) -> Demand:
+        return self.columns_in_use()
+
+    def prepare(self, task: Task, step: Step, side: int, data: Any) -> pa.Table:
+        if isinstance(data, pa.Table) and not data.num_rows and not step.fresh:
+            return self.pack()
+        summaries, values = self.combiner.combine(task, self.combiner.keyed(task, data), even_empty=step.fresh)
+        return self.pack(summaries, *(assign(rows, {SLOT: BAND}) for rows in values))
+
+    def apply(self, task: Task, step: Step, inputs: Sequence[Any], store: Store) -> tuple[Any, pa.Table | None]:
+        if not inputs[0].num_rows:
+            return self.nothing()
+        old, new, partners, added = self.absorb(store, *self.unpack(task, inputs[0]))
+        saved = self.saved_values(store, old)
+        return self.revise(task, old, new, [saved], [saved, added], partners), self.layout.changes(put=[new, added])

@@ -1,0 +1,68 @@
+"""Every kind of window equals one-shot SQL, whatever the cuts, partitions, disorder and restarts."""
+
+import os
+import random
+
+import pytest
+
+from dstream import counted, session, sliding, trailing, tumbling
+from tests.aggregates.data import MIXES, counted_sql, events, ours, session_sql, sliding_sql, theirs
+from tests.oracle import run, sql
+
+SEEDS = range(int(os.environ.get("DSTREAM_SEEDS", 1)))
+
+WINDOWS = {
+    "tumbling": (tumbling("10s"), sliding_sql(10, 10)),
+    "sliding": (sliding("12s", "4s"), sliding_sql(12, 4)),
+    "uneven": (sliding("10s", "4s"), sliding_sql(10, 4)),
+    "session": (session("6s"), session_sql(6)),
+    "counted": (counted(4), counted_sql(4, "t, id")),
+}
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("mix", MIXES)
+@pytest.mark.parametrize("kind", WINDOWS)
+def test_a_window_equals_one_shot_sql_as_final_rows_and_as_updates(kind, mix, seed, tmp_path):
+    (window, windowed), seed = WINDOWS[kind], f"{kind} {mix} {seed}"
+
+    def build(ssc, t):
+        grouped = t.withWatermark("t", "3s").groupBy("k", window=window)
+        return [grouped.agg(*ours(MIXES[mix]), emit=emit).named(emit) for emit in ("final", "updates")]
+
+    result = run(build, seed, tmp_path, t=events(seed), restarts=0.2)
+    wanted = f"SELECT window_start, window_end, k, {theirs(MIXES[mix])} FROM {windowed} GROUP BY ALL"
+    result.check(wanted, wanted)
+    assert {row["reason"] for row in result.rejected} <= {"late"}
+    assert len(result.accepted["t"]) > 60
+    assert result.checkpoint.state("final").empty
+    assert result.checkpoint.state("updates").empty
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("mix", MIXES)
+def test_without_event_time_order_is_that_of_arrival(mix, seed, tmp_path):
+    def build(ssc, t):
+        groupings = [t.groupBy("k"), t.groupBy(), t.groupBy("k", window=counted(7))]
+        return [grouped.agg(*ours(MIXES[mix])) for grouped in groupings]
+
+    listed, seed = theirs(MIXES[mix], "id"), f"{mix} {seed}"
+    run(build, seed, tmp_path, t=events(seed)).check(
+        f"SELECT k, {listed} FROM t GROUP BY k",
+        f"SELECT {listed} FROM t",
+        f"SELECT window_start, window_end, k, {listed} FROM {counted_sql(7, 'id')} GROUP BY ALL",
+    )
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("mix", MIXES)
+def test_trailing_equals_sql_over_the_panes_that_the_watermark_has_not_left(mix, seed, tmp_path):
+    def build(ssc, t):
+        return t.withWatermark("t", "3s").groupBy("k", window=trailing("30s", "4s")).agg(*ours(MIXES[mix]))
+
+    seed = f"{mix} {seed}"
+    table, finish = events(seed, keys=[*"aaaabbbcdefg", None], rows=70), random.Random(seed).random() < 0.5
+    inside = "(floor(epoch(t) / 4) + 1) * 4 + 30 > (SELECT epoch(max(t)) - 3 FROM t)"
+    result = run(build, seed, tmp_path, t=table, finish=finish, batches=10)
+    result.check(f"SELECT k, {theirs(MIXES[mix])} FROM t WHERE {inside} GROUP BY k")
+    assert 0 < sql("SELECT sum(n) FROM o", o=result.output)[0][0].as_py() < len(table)
