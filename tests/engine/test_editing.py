@@ -1,0 +1,115 @@
+"""State is never tied to the program: a job can be edited, and what no longer fits stops the start."""
+
+import pyarrow as pa
+import pytest
+
+from dstream import Checkpoint, JobError, StateMismatch
+from dstream.core import launch
+from tests.engine.support import as_totals, context, expected_totals, sales, totals
+
+
+def run(folder, build, **options):
+    with context(folder / "ckpt", **options) as ssc:
+        views = build(ssc)
+        ssc.processAllAvailable()
+    return views
+
+
+def counts(view):
+    return dict(view.toPandas().itertuples(index=False))
+
+
+def test_the_partition_count_can_change_at_any_restart(tmp_path, master):
+    for batches, partitions in enumerate([3, 1, 5, None, 2], 1):
+        view = run(tmp_path, lambda ssc, n=batches: totals(ssc, n).toMemory(), master=master, partitions=partitions)
+        assert as_totals(view.toPandas()) == expected_totals(batches)
+
+
+def test_reordered_and_added_sources_keep_their_own_positions(tmp_path):
+    def job(order, batches):
+        def build(ssc):
+            streams = {name: ssc.tableStream([pa.table({name: [1]})] * batches[name]) for name in order}
+            return {name: stream.groupBy().agg("count(*) AS n").toMemory() for name, stream in streams.items()}
+
+        return {name: view.toPandas()["n"].item() for name, view in run(tmp_path, build).items()}
+
+    assert job("ab", {"a": 1, "b": 3}) == {"a": 1, "b": 3}
+    assert job("cba", {"a": 2, "b": 4, "c": 1}) == {"a": 2, "b": 4, "c": 1}
+
+
+def by_item(ssc, batches, *conditions):
+    rows = ssc.tableStream(sales(batches))
+    return [rows.where(condition).groupBy("item").agg("count(*) AS n").toMemory() for condition in conditions]
+
+
+def test_look_alike_steps_keep_their_own_state_when_swapped_or_joined_by_another(tmp_path):
+    run(tmp_path, lambda ssc: by_item(ssc, 3, "price < 1", "price >= 1"))
+    new, dear, cheap = run(tmp_path, lambda ssc: by_item(ssc, 4, "true", "price >= 1", "price < 1"))
+    assert (counts(cheap), counts(dear), counts(new)) == ({0: 1}, {0: 3, 1: 2, 2: 1}, {0: 1})
+
+
+def test_a_step_keeps_its_state_when_a_filter_before_it_is_edited(tmp_path):
+    run(tmp_path, lambda ssc: by_item(ssc, 2, "true"))
+    [view] = run(tmp_path, lambda ssc: by_item(ssc, 3, "item < 2"))
+    assert counts(view) == {0: 3, 1: 2}
+
+
+def test_look_alike_steps_that_were_both_edited_are_not_guessed_at(tmp_path):
+    run(tmp_path, lambda ssc: by_item(ssc, 2, "price < 1", "price >= 1"))
+    with pytest.raises(StateMismatch, match=r"cannot tell which step(.|\n)*\.named"):
+        run(tmp_path, lambda ssc: by_item(ssc, 3, "price >= 2", "price < 2"))
+
+
+def test_a_step_can_be_named_after_it_has_run(tmp_path):
+    run(tmp_path, lambda ssc: ssc.tableStream(sales(2)).groupBy("item").agg("sum(price) AS takings").toMemory())
+    run(tmp_path, lambda ssc: totals(ssc, 4).toMemory())
+    assert as_totals(Checkpoint(tmp_path / "ckpt").state("takings")) == expected_totals(4)
+
+
+def test_state_that_no_step_claims_stops_the_start_until_it_is_reset(tmp_path, monkeypatch):
+    run(tmp_path, lambda ssc: totals(ssc, 2).toMemory())
+    with pytest.raises(StateMismatch, match=r'claims the saved state "takings"(.|\n)*--reset takings'):
+        run(tmp_path, lambda ssc: ssc.tableStream(sales(3)).toMemory())
+    monkeypatch.setattr(launch, "current", launch.Launch(resets=["takings"]))
+    assert run(tmp_path, lambda ssc: ssc.tableStream(sales(3)).toMemory()).toPandas()["price"].tolist() == [2, 2, 2]
+
+
+def test_state_that_no_longer_fits_stops_the_start_until_it_is_reset(tmp_path, monkeypatch):
+    def edited(ssc):
+        return ssc.tableStream(sales(4)).groupBy("item").agg("max(price) AS top").named("takings").toMemory()
+
+    run(tmp_path, lambda ssc: totals(ssc, 3).toMemory())
+    with pytest.raises(StateMismatch, match=r'"takings".*max\(price\)(.|\n)*--reset takings'):
+        run(tmp_path, edited)
+    monkeypatch.setattr(launch, "current", launch.Launch(resets=["taking"]))
+    with pytest.raises(JobError, match="cannot reset 'taking'"):
+        run(tmp_path, edited)
+    monkeypatch.setattr(launch, "current", launch.Launch(resets=["takings"]))
+    assert counts(run(tmp_path, edited)) == {0: 3}
+
+
+def test_a_reset_that_is_under_way_survives_a_failure(tmp_path, monkeypatch):
+    def job(ssc, fn=lambda frame, batch: None):
+        rows = ssc.tableStream(sales(2)).named("sales")
+        rows.foreachBatch(fn)
+        return rows.groupBy("item").agg("count(*) AS n").named("sold").toMemory()
+
+    run(tmp_path, job)
+    with monkeypatch.context() as patch, pytest.raises(Exception, match="ZeroDivisionError"):
+        patch.setattr(launch, "current", launch.Launch(resets=["sales", "sold"]))
+        run(tmp_path, lambda ssc: job(ssc, lambda frame, batch: 1 / 0))
+    assert counts(run(tmp_path, job)) == {0: 2, 1: 1}
+
+
+def test_a_sink_that_may_owe_output_cannot_be_dropped_unawares(tmp_path):
+    run(tmp_path, lambda ssc: ssc.tableStream(sales(1)).toFiles(tmp_path / "first"))
+    run(tmp_path, lambda ssc: ssc.tableStream(sales(2)).toFiles(tmp_path / "second"))
+    for marker in (tmp_path / "ckpt/published").iterdir():  # As a crash would have left it.
+        marker.unlink()
+    with pytest.raises(StateMismatch, match=r"may owe batch 1 to .*second"):
+        run(tmp_path, lambda ssc: ssc.tableStream(sales(3)).toFiles(tmp_path / "third"))
+
+
+def test_two_steps_cannot_share_a_name(tmp_path):
+    with pytest.raises(JobError, match="2 steps are named 'takings'"):
+        run(tmp_path, lambda ssc: [totals(ssc, 1).toMemory() for _ in range(2)])
