@@ -4,6 +4,7 @@ import json
 from datetime import timedelta
 
 import pandas as pd
+import pyarrow as pa
 import pytest
 
 from dstream import Checkpoint, JobError, StateMismatch
@@ -104,12 +105,40 @@ def test_expired_rows_leave_the_disk(tmp_path, build):
         assert size() < full / 10
 
 
-def test_an_inner_join_may_become_a_left_one(tmp_path):
+def test_an_inner_join_may_become_a_left_one_and_lose_a_column(tmp_path):
     with script(tmp_path, joining()) as job:
         job.feed([("x", 1), ("y", 2)], [("x", 3)])
-        job.restart(joining("left"))
+        job.restart(lambda left, right: joining("left")(left.select("k", "a"), right))
         job.ssc.processAllAvailable()
         assert job.finish() == [(2, None)]
+
+
+def test_idle_after_lets_a_quiet_side_release_the_other(tmp_path):
+    with context(tmp_path) as ssc:
+        orders = ssc.tableStream([pd.DataFrame({"k": [1], "t": [at(0)]})]).withWatermark("t", 0, idleAfter=3)
+        payments = ssc.tableStream([], "k bigint, t timestamp").withWatermark("t", 0, idleAfter=3)
+        view = orders.join(payments, "k", "anti", (0, "1h")).toMemory()
+        assert [(ssc.step(), view.toArrow().num_rows)[1] for _ in range(4)] == [0, 0, 0, 1]
+
+
+@pytest.mark.parametrize("kind", ["full", "asof"])
+def test_columns_of_any_type_wait_in_state_and_come_back_whole(tmp_path, kind):
+    values = ["[{'a': [1]}] AS nested", "MAP {'a': 1} AS m", "INTERVAL 1 DAY AS i", "NULL AS nothing", "1.5 AS d"]
+
+    def build(left, right):
+        left, right = left.select("*", *values), right.select("*", *values)
+        return left.asofJoin(right, "k", 5) if kind == "asof" else left.join(right, "k", kind, 5)
+
+    with script(tmp_path, build) as job:
+        job.feed([("y", 1)], [("x", 1), ("x", 1)])
+        job.restart()
+        job.feed([("x", 2)])
+        job.finish()
+        rows = {row["k"]: row for row in job.view.toArrow().to_pylist()}
+    whole = [[{"a": [1]}], [("a", 1)], pa.MonthDayNano([0, 1, 0]), None, 1.5]
+    names = [value.split()[-1] for value in values]
+    assert [rows["y"][name] for name in names] == whole == [rows["x"][f"{name}_right"] for name in names]
+    assert [rows["y"][f"{name}_right"] for name in names] == [None] * 5
 
 
 @pytest.mark.parametrize(

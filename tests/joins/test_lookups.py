@@ -68,6 +68,23 @@ def test_every_attempt_at_a_batch_sees_the_same_rows(tmp_path):
     assert seen == [1, 1, 1, 1, 2]
 
 
+def test_a_reset_drops_a_planned_snapshot_that_makes_its_batch_fail(tmp_path):
+    versions = [ORDER.assign(price=price) for price in ("3", "free", "1")]
+
+    def run(resets):
+        with context(tmp_path, retries=0) as ssc:
+            ssc._job._resets = resets
+            orders = priced(ssc, versions.pop, 2, refresh=0, schema="item varchar, price varchar")
+            view = orders.select("price::int AS price").toMemory()
+            ssc.processAllAvailable()
+        return prices_in(view)
+
+    for _ in range(2):
+        with pytest.raises(BatchFailed, match="free"):
+            run([])
+    assert run(["table"]) == [1, 3]
+
+
 def test_a_table_can_be_added_to_a_batch_that_is_already_planned(tmp_path):
     with context(tmp_path, retries=0) as ssc:
         ssc.tableStream([ORDER]).foreachBatch(lambda frame, batch: frame["price"])

@@ -1,17 +1,16 @@
 """The join of a stream with a table that the program holds."""
 
 import random
-from collections import Counter
 from datetime import UTC, date, datetime
 from decimal import Decimal
 
-import duckdb
 import pandas as pd
 import pyarrow as pa
 import pytest
 
-from dstream import Checkpoint, JobError
+from dstream import JobError
 from dstream.core import pickles
+from tests import oracle
 from tests.joins.scripts import context
 
 
@@ -36,18 +35,13 @@ def random_table(rng, rows, value):
 def test_it_equals_sql(tmp_path, seed):
     rng = random.Random(seed)
     how, on = ["inner", "left", "semi", "anti"][seed % 4], [["k"], ["n"], ["k", "n"]][seed % 3]
-    frames = [random_table(rng, rng.choice([0, 1, 30]), "a") for _ in range(4)]
     table = pa.concat_tables(random_table(rng, rng.choice([0, 8]), "b") for _ in range(3))
-    with context(tmp_path, partitions=rng.randint(1, 3)) as ssc:
-        view = ssc.tableStream(frames).join(table, on, how).toMemory()
-        ssc.processAllAvailable()
-    database = duckdb.connect()
-    for name, rows in (("l", pa.concat_tables(frames)), ("r", table)):
-        database.from_arrow(rows).create(name)
-    wanted, alone = (database.sql(f"FROM l {kind} JOIN r USING ({', '.join(on)})") for kind in (how, "anti"))
-    got = database.from_arrow(view.toArrow())
-    assert Counter(map(repr, got.fetchall())) == Counter(map(repr, wanted.fetchall()))
-    assert Checkpoint(tmp_path).batches()["unmatched"].sum() == len(alone)
+    table = table.rename_columns([name if name in on else f"its_{name}" for name in table.column_names])
+    stream = random_table(rng, 60, "a")
+    result = oracle.run(lambda ssc, s: s.join(table, on, how), seed, tmp_path, batches=3, s=stream)
+    using = f"JOIN t USING ({', '.join(on)})"
+    result.check(f"FROM s {how} {using}", t=table)
+    assert result.checkpoint.batches()["unmatched"].sum() == len(oracle.sql(f"FROM s ANTI {using}", s=stream, t=table))
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """The methods of `TableStream` that match its rows with those of a table or of another stream."""
 
+import dataclasses
 import numbers
 from datetime import timedelta
 from typing import Any, Self, TypeAlias
@@ -56,7 +57,7 @@ class Joins(TableBase):
             table = _typed(to_arrow(other, "join's other side"), self.schema, on)
             node = StaticJoin(self._node, _table_pairing(self.schema, table.schema, on, how, suffix), table)
         schema = pa.schema([*node.pairing.schema, *map(self._shape.schema.field, hidden(self._shape.schema))])
-        return self._derive(node, Shape(schema, self._shape.time_column))
+        return self._derive(node, dataclasses.replace(self._shape, schema=schema))
 
     def asofJoin(self, other: Self, on: On, within: Duration, *, suffix: str = "_right") -> Self:
         """Give each row the latest row of `other` that is at most `within` before it in event time, or nulls.
