@@ -149,6 +149,11 @@ class Accumulators:
                 accumulator._value = pickles.loads(base64.b64decode(saved))
         return accumulator
 
+    def all(self) -> list[Accumulator[Any]]:
+        """Those whose totals are saved."""
+        with self._lock:
+            return list(self._by_id.values())
+
     def add(self, notes: Iterable[Note]) -> None:
         """Add what tasks have noted."""
         with self._lock:

@@ -57,6 +57,7 @@ class DaskContext(Inputs):
         self, master: Any = None, appName: str | None = None, conf: Conf = None, *, pyFiles: Iterable[Location] = ()
     ) -> None:
         given = dict(conf.getAll() if isinstance(conf, SparkConf) else conf or {})
+        self._arguments = master, appName, given
         self.appName: str = appName or given.get("spark.app.name") or "dstream"
         ours = {
             key.removeprefix("dstream."): _typed(value) for key, value in given.items() if key.startswith("dstream.")

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from dstream.core.task import Task
-from dstream.dataset.rdd import loops, placement
+from dstream.dataset.rdd import loops
 from dstream.dataset.rdd.base import Function
 from dstream.dataset.rdd.partitions import size
 from dstream.dataset.rdd.rows import RowSteps
@@ -108,8 +108,8 @@ class Actions(RowSteps):
         [1, 3]
         """
         found = self._whole("lookup", lambda rows: [row[1] for row in rows if row[0] == key], keeps_keys=True)
-        place = placement.locate(found._dataset, key)
-        return found._rows(None if place is None else [place])
+        place = found.partitioner
+        return found._rows(None if place is None else [place(key)])
 
     def count(self) -> int:
         """How many rows there are.

@@ -15,7 +15,7 @@ from dstream.core.ordering import inputs_first
 from dstream.core.task import Task
 from dstream.dataset.dataset import Dataset, Shuffle
 from dstream.dataset.functions import step_name
-from dstream.dataset.rdd import loops
+from dstream.dataset.rdd import loops, placement
 from dstream.dataset.rdd.bindings import bound
 
 if TYPE_CHECKING:
@@ -79,6 +79,15 @@ class RDDBase:
         True
         """
         return self.ctx
+
+    @property
+    def partitioner(self) -> placement.Partitioner | None:
+        """How the pairs were placed by key, if they were.
+
+        >>> sc.parallelize([(7, "a")]).partitionBy(4, abs).partitioner(7)
+        3
+        """
+        return placement.partitioner_of(self._dataset)
 
     def id(self) -> int:
         """A number that no other RDD has.

@@ -44,7 +44,7 @@ class KeyedSteps(RowSteps):
         [[(2, 'b')], [(1, 'a'), (3, 'c')]]
         """
         width = self._width(numPartitions)
-        if placement.is_placed(self._dataset, width, partitionFunc):
+        if self.partitioner == (width, partitionFunc):
             return self
         pairs = self._own("partitionBy", loops.mapped, _as_pair)
         return self._wrap(placement.by_key(pairs._dataset, "partitionBy", width, partitionFunc))
@@ -142,7 +142,7 @@ class KeyedSteps(RowSteps):
         self, method: str, create: Function | None, add: Function, merge: Function, width: int | None, by: Function
     ) -> Self:
         partial = self._pipe(method, loops.combined, add, create, keeps_keys=True)
-        if placement.is_placed(partial._dataset, partial._width(width), by):
+        if partial.partitioner == (partial._width(width), by):
             return partial
         return partial._shuffle(width, by)._pipe(method, loops.combined, merge, keeps_keys=True)
 

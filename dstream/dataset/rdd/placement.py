@@ -2,11 +2,13 @@
 
 import functools
 import itertools
+import struct
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from dstream.core.errors import blame
+from dstream.core.hashing import partition_of
 from dstream.core.keys import hash_keys
 from dstream.core.task import Task
 from dstream.dataset.dataset import BY_HASH, Dataset, Leaf, Narrow, from_partitions, union
@@ -68,17 +70,22 @@ def by_key(dataset: Dataset, step: str, width: int, partition_func: Callable[[An
     )
 
 
-def is_placed(dataset: Dataset, width: int, partition_func: Callable[[Any], int]) -> bool:
-    """Whether `by_key` would move nothing."""
-    wanted = BY_HASH if partition_func is portable_hash else partition_func
-    return dataset.width == width and dataset.partitioner == wanted
+class Partitioner(NamedTuple):
+    """How an RDD's pairs were placed. Calling it gives a key's partition."""
+
+    numPartitions: int
+    partitionFunc: Callable[[Any], int]
+
+    def __call__(self, k: Any) -> int:
+        if self.partitionFunc is portable_hash:
+            return int(partition_of(hash_keys([k]), self.numPartitions)[0])
+        return self.partitionFunc(k) % self.numPartitions
 
 
-def locate(dataset: Dataset, key: Any) -> int | None:
-    """The only partition that can hold `key`, if that is known."""
-    if dataset.partitioner == BY_HASH and dataset.width:
-        return next(index for index, rows in enumerate(ROWS.split([(key,)], dataset.width)) if rows)
-    return dataset.partitioner(key) % dataset.width if callable(dataset.partitioner) and dataset.width else None
+def partitioner_of(dataset: Dataset) -> Partitioner | None:
+    """How the dataset's pairs were placed, if they were."""
+    placed = portable_hash if dataset.partitioner == BY_HASH else dataset.partitioner
+    return Partitioner(dataset.width, placed) if callable(placed) and dataset.width else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,8 +139,24 @@ def _split_by(step: str, width: int, fn: Callable[[Any], int], task: Task, index
 
 
 def _first_turn(index: int, width: int) -> int:
-    """Spark starts at `new java.util.Random(byteswap32(index)).nextInt(width)`."""
-    mixed = int.from_bytes((index * 0x9E3775CD % 2**32).to_bytes(4, "little")) * 0x9E3775CD % 2**32
-    state = (mixed - (mixed >> 31 << 32)) ^ 0x5DEECE66D
-    draw = (state * 0x5DEECE66D + 11) % 2**48 >> 17
+    """Where Spark starts: one xorshift draw, seeded with two Murmur3 hashes of the partition's index."""
+    low = _murmur3(index, 0x3C074A61)
+    state = _murmur3(index, low) << 32 | low
+    state ^= state << 21 & 2**64 - 1
+    state ^= state >> 35
+    draw = (state ^ state << 4) % 2**31
     return draw % width if width & (width - 1) else draw * width >> 31
+
+
+def _murmur3(number: int, state: int) -> int:
+    """The 32-bit hash of a big-endian 64-bit number."""
+
+    def rotated(word: int, bits: int) -> int:
+        return (word << bits | word % 2**32 >> 32 - bits) % 2**32
+
+    for word in struct.unpack("<2I", number.to_bytes(8)):
+        state = (rotated(state ^ rotated(word * 0xCC9E2D51, 15) * 0x1B873593, 13) * 5 + 0xE6546B64) % 2**32
+    state ^= 8
+    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):
+        state = (state ^ state >> shift) * factor % 2**32
+    return state

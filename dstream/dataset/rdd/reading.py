@@ -90,7 +90,9 @@ def list_files(paths: Location, options: Options = None) -> list[File]:
 def text_files(files: list[File], least: int, unicode: bool) -> Dataset:
     """A row for each line."""
     goal = max(1, min(sum(file.size for file in files) // max(least, 1), _BLOCK_BYTES))
-    pieces = [piece for file in files for piece in _cut(file, None if infer_compression(file.path) else goal)]
+    pieces = [
+        piece for file in files if file.size for piece in _cut(file, None if infer_compression(file.path) else goal)
+    ]
     return _leaf("textFile", [[piece] for piece in pieces], _lines if unicode else _byte_lines)
 
 
