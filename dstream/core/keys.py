@@ -3,6 +3,7 @@
 The bytes are hashed to place a key, and identify it in saved state, so they are part of the checkpoint format.
 """
 
+import contextlib
 import dataclasses
 import enum
 import math
@@ -17,6 +18,7 @@ from uuid import UUID
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from dstream.core.errors import JobError
 from dstream.core.hashing import Hashes, hash_columns
@@ -24,6 +26,11 @@ from dstream.core.hashing import Hashes, hash_columns
 
 def encode_keys(keys: Iterable[Any], *, exact: bool = True) -> pa.Array:
     """Encode each key. Unless `exact`, keys with an equality of their own are allowed and may share their bytes."""
+    keys = list(keys)
+    if set(map(type, keys)) == {str}:
+        with contextlib.suppress(UnicodeEncodeError):
+            texts = pa.array(keys, pa.large_string()).cast(pa.large_binary())
+            return pc.binary_replace_slice(texts, 0, 0, b"s")
     return pa.array([_encode(key, exact) for key in keys], pa.large_binary())
 
 

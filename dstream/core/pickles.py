@@ -37,7 +37,17 @@ def dumps(data: Any) -> bytes:
 
 def dumps_each(values: Iterable[Any]) -> list[bytes]:
     """Pickle each value on its own."""
-    return [pickle.dumps(value, _PROTOCOL) if type(value) in _PLAIN else _dump(DataPickler, value) for value in values]
+    buffer = io.BytesIO()
+    pickler = DataPickler(buffer, _PROTOCOL)
+
+    def dump(value: Any) -> bytes:
+        buffer.seek(0)
+        buffer.truncate()
+        pickler.clear_memo()
+        pickler.dump(value)
+        return buffer.getvalue()
+
+    return [pickle.dumps(value, _PROTOCOL) if type(value) in _PLAIN else dump(value) for value in values]
 
 
 def dumps_code(code: Any) -> bytes:

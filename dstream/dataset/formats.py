@@ -56,7 +56,7 @@ class Rows(Format):
         if width == 1:
             return [rows]
         targets = partition_of(hash_keys([row[0] for row in rows]), width)
-        return [[rows[i] for i in members.tolist()] for members in _members(targets, width)]
+        return [[rows[i] for i in members.tolist()] for members in members_of(targets, width)]
 
 
 class Tables(Format):
@@ -78,7 +78,7 @@ class Tables(Format):
         table = settle(data)
         if width == 1:
             return [table]
-        return [table.take(members) for members in _members(partition_of(hashes_of(table), width), width)]
+        return [table.take(members) for members in members_of(partition_of(hashes_of(table), width), width)]
 
 
 ROWS = Rows()
@@ -97,6 +97,7 @@ def size_of(encoded: Any) -> int:
     return len(encoded) if isinstance(encoded, bytes) else getattr(encoded, "nbytes", 0)
 
 
-def _members(targets: Indices, width: int) -> list[Indices]:
+def members_of(targets: Indices, width: int) -> list[Indices]:
+    """For each of `width` partitions, the rows whose target it is, in order."""
     order = np.argsort(targets.astype(np.uint16) if width <= 1 << 16 else targets, kind="stable")
     return np.split(order, np.cumsum(np.bincount(targets, minlength=width))[:-1])

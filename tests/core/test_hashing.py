@@ -96,6 +96,12 @@ def test_python_keys_have_the_same_bytes_exactly_when_they_are_equal():
     assert len(set(encode_keys([float("nan"), np.float64("nan"), Decimal("NaN")]))) == 1
 
 
+def test_text_keys_have_the_same_bytes_alone_as_among_others():
+    texts = ["", "tea", "é\0"]
+    assert encode_keys(texts).to_pylist() == encode_keys([*texts, 1]).to_pylist()[:-1]
+    assert encode_keys([*texts, "\ud800"]).to_pylist()[:-1] == encode_keys(texts).to_pylist()
+
+
 def test_a_key_with_its_own_equality_can_be_shuffled_but_not_saved():
     assert len(set(hash_keys([Caseless("a"), Caseless("A")]))) == 1
     with pytest.raises(JobError, match="Caseless cannot be saved"):

@@ -121,7 +121,7 @@ def test_reading_writes_nothing_and_a_missing_checkpoint_is_named(tmp_path):
     checkpoint = run(tmp_path, 2)
     before = sorted(tmp_path.rglob("*"))
     assert (len(checkpoint.batches()), len(checkpoint.rejected())) == (2, 0)
-    with pytest.raises(JobError, match="no state named 'other'.\n  It has: takings"):
+    with pytest.raises(JobError, match=r"no state named 'other'\.\n  It has: takings"):
         checkpoint.state("other")
     with pytest.raises(CheckpointError, match="there is no checkpoint at"):
         Checkpoint(tmp_path / "elsewhere")
