@@ -1,0 +1,54 @@
+"""The real driver under every fault that the commit rules are meant for."""
+
+import collections
+
+import pytest
+
+from dstream import CheckpointError
+from tests.simulation.mutants import MUTANTS
+from tests.simulation.seeds import simulate
+from tests.simulation.world import Faults
+
+FAULTS = {"crash", "lost request", "lost reply", "pause", "older driver woke"}
+FAULTS |= {"task run twice", "straggler", "background merge"}
+
+
+@pytest.mark.parametrize("first", [0, 15])
+def test_random_faults_change_no_result(first):
+    fired = sum((simulate(seed).fired for seed in range(first, first + 15)), collections.Counter())
+    assert set(fired) == FAULTS
+
+
+def test_a_seed_replays_the_same_run():
+    first, second = simulate(3), simulate(3)
+    assert (first.fired, sorted(first.files)) == (second.fired, sorted(second.files))
+
+
+@pytest.mark.parametrize("seed", [0, 1], ids=["rows", "tables"])
+def test_a_crash_before_or_after_any_write_changes_no_result(seed):
+    """The driver that recovers crashes too, at each of its first writes in turn."""
+    places = simulate(seed, Faults(), batches=2).processes[0].places
+    assert places > 40
+    for place in range(places):
+        fired = simulate(seed, Faults(crashes_at=(place, place % 11)), batches=2).fired
+        assert fired["crash"] == 2 or (fired["crash"] == 1 and place > places - 20), place
+
+
+@pytest.mark.parametrize(
+    "mutate", [pytest.param(mutate, id=f"{rule}: {mutate.__name__}") for rule in MUTANTS for mutate in MUTANTS[rule]]
+)
+def test_the_simulation_fails_without_a_rule(mutate, monkeypatch):
+    """The same seed must pass with the rule, and without the faults, so that it is the rule that mattered."""
+    with monkeypatch.context() as patch:
+        mutate(patch)
+        seed = next(seed for seed in range(1000) if fails(seed))
+        assert not fails(seed, Faults())
+    assert not fails(seed)
+
+
+def fails(seed, faults=None):
+    try:
+        simulate(seed, faults, strict=False)
+    except (AssertionError, CheckpointError):
+        return True
+    return False
