@@ -20,6 +20,7 @@ from dstream.kernel.records import (
     Offsets,
     Sieve,
     Values,
+    as_array,
     fault_where,
     first_fault,
     joined,
@@ -37,10 +38,11 @@ _QUOTED = r'"(?:[^"]|"")*"'
 
 @dataclass(frozen=True)
 class Dialect:
-    """Records of `width` fields, parted by one ASCII character."""
+    """Records of `width` fields, parted by one ASCII character and, if they are `spaced`, by spaces after it."""
 
     delimiter: str
     width: int
+    spaced: bool = False
 
     def bounds(self, data: bytes) -> tuple[Offsets, int | None]:
         """Where each record begins and the last one ends; and where one begins that more bytes might carry on."""
@@ -63,13 +65,17 @@ class Dialect:
         inside[odd[taken] + 1] += 1
         inside[odd[taken + 1] + 1] -= 1
         last = None if len(taken) and taken[-1] == len(odd) - 2 else int(lines[odd[-1]])
-        unclosed = f'^(?:{self._field(stray_quotes=False)}{self._mark})*"(?:[^"]|"")*$'
+        unclosed = f'^(?:{self._field(stray_quotes=False)}{self._parting})*"(?:[^"]|"")*$'
         is_open = last is not None and matches(slices(data, np.array([last, len(data)])), unclosed)[0]
         return lines[np.cumsum(inside[:-1]) == 0], last if is_open else None
 
     def sound_lines(self, data: bytes) -> Mask:
         """Which lines of `data` are whole records."""
         return matches(slices(data, line_bounds(data)), self._record(stray_quotes=True))
+
+    def quotes_all(self, line: bytes) -> bool:
+        """Whether a line is a record with every field in quotes."""
+        return bool(matches(pa.array([line]), rf"^{_QUOTED}(?:{self._parting}{_QUOTED})*\r?\n?$")[0])
 
     def split(self, sieve: Sieve, places: Sequence[int], null_values: Sequence[str] = ()) -> list[pa.Array]:
         """The fields at `places` of the sound records. An empty field that is not quoted is null."""
@@ -96,7 +102,11 @@ class Dialect:
             return [pa.array([], pa.string()) for _ in places]
         import pyarrow.csv as csv
 
-        data, names = joined(sieve.records), [str(place) for place in range(self.width)]
+        records, names = sieve.records, [str(place) for place in range(self.width)]
+        if self.spaced:
+            fields = f"(^|{self._mark}) *({_QUOTED}|[^{self._mark}]*)"
+            records = pc.replace_substring_regex(records, fields, r"\1\2")
+        data = joined(records)
         wanted = list(dict.fromkeys(names[place] for place in places)) or names[:1]
         table = csv.read_csv(
             pa.BufferReader(data),
@@ -106,31 +116,40 @@ class Dialect:
                 check_utf8=False,
                 column_types=dict.fromkeys(wanted, pa.string()),
                 include_columns=wanted,
-                null_values=["", *null_values],
+                null_values=[""],
                 strings_can_be_null=True,
                 quoted_strings_can_be_null=False,
             ),
         )
         if table.num_rows != len(sieve):
             raise pa.ArrowInvalid("a carriage return ended a row")
-        return [table[names[place]].combine_chunks() for place in places]
+        columns = [as_array(table[names[place]]) for place in places]
+        if not null_values:
+            return columns
+        return [pc.if_else(pc.is_in(texts, pa.array(null_values)), None, texts) for texts in columns]
 
     @property
     def _mark(self) -> str:
         return f"\\x{ord(self.delimiter):02x}"
 
     @property
+    def _parting(self) -> str:
+        return f"{self._mark} *" if self.spaced else self._mark
+
+    @property
     def _blank(self) -> str:
         return rf"^[\s{self._mark}]*$"
 
     def _field(self, *, stray_quotes: bool) -> str:
-        plain = rf'[^"{self._mark}\r\n]'
-        return rf"(?:{_QUOTED}|{plain}[^{self._mark}\r\n]*|)" if stray_quotes else f"(?:{_QUOTED}|{plain}*)"
+        ends = rf"{self._mark}\r\n"
+        if stray_quotes:
+            return f'(?:{_QUOTED}|[^"{" " if self.spaced else ""}{ends}][^{ends}]*|)'
+        return f'(?:{_QUOTED}|[^"{ends}]*)'
 
     def _record(self, *, stray_quotes: bool, any_width: bool = False) -> str:
         field = self._field(stray_quotes=stray_quotes)
-        rest = f"(?:{self._mark}{field})*" if any_width else f"{self._mark}{field}" * (self.width - 1)
-        return rf"^{field}{rest}\r?\n?$"
+        rest = f"(?:{self._parting}{field})*" if any_width else f"{self._parting}{field}" * (self.width - 1)
+        return rf"^{' *' if self.spaced else ''}{field}{rest}\r?\n?$"
 
 
 def read_field(texts: pa.Array, kind: pa.DataType, spelling: Spelling) -> Values:
@@ -142,5 +161,5 @@ def read_field(texts: pa.Array, kind: pa.DataType, spelling: Spelling) -> Values
     texts = query(sql, t=pa.table({"x": texts}))[0].combine_chunks()
     invalid = mask(texts.is_valid()) & ~is_valid(texts)
     as_json = Spelling(spelling.sample, timestamp_format=spelling.timestamp_format, json=True)
-    values = read_json(pc.if_else(invalid, pa.scalar(None, pa.string()), texts), kind, as_json)
+    values = read_json(pc.if_else(invalid, None, texts), kind, as_json)
     return Values(values.array, first_fault([fault_where(invalid, "the field is not valid JSON"), values.faults]))

@@ -14,6 +14,7 @@ _MAX_LEVELS = 16
 _MAX_FIELDS = 200
 
 _INTEGER = r"^-?\d+$"
+_NUMBER = f"{number_pattern('.')}|{number_pattern(',')}|(?i:^[+-]?(?:inf|nan)$)"
 _ZONED = r"(?i):\d\d(?:[.,]\d+)?\s*(?:z|utc|gmt|[+-]\d[\d:]*)$"
 
 
@@ -21,13 +22,25 @@ def text_type(texts: pa.Array, spelling: Spelling, *, only_times: bool = False) 
     """The type of a column of text; the null type if it has no value."""
     if texts.null_count == len(texts):
         return pa.null()
-    texts = without_null_words(pc.utf8_trim_whitespace(texts), pa.float64()).drop_null()
+    texts = pc.replace_substring(pc.utf8_trim_whitespace(texts), "\u2212", "-")
+    texts = without_null_words(texts, pa.float64()).drop_null()
     if not len(texts):
         return pa.null()
     return next(
-        (kind for kind in _candidates(texts, only_times) if read_values(texts, kind, spelling).faults is None),
+        (
+            kind
+            for kind in _candidates(texts, spelling, only_times)
+            if read_values(texts, kind, spelling).faults is None
+        ),
         pa.string(),
     )
+
+
+def lone_text(texts: pa.Array) -> str | None:
+    """A value that is no number, in a column that is mostly numbers."""
+    texts = without_null_words(texts, pa.float64()).drop_null()
+    others = texts.filter(~matches(texts, _NUMBER))
+    return others[0].as_py() if 0 < 2 * len(others) < len(texts) else None
 
 
 def json_fields(objects: pa.Array, spelling: Spelling, level: int = 0) -> list[pa.Field]:
@@ -78,13 +91,16 @@ def _common_type(one: pa.DataType, other: pa.DataType) -> pa.DataType:
         return pa.string()
 
 
-def _candidates(texts: pa.Array, only_times: bool) -> Sequence[pa.DataType]:
+def _candidates(texts: pa.Array, spelling: Spelling, only_times: bool) -> Sequence[pa.DataType]:
     if matches(texts, r"(?i)^(?:true|false)$").all():
         return [] if only_times else [pa.bool_()]
-    if matches(texts, f"{number_pattern('.')}|{number_pattern(',')}|(?i:^[+-]?(?:inf|nan)$)").all():
+    if matches(texts, _NUMBER).all():
         if only_times or matches(texts, r"^(?:-?0\d|\+\d+$)|\d \d{3}$").any():  # Postal codes and telephone numbers.
             return []
-        return [pa.int64()] if matches(texts, _INTEGER).all() else [pa.float64()]
+        if matches(texts, _INTEGER).all():
+            return [pa.int64()]
+        whole = not matches(texts, f"[a-zA-Z{spelling.marks.known or '.,'}]").any()
+        return [pa.int64() if whole else pa.float64()]
     if not matches(texts, r"\d").all():
         return []
     if not matches(texts, r"\d:\d").any():

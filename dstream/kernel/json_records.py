@@ -11,7 +11,18 @@ import pyarrow.compute as pc
 
 from dstream.kernel.database import SqlError, literal, query
 from dstream.kernel.nested import entries_of, is_sequence, list_of, struct_of
-from dstream.kernel.records import Mask, Sieve, Values, concat, fault_where, first_fault, joined, mask, matches
+from dstream.kernel.records import (
+    Mask,
+    Sieve,
+    Values,
+    as_array,
+    concat,
+    fault_where,
+    first_fault,
+    joined,
+    mask,
+    matches,
+)
 from dstream.kernel.schemas import sql_type
 from dstream.kernel.spelling import Spelling
 from dstream.kernel.text_values import read_values
@@ -19,7 +30,6 @@ from dstream.kernel.text_values import read_values
 MAX_DEPTH = 256
 
 _STRING = r'"(?:[^"\\]|\\.)*"'
-_NO_TEXT = pa.scalar(None, pa.string())
 
 
 def keep_objects(sieve: Sieve) -> None:
@@ -60,11 +70,11 @@ def read_records(sieve: Sieve, wanted: pa.Schema, spelling: Spelling, *, closed:
 
 def read_json(texts: pa.Array, kind: pa.DataType, spelling: Spelling, closed: bool = False) -> Values:
     """Read valid JSON texts as a nested type."""
-    texts = pc.if_else(pc.equal(texts, "null"), _NO_TEXT, texts)
+    texts = pc.if_else(pc.equal(texts, "null"), None, texts)
     fits = matches(texts, r"^\s*\[" if is_sequence(kind) else r"^\s*\{")
     misfits = mask(texts.is_valid()) & ~fits
     cause = concat(pc.utf8_slice_codeunits(texts, 0, 80), f" does not fit {sql_type(kind).lower()}")
-    texts, strangers = pc.if_else(fits, texts, _NO_TEXT), None
+    texts, strangers = pc.if_else(fits, texts, None), None
     if pa.types.is_struct(kind):
         fields, strangers = _read_fields(texts, list(kind), spelling, closed)
         values = struct_of(fields, ~fits, kind)
@@ -96,7 +106,7 @@ def extract(objects: pa.Array, keys: Sequence[str], as_json: bool) -> list[pa.Ar
     paths = ", ".join(literal("/" + key.replace("~", "~0").replace("/", "~1")) for key in keys)
     picks = ", ".join(f"nullif(v[{n}]::varchar, 'null')" if as_json else f"v[{n}]" for n in range(1, len(keys) + 1))
     sql = f"SELECT {picks} FROM (SELECT json_extract{'' if as_json else '_string'}(x, [{paths}]) AS v FROM t)"
-    return [column.combine_chunks() for column in query(sql, t=pa.table({"x": objects})).columns]
+    return [as_array(column) for column in query(sql, t=pa.table({"x": objects})).columns]
 
 
 def _read(texts: pa.Array, kind: pa.DataType, spelling: Spelling, closed: bool = False) -> Values:
@@ -126,7 +136,7 @@ def _texts(objects: pa.Array, fields: Sequence[pa.Field]) -> list[pa.Array]:
     groups: dict[tuple[bool, bool], list[str]] = {}
     for field in fields:
         groups.setdefault((pa.types.is_nested(field.type), _has_decimal(field.type)), []).append(field.name)
-    texts = {}
+    texts: dict[str, pa.Array] = {}
     for (nested, exact), keys in groups.items():
         texts.update(zip(keys, extract(_numbers_quoted(objects) if exact else objects, keys, nested), strict=True))
     return [texts[field.name] for field in fields]

@@ -54,6 +54,11 @@ def joined(records: pa.Array) -> pa.Buffer:
     return data.slice(first, last - first) if last > first else pa.py_buffer(b"")
 
 
+def as_array(column: pa.ChunkedArray) -> pa.Array:
+    """A column as one array, without a copy if it is one already."""
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+
+
 def mask(flags: pa.Array) -> Mask:
     """Booleans for NumPy, with null as false."""
     return (pc.fill_null(flags, False) if flags.null_count else flags).to_numpy(zero_copy_only=False)
@@ -71,7 +76,7 @@ def concat(*parts: Any) -> pa.Array:
 
 def fault_where(bad: Mask, reason: str | pa.Array) -> pa.Array | None:
     """Faults for the rows that are `bad`."""
-    return pc.if_else(bad, reason, pa.scalar(None, pa.string())) if bad.any() else None
+    return pc.if_else(bad, reason, None) if bad.any() else None
 
 
 def first_fault(faults: Iterable[pa.Array | None]) -> pa.Array | None:

@@ -23,7 +23,6 @@ _CSV_TRUTHS = {**_TRUTHS, **dict.fromkeys(["t", "yes", "y", "1"], True), **dict.
 _NOT_FINITE = r"(?i)^[+-]?(?:inf|infinity|nan)$"
 _MARK_CAUSE = "may have a decimal mark or a thousands mark"
 _MARK_REMEDY = 'Name the decimal mark: decimal="." or decimal=","'
-_NO_TEXT = pa.scalar(None, pa.string())
 
 
 def read_values(texts: pa.Array, kind: pa.DataType, spelling: Spelling) -> Values:
@@ -55,7 +54,7 @@ def read_values(texts: pa.Array, kind: pa.DataType, spelling: Spelling) -> Value
 def without_null_words(texts: pa.Array, kind: pa.DataType) -> pa.Array:
     """Make `NA` and the like null."""
     words = pc.is_in(texts, pa.array(_NULL_WORDS if pa.types.is_floating(kind) else _NULL_WORDS + _NANS))
-    return pc.if_else(words, _NO_TEXT, texts) if words.true_count else texts
+    return pc.if_else(words, None, texts) if words.true_count else texts
 
 
 def try_cast(values: pa.Array, kind: pa.DataType) -> pa.Array:
@@ -84,7 +83,7 @@ def _cast_clean(texts: pa.Array, kind: pa.DataType, spelling: Spelling) -> pa.Ar
 
 
 def _numbers(texts: pa.Array, kind: pa.DataType, spelling: Spelling) -> Values:
-    plain, reasons = _plain_numbers(texts, spelling)
+    plain, reasons = _plain_numbers(pc.replace_substring(texts, "\u2212", "-"), spelling)
     if pa.types.is_floating(kind):
         special = matches(texts, _NOT_FINITE)
         array = pc.if_else(special, texts, plain).cast(kind)
@@ -104,14 +103,14 @@ def _plain_numbers(texts: pa.Array, spelling: Spelling) -> Values:
     simple = matches(texts, r"^[+-]?\d+$")
     if spelling.json or (simple.sum() + texts.null_count == len(texts)):
         numeric = matches(texts, r"^[+-]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][+-]?\d{1,4})?$")
-        return Values(pc.if_else(numeric, texts, _NO_TEXT))
+        return Values(pc.if_else(numeric, texts, None))
     known, point_is_decimal = spelling.marks
     point, comma = (matches(texts, number_pattern(mark)) & (known in (None, mark)) for mark in ".,")
     unclear = point & comma & matches(texts, EITHER_MARK)
     if point_is_decimal:
         unclear &= mask(pc.match_substring(texts, ","))
     spelling.refuse_habit(texts, unclear, EITHER_MARK, _MARK_CAUSE, _MARK_REMEDY)
-    plain = pc.if_else(point & ~unclear, pc.replace_substring_regex(texts, f"[,{GROUP_MARKS}]", ""), _NO_TEXT)
+    plain = pc.if_else(point & ~unclear, pc.replace_substring_regex(texts, f"[,{GROUP_MARKS}]", ""), None)
     if (comma & ~point).any():
         ungrouped = pc.replace_substring_regex(texts, f"[.{GROUP_MARKS}]", "")
         plain = pc.if_else(comma & ~point, pc.replace_substring(ungrouped, ",", "."), plain)

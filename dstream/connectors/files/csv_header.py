@@ -91,10 +91,11 @@ def _records(head: bytes, start: int, delimiter: str, utf8: Callable[[bytes], by
 def _by_names(tables: dict[str, Iterator[_Record]], options: Options) -> Header | None:
     wanted = set(map(_key, options.schema.names))
     best: tuple[int, _Record, str] | None = None
-    depth = _MAX_RECORDS if options.skip_rows is None else 1
+    depth, passed = _MAX_RECORDS if options.skip_rows is None else 1, []
     for row in itertools.islice(itertools.zip_longest(*tables.values()), depth):
         for delimiter, record in zip(tables, row, strict=True):
             if record is not None:
+                passed.append((delimiter, record))
                 score = len(wanted.intersection(map(_key, _names(record))))
                 best = (score, record, delimiter) if best is None or score > best[0] else best
         if best and 2 * best[0] > len(wanted):
@@ -108,6 +109,13 @@ def _by_names(tables: dict[str, Iterator[_Record]], options: Options) -> Header 
             f"It begins with {delimiter.join(record.fields)[:100]!r}.",
             "Pass header=False if it has none, or the delimiter=... or encoding=... that it has.",
         )
+    width = len(record.fields)
+    for above in (other for mark, other in passed if mark == delimiter and other.start < record.start):
+        if len(above.fields) == width and (2 * above.filled > width if width > 1 else _DATUM.fullmatch(*above.fields)):
+            raise Unreadable(
+                f"has a line above its header that looks like data: {delimiter.join(above.fields)[:100]!r}.",
+                "Move the header to the top, or pass skipRows=N to pass over the N lines above it.",
+            )
     return _header(record, delimiter, options.schema.names)
 
 
@@ -136,7 +144,7 @@ def _by_shape(records: Sequence[_Record]) -> _Record:
 
 
 def _names(record: _Record) -> list[str]:
-    return [" ".join(field.strip("\ufeff").split()) or f"column{at}" for at, field in enumerate(record.fields)]
+    return [" ".join(field.strip('\ufeff" ').split()) or f"column{at}" for at, field in enumerate(record.fields)]
 
 
 def _header(record: _Record, delimiter: str, columns: Sequence[str]) -> Header:
@@ -153,7 +161,8 @@ def _header(record: _Record, delimiter: str, columns: Sequence[str]) -> Header:
         # A near name is no match if it is exactly another column's.
         if found and (likeness is str.lower or names[found[0]].lower() not in map(str.lower, columns)):
             places[column] = found[0]
-    return Header(Dialect(delimiter, len(names)), names, places, record.start, record.end)
+    spaced = len(names) > 1 and all(field.startswith(" ") for field in record.fields[1:])
+    return Header(Dialect(delimiter, len(names), spaced), names, places, record.start, record.end)
 
 
 def _key(name: str) -> str:

@@ -14,10 +14,11 @@ from dstream.connectors.files.reader import Ending
 from dstream.core.messages import log
 from dstream.core.task import Task
 from dstream.kernel.csv_records import Dialect, read_field
-from dstream.kernel.inference import text_type
+from dstream.kernel.inference import lone_text, text_type
 from dstream.kernel.records import Offsets, Sieve, fault_where, mask, matches
 from dstream.kernel.spelling import Ambiguous, Spelling, is_number
 
+_LINE_BYTES = 16 << 10
 _SURELY_STRAY = 100
 """So many sound lines after a quote show that it opened no field."""
 
@@ -36,8 +37,14 @@ class CsvReader(LineReader):
         columns = header.dialect.split(self._head(), range(len(header.names)), self.options.null_values)
         fields = [
             pa.field(name, text_type(pc.unique(texts), self._spelling))
-            for name, texts in zip(header.names, columns, strict=False)
+            for name, texts in zip(header.names, columns, strict=True)
         ]
+        for field, texts in zip(fields, columns, strict=True):
+            if pa.types.is_string(field.type) and (stray := lone_text(texts)) is not None:
+                log.warning(
+                    "%s is mostly numbers, but is read as text since %s has %r in it. To choose, pass schema=...",
+                    *(field.name, self.content.label, stray[:80]),
+                )
         # A delimiter at the end of each line makes no column.
         return [field for field in fields if not (_is_unnamed(field.name) and pa.types.is_null(field.type))]
 
@@ -54,7 +61,7 @@ class CsvReader(LineReader):
     def _typed(self, sieve: Sieve, wanted: pa.Schema) -> dict[str, pa.Array]:
         places = self._header.places
         fields = [field for field in wanted if field.name in places]
-        texts = self._header.dialect.split(sieve, [places[field.name] for field in fields], self.options.null_values)
+        texts = self._header.dialect.split(sieve, [places[field.name] for field in fields], self._nulls)
         return sieve.finish({f.name: read_field(t, f.type, self._spelling) for f, t in zip(fields, texts, strict=True)})
 
     @cached_property
@@ -93,6 +100,14 @@ class CsvReader(LineReader):
         except Ambiguous:
             return Ending.PLAUSIBLE, first
         return Ending.INCOMPLETE if sieve.malformed else Ending.PLAUSIBLE, first
+
+    @cached_property
+    def _nulls(self) -> tuple[str, ...]:
+        """A writer that quotes even numbers has no other way to spell a null than as an empty text."""
+        first = self._bytes(self._start, self._start + _LINE_BYTES).partition(b"\n")[0]
+        numbered = any(is_number(self.options.schema.field(name).type) for name in self._header.places)
+        quotes_all = numbered and first.startswith(b'"') and self._header.dialect.quotes_all(first)
+        return (*self.options.null_values, "") if quotes_all else self.options.null_values
 
     @cached_property
     def _spelling(self) -> Spelling:

@@ -94,7 +94,8 @@ class LineReader(Reader):
             offsets, records, details = zip(*sieve.malformed, strict=True)
             order = np.argsort(starts := np.concatenate(offsets))
             origins = self._origins(start, np.searchsorted(line_bounds(data), starts[order]), raw)
-            self._reject(task, origins, *(pa.concat_arrays(t).take(order) for t in (details, records)), len(sieve))
+            details, records = (pa.concat_arrays(texts).take(order) for texts in (details, records))
+            self._reject(task, origins, details, records, len(sieve))
         return Rows(len(sieve), dict(columns))
 
     def _head(self) -> Sieve:

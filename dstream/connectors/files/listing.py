@@ -5,10 +5,10 @@ A file's name is its path from the last folder before any wildcard, so a folder 
 
 import contextlib
 import copy
+import heapq
 import os
 import posixpath
 import re
-import stat
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 from urllib.parse import unquote
@@ -49,6 +49,8 @@ class Watched:
             self._pattern, self.storage = parts[first:], copy.copy(self.storage)
             self.storage.root = "/".join(parts[:first])
             self.storage.url = self.storage.url.removesuffix("/" + "/".join(self._pattern))
+        whole = glob_translate("/".join(self._pattern))
+        self._glob = re.compile(re.sub(r"\\[Zz]$", "(?:$|/)", whole)) if self._pattern else None
         self._skip = {os.fspath(name) for name in ([skip] if isinstance(skip, str | os.PathLike) else skip)}
         protocols = self.storage.fs.protocol
         self.atomic = not _OBJECT_STORES.isdisjoint([protocols] if isinstance(protocols, str) else protocols)
@@ -71,12 +73,11 @@ class Watched:
         """The option that gives this file up."""
         return f"skipFiles={sorted({*self._skip, name or self.title})!r}"
 
-    def list(self, checkpoint: Storage | None) -> dict[str, Stat]:
+    def files(self, checkpoint: Storage | None) -> dict[str, Stat]:
         """The files that are there now, except any of the checkpoint."""
         files = self._walk() if self.storage.local else self._find()
         if self._pattern:
-            matches = re.compile(glob_translate("/".join(self._pattern)).removesuffix(r"\Z") + r"(?:\Z|/)").match
-            files = {name: found for name, found in files.items() if matches(name)}
+            files = {name: found for name, found in files.items() if self._matches(name)}
         if checkpoint and checkpoint.url.startswith(f"{self.storage.url}/"):
             own = f"{checkpoint.url[len(self.storage.url) + 1 :]}/"
             files = {name: found for name, found in files.items() if not name.startswith(own)}
@@ -97,26 +98,50 @@ class Watched:
         if os.path.isfile(root):
             return {"": self.stat("")}
         files: dict[str, Stat] = {}
-        folders, entered = [""], set()
-        for folder in folders:
-            with contextlib.suppress(FileNotFoundError), os.scandir(f"{root}/{folder}") as entries:
-                if (real := os.path.realpath(f"{root}/{folder}")) in entered:  # Links may lead to it twice.
-                    continue
-                entered.add(real)
+        links: list[str] = []
+        entered: set[str] = set()
+        self._enter("", files, links, entered)
+        # Links come last and in order, so that what can be reached in two ways always has the same one name.
+        real_root = os.path.realpath(root)
+        while links:
+            name = heapq.heappop(links)
+            target = os.path.realpath(f"{root}/{name}")
+            if os.path.isdir(target):
+                self._enter(f"{name}/", files, links, entered)
+            elif os.path.isfile(target) and not (
+                self._matches(own := os.path.relpath(target, real_root)) and own in files
+            ):
+                with contextlib.suppress(FileNotFoundError):
+                    files[name] = self.stat(name)
+        return files
+
+    def _enter(self, top: str, files: dict[str, Stat], links: list[str], entered: set[str]) -> None:
+        folders = [(top, os.path.realpath(self.storage.path(top)))]
+        for folder, real in folders:
+            if real in entered:
+                continue
+            entered.add(real)
+            with contextlib.suppress(FileNotFoundError), os.scandir(real) as entries:
                 for entry in entries:
-                    if entry.is_dir():
-                        if not _is_hidden_folder(entry.name) and self._may_hold_matches(folder, entry.name):
-                            folders.append(f"{folder}{entry.name}/")
-                    elif not _is_hidden(entry.name):
+                    name, is_folder = entry.name, entry.is_dir()
+                    if _is_hidden_folder(name) or not self._may_hold(folder, name) if is_folder else _is_hidden(name):
+                        continue
+                    if entry.is_symlink():
+                        heapq.heappush(links, folder + name)
+                    elif is_folder:
+                        folders.append((f"{folder}{name}/", entry.path))
+                    elif entry.is_file():
                         try:
                             found = entry.stat()
                         except FileNotFoundError:
                             continue
-                        if stat.S_ISREG(found.st_mode):
-                            files[folder + entry.name] = Stat(found.st_size, found.st_mtime_ns)
-        return files
+                        files[folder + name] = Stat(found.st_size, found.st_mtime_ns)
 
-    def _may_hold_matches(self, parent: str, name: str) -> bool:
+    def _matches(self, name: str) -> bool:
+        """Whether the glob takes in a file, or a folder above it."""
+        return self._glob is None or self._glob.match(name) is not None
+
+    def _may_hold(self, parent: str, name: str) -> bool:
         depth = parent.count("/")
         if depth >= len(self._pattern) or "**" in self._pattern[: depth + 1]:
             return True

@@ -89,7 +89,7 @@ class Planner:
         self._waiting.forget(name)
 
     def _look(self, saved: Json, request: Request) -> list[Member]:
-        listed, before = self._watched.list(request.task.batch.storage), self._done
+        listed, before = self._watched.files(request.task.batch.storage), self._done
         if not listed and not saved and not self._has_looked:
             log.info("there is no file at %s yet", self._watched.url)
         self._has_looked = True
@@ -181,6 +181,8 @@ class Planner:
         if not self._watched.storage.local:  # Each cut is a round trip.
             piece_bytes = max(piece_bytes, min(content.size // _REMOTE_PIECES, 4 * piece_bytes))
         takes = functools.partial(self._waiting.takes, name, bool(known and known.grown), request)
+        if content.compressed:  # Its size says nothing of what it holds, so not even maxFilesPerBatch lifts this.
+            budget = min(budget, request.task.batch.settings.max_batch_bytes)
         if not content.size:
             return Cut(0)
         if content.packed and request.live and self._waiting.is_changing(name):  # Each try unpacks all of it.

@@ -56,6 +56,6 @@ class FixedReader(Reader):
         data, width = self.content.read(piece.start, piece.end), self.options.record_bytes
         if len(data) < width:
             origin, detail = f"{self.content.label}, byte {piece.start}", f"the record has fewer than {width} bytes"
-            self._reject(task, *(pa.array([text]) for text in (origin, detail, data.hex())), 1)
+            self._reject(task, pa.array([origin]), pa.array([detail]), pa.array([data.hex()]), 1)
             return Rows(0, {})
         return Rows(len(data) // width, {"value": slices(data, np.arange(0, len(data) + 1, width))})

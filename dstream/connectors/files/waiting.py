@@ -56,7 +56,7 @@ class Waiting:
         return last is not None and last.said and last.stat == stat and (last.grown or stat.size % _BLOCK_BYTES > 0)
 
     def takes(self, name: str, grown: bool, request: Request, ending: Ending) -> bool:
-        """Whether to take an ending that looks so. Unless the job is live, wait for a fresh file to settle."""
+        """Whether to take an ending that looks so. It may wait for a fresh file to settle."""
         seen = self._seen[name]
         if request.final or self._watched.atomic or ending is Ending.COMPLETE:
             return True
@@ -65,7 +65,8 @@ class Waiting:
         if seen.stat.size % _BLOCK_BYTES == 0 and self._age(name) < _BLOCK_SETTLE_S:
             return False
         if (rest := self._settle_s - self._age(name)) > 0:
-            if request.live:
+            # Even a live job waits a little: in a later batch, the line would be behind the watermark of its file.
+            if request.live and rest > SETTLE_MS / 1000:
                 return False
             time.sleep(rest)
         return self._watched.stat(name) == seen.stat

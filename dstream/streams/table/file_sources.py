@@ -56,8 +56,15 @@ class FileSources(ContextBase):
         [{'item': 'tea', 'price': 2.5}]
         """
         reader = reader_type(format)
-        spelling = {"header": header, "delimiter": delimiter, "decimal": decimal, "nullValues": nullValues}
-        spelling |= {"timestampFormat": timestampFormat, "encoding": encoding, "skipRows": skipRows}
+        spelling = {
+            "header": header,
+            "delimiter": delimiter,
+            "decimal": decimal,
+            "nullValues": nullValues,
+            "timestampFormat": timestampFormat,
+            "encoding": encoding,
+            "skipRows": skipRows,
+        }
         options = make_options(reader.format, onBadRecord, allowMissingColumns, spelling)
         max_files = None if maxFilesPerBatch is None else whole(maxFilesPerBatch, "maxFilesPerBatch")
         settle_ms = to_us(settleTime, "settleTime", allow_zero=True) // 1000
