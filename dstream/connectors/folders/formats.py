@@ -51,7 +51,8 @@ class Parquet(FileFormat):
         import pyarrow.parquet as pq
 
         sink = pa.BufferOutputStream()
-        pq.write_table(rendered, sink)
+        # A column of mostly distinct values then gives up its dictionary early, which saves time and space.
+        pq.write_table(rendered, sink, dictionary_pagesize_limit=64 << 10)
         return sink.getvalue()
 
 
@@ -64,7 +65,10 @@ class Csv(FileFormat):
         plain = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_boolean, _is_text)
         spelled = [quote(field.name) for field in self.schema if not any(test(field.type) for test in plain)]
         casts = ", ".join(f"{name}::varchar AS {name}" for name in spelled)
-        return query(f"SELECT * REPLACE ({casts}) FROM t", t=rows) if spelled else rows
+        rows = query(f"SELECT * REPLACE ({casts}) FROM t", t=rows) if spelled else rows
+        if rows.num_columns == 1 and rows[0].null_count:  # Readers skip an empty line, so the row would be lost.
+            return pa.table([pc.fill_null(rows[0].cast(pa.string()), "")], rows.column_names)
+        return rows
 
     def encode(self, rendered: pa.Table) -> pa.Buffer:
         import pyarrow.csv
