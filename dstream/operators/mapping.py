@@ -1,6 +1,7 @@
 """`mapPandas` and `mapArrow`: a user's function over each partition, and the search for the rows that make it fail."""
 
 import contextlib
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -47,8 +48,8 @@ class Function:
                 _PASS_SCHEMA,
             ) from error
         # pandas holds dates, decimals and bytes as objects, which have no type when there are none.
-        fields = [given.field(f.name) if pa.types.is_null(f.type) and f.name in given.names else f for f in found]
-        if unknown := [field.name for field in fields if pa.types.is_null(field.type) and field not in given]:
+        fields = [given.field(f.name) if _kind(f.type) == "null" and f.name in given.names else f for f in found]
+        if unknown := [field.name for field in fields if _kind(field.type) == "null" and field not in given]:
             raise JobError(f"{self.label} has no schema, and an empty table gives {unknown[0]} no type.", _PASS_SCHEMA)
         if not fields:
             raise JobError(f"{self.label} has no schema, and returns no columns for an empty table.", _PASS_SCHEMA)
@@ -80,7 +81,7 @@ class Mapping:
     def _try(self, rows: pa.Table) -> pa.Table | Exception:
         try:
             return self._call(rows)
-        except _WrongGuess:
+        except WrongSchema:
             raise
         except Exception as error:
             return error
@@ -119,13 +120,13 @@ class Mapping:
         ):
             with contextlib.suppress(BadResult):
                 return self.results.fit(result)
-        raise _WrongGuess(
+        raise WrongSchema(
             f"it returns ({format_schema(result.schema)}), but ({format_schema(guessed)}) for an empty table. "
             + _PASS_SCHEMA
         )
 
 
-class _WrongGuess(BadResult):
+class WrongSchema(BadResult):
     """No row is to blame for this, so it stops the job."""
 
 
@@ -141,7 +142,7 @@ def _kind(kind: pa.DataType) -> object:
         return [(field.name, _kind(field.type)) for field in kind]
     if pa.types.is_duration(kind) or pa.types.is_interval(kind):
         return "interval"
-    return str(kind).removeprefix("large_").removesuffix("_view").partition("[")[0].partition("(")[0].partition("<")[0]
+    return re.split(r"\W|_view", str(kind).removeprefix("large_"))[0]
 
 
 def _describe(error: Exception) -> str:

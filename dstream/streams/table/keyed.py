@@ -53,7 +53,8 @@ def process(stream: S, keys: list[str], processor: Any, schema: SchemaLike, ttl:
             f"process needs an object with a method process(key, frame, state), not {type(processor).__name__}."
         )
     shape, label = stream._shape, step_name("process", processor.process)
-    zone = getattr(shape.schema.field(shape.time_column).type, "tz", None) if shape.time_column else None
+    times = [field for field in stream.schema if pa.types.is_timestamp(field.type)]
+    zone = next((field.type.tz for field in times if shape.time_column in (field.name, None)), None)
     rules = Rules(processor, shape.timed, zone, None if ttl is None else to_us(ttl, "ttl"))
     results = Results.of(parse_schema(schema), shape.time_column)
     operator = Process(label, shape.schema, _key_schema(stream.schema, keys, "process").names, rules, results)
