@@ -10,6 +10,7 @@ import tempfile
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any, Self
 
 import pyarrow as pa
@@ -66,7 +67,7 @@ class Simulation:
         start_ms = int((start if start.tzinfo else start.replace(tzinfo=UTC)).timestamp() * 1000)
         self._time_ms = (start_ms // self._interval_ms - 1) * self._interval_ms
         self._folder = None if checkpoint else tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
-        self.checkpoint = checkpoint or self._folder.name  # type: ignore[union-attr]
+        self.checkpoint = checkpoint or Path(self._folder.name)  # type: ignore[union-attr]
         self._clock, self._lock, self._watch = ManualClock(self._time_ms), threading.Lock(), _Watch()
         self._ssc: StreamingContext | None = None
 
@@ -281,8 +282,8 @@ class _Watch(Sink):
 
     def publish(self, job: str, batch: int, receipts: list[Json]) -> None:
         if self._marker is not None and batch > self._marker:
-            self._marker = batch
             self._rows += [row for _, text in sorted(receipts) for row in pickles.loads(base64.b64decode(text))]
+            self._marker = batch
 
     def take(self) -> Rows:
         rows, self._rows = self._rows, []

@@ -28,8 +28,8 @@ class Window(Node):
     """Its saved value lists batches as `{"time_ms", "width", "placed", "files", "entered"}`.
 
     A file is `[partition, name, crc32]`. Batches that are `placed` alike are joined partition by partition.
-    With `deltas`, the output is only what changed since the last slide: `(True, row)` for each row that has entered
-    the window, and `(False, row)` for each that has left it.
+    With `deltas`, rows are pairs, and the output is only what changed since the last slide: `(key, (True, value))` for
+    each that has entered the window, and `(key, (False, value))` for each that has left it.
     """
 
     role = "window"
@@ -115,5 +115,5 @@ def _retain(name: str, width: int, placed: Any, task: Task, index: int, rows: It
     return rows
 
 
-def _tag(entering: bool, task: Task, index: int, rows: Iterable[Any]) -> Iterator[tuple[bool, Any]]:
-    return ((entering, row) for row in rows)
+def _tag(entering: bool, task: Task, index: int, rows: Iterable[Any]) -> Iterator[Any]:
+    return ((key, (entering, value)) for key, value in rows)

@@ -5,6 +5,7 @@ that were just unpickled, and what they return is pickled before any later step 
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -14,10 +15,10 @@ import pyarrow.compute as pc
 from dstream.checkpoint.records import Json
 from dstream.core import pickles
 from dstream.core.errors import NO_ROW, blame
-from dstream.core.keys import encode_keys
 from dstream.core.task import Task
 from dstream.dataset.formats import ROWS
 from dstream.graph.contracts import Operator, Step
+from dstream.operators.keyed_rows import KEYED, Keyed, group
 from dstream.state.layout import BATCH_DUE, Layout
 from dstream.state.store import Store
 
@@ -26,12 +27,10 @@ _COLUMNS = [(name, pa.large_binary()) for name in (_ID, _KEY, _VALUE)]
 _GONE = object()
 
 Function = Callable[..., Any]
-Groups = dict[bytes, tuple[Any, list[Any]]]
-"""By encoded key: the key, and its values in order of arrival."""
 
 
 class PythonState(Operator):
-    """What the three share. Each input is `(key, value)` rows, and is dealt as `(key, values)`."""
+    """What the three share. Inputs are `Keyed`: the batch's pairs, if the parent has output, then initial states."""
 
     format = ROWS
     layout = Layout(pa.schema(_COLUMNS), (_ID,))
@@ -41,20 +40,6 @@ class PythonState(Operator):
 
     def view(self) -> Json:
         return {"pickled": {"key": _KEY, "value": _VALUE}}
-
-    def prepare(self, task: Task, step: Step, side: int, data: Any) -> Any:
-        groups: dict[Any, list[Any]] = {}
-        row = NO_ROW
-        try:
-            for row in data:
-                key, value = row
-                if key in groups:
-                    groups[key].append(value)
-                else:
-                    groups[key] = [value]
-        except Exception as error:
-            blame(self.label, error, row, task.origin)
-        return groups.items()
 
     def _pickle(self, values: Iterable[Any]) -> pa.Array:
         try:
@@ -68,65 +53,57 @@ class EveryKey(PythonState):
 
     keeps_keys = True
 
-    def update(self, key: Any, arrived: Sequence[Any], value: Any) -> Any:
+    def update(self, key: Any, arrived: list[Any], value: Any) -> Any:
         """A key's next value. `_GONE` stands for none, before or after."""
         raise NotImplementedError
 
     def apply(self, task: Task, step: Step, inputs: Sequence[Any], store: Store) -> tuple[Any, pa.Table | None]:
         saved = store.scan()
-        ids, pickled_keys = saved[_ID].to_pylist(), saved[_KEY].to_pylist()
-        keys, values = list(map(pickles.loads, pickled_keys)), list(map(pickles.loads, saved[_VALUE].to_pylist()))
+        if len(inputs) > 1:
+            ids, keys, values = _initial(inputs[1])
+        else:
+            ids, keys, values = saved[_ID].combine_chunks(), _unpickle(saved[_KEY]), _unpickle(saved[_VALUE])
         if not inputs:
             return zip(keys, values, strict=True), None
-        groups = _gather(inputs[0])
-        for encoded, (key, given) in (_gather(inputs[1]) if len(inputs) > 1 else {}).items():
-            ids.append(encoded)
-            keys.append(key)
-            values.append(given[0])
-        arrived = [groups.pop(encoded)[1] if encoded in groups else [] for encoded in ids]
-        ids += groups
-        keys += [key for key, _ in groups.values()]
-        arrived += [given for _, given in groups.values()]
-        values += [_GONE] * len(groups)
-        key = NO_ROW
+        groups = group(inputs[0], ids)
+        keys += groups.new_keys
+        values += [_GONE] * len(groups.new_keys)
+        updated: list[Any] = []
         try:
-            for at, key in enumerate(keys):
-                values[at] = self.update(key, arrived[at], values[at])
+            for key, arrived, value in zip(keys, groups.values, values, strict=True):
+                updated.append(self.update(key, arrived, value))
         except Exception as error:
-            blame(self.label, error, key)
-        output = [pair for pair in zip(keys, values, strict=True) if pair[1] is not _GONE]
-        return output, self._changes(saved, ids, keys, values)
+            blame(self.label, error, keys[len(updated)])
+        stays = [value is not _GONE for value in updated]
+        changes = self._changes(saved, groups.ids, keys, updated, pa.array(stays, pa.bool_()))
+        return itertools.compress(zip(keys, updated, strict=True), stays), changes
 
-    def _changes(self, saved: pa.Table, ids: list[bytes], keys: list[Any], values: list[Any]) -> pa.Table:
-        """The lists begin with the rows of `saved`, in order."""
+    def _changes(self, saved: pa.Table, ids: pa.Array, keys: list[Any], values: list[Any], stays: pa.Array) -> pa.Table:
+        """The columns begin with the rows of `saved`, in order."""
         known = saved.num_rows
-        stays = pa.array([value is not _GONE for value in values], pa.bool_())
-        pickled = self._pickle(None if value is _GONE else value for value in values)
-        before, after = saved[_VALUE], pickled[:known]
-        updated = saved.set_column(saved.column_names.index(_VALUE), _VALUE, after)
-        added = pa.table(
-            {_ID: pa.array(ids[known:], pa.large_binary()), _KEY: self._pickle(keys[known:]), _VALUE: pickled[known:]}
-        )
+        pickled = self._pickle([None if value is _GONE else value for value in values])
+        differs = pc.and_(stays[:known], pc.not_equal(saved[_VALUE], pickled[:known]))
+        updated = saved.set_column(saved.column_names.index(_VALUE), _VALUE, pickled[:known])
+        added = pa.table({_ID: ids[known:], _KEY: self._pickle(keys[known:]), _VALUE: pickled[known:]})
         return self.layout.changes(
-            put=[updated.filter(pc.and_(stays[:known], pc.not_equal(before, after))), added.filter(stays[known:])],
-            delete=[saved.filter(pc.invert(stays[:known]))],
+            put=[updated.filter(differs), added.filter(stays[known:])], delete=[saved.filter(pc.invert(stays[:known]))]
         )
 
 
 class UpdateByKey(EveryKey):
-    """`updateStateByKey`. A second input holds the initial states."""
+    """`updateStateByKey`."""
 
-    def __init__(self, base: str, label: str, width: int, fn: Function) -> None:
-        super().__init__(base, label, width)
+    def __init__(self, label: str, width: int, fn: Function) -> None:
+        super().__init__("updateStateByKey", label, width)
         self._fn = fn
 
-    def update(self, key: Any, arrived: Sequence[Any], value: Any) -> Any:
+    def update(self, key: Any, arrived: list[Any], value: Any) -> Any:
         value = self._fn(arrived, None if value is _GONE else value)
         return _GONE if value is None else value
 
 
 class ReduceWindow(EveryKey):
-    """Each key's total over a window. Its input is the deltas of a window over batches already reduced by key."""
+    """Each key's total over a window. A value is `(whether it enters, one batch's total)`."""
 
     def __init__(
         self, base: str, label: str, width: int, add: Function, subtract: Function, keep: Function | None
@@ -134,10 +111,7 @@ class ReduceWindow(EveryKey):
         super().__init__(base, label, width)
         self._add, self._subtract, self._keep = add, subtract, keep
 
-    def prepare(self, task: Task, step: Step, side: int, data: Any) -> Any:
-        return super().prepare(task, step, side, ((key, (enters, value)) for enters, (key, value) in data))
-
-    def update(self, key: Any, arrived: Sequence[Any], value: Any) -> Any:
+    def update(self, key: Any, arrived: list[Any], value: Any) -> Any:
         if arrived:
             leaving = [part for enters, part in arrived if not enters]
             if leaving and value is not _GONE and (left := functools.reduce(self._add, leaving)) is not None:
@@ -149,52 +123,52 @@ class ReduceWindow(EveryKey):
 
 
 class MapWithState(PythonState):
-    """Touches only the batch's keys, and those whose time is up. A second input holds the initial states.
+    """Touches only the batch's keys, and those whose time is up.
 
     A row is due `ttl_us` after its key's last input, and is forgotten before the input of that batch is seen.
     """
 
     layout = Layout(pa.schema([*_COLUMNS, (BATCH_DUE, pa.int64())]), (_ID,))
 
-    def __init__(self, base: str, label: str, width: int, fn: Function, ttl_us: int | None) -> None:
-        super().__init__(base, label, width)
+    def __init__(self, label: str, width: int, fn: Function, ttl_us: int | None) -> None:
+        super().__init__("mapWithState", label, width)
         self._fn, self._ttl_us = fn, ttl_us
 
     def apply(self, task: Task, step: Step, inputs: Sequence[Any], store: Store) -> tuple[Any, pa.Table | None]:
-        now_us = task.batch.time_ms * 1000
-        groups, initial = (_gather(inputs[side]) if side < len(inputs) else {} for side in (0, 1))
+        now_us, rows = task.batch.time_ms * 1000, inputs[0] if inputs else KEYED.concat([])
         expired = store.due(BATCH_DUE, now_us)
-        found = store.get(pa.table({_ID: pa.array(list(groups), pa.large_binary())}))
+        found = store.get(pa.table({_ID: rows.ids.unique()}))
         found = found.filter(pc.fill_null(pc.greater(found[BATCH_DUE], now_us), True))
-        saved = dict(zip(found[_ID].to_pylist(), map(pickles.loads, found[_VALUE].to_pylist()), strict=True))
-        rows = {encoded: (key, given[0]) for encoded, (key, given) in initial.items()}
-        saved.update((encoded, state) for encoded, (_, state) in rows.items())
+        if len(inputs) > 1:
+            ids, keys, states = _initial(inputs[1])
+        else:
+            ids, keys, states = found[_ID].combine_chunks(), _unpickle(found[_KEY]), _unpickle(found[_VALUE])
+        groups = group(rows, ids)
+        keys += groups.new_keys
+        states += [None] * len(groups.new_keys)
         outputs, key = [], NO_ROW
         try:
-            for encoded, (key, values) in groups.items():
-                result = self._fn(key, values, saved.get(encoded))
-                if not isinstance(result, tuple) or len(result) != 2:
-                    raise TypeError(f"the function must return (output, state), not {type(result).__name__}")
-                outputs.append(result[0])
-                rows[encoded] = key, result[1]
+            for at, (key, values) in enumerate(zip(keys, groups.values, strict=True)):
+                if values:
+                    result = self._fn(key, values, states[at])
+                    if not isinstance(result, tuple) or len(result) != 2:
+                        raise TypeError(f"the function must return (output, state), not {type(result).__name__}")
+                    output, states[at] = result
+                    outputs.append(output)
         except Exception as error:
             blame(self.label, error, key)
-        kept = {encoded: row for encoded, row in rows.items() if row[1] is not None}
-        due = pa.scalar(self._ttl_us and now_us + self._ttl_us, pa.int64())
-        put = {
-            _ID: pa.array(list(kept), pa.large_binary()),
-            _KEY: self._pickle(key for key, _ in kept.values()),
-            _VALUE: self._pickle(state for _, state in kept.values()),
-            BATCH_DUE: pa.repeat(due, len(kept)),
-        }
-        forgotten = pa.array([encoded for encoded in saved if encoded not in kept], pa.large_binary())
-        return outputs, self.layout.changes(put=[pa.table(put)], delete=[expired, pa.table({_ID: forgotten})])
+        due = pa.repeat(pa.scalar(self._ttl_us and now_us + self._ttl_us, pa.int64()), len(keys))
+        touched = pa.table({_ID: groups.ids, _KEY: self._pickle(keys), _VALUE: self._pickle(states), BATCH_DUE: due})
+        stays = pa.array([state is not None for state in states], pa.bool_())
+        forgotten = found.filter(pc.invert(stays[: found.num_rows]))
+        return outputs, self.layout.changes(put=[touched.filter(stays)], delete=[expired, forgotten])
 
 
-def _gather(dealt: Iterable[tuple[Any, list[Any]]]) -> Groups:
-    pairs = list(dealt)
-    groups: Groups = {}
-    for encoded, pair in zip(encode_keys([key for key, _ in pairs]).to_pylist(), pairs, strict=True):
-        if (first := groups.setdefault(encoded, pair)) is not pair:
-            first[1].extend(pair[1])
-    return groups
+def _initial(rows: Keyed) -> tuple[pa.Array, list[Any], list[Any]]:
+    """Ids, keys and states. Of several for one key, the first counts."""
+    groups = group(rows)
+    return groups.ids, groups.new_keys, [states[0] for states in groups.values]
+
+
+def _unpickle(column: pa.ChunkedArray) -> list[Any]:
+    return list(map(pickles.loads, column.to_numpy()))

@@ -1,9 +1,12 @@
 """A table's rows as named tuples, which pickle as their column names and values, so state can hold them."""
 
+import copyreg
 import functools
 from collections import namedtuple
 from collections.abc import Iterator, Sequence
 from typing import Any
+
+import pyarrow as pa
 
 from dstream.core.task import Task
 from dstream.dataset.formats import settle
@@ -21,6 +24,14 @@ def records(columns: tuple[str, ...], task: Task, index: int, data: Any) -> Iter
 def make_row(columns: tuple[str, ...], values: Sequence[Any]) -> Any:
     """Saved state calls this by name, so it cannot move."""
     return _row_type(columns)(*values)
+
+
+def make_interval(*parts: int) -> Any:
+    """Arrow's own class for intervals cannot be pickled. Saved state calls this by name too."""
+    return pa.MonthDayNano(parts)
+
+
+copyreg.pickle(pa.MonthDayNano, lambda interval: (make_interval, tuple(interval)))
 
 
 @functools.cache

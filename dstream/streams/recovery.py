@@ -14,14 +14,14 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 from dstream.checkpoint.log import Log
-from dstream.core import launch
+from dstream.core import launch, pickles
 from dstream.core.errors import JobError
 from dstream.core.messages import log
 from dstream.core.storage import Location, Storage
 from dstream.dataset.context import DaskContext
 from dstream.streams import saved_graph
 from dstream.streams.context_base import ContextBase
-from dstream.streams.surroundings import Surroundings, checksums, source_files
+from dstream.streams.surroundings import Surroundings, checksums
 
 if TYPE_CHECKING:
     from dstream.streams.context import StreamingContext
@@ -135,7 +135,7 @@ def _create(setup: Setup, storage: Storage, around: Surroundings) -> "StreamingC
         ssc._job.interval_ms,
         ssc._partitions,
     )
-    program = {"version": _version(around), "files": checksums(around.files | source_files())}
+    program = {"version": _version(around), "sources": checksums(around.modules | pickles.job_modules())}
     graph = saved_graph.dump(ssc, outside)
     data = json.dumps(program).encode() + b"\n" + pickle.dumps((arguments, graph))
 
@@ -153,7 +153,7 @@ def _recover(kind: type["StreamingContext"], storage: Storage, around: Surroundi
         return None
     header, _, pickled = storage.read(_FILE).partition(b"\n")
     program = json.loads(header)
-    if program["version"] != _version(around) or program["files"] != checksums(program["files"]):
+    if program["version"] != _version(around) or program["sources"] != checksums(program["sources"]):
         log.info("the job's source or arguments have changed, so it is set up again; its state is kept")
         return None
     saved, graph = pickle.loads(pickled)

@@ -3,9 +3,10 @@
 import contextlib
 import functools
 import hashlib
+import importlib.util
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -19,16 +20,15 @@ _PLAIN = (int, float, str, bytes, type(None), os.PathLike)
 class Surroundings:
     """Found by following the names in the set-up function, and in the job's own functions that it names.
 
-    `objects` are known by paths that are the same in each run of one program. `version` changes with the program's
-    source and command line, and with the values that are bound into the set-up function.
+    `objects` are known by paths that are the same in each run of one program. `version` changes with that code,
+    with the command line, and with the values that are bound into the set-up function.
     """
 
     def __init__(self, setup: Callable[[], Any]) -> None:
         self.objects: dict[str, Any] = {}
         self._facts: list[object] = [sys.version_info[:2]]
         self._seen: set[int] = set()
-        self._modules = {*pickles.job_modules(), getattr(getattr(setup, "func", setup), "__module__", None)}
-        self.files = {file for name in self._modules if (file := _source_file(name))}
+        self.modules = {*pickles.job_modules(), str(getattr(getattr(setup, "func", setup), "__module__", None))}
         if _source_file("__main__"):  # A notebook's command line is its kernel's, and differs each time.
             self._facts.append(sys.argv[1:])
         self._visit("setup", setup, is_argument=True)
@@ -42,7 +42,7 @@ class Surroundings:
             return
         self._seen.add(id(value))
         if isinstance(value, FunctionType | type):
-            if value.__module__ in self._modules:
+            if value.__module__ in self.modules:
                 self._visit_code(path, value, is_argument)
         elif isinstance(value, functools.partial):
             for name, part in [("func", value.func), *enumerate(value.args), *value.keywords.items()]:
@@ -69,24 +69,23 @@ class Surroundings:
         for key, value in bound.items():
             self._visit(f"{path}.{key}", value, is_argument)
         # With no file to compare, as in a notebook, the constants that code reads count as its source.
-        unfiled = _source_file(code.__module__) is None
+        unfiled = _source_file(str(code.__module__)) is None
         for name in sorted(set(_names(code.__code__)) & code.__globals__.keys()):
             self._visit(f"{code.__module__}:{name}", code.__globals__[name], unfiled)
 
 
-def source_files() -> set[str]:
-    """The files of the job's own modules that have been imported so far."""
-    return {file for name in pickles.job_modules() if (file := _source_file(name))}
+def checksums(modules: Iterable[str]) -> dict[str, str | None]:
+    """A digest of each module's source file, if it has one, wherever the program has been moved."""
+    files = {module: _source_file(module) for module in modules}
+    return {module: file and hashlib.sha256(Path(file).read_bytes()).hexdigest() for module, file in files.items()}
 
 
-def checksums(files: set[str] | list[str]) -> dict[str, str | None]:
-    """A digest of each file, or `None` if it has gone."""
-    return {f: hashlib.sha256(Path(f).read_bytes()).hexdigest() if os.path.isfile(f) else None for f in files}
-
-
-def _source_file(module: str | None) -> str | None:
-    file = getattr(sys.modules.get(module or ""), "__file__", None)
-    return os.path.abspath(file) if file and os.path.isfile(file) else None
+def _source_file(module: str) -> str | None:
+    file = getattr(sys.modules.get(module), "__file__", None)
+    if module not in sys.modules:  # Set-up imports it.
+        with contextlib.suppress(ImportError, ValueError):
+            file = getattr(importlib.util.find_spec(module), "origin", None)
+    return file if file and os.path.isfile(file) else None
 
 
 def _is_plain(value: Any) -> bool:

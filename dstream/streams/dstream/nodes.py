@@ -1,17 +1,17 @@
 """Where a DStream's nodes differ from the plain kinds: what each does when an input has nothing for it."""
 
-from collections.abc import Sequence
+import functools
 
 from dstream.connectors.queue import QueueSource
 from dstream.core.errors import StateMismatch
 from dstream.dataset.dataset import Dataset, from_partitions
 from dstream.dataset.formats import ROWS
 from dstream.graph.batch import Batch
-from dstream.graph.contracts import Operator
 from dstream.graph.nodes import Node, Transform
 from dstream.graph.source import SourceNode
 from dstream.graph.stateful import Stateful
-from dstream.graph.window import Window
+from dstream.operators.keyed_rows import KEYED, keyed
+from dstream.operators.python_state import PythonState
 
 
 class Queue(SourceNode):
@@ -42,8 +42,8 @@ class KeyedState(Stateful):
     When its parent has no output, the operator runs with no inputs.
     """
 
-    def __init__(self, label: str, parent: Node, operator: Operator, trait: str, initial: Dataset | None) -> None:
-        super().__init__(label, [parent], operator, parent.period_ms, trait)
+    def __init__(self, parent: Node, operator: PythonState, trait: str, initial: Dataset | None = None) -> None:
+        super().__init__(operator.label, [parent], operator, parent.period_ms, trait)
         self._initial = initial
 
     def compute(self, batch: Batch, *inputs: Dataset | None) -> Dataset | None:
@@ -51,15 +51,14 @@ class KeyedState(Stateful):
         fresh = batch.values.get(self) is None
         if arrived is None:
             return None if fresh else super().compute(batch)
-        datasets: Sequence[Dataset] = [arrived, self._initial] if fresh and self._initial else [arrived]
-        return super().compute(batch, *datasets)
+        datasets = [arrived, self._initial] if fresh and self._initial else [arrived]
+        return super().compute(
+            batch, *(pairs.map("", functools.partial(keyed, self.label), KEYED) for pairs in datasets)
+        )
 
 
-class WindowTotals(Stateful):
+class WindowTotals(KeyedState):
     """The totals of the batches that a window with `deltas` has let in. Neither is of use without the other."""
-
-    def __init__(self, label: str, window: Window, operator: Operator, trait: str) -> None:
-        super().__init__(label, [window], operator, window.period_ms, trait)
 
     def compute(self, batch: Batch, *inputs: Dataset | None) -> Dataset | None:
         [window] = self.parents

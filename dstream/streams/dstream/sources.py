@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from dstream.connectors.files.lines import FixedRecordSource, LineSource
 from dstream.connectors.queue import QueueSource
 from dstream.connectors.socket import SocketSource
 from dstream.core.errors import JobError
@@ -70,8 +71,6 @@ class DStreamSources(ContextBase):
         >>> batches(ssc.textFileStream(folder))
         [['one', 'two']]
         """
-        from dstream.connectors.files.lines import LineSource
-
         return self._stream("textFileStream", LineSource(directory, storageOptions, skipFiles))
 
     def binaryRecordsStream(
@@ -88,8 +87,6 @@ class DStreamSources(ContextBase):
         >>> batches(ssc.binaryRecordsStream(folder, 2))
         [[b'ab', b'cd']]
         """
-        from dstream.connectors.files.lines import FixedRecordSource
-
         source = FixedRecordSource(directory, whole(recordLength, "recordLength"), storageOptions, skipFiles)
         return self._stream("binaryRecordsStream", source)
 

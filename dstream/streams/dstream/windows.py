@@ -52,7 +52,7 @@ class WindowSteps(PairSteps):
             label, trait = describe("reduceByKeyAndWindow", [func, invFunc, *filter(None, [filterFunc])])
             deltas = Window(reduced._node, length_ms, slide_ms, deltas=True)
             totals = ReduceWindow(f"totals-{deltas.base}", label, width, func, invFunc, filterFunc)
-            return self._derive(WindowTotals(label, deltas, totals, trait))
+            return self._derive(WindowTotals(deltas, totals, trait))
         afresh = reduced.window(windowDuration, slideDuration).reduceByKey(func, width)
         return afresh.filter(filterFunc) if invFunc and filterFunc else afresh
 
