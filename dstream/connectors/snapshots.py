@@ -41,6 +41,10 @@ class SnapshotSource(Source):
             schema, self._early = canonical(rows.schema), (rows, time.monotonic() + refresh_ms / 1000)
         self.schema, self.origin = schema, f"table of {format_schema(schema)}"
 
+    def __getstate__(self) -> dict[str, Any]:
+        """`getOrCreate` saves the job for a later process, whose clock could not tell how old the early rows are."""
+        return {**vars(self), "_early": None}
+
     def signature(self) -> Json:
         return digest(self.trait, self.origin)
 

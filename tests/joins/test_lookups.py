@@ -1,6 +1,7 @@
 """`ssc.table`: when it is loaded, and which rows a batch sees."""
 
 import functools
+import pickle
 
 import pandas as pd
 import pytest
@@ -149,6 +150,15 @@ def test_a_loader_that_now_reads_something_else_is_called_at_once(tmp_path):
             view = priced(ssc, functools.partial(pd.read_csv, path), price, "1h").toMemory()
             ssc.step()
     assert prices_in(view) == [1, 2]
+
+
+def test_a_saved_copy_of_the_job_does_not_carry_the_rows_that_it_was_built_with(tmp_path):
+    with context(tmp_path) as ssc:
+        table = ssc.table(Prices(), "1h")
+        table._node = pickle.loads(pickle.dumps(table._node))
+        view = ssc.tableStream([ORDER]).join(table, "item").toMemory()
+        ssc.step()
+    assert prices_in(view) == [2]
 
 
 def test_a_snapshot_on_s3_is_read_back(minio, bucket):
