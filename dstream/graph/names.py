@@ -50,12 +50,11 @@ def claim(graph: Graph, commit: Commit | None, resets: Collection[str] = ()) -> 
     steps = commit.steps if commit else {}
     nodes = {node: record(graph, node) for node in graph.nodes if node.role}
     _check_given_names(nodes)
-    if unknown := [name for name in resets if name not in steps]:
-        raise JobError(
-            f"cannot reset {unknown[0]!r}: no saved step has that name.", f"Saved steps: {', '.join(steps) or 'none'}"
-        )
     matches = _match(nodes, steps, resets)
     names = _name(nodes, matches, steps)
+    known = sorted({*steps, *names.values()})
+    for name in (name for name in resets if name not in known):
+        raise JobError(f"cannot reset {name!r}: no step has that name.", f"The steps are: {', '.join(known)}")
     saved = {node: steps[name] for node, name in matches.items() if name not in resets}
     batch = commit.batch if commit else 0
     for node, step in list(saved.items()):

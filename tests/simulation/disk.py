@@ -4,7 +4,7 @@ from fsspec import AbstractFileSystem
 
 
 class Disk(AbstractFileSystem):
-    """`request(kind, path, act)` must call `act` to make the request happen. Views of one `files` dict share a store."""
+    """`request(kind, path, act)` must call `act` to make the request happen. One `files` dict is one store."""
 
     protocol = "sim"
     cachable = False
