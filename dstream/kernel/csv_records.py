@@ -16,7 +16,6 @@ import pyarrow.compute as pc
 from dstream.kernel.database import query
 from dstream.kernel.json_records import is_valid, read_json
 from dstream.kernel.records import (
-    Mask,
     Offsets,
     Sieve,
     Values,
@@ -68,10 +67,6 @@ class Dialect:
         unclosed = f'^(?:{self._field(stray_quotes=False)}{self._parting})*"(?:[^"]|"")*$'
         is_open = last is not None and matches(slices(data, np.array([last, len(data)])), unclosed)[0]
         return lines[np.cumsum(inside[:-1]) == 0], last if is_open else None
-
-    def sound_lines(self, data: bytes) -> Mask:
-        """Which lines of `data` are whole records."""
-        return matches(slices(data, line_bounds(data)), self._record(stray_quotes=True))
 
     def quotes_all(self, line: bytes) -> bool:
         """Whether a line is a record with every field in quotes."""

@@ -117,33 +117,45 @@ def _read_fields(
     objects: pa.Array, fields: Sequence[pa.Field], spelling: Spelling, closed: bool
 ) -> tuple[dict[str, Values], pa.Array | None]:
     """The fields' values, and faults for the objects that have others."""
-    texts = _texts(objects, fields)
-    # Only an object that lacks a key can have it in another letter case.
-    lacking = [mask(column.is_null()) for column in texts if column.null_count > objects.null_count]
-    doubtful = objects if closed else objects.filter(np.logical_or.reduce(lacking)) if lacking else objects[:0]
-    places = {field.name.lower(): at for at, field in enumerate(fields)}
-    others = [key for key in (keys_of(doubtful) if len(doubtful) else ()) if key not in {f.name for f in fields}]
-    respelled = [fields[places[key.lower()]].with_name(key) for key in others if key.lower() in places]
-    for field, column in zip(respelled, _texts(objects, respelled), strict=True):
-        at = places[field.name.lower()]
-        texts[at] = pc.coalesce(texts[at], column)
-    columns = {f.name: _read(column, f.type, spelling, closed) for f, column in zip(fields, texts, strict=True)}
-    unknown = [key for key in others if key.lower() not in places]
-    return columns, _strangers(objects, unknown) if closed and unknown else None
-
-
-def _texts(objects: pa.Array, fields: Sequence[pa.Field]) -> list[pa.Array]:
     groups: dict[tuple[bool, bool], list[str]] = {}
     for field in fields:
         groups.setdefault((pa.types.is_nested(field.type), _has_decimal(field.type)), []).append(field.name)
     texts: dict[str, pa.Array] = {}
-    for (nested, exact), keys in groups.items():
-        texts.update(zip(keys, extract(_numbers_quoted(objects) if exact else objects, keys, nested), strict=True))
-    return [texts[field.name] for field in fields]
+    for (nested, exact), names in groups.items():
+        texts |= _in_any_case(_numbers_quoted(objects) if exact else objects, names, nested)
+    columns = {field.name: _read(texts[field.name], field.type, spelling, closed) for field in fields}
+    return columns, _strangers(objects, {field.name.lower() for field in fields}) if closed else None
 
 
-def _strangers(objects: pa.Array, unknown: list[str]) -> pa.Array | None:
+def _in_any_case(objects: pa.Array, names: Sequence[str], as_json: bool) -> dict[str, pa.Array]:
+    """Like `extract`. Only objects that lack a key can have it in another letter case, and are parsed again."""
+    texts = dict(zip(names, extract(objects, names, as_json), strict=True))
+    lacking = [mask(column.is_null()) for column in texts.values() if column.null_count > objects.null_count]
+    if not lacking:
+        return texts
+    rows = np.flatnonzero(np.logical_or.reduce(lacking))
+    doubtful = objects.take(rows) if len(rows) < len(objects) else objects
+    keys, lowered = _select("json_keys(x)", doubtful), {name.lower(): name for name in names}
+    spellings: dict[str, list[str]] = {}
+    for key in pc.unique(keys.flatten()).to_pylist():
+        if lowered.get(key.lower(), key) != key:
+            spellings.setdefault(lowered[key.lower()], []).append(key)
+    if not spellings:
+        return texts
+    values = children(doubtful, "$.*", as_json).flatten()
+    for name, others in spellings.items():
+        found = np.flatnonzero(mask(pc.is_in(keys.flatten(), pa.array(others))))[::-1]
+        places = np.full(len(objects), -1)
+        places[rows[pc.list_parent_indices(keys).to_numpy()[found]]] = found
+        texts[name] = pc.coalesce(texts[name], values.take(pa.array(places, mask=places < 0)))
+    return texts
+
+
+def _strangers(objects: pa.Array, known: set[str]) -> pa.Array | None:
     keys = _select("json_keys(x)", objects)
+    unknown = [key for key in pc.unique(keys.flatten()).to_pylist() if key.lower() not in known]
+    if not unknown:
+        return None
     held = mask(pc.not_equal(children(objects, "$.*", True).flatten(), "null"))
     cause = concat("the inferred schema has no ", keys.flatten(), ". Pass schema=... to read it or to leave it out")
     faults = fault_where(mask(pc.is_in(keys.flatten(), pa.array(unknown))) & held, cause)
@@ -179,4 +191,4 @@ def _too_deep(records: pa.Array) -> Mask:
 
 
 def _select(sql: str, texts: pa.Array) -> pa.Array:
-    return query(f"SELECT {sql} FROM t", t=pa.table({"x": texts}))[0].combine_chunks()
+    return as_array(query(f"SELECT {sql} FROM t", t=pa.table({"x": texts}))[0])

@@ -136,9 +136,9 @@ def _by_shape(records: Sequence[_Record]) -> _Record:
     usual, fullest = _usual_width(records), max(record.filled for record in records)
     for at, record in enumerate(records[:-1]):
         shaped = len(record.fields) in (usual, len(records[at + 1].fields))
-        if shaped and 2 * record.filled > min(fullest, usual):
-            return record
-        if shaped and record.filled > 1 and len(record.fields) != usual:
+        whole = record.filled > 1 and len(record.fields) != usual  # It is the lines under it that are ragged.
+        indexed = not record.fields[0] and all(record.fields[1:])  # As pandas writes it.
+        if shaped and (2 * record.filled > min(fullest, usual) or whole or indexed):
             return record
     return records[0]
 

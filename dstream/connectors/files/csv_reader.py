@@ -1,5 +1,6 @@
 """CSV files. Fields are split as text, and only the wanted ones are then given their types."""
 
+import contextlib
 import re
 from collections.abc import Callable
 from functools import cached_property
@@ -84,22 +85,25 @@ class CsvReader(LineReader):
         unclosed = self._header.dialect.bounds(data[:end])[1] if b'"' in data else None
         return start + (end if unclosed is None else unclosed)
 
+    def _top_ending(self) -> Ending:
+        return Ending.PLAUSIBLE if b"\n" in self._bytes(0, SMALL_BYTES).lstrip() else Ending.INCOMPLETE
+
     def _ending(self, tail: bytes) -> tuple[Ending, int]:
+        """A tail of several lines begins with an open quote, which is a stray one if sound records follow it."""
         dialect = self._header.dialect
-        bounds, unclosed = dialect.bounds(tail)
-        first = int(bounds[1])
-        if unclosed is not None or first < len(tail):
-            sound = dialect.sound_lines(tail[first:])
-            if dialect.width == 1 or 2 * sound.sum() <= len(sound):
-                return Ending.INCOMPLETE, first
-            return Ending.COMPLETE if sound.sum() >= _SURELY_STRAY else Ending.PLAUSIBLE, first
-        data = self._utf8(tail)
+        first = int(dialect.bounds(tail)[0][1])
+        sound, malformed = self._try(tail[first:] or tail)
+        if sound < malformed or (first < len(tail) and (sound == malformed or dialect.width == 1)):
+            return Ending.INCOMPLETE, first
+        return Ending.COMPLETE if sound >= _SURELY_STRAY else Ending.PLAUSIBLE, first
+
+    def _try(self, raw: bytes) -> tuple[int, int]:
+        """How many records are sound, and how many malformed."""
+        data = self._utf8(raw)
         sieve = Sieve(data, self._bounds(data))
-        try:
+        with contextlib.suppress(Ambiguous):  # That is for the task to say, if the column is in use.
             self._typed(sieve, self.options.schema)
-        except Ambiguous:
-            return Ending.PLAUSIBLE, first
-        return Ending.INCOMPLETE if sieve.malformed else Ending.PLAUSIBLE, first
+        return len(sieve), sum(len(offsets) for offsets, _, _ in sieve.malformed)
 
     @cached_property
     def _nulls(self) -> tuple[str, ...]:

@@ -1,15 +1,22 @@
 """A watched path with the way in which its files are read, and the errors that name a file and the way to go on."""
 
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from dstream.connectors.files.content import Changed, NotWhole, Unreadable
+from dstream.connectors.files.content import SMALL_BYTES, Changed, NotWhole, Unreadable
 from dstream.connectors.files.ledger import Entry
-from dstream.connectors.files.listing import Watched
+from dstream.connectors.files.listing import Stat, Watched
 from dstream.connectors.files.reader import Options, Reader
 from dstream.core.errors import InputError
 from dstream.kernel.spelling import Ambiguous
+
+_AHEAD = 16
+
+Opened = tuple[Reader, Stat | None]
 
 
 @dataclass(frozen=True)
@@ -23,6 +30,24 @@ class Files:
     def open(self, name: str, size: int) -> Reader:
         """The reader of a file's first `size` bytes. Nothing is fetched yet."""
         return self.reader_type(self.watched, name, size, self.options)
+
+    def open_all(
+        self, members: Iterable[tuple[str, int | None]], ahead: int = _AHEAD
+    ) -> Iterator[Callable[[], Opened]]:
+        """For each name and size, a call that opens the file; at its present size if none is given.
+
+        On a remote store, where a small file costs one round trip and little else, several are fetched at once.
+        """
+        if self.watched.storage.local or ahead == 1:
+            yield from (functools.partial(self._fetch, *member) for member in members)
+            return
+        with ThreadPoolExecutor(_AHEAD, "dstream-fetch") as pool:
+            waiting: deque[Callable[[], Opened]] = deque()
+            for member in members:
+                waiting.append(pool.submit(self._fetch, *member).result)
+                if len(waiting) >= min(ahead, _AHEAD):
+                    yield waiting.popleft()
+            yield from waiting
 
     def verify(self, reader: Reader, entry: Entry) -> None:
         """Raise `Changed` unless the file still begins with the bytes that `entry` stands for."""
@@ -49,6 +74,13 @@ class Files:
             raise self._error(name, f"is ambiguous: {error.args[0]}.", f"{error.args[1]}.") from None
         except Unreadable as error:
             raise self._error(name, *error.args) from None
+
+    def _fetch(self, name: str, size: int | None) -> Opened:
+        stat = self.watched.stat(name) if size is None else None
+        reader = self.open(name, stat.size if stat else size or 0)
+        if reader.content.size <= SMALL_BYTES:
+            reader.content.raw(0, 1)
+        return reader, stat
 
     def _error(self, name: str, cause: str, remedy: str) -> InputError:
         return InputError(

@@ -16,6 +16,7 @@ from dstream.kernel.inference import json_fields
 from dstream.kernel.records import Sieve, line_bounds
 from dstream.kernel.spelling import Spelling
 
+_MAX_INFERRED_KEYS = 2000
 _DOCUMENT = re.compile(rb'\s*(?:\[\s*\{|\{[ \t\r]*\n\s*")')
 _DATE_VALUES = r""""(\d\d?[-/]\d\d?[-/]\d{4})"""
 
@@ -27,20 +28,25 @@ class JsonReader(LineReader):
     padding = b" \t\r"
 
     def infer(self) -> list[pa.Field]:
-        return json_fields(self._objects(self._head()).records, self._spelling)
+        objects = self._objects(self._head()).records
+        if (keys := len(json_records.keys_of(objects))) > _MAX_INFERRED_KEYS:
+            raise Unreadable(f"has {keys:,} different keys, which is too many for columns.", "Pass schema=...")
+        return json_fields(objects, self._spelling)
 
     def _parse(self, task: Task, sieve: Sieve, wanted: pa.Schema, closed: bool) -> dict[str, pa.Array]:
         columns = json_records.read_records(sieve, wanted, self._spelling, closed=closed)
         empty = [name for name, values in columns.items() if values.null_count == len(values) > 0]
+        empty = [name for name in empty if name.lower() not in self.folders]
         if empty and not self.options.allow_missing:
             keys = {key.lower(): key for key in json_records.keys_of(sieve.records)}
-            missing = [name for name in empty if name.lower() not in keys | self.folders]
-            others = [keys[key] for key in keys.keys() - {name.lower() for name in self.options.schema.names}]
-            if missing and others:
+            others = keys.keys() - {name.lower() for name in self.options.schema.names}
+            # The text names no file, since a key that is merely rare would be said of many.
+            for name in (name for name in empty if others and name.lower() not in keys):
                 warn(
                     task,
-                    f"no record read from {self.content.label} has the key {', '.join(missing)}, so that is null. "
-                    f"Keys that the schema lacks: {', '.join(sorted(others)[:10])}",
+                    f"records at {self.content.watched.url} lack the key {name}, which is read as null, and have keys "
+                    f"that the schema lacks, such as {keys[min(others)]}. "
+                    "If that is right, pass allowMissingColumns=True",
                 )
         return columns
 

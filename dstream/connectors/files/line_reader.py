@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from dstream.connectors.files.content import SMALL_BYTES, Content, Unreadable
 from dstream.connectors.files.ledger import Entry
 from dstream.connectors.files.listing import Watched
-from dstream.connectors.files.reader import Cut, Ending, Options, Piece, Reader, Room, Rows
+from dstream.connectors.files.reader import UNFINISHED, Cut, Ending, Options, Piece, Reader, Room, Rows
 from dstream.core.task import Task
 from dstream.kernel.records import MAX_RECORD_BYTES, Offsets, Sieve, concat, line_bounds, printable
 
@@ -44,6 +44,10 @@ class LineReader(Reader):
             raise Unreadable(f"begins like {wide} text, not {self.options.encoding}.", f'Pass encoding="{wide}".')
         return len(codecs.BOM_UTF8) if self._glance.startswith(codecs.BOM_UTF8) else 0
 
+    def _top_ending(self) -> Ending:
+        """How finished the top of the file looks, given that it cannot be read."""
+        return Ending.COMPLETE
+
     def _bounds(self, data: bytes) -> Offsets:
         return line_bounds(data)
 
@@ -59,16 +63,16 @@ class LineReader(Reader):
         try:
             at = max(self._start, self._resume(entry) if entry else 0)
         except Unreadable as error:  # The header may be yet to come.
-            if entry or room.takes(Ending.PLAUSIBLE if self._has_a_line() else Ending.INCOMPLETE):
+            if entry or room.takes(self._top_ending()):
                 raise
-            cut.held = f"for now it {error.args[0].rstrip('.')}"
+            cut.held = f"so far it {' '.join(error.args)}"
             return cut
         first, budget = at, room.budget
         while at < cut.length and at - first < budget:
             want = int(min(room.piece_bytes, budget - (at - first), MAX_RECORD_BYTES))
             piece = self._piece(at, want, cut.length, room)
             if piece is None:
-                cut.held = "its last record looks unfinished"
+                cut.held = UNFINISHED
                 break
             last = cut.pieces[-1] if cut.pieces else None
             if last and not piece.oversize and last.size + piece.size <= min(room.piece_bytes, MAX_RECORD_BYTES):
@@ -83,7 +87,7 @@ class LineReader(Reader):
         start = max(piece.start, self._start)
         if piece.oversize:
             detail = f"the record has {piece.size:,} bytes, and the limit is {MAX_RECORD_BYTES:,}. Its start is kept"
-            record = printable(pa.array([self._utf8(self._bytes(start, start + _KEPT_OF_OVERSIZE))]))
+            record = printable(pa.array([self._utf8(self._bytes(start, min(start + _KEPT_OF_OVERSIZE, piece.end)))]))
             self._reject(task, self._origins(start, np.zeros(1, np.int64), b""), pa.array([detail]), record, 1)
             return Rows(0, {})
         raw = self._bytes(start, piece.end)
@@ -119,9 +123,6 @@ class LineReader(Reader):
     @cached_property
     def _ends_lines_with_cr(self) -> bool:
         return b"\r" in self._glance[:-1] and b"\n" not in self._glance
-
-    def _has_a_line(self) -> bool:
-        return b"\n" in self._bytes(0, SMALL_BYTES).lstrip() or self.content.size > SMALL_BYTES
 
     def _bytes(self, start: int, end: int) -> bytes:
         data = self.content.read(start, end)

@@ -11,7 +11,7 @@ from dstream.checkpoint.records import Json
 from dstream.connectors.files.files import Files
 from dstream.connectors.files.listing import Watched
 from dstream.connectors.files.reader import Options
-from dstream.connectors.files.source import FileSource, Share, read_share
+from dstream.connectors.files.source import FileSource, Share, read_shares
 from dstream.connectors.files.text_reader import FixedReader, TextReader
 from dstream.core.errors import JobError
 from dstream.core.settings import whole
@@ -61,9 +61,8 @@ class FixedRecordSource(_RowSource):
 
 def _read(files: Files, task: Task, shares: Sequence[Share]) -> Iterator[Any]:
     def lists() -> Iterator[list[Any]]:
-        for share in shares:
-            task.origin = files.watched.label(share.name)
-            for _, rows in read_share(files, task, share, files.options.schema):
-                yield rows.columns["value"].to_numpy(zero_copy_only=False).tolist()
+        for reader, rows in read_shares(files, task, shares, files.options.schema):
+            task.origin = reader.content.label
+            yield rows.columns["value"].to_numpy(zero_copy_only=False).tolist()
 
     return itertools.chain.from_iterable(lists())

@@ -23,7 +23,8 @@ _TEMPORARY = (
     *("~", ".tmp", ".temp", ".part", ".partial", ".filepart", ".crdownload", ".download", ".inprogress"),
     *(".swp", ".crc", "._copying_", "_$folder$", "thumbs.db", "desktop.ini"),
 )
-_OBJECT_STORES = {"s3", "s3a", "gs", "gcs", "abfs", "az", "adl", "oss", "oci", "memory"}
+_OBJECT_STORES = {"s3", "s3a", "gs", "gcs", "abfs", "az", "adl", "oss", "oci", "memory", "http", "https"}
+_WEB = ("http://", "https://")
 _WILDCARD = re.compile(r"[*?]|\[.+\]")
 
 
@@ -91,7 +92,8 @@ class Watched:
         return Stat(found.st_size, found.st_mtime_ns)
 
     def _is_literal(self, parts: Collection[str]) -> bool:
-        return self.storage.local and os.path.exists("/".join(parts))
+        path = "/".join(parts)
+        return os.path.exists(path) if self.storage.local else path.startswith(_WEB)
 
     def _walk(self) -> dict[str, Stat]:
         root = self.storage.path("")
@@ -150,6 +152,8 @@ class Watched:
     def _find(self) -> dict[str, Stat]:
         root, files = self.storage.root, {}
         with contextlib.suppress(FileNotFoundError):
+            if root.startswith(_WEB):  # A web server has no folders to list.
+                return {"": self.stat("")}
             for path, info in self.storage.fs.find(self.storage.path(""), detail=True).items():
                 name = path[len(root) + 1 :]
                 *folders, base = name.split("/")

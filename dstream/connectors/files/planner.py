@@ -11,7 +11,7 @@ import contextlib
 import functools
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -19,7 +19,7 @@ import pyarrow as pa
 from dstream.checkpoint.records import Json
 from dstream.connectors.files import ledger
 from dstream.connectors.files.content import Changed, NotWhole
-from dstream.connectors.files.files import Files
+from dstream.connectors.files.files import Files, Opened
 from dstream.connectors.files.ledger import Entry
 from dstream.connectors.files.listing import Stat, natural_order
 from dstream.connectors.files.reader import Cut, Reader, Room
@@ -33,7 +33,6 @@ _LEAST_FILE_BYTES = 4096
 """What a file counts for against the cap however small it is, since each has a fixed cost."""
 
 _REMOTE_PIECES = 16
-_WAITS = "It is read once the record is ended, or when the job is finished (finish=True, or --finish)"
 
 
 class Member(NamedTuple):
@@ -117,13 +116,16 @@ class Planner:
         budget = math.inf if self._max_files else request.max_bytes
         files: list[Json] = []
         size = left = 0
+        # A file that was found by an earlier call may have changed since.
+        sizes = ((cohort[n].name, None if cursor else cohort[n].stat.size) for n in range(at, len(cohort)))
+        fetches = self._files.open_all(sizes, self._max_files or len(cohort))
         while at < len(cohort) and budget > 0 and len(files) != self._max_files:
             member = cohort[at]
             if files and budget < min(member.stat.size, request.task.batch.settings.task_bytes):
                 break  # Better in the next batch than as a crumb.
             if begun:
                 member = member._replace(entry=ledger.look_up(request.task, saved, [member.name]).get(member.name))
-            cut, entry = self._cut(member, budget, request, fresh=cursor is None, begun=begun)
+            cut, entry = self._cut(member, next(fetches), budget, request, begun)
             if entry:
                 files.append([member.name, list(entry), [list(piece) for piece in cut.pieces]])
                 size += (taken := sum(piece.size for piece in cut.pieces))
@@ -142,7 +144,7 @@ class Planner:
         return Slice({"files": files, "cohort": following, "first": cursor is None}, size, left, cursor is not None)
 
     def _cut(
-        self, member: Member, budget: float, request: Request, *, fresh: bool, begun: bool
+        self, member: Member, fetch: Callable[[], Opened], budget: float, request: Request, begun: bool
     ) -> tuple[Cut, Entry | None]:
         """A member's next pieces, and its entry once they are read; no entry if there are none."""
         name, known = member.name, member.entry
@@ -150,9 +152,8 @@ class Planner:
             return Cut(0), None
         with self._files.blaming(name):
             try:
-                stat = member.stat if fresh else self._watched.stat(name)
-                self._waiting.see(name, stat, member.stat.size)
-                reader = self._files.open(name, stat.size)
+                reader, present = fetch()
+                self._waiting.see(name, stat := present or member.stat, member.stat.size)
                 if known:
                     self._files.verify(reader, known)
                 cut = self._ask(reader, known, budget, request)
@@ -173,6 +174,8 @@ class Planner:
             except Changed:
                 if known:
                     raise
+                self._waiting.see(name, member.stat)
+                self._waiting.hold(name, "it does not have the size at which it was listed", request)
         return Cut(0), None
 
     def _ask(self, reader: Reader, known: Entry | None, budget: float, request: Request) -> Cut:
@@ -189,13 +192,12 @@ class Planner:
             return Cut(0, held="it is being written")
         try:
             cut = reader.cut(known, Room(budget, piece_bytes, (lambda ending: True) if content.compressed else takes))
-            reason = cut.held and f"{cut.held}. {_WAITS}"
         except NotWhole as error:
             if request.final:
                 raise
-            cut = Cut(0, held=(reason := f"it is still being written, or is damaged ({error})"))
-        if reason:
-            self._waiting.hold(name, reason, request)
+            cut = Cut(0, held=f"it is still being written, or is damaged ({error})")
+        if cut.held:
+            self._waiting.hold(name, cut.held, request)
         return cut
 
 

@@ -19,6 +19,11 @@ from dstream.graph.rejects import reject, warn
 from dstream.graph.source import ROWS_IN
 from dstream.kernel.schemas import format_schema
 
+UNFINISHED = (
+    "its last record may be unfinished. That is read once it is ended, or when the job is finished "
+    "(finish=True, or --finish)"
+)
+
 
 @dataclass(frozen=True)
 class Options:

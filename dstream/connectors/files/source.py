@@ -3,7 +3,6 @@
 A task checks each file against the plan's fingerprint after reading it, so a range gives the same rows or an error.
 """
 
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -82,17 +81,18 @@ class FileSource(Source):
 def describe(files: Files, names: Sequence[str]) -> str:
     """Files in a few words."""
     others = f" and {count(len(names) - 3, 'more file')}" if len(names) > 3 else ""
-    return ", ".join(map(files.watched.label, itertools.islice(names, 3))) + others
+    return ", ".join(map(files.watched.label, names[:3])) + others
 
 
-def read_share(
-    files: Files, task: Task, share: Share, wanted: pa.Schema, closed: bool = False
+def read_shares(
+    files: Files, task: Task, shares: Sequence[Share], wanted: pa.Schema, closed: bool = False
 ) -> Iterator[tuple[Reader, Rows]]:
-    """The rows of each piece."""
-    reader = files.open(share.name, share.entry.span)
-    with files.blaming(share.name):
-        try:
-            pieces = [reader.read(task, piece, wanted, closed) for piece in share.pieces]
-        finally:  # Other bytes could cause any error.
-            files.verify(reader, share.entry)
-    return ((reader, rows) for rows in pieces if rows.count)
+    """The rows of each piece that has any."""
+    for share, fetch in zip(shares, files.open_all((share.name, share.entry.span) for share in shares), strict=True):
+        with files.blaming(share.name):
+            reader, _ = fetch()
+            try:
+                pieces = [reader.read(task, piece, wanted, closed) for piece in share.pieces]
+            finally:  # Other bytes could cause any error.
+                files.verify(reader, share.entry)
+        yield from ((reader, rows) for rows in pieces if rows.count)

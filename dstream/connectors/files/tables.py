@@ -11,7 +11,7 @@ from dstream.checkpoint.records import Json
 from dstream.connectors.files.content import Unreadable
 from dstream.connectors.files.files import Files
 from dstream.connectors.files.reader import Reader, Rows
-from dstream.connectors.files.source import FileSource, Share, describe, read_share
+from dstream.connectors.files.source import FileSource, Share, describe, read_shares
 from dstream.core.task import Task
 from dstream.dataset.dataset import Dataset, Leaf
 from dstream.dataset.formats import TABLES
@@ -57,11 +57,10 @@ def _read(files: Files, columns: Demand, task: Task, shares: Sequence[Share]) ->
     wanted = pa.schema([field for field in schema if columns is None or field.name in columns])
     closed, tables = files.options.inferred and len(wanted) == len(schema), []
     task.origin = describe(files, [share.name for share in shares])
-    for share in shares:
-        for reader, rows in read_share(files, task, share, wanted, closed):
-            with files.blaming(share.name):
-                arrays = [_column(reader, rows, field, field.name in wanted.names) for field in schema]
-            tables.append(pa.table(arrays, schema=schema))
+    for reader, rows in read_shares(files, task, shares, wanted, closed):
+        with files.blaming(reader.content.name):
+            arrays = [_column(reader, rows, field, columns is None or field.name in columns) for field in schema]
+        tables.append(pa.table(arrays, schema=schema))
     return pa.concat_tables(tables) if tables else schema.empty_table()
 
 

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from dstream.connectors.files.content import Unreadable
 from dstream.connectors.files.ledger import Entry
 from dstream.connectors.files.line_reader import LineReader
-from dstream.connectors.files.reader import Cut, Ending, Piece, Reader, Room, Rows
+from dstream.connectors.files.reader import UNFINISHED, Cut, Ending, Piece, Reader, Room, Rows
 from dstream.core.task import Task
 from dstream.kernel.records import Sieve, slices
 
@@ -49,7 +49,7 @@ class FixedReader(Reader):
             if room.takes(Ending.INCOMPLETE):
                 cut.pieces.append(Piece(whole, cut.length, cut.length - whole))
             else:
-                cut.held = "it ends within a record"
+                cut.held = UNFINISHED
         return cut
 
     def read(self, task: Task, piece: Piece, wanted: pa.Schema, closed: bool) -> Rows:

@@ -25,6 +25,7 @@ class _Sighting:
     grown: bool
     held: bool = False
     said: bool = False
+    needs_time: bool = False
 
 
 class Waiting:
@@ -53,7 +54,7 @@ class Waiting:
     def is_stuck(self, name: str, stat: Stat) -> bool:
         """Whether the file's end waits for a change that has not come."""
         last = self._seen.get(name)
-        return last is not None and last.said and last.stat == stat and (last.grown or stat.size % _BLOCK_BYTES > 0)
+        return last is not None and last.said and last.stat == stat and not last.needs_time
 
     def takes(self, name: str, grown: bool, request: Request, ending: Ending) -> bool:
         """Whether to take an ending that looks so. It may wait for a fresh file to settle."""
@@ -62,7 +63,8 @@ class Waiting:
             return True
         if ending is Ending.INCOMPLETE or grown or seen.grown:
             return False
-        if seen.stat.size % _BLOCK_BYTES == 0 and self._age(name) < _BLOCK_SETTLE_S:
+        seen.needs_time = seen.stat.size % _BLOCK_BYTES == 0 and self._age(name) < _BLOCK_SETTLE_S
+        if seen.needs_time:
             return False
         if (rest := self._settle_s - self._age(name)) > 0:
             # Even a live job waits a little: in a later batch, the line would be behind the watermark of its file.

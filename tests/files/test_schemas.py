@@ -1,0 +1,137 @@
+"""A schema is inferred once, and a column that comes, goes or changes is never passed over in silence."""
+
+import json
+from datetime import UTC, date, datetime
+from decimal import Decimal
+
+import pyarrow as pa
+import pytest
+
+from dstream import StreamingContext
+from dstream.core.errors import InputError
+from dstream.kernel.schemas import parse_schema
+from tests.files.test_growing import parquet
+
+
+def file_of(format, **columns):
+    rows = pa.table(columns).to_pylist()
+    if format == "csv":
+        lines = [columns, *(("" if value is None else str(value) for value in row.values()) for row in rows)]
+        return "".join(",".join(line) + "\n" for line in lines)
+    return parquet(pa.table(columns)) if format == "parquet" else "".join(json.dumps(row) + "\n" for row in rows)
+
+
+def test_csv_types_are_the_narrowest_that_change_no_value(bench, caplog):
+    bench.write("1", "i,x,zip,id,b,t,z,mixed\n1,1,01234,1,true,2024-01-05,2024-01-05 10:00+02,1\n")
+    bench.write(
+        "2", f"I,x,zip,id,b,t,z,mixed,new\nNA,1.5,1,{2**64},,2024-01-05 10:00,,2,8:30\n,,,,,,,3,\n,,,,,,,n.a.,\n"
+    )
+    bench.start("csv")
+    assert bench.stream.schema == parse_schema(
+        "i bigint, x double, zip varchar, id varchar, b boolean, t timestamp, z timestamptz, mixed varchar, new time"
+    )
+    assert "mixed is mostly numbers, but is read as text" in caplog.text
+
+
+def test_json_types_are_inferred_at_any_depth_and_past_bad_lines(bench):
+    first = {"n": 1, "code": "7", "at": "2024-01-05T10:00:00Z", "user": {"tags": [], "Age": 1}, "any": 1}
+    second = {"N": 1.5, "user": {"tags": ["a"], "age": 2}, "any": "a", "by": {f"k{n}": n for n in range(300)}}
+    bench.write("a", f"{json.dumps(first)}\nnonsense\n{json.dumps(second)}\n")
+    assert len(bench.read("json")) == 2
+    assert bench.stream.schema == parse_schema(
+        'n double, code varchar, "at" timestamptz, "user" struct(tags varchar[], Age bigint), "any" varchar, '
+        '"by" map(varchar, bigint)'
+    )
+
+
+@pytest.mark.parametrize("format", ["csv", "json", "parquet"])
+def test_the_schema_is_inferred_once_and_a_value_that_does_not_fit_is_rejected(bench, format):
+    bench.write("1", file_of(format, n=[1]))
+    bench.read(format)
+    (bench.folder / "1").unlink()
+    bench.write("2", file_of(format, n=[2.0, 2.5]))
+    assert bench.read(format) == [(1,), (2,)]
+    assert bench.stream.schema == parse_schema("n bigint")
+    assert "2.5" in bench.rejected()["record"].item()
+
+
+@pytest.mark.parametrize("format", ["csv", "json"])
+def test_a_column_that_starts_all_null_is_said_and_loses_nothing(bench, caplog, format):
+    bench.write("1", file_of(format, n=[1], late=[None]))
+    bench.read(format)
+    assert "no value shows the type of late" in caplog.text
+    bench.write("2", file_of(format, n=[2], late=[1.5]))
+    assert bench.read(format) == [(1, None), (2, "1.5")]
+
+
+@pytest.mark.parametrize("format", ["csv", "parquet"])
+def test_a_column_that_appears_later_stops_the_job_until_the_user_chooses(bench, format):
+    bench.write("1", file_of(format, n=[1]))
+    bench.read(format)
+    bench.write("2", file_of(format, n=[2], extra=["x"]))
+    with pytest.raises(InputError, match=r"""(?s)in/2 has the column 'extra'.*schema="n bigint", with"""):
+        bench.read(format)
+    assert bench.read(format, "n bigint") == [(1,), (2,)]
+
+
+def test_a_json_key_that_appears_later_rejects_the_records_that_have_a_value_for_it(bench):
+    bench.write("1", '{"n":1,"s":{"a":1}}\n')
+    bench.read("json")
+    bench.write("2", '{"n":2,"extra":null}\n{"n":3,"extra":"x"}\n{"n":4,"s":{"b":1}}\n')
+    assert [n for n, _ in bench.read("json")] == [1, 2]
+    assert [detail.split(". ")[0] for detail in bench.rejected()["detail"]] == [
+        "the inferred schema has no extra",
+        "column s: the inferred schema has no b",
+    ]
+
+
+@pytest.mark.parametrize("format", ["csv", "parquet"])
+def test_a_missing_column_is_said_and_one_that_may_be_renamed_stops_the_job(bench, caplog, format):
+    bench.write("1", file_of(format, n=[1]))
+    assert bench.read(format, "n int, price int") == [(1, None)]
+    assert "in/1 has no column price" in caplog.text
+    bench.write("2", file_of(format, n=[2], cost=[5]))
+    with pytest.raises(InputError, match=r"(?s)no column 'price', but has 'cost'.*allowMissingColumns"):
+        bench.read(format, "n int, price int")
+    assert bench.read(format, "n int, price int", allowMissingColumns=True)[1:] == [(2, None)]
+
+
+def test_a_json_key_that_may_be_renamed_is_said(bench, caplog):
+    bench.write("1", '{"n":1,"cost":5}\n')
+    assert bench.read("json", "n int, price int") == [(1, None)]
+    assert "lack the key price, which is read as null, and have keys that the schema lacks, such as cost" in caplog.text
+
+
+@pytest.mark.parametrize("format", ["csv", "json", "parquet"])
+def test_awkward_names_stay_names(bench, format):
+    names = ["a.b", "a/b~", "it's", "*", "0", "é"]
+    bench.write("it's [a]*", file_of(format, **{name: [at] for at, name in enumerate(names)}))
+    assert bench.read(format, **({"header": True} if format == "csv" else {})) == [(0, 1, 2, 3, 4, 5)]
+    assert bench.stream.columns == names
+
+
+@pytest.mark.parametrize("format", ["csv", "json", "parquet"])
+def test_what_to_files_writes_is_read_back(bench, format):
+    columns = {
+        "s": ['a,"b"\nc', "", None],
+        "x": [1.234, None, -1e300],
+        "d": pa.array([Decimal("1.10"), None, Decimal("12345678901234567890.01")], pa.decimal128(30, 2)),
+        "t": [datetime(2024, 1, 5, 1, 2, 3, 4, UTC), None, None],
+        "l": [[{"a": "x, y"}], [], None],
+        "n": [1, 2, 3],
+        "city": ["a/b c", None, "NA"],
+        "day": [date(2024, 1, day) for day in (1, 2, 3)],
+    }
+    with StreamingContext() as ssc:
+        written = ssc.tableStream([pa.table(columns)])
+        written.toFiles(bench.folder, format, partitionBy=["day", "city"])
+        ssc.processAllAvailable()
+    assert bench.read(format, written.schema) == list(zip(*pa.table(columns).to_pydict().values(), strict=True))
+    inferred = bench.context().fileStream(bench.folder, format).schema
+    assert [inferred.field(name).type for name in ("day", "city")] == [pa.date32(), pa.string()]
+
+
+def test_a_folder_value_that_does_not_fit_stops_the_job(bench):
+    bench.write("k=x/a", "n\n1\n")
+    with pytest.raises(InputError, match='folder whose k "x" does not fit integer'):
+        bench.read("csv", "n int, k int")
