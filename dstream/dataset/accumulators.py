@@ -25,6 +25,8 @@ from dstream.dataset.dataset import current_scope
 T = TypeVar("T")
 
 _CHANNEL = "accumulator"
+_REPEATS = ""
+"""Saved in place of a total, under a call that has made accumulators in several batches."""
 
 
 class AccumulatorParam(Generic[T]):
@@ -49,6 +51,8 @@ class _Addition(AccumulatorParam[Any]):
 
 class Accumulator(Generic[T]):
     """A total that tasks add to with `add` or `+=`, and that only the driver reads."""
+
+    _made_in_batch = False
 
     def __init__(self, aid: str, value: T, accum_param: AccumulatorParam[T]) -> None:
         self.aid, self.accum_param, self._key = aid, accum_param, secrets.token_hex(8)
@@ -117,7 +121,9 @@ class Accumulators:
             self._first_batches: dict[str, int] = {}
             self._repeating: set[str] = set()
             self._issued: Counter[str] = Counter()
-            self._has_new_call = False
+            self._has_new_call = self._started = False
+            # The next job may go on using one of these, or make it again; either way its total is the checkpoint's.
+            self._left_over = {aid for aid, accumulator in self._by_id.items() if accumulator._made_in_batch}
 
     def create(
         self, value: T, param: AccumulatorParam[T] | None, name: str | None, caller: FrameType
@@ -135,6 +141,7 @@ class Accumulators:
                 return self._named[name]
             aid = name or (self._next_id("") if scope is None else self._id_in_batch(caller, scope))
             accumulator = self.adopt(Accumulator(aid, value, param or _Addition()))
+            accumulator._made_in_batch = scope is not None
             if name:
                 self._named[name] = accumulator
             return accumulator
@@ -143,6 +150,7 @@ class Accumulators:
         """Count additions to `accumulator` from now on."""
         with self._lock:
             self._live[accumulator._key] = self._by_id[accumulator.aid] = accumulator
+            self._left_over.discard(accumulator.aid)
             if accumulator.aid.isdecimal():
                 self._issued[""] = max(self._issued[""], int(accumulator.aid) + 1)
             if (saved := self._unclaimed.pop(accumulator.aid, None)) is not None:
@@ -167,17 +175,20 @@ class Accumulators:
             self._has_new_call = False
             gc.collect()  # One that was made for this batch alone must not be saved just because a cycle holds it.
         with self._lock:
-            live = {aid: base64.b64encode(pickles.dumps(a._value)).decode() for aid, a in self._by_id.items()}
-            return {**self._unclaimed, **live, **dict.fromkeys(self._repeating, "")}
+            counted = (a for aid, a in self._by_id.items() if self._started or aid not in self._left_over)
+            live = {a.aid: base64.b64encode(pickles.dumps(a._value)).decode() for a in counted}
+            return {**self._unclaimed, **live, **dict.fromkeys(self._repeating, _REPEATS)}
 
     def restore(self, totals: Mapping[str, str]) -> None:
         """Go back to `totals`. An accumulator that they lack goes back to its initial value."""
         with self._lock:
-            self._repeating |= {call for call, saved in totals.items() if not saved}
+            self._started = True
+            self._repeating |= {call for call, saved in totals.items() if saved == _REPEATS}
+            claimed = set(self._by_id) - self._left_over
             self._unclaimed = {
                 aid: saved
                 for aid, saved in totals.items()
-                if saved and aid not in self._by_id and aid.rpartition("#")[0] not in self._repeating
+                if saved != _REPEATS and aid not in claimed and aid.rpartition("#")[0] not in self._repeating
             }
             for aid, accumulator in self._by_id.items():
                 saved = totals.get(aid)

@@ -164,7 +164,8 @@ class DaskContext(Inputs):
         wanted = list(every if partitions is None else partitions)
         if missing := [index for index in wanted if index not in every]:
             raise JobError(f"there is no partition {missing[0]!r} in an RDD of {len(every)}.")
-        return rdd.mapPartitions(partitionFunc)._rows(wanted)
+        with rdd._shuffled_once():
+            return rdd.mapPartitions(partitionFunc)._rows(wanted)
 
     def setCheckpointDir(self, dirName: Location, *, storageOptions: Options = None) -> None:
         """Say where `RDD.checkpoint` writes. All workers must be able to reach it."""

@@ -32,7 +32,10 @@ class Parcel(Generic[T]):
             return self._value
         with _lock:
             if self.name not in _opened:
+                if self.name not in _received:
+                    raise RuntimeError("A broadcast value is not on this worker. Was it unpersisted while in use?")
                 _opened[self.name] = pickle.loads(_received[self.name])
+                _received[self.name] = b""  # One copy is enough.
             return _opened[self.name]
 
     def withdraw(self) -> None:

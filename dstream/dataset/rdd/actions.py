@@ -108,8 +108,10 @@ class Actions(RowSteps):
         [1, 3]
         """
         found = self._whole("lookup", lambda rows: [row[1] for row in rows if row[0] == key], keeps_keys=True)
-        place = found.partitioner
-        return found._rows(None if place is None else [place(key)])
+        if (place := found.partitioner) is None:
+            return found._rows()
+        with found._shuffled_once():
+            return found._rows([place(key)])
 
     def count(self) -> int:
         """How many rows there are.

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 from dstream.core.ordering import inputs_first
 from dstream.core.task import Task
 from dstream.dataset.dataset import Dataset, Shuffle
+from dstream.dataset.formats import ROWS
 from dstream.dataset.functions import step_name
 from dstream.dataset.rdd import loops, placement
 from dstream.dataset.rdd.bindings import bound
@@ -37,12 +38,10 @@ class Piped:
     keeps_keys: bool
 
     def __call__(self) -> Dataset:
-        steps = [self]
-        while isinstance(earlier := steps[-1].parent._unbuilt(), Piped):
-            steps.append(earlier)
-        dataset = steps[-1].parent._dataset
-        functions = iter(bound(*(function for step in reversed(steps) for function in step.functions)))
-        for step in reversed(steps):
+        dataset, earlier = self.parent._pending()
+        steps = [*earlier, self]
+        functions = iter(bound(*(function for step in steps for function in step.functions)))
+        for step in steps:
             fn = _as_step(step.name, step.loop, [next(functions) for _ in step.functions])
             dataset = dataset.map(step.name, fn, keeps_keys=step.keeps_keys)
         return dataset
@@ -120,7 +119,7 @@ class RDDBase:
         >>> sc.range(10, numSlices=4).getNumPartitions()
         4
         """
-        return self._dataset.width
+        return self._pending()[0].width
 
     def toDebugString(self) -> bytes:
         """The stages that an action would run, as bytes, which is what PySpark gives.
@@ -143,6 +142,14 @@ class RDDBase:
     def _unbuilt(self) -> Callable[[], Dataset] | None:
         """The recipe, unless later steps must read this very dataset, because it is held."""
         return self._recipe if self._built is None or self._built.held is None else None
+
+    def _pending(self) -> tuple[Dataset, list[Piped]]:
+        """The nearest dataset that must be shared, and the narrow steps from there to here."""
+        rdd, steps = self, []
+        while isinstance(step := rdd._unbuilt(), Piped):
+            steps.append(step)
+            rdd = step.parent
+        return rdd._dataset, steps[::-1]
 
     def _wrap(self, dataset: Dataset | Callable[[], Dataset]) -> Self:
         return type(self)(dataset, self.ctx)
@@ -174,17 +181,21 @@ class RDDBase:
 
     @contextlib.contextmanager
     def _shuffled_once(self) -> Iterator[None]:
-        """For an action that takes partitions a few at a time, and would otherwise repeat the shuffles each time."""
+        """For an action that takes partitions a few at a time, and would otherwise repeat the shuffles each time.
+
+        A batch's own shuffles stay held: the batch computes the other partitions later, and no task of its may
+        run twice, or what that task notes would count twice.
+        """
 
         def unheld_parents(dataset: Dataset) -> Iterable[Dataset]:
             return () if isinstance(dataset, Shuffle) or is_whole(dataset) else dataset.parents
 
-        reached = inputs_first([self._dataset], unheld_parents)
+        reached = inputs_first([self._pending()[0]], unheld_parents)
         shuffles = [d for d in reached if isinstance(d, Shuffle) and d.width > 1 and not is_whole(d)]
-        borrowed = [shuffle.hold() for shuffle in shuffles if shuffle.held is None]
+        borrowed = [d for d in shuffles if d.held is None and not (d.scope and d.scope.open)]
         try:
             for shuffle in shuffles:
-                self.ctx.engine.collect(drained(shuffle))
+                self.ctx.engine.collect(drained(shuffle.hold()))
             yield
         finally:
             for dataset in borrowed:
@@ -198,4 +209,4 @@ def is_whole(dataset: Dataset) -> bool:
 
 def drained(held: Dataset) -> Dataset:
     """A dataset that computes a held one and brings nothing back."""
-    return held.map("", lambda task, index, rows: [])
+    return held.map("", lambda task, index, data: [], ROWS)

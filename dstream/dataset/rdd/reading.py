@@ -4,11 +4,14 @@ Files are listed once, with their sizes, and never read past those, so a task th
 Text is cut where Hadoop cuts it, so partitions match PySpark's.
 """
 
+import bz2
 import contextlib
 import functools
 import glob
+import gzip
 import io
 import itertools
+import lzma
 import os
 import pickle
 import posixpath
@@ -16,8 +19,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import IO, Any, NamedTuple
 
-from fsspec.compression import compr
-from fsspec.utils import infer_compression
+import pyarrow as pa
 
 from dstream.core.errors import DStreamError, InputError
 from dstream.core.storage import Location, Storage, redact
@@ -30,6 +32,13 @@ Options = Mapping[str, Any] | None
 _BLOCK_BYTES = 32 << 20
 _SLACK = 1.1
 _CHUNK_CHARACTERS = 1 << 16
+_UNPACKERS: dict[str, Callable[[Any], Any]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zst": functools.partial(pa.CompressedInputStream, compression="zstd"),
+    ".lz4": functools.partial(pa.CompressedInputStream, compression="lz4"),
+}
 _LINE_END = re.compile(rb"\r\n?|\n")
 
 
@@ -44,6 +53,10 @@ class File(NamedTuple):
     def url(self) -> str:
         return f"file:{self.path}" if self.storage.local else redact(self.storage.fs.unstrip_protocol(self.path))
 
+    @property
+    def unpacker(self) -> Callable[[Any], Any] | None:
+        return _UNPACKERS.get(posixpath.splitext(self.path)[1].lower())
+
     def read(self, start: int, end: int) -> bytes:
         end = min(end, self.size)
         data = self.storage.fs.cat_file(self.path, start=start, end=end) if start < end else b""
@@ -54,7 +67,7 @@ class File(NamedTuple):
     @contextlib.contextmanager
     def unpacked(self) -> Iterator[IO[bytes]]:
         with self.storage.fs.open(self.path, "rb") as raw:
-            yield compr[infer_compression(self.path)](raw, mode="rb")
+            yield self.unpacker(raw) if self.unpacker else raw
 
 
 class Piece(NamedTuple):
@@ -73,6 +86,8 @@ def list_files(paths: Location, options: Options = None) -> list[File]:
     """The files of a comma-separated list of files, folders and globs. Names starting with `_` or `.` are left out."""
     files = []
     for pattern in re.split(r",(?![^{]*\})", os.fspath(paths)):
+        if not pattern:  # It would mean the working directory.
+            raise InputError("an input path is empty.", "Look for a stray comma, or an empty list of files.")
         matched = [found for choice in _choices(pattern) for found in _matches(Storage(choice, options))]
         if not matched:
             raise InputError(f"input path does not exist: {redact(pattern)}")
@@ -90,16 +105,14 @@ def list_files(paths: Location, options: Options = None) -> list[File]:
 def text_files(files: list[File], least: int, unicode: bool) -> Dataset:
     """A row for each line."""
     goal = max(1, min(sum(file.size for file in files) // max(least, 1), _BLOCK_BYTES))
-    pieces = [
-        piece for file in files if file.size for piece in _cut(file, None if infer_compression(file.path) else goal)
-    ]
+    pieces = [piece for file in files if file.size for piece in _cut(file, None if file.unpacker else goal)]
     return _leaf("textFile", [[piece] for piece in pieces], _lines if unicode else _byte_lines)
 
 
 def record_files(files: list[File], length: int) -> Dataset:
     """A row for each `length` bytes."""
     for file in files:
-        if file.size % length or infer_compression(file.path):
+        if file.size % length or file.unpacker:
             raise InputError(f"{file.url} is not an uncompressed run of records of {length} bytes.")
     goal = max(1, _BLOCK_BYTES // length) * length
     return _leaf(
@@ -170,7 +183,8 @@ def _leaf(name: str, parts: list[list[Piece]], reader: Reader) -> Dataset:
             except DStreamError:
                 raise
             except Exception as error:
-                raise InputError(f"{name} cannot read {task.origin}: {type(error).__name__}: {error}") from error
+                kind = OSError if isinstance(error, OSError) else InputError  # A batch is retried after the first.
+                raise kind(f"{name} cannot read {task.origin}: {type(error).__name__}: {error}") from error
 
     return Leaf(name, ROWS, parts, lambda task, pieces: itertools.chain.from_iterable(groups(task, pieces)))
 
@@ -179,7 +193,7 @@ def _lines(piece: Piece, encoding: str = "utf-8") -> Iterator[list[str]]:
     """The lines that start after a piece's first byte and no later than its end, and a file's very first line."""
     file, mark = piece.file, "" if piece.start else b"\xef\xbb\xbf".decode(encoding)
     with contextlib.ExitStack() as stack:
-        if infer_compression(file.path):
+        if file.unpacker:
             stream = stack.enter_context(file.unpacked())
         else:
             start = piece.start and _next_line(file, piece.start, piece.end)

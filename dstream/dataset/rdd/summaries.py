@@ -19,26 +19,29 @@ _SKETCHED_TOGETHER = 1 << 16
 class StatCounter:
     """The count, mean, spread and range of some numbers, kept by Welford's method.
 
+    The fields have PySpark's names: `n` numbers, their mean `mu`, and `m2`, the sum of their squared distances from it.
+
     >>> StatCounter([1, 3]).mergeStats(StatCounter([5]))
     (count: 3, mean: 3.0, stdev: 1.63..., max: 5.0, min: 1.0)
     """
 
     def __init__(self, values: Iterable[float] | None = None) -> None:
-        self._count = 0
-        self._mean: Any = 0.0
-        self._squares: Any = 0.0
-        self._least: Any = math.inf
-        self._most: Any = -math.inf
+        self.n = 0
+        self.mu: Any = 0.0
+        self.m2: Any = 0.0
+        self.minValue: Any = math.inf
+        self.maxValue: Any = -math.inf
         for value in () if values is None else values:
             self.merge(value)
 
     def merge(self, value: float) -> Self:
         """Take in a number, or an array of them, which is treated element by element."""
-        offset = value - self._mean
-        self._count += 1
-        self._mean = self._mean + offset / self._count
-        self._squares = self._squares + offset * (value - self._mean)
-        if type(value) not in (int, float) or not self._least <= value <= self._most:  # NumPy is slow on one number.
+        offset = value - self.mu
+        self.n += 1
+        self.mu = self.mu + offset / self.n
+        self.m2 = self.m2 + offset * (value - self.mu)
+        # NumPy is slow on one number, so it is skipped where it would change nothing.
+        if type(value) not in (int, float) or not self.minValue <= value <= self.maxValue:
             self._widen(value, value)
         return self
 
@@ -46,21 +49,21 @@ class StatCounter:
         """Take in all that `other` has."""
         if not isinstance(other, StatCounter):
             raise TypeError(f"mergeStats takes a StatCounter, not {type(other).__name__}.")
-        if not self._count:
+        if not self.n:
             vars(self).update(vars(other))
-        elif other._count:
-            ours, theirs, gap = self._count, other._count, other._mean - self._mean
+        elif other.n:
+            ours, theirs, gap = self.n, other.n, other.mu - self.mu
             total = ours + theirs
             # Moving the larger side's mean a little loses fewer digits than a weighted sum does.
             if ours > 10 * theirs:
-                self._mean = self._mean + gap * theirs / total
+                self.mu = self.mu + gap * theirs / total
             elif theirs > 10 * ours:
-                self._mean = other._mean - gap * ours / total
+                self.mu = other.mu - gap * ours / total
             else:
-                self._mean = (self._mean * ours + other._mean * theirs) / total
-            self._squares = self._squares + (other._squares + gap * gap * ours * theirs / total)
-            self._count = total
-            self._widen(other._least, other._most)
+                self.mu = (self.mu * ours + other.mu * theirs) / total
+            self.m2 = self.m2 + (other.m2 + gap * gap * ours * theirs / total)
+            self.n = total
+            self._widen(other.minValue, other.maxValue)
         return self
 
     def copy(self) -> Self:
@@ -69,31 +72,31 @@ class StatCounter:
 
     def count(self) -> int:
         """How many numbers there are."""
-        return self._count
+        return self.n
 
     def mean(self) -> float:
         """Their mean; 0.0 if there are none."""
-        return self._mean
+        return self.mu
 
     def sum(self) -> float:
         """Their sum, as the count times the mean."""
-        return self._count * self._mean
+        return self.n * self.mu
 
     def min(self) -> float:
         """The least."""
-        return self._least
+        return self.minValue
 
     def max(self) -> float:
         """The greatest."""
-        return self._most
+        return self.maxValue
 
     def variance(self) -> float:
         """The variance, dividing by the count."""
-        return self._squares / self._count if self._count else math.nan
+        return self.m2 / self.n if self.n else math.nan
 
     def sampleVariance(self) -> float:
         """The variance, dividing by one less than the count."""
-        return self._squares / (self._count - 1) if self._count > 1 else math.nan
+        return self.m2 / (self.n - 1) if self.n > 1 else math.nan
 
     def stdev(self) -> float:
         """The root of `variance`."""
@@ -114,7 +117,7 @@ class StatCounter:
         return f"({', '.join(figures)})"
 
     def _widen(self, least: Any, most: Any) -> None:
-        self._least, self._most = np.minimum(self._least, least), np.maximum(self._most, most)
+        self.minValue, self.maxValue = np.minimum(self.minValue, least), np.maximum(self.maxValue, most)
 
 
 class BoundedFloat(float):

@@ -9,6 +9,7 @@ import bz2
 import contextlib
 import functools
 import gzip
+import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -64,16 +65,13 @@ class Writing(RDDBase):
             return [(staged, f"part-{index:05}{suffix}")]
 
         staging = self._pipe(method, stage)
-        _claim(folder, self._dataset.scope)
+        _claim(folder, staging._dataset.scope)
         try:
             moves = staging._rows()
             folder.delete([_DONE, *(name for name in folder.list() if name.startswith("part-"))])
             folder.publish(moves)
         finally:
-            with contextlib.suppress(OSError):  # A repeated task may still be writing there.
-                folder.fs.rm(folder.path(_STAGING), recursive=True)
-                if not folder.list():
-                    folder.fs.rmdir(folder.path(""))
+            _tidy(folder)
         parts = [final for _, final in moves]
         if not set(parts) <= set(folder.list()):
             raise OutputError(f"the workers' files are not at {folder.url}.", "Use a path that all machines share.")
@@ -93,12 +91,23 @@ def _as_text(rows: Iterable[Any]) -> bytes:
 def _claim(folder: Storage, inherited: Any) -> None:
     """Refuse a folder that is taken. In a batch, leave a mark by which a later attempt knows it."""
     scope = next((scope for scope in (current_scope.get(), inherited) if scope and scope.open), None)
-    batch = scope and f"{_OWNER}-{scope.batch.job}-{scope.batch.number}-"
-    if folder.exists(""):
-        names = folder.list() if batch and folder.fs.isdir(folder.path("")) else [""]
-        # An attempt that died before leaving its mark left the folder empty.
-        retried = batch and (not names or any(name.startswith(batch) for name in names))
-        if not (scope and retried) or f"{batch}{scope.name}" in names:
-            raise OutputError(f"{folder.url} already exists.", "Write to a new folder, or delete that one first.")
+    batch = f"{_OWNER}-{scope.batch.job}-{scope.batch.number}-" if scope else ""
+    if folder.exists("") and not (folder.fs.isdir(folder.path("")) and _is_left_over(folder.list(), batch, scope)):
+        raise OutputError(f"{folder.url} already exists.", "Write to a new folder, or delete that one first.")
     if scope:
-        folder.write(f"{batch}{scope.name}", b"")
+        folder.write(batch + scope.name, b"")
+
+
+def _is_left_over(names: list[str], batch: str, scope: Any) -> bool:
+    """Whether a folder holds only what a failed save, or an earlier attempt at this batch, has left."""
+    if scope is None or names == [_STAGING]:
+        return names == [_STAGING]
+    return not names or (any(name.startswith(batch) for name in names) and batch + scope.name not in names)
+
+
+def _tidy(folder: Storage) -> None:
+    folder.delete(f"{_STAGING}/{name}" for name in folder.list(_STAGING))
+    if folder.local:
+        with contextlib.suppress(OSError):  # Only an empty folder goes, and a repeated task may still be writing.
+            os.rmdir(folder.path(_STAGING))
+            os.rmdir(folder.path(""))
