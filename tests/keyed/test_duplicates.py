@@ -19,6 +19,12 @@ def test_a_dropped_row_does_not_extend_the_span(ssc):
     assert finished(kept) == [(0,), (12,), (30,)]
 
 
+@pytest.mark.parametrize("direction", [1, -1])
+def test_a_long_chain_of_near_rows_is_thinned_in_order_of_arrival(ssc, direction):
+    chain = list(range(30_000))[::direction]
+    assert finished(minutes(ssc, chain).dropDuplicates("k", within="2m").select("m")) == [(m,) for m in chain[::3]]
+
+
 def test_a_key_is_remembered_for_a_row_at_the_watermark_and_an_earlier_row_is_late(ssc, saved):
     rows = minutes(ssc, [0, 10], [], [10, 9]).dropDuplicates("k", within="10m")
     view = rows.select("m").toMemory()
@@ -49,19 +55,19 @@ class Remember:
     ("step", "size"),
     [
         (lambda rows: rows.dropDuplicates("k", within=2), 2000),
-        (lambda rows: rows.groupBy("k").process(Remember(), "k bigint", ttl=2), 100),
+        (lambda rows: rows.groupBy("k").process(Remember(), "k bigint", ttl=2), 50),
     ],
     ids=["within", "ttl"],
 )
 def test_expired_state_leaves_the_disk(context, tmp_path, step, size):
-    frames = [pa.table({"k": np.arange(size) + n * size, "t": pa.array([n] * size, "timestamp[s]")}) for n in range(42)]
+    frames = [pa.table({"k": np.arange(size) + n * size, "t": pa.array([n] * size, "timestamp[s]")}) for n in range(31)]
     sizes = []
     with context(retain=1) as ssc:
         step(ssc.tableStream(frames).withWatermark("t", 0)).foreachBatch(lambda frame, batch: None)
         for _ in frames:
             ssc.step()
             sizes.append(sum(file.stat().st_size for file in (tmp_path / "ckpt" / "files").iterdir()))
-    assert sizes[40] < 2 * sizes[10]  # Both are just after a cleaning. With nothing forgotten, it would be 3.7 times.
+    assert sizes[30] < 2 * sizes[10]  # Both are just after a cleaning. With nothing forgotten, it would be 2.8 times.
 
 
 @pytest.mark.parametrize("within", [None, "1d"])

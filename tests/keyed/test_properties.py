@@ -26,7 +26,7 @@ seeds = pytest.mark.parametrize("seed", range(int(os.environ.get("DSTREAM_SEEDS"
 def events(seed, count=150):
     """Ids are in order of arrival. Times are whole seconds, so that ties and exact limits are common."""
     rng = random.Random(seed)
-    pace, disorder = rng.choice([0.2, 1, 3]), rng.choice([0, 4, 20])
+    pace, disorder = [3, 1, 0.2][seed % 3], rng.choice([0, 4, 20])
     keys = ["a", None, "", "b", "A"][: rng.randint(1, 5)]
     rows = [
         {

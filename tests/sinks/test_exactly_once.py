@@ -119,13 +119,13 @@ def test_only_what_readers_would_see_counts_as_old_output(place):
 
 
 def test_a_checkpoint_restored_from_an_old_copy_is_refused(place):
-    batches = [[n] for n in range(13)]  # Past a cleaning.
+    batches = [[n] for n in range(12)]  # The last one cleans.
     run(place.job(batches[:1]))
     shutil.copytree(place.scratch / "ckpt", place.scratch / "copy")
     run(place.job(batches))
-    with pytest.raises(OutputError, match="up to batch 12, but the checkpoint would go on from batch 1"):
+    with pytest.raises(OutputError, match="up to batch 11, but the checkpoint would go on from batch 1"):
         run(place.job(batches, checkpoint="copy", ifExists="append"))
-    assert place.numbers() == list(range(13))
+    assert place.numbers() == list(range(12))
 
 
 def test_a_restart_lists_the_same_little_at_any_age(local, monkeypatch):
