@@ -2,15 +2,16 @@
 
 import copy
 import functools
+import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from dstream.core.errors import JobError
 from dstream.kernel.database import fetch
-from dstream.kernel.syntax import Expression, Tree, is_aggregate, parse_one, unparse, walk
+from dstream.kernel.syntax import Expression, Tree, parse_one, unparse, walk
 
-_INCIDENTAL = ("query_location", "query_location_length", "alias")
+_LOCATION = ("query_location", "query_location_length")
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ def parse_orders(text: str, step: str) -> list[tuple[Expression, str]]:
 
 def bare(tree: Tree) -> str:
     """An expression's SQL, without its alias."""
-    return unparse({**tree, "alias": ""})
+    return _unparse(json.dumps({**_unlocated(tree), "alias": ""}))
 
 
 def has(tree: Tree, *classes: str) -> bool:
@@ -90,7 +91,7 @@ def reference(*names: str) -> Tree:
 
 def alike(left: Tree, right: Tree) -> bool:
     """Whether two expressions are the same but for spacing and aliases."""
-    return left["class"] == right["class"] and _essence(left) == _essence(right)
+    return left["class"] == right["class"] and bare(left) == bare(right)
 
 
 def rewrite(tree: Any, replace: Callable[[Tree], Tree | None]) -> Any:
@@ -131,11 +132,12 @@ def expand_macro(node: Tree) -> Tree | None:
         return None
     parameters, body = macro
     given = {item["name"] or name: item["expression"] for name, item in zip(parameters, node["arguments"], strict=True)}
-    body = copy.deepcopy(body)
-    for inner in list(filter(is_aggregate, walk(body))):
-        inner.update({clause: node[clause] for clause in ("filter", "order_bys", "distinct")})
-        inner["arguments"] = rewrite(inner["arguments"], lambda part: given.get(Expression("", part).column))
-    return body
+    return rewrite(body, lambda part: given.get(Expression("", part).column))
+
+
+@functools.lru_cache(maxsize=4096)
+def _unparse(tree: str) -> str:
+    return unparse(json.loads(tree))
 
 
 @functools.cache
@@ -157,7 +159,7 @@ def _direction(order: Tree) -> str:
     return f"{'DESC' if order['type'] == 'DESCENDING' else 'ASC'} NULLS {nulls}"
 
 
-def _essence(tree: Any) -> Any:
+def _unlocated(tree: Any) -> Any:
     if isinstance(tree, dict):
-        return {key: _essence(value) for key, value in tree.items() if key not in _INCIDENTAL}
-    return list(map(_essence, tree)) if isinstance(tree, list) else tree
+        return {key: _unlocated(value) for key, value in tree.items() if key not in _LOCATION}
+    return [_unlocated(item) for item in tree] if isinstance(tree, list) else tree

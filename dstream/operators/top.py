@@ -24,7 +24,7 @@ from dstream.kernel.pipeline import ROWS, then
 from dstream.operators.aggregate.columns import DIGEST, GROUP, HIGH, LOW, ROW, SLOT
 from dstream.operators.aggregate.rows import assign, key_numbers, numbered, places
 from dstream.operators.grouping import Key, base_name, digest_sql, digest_words
-from dstream.operators.updates import key_columns, pair_up, updating_schema
+from dstream.operators.updates import key_columns, pair_up, restated, updating_schema
 from dstream.state.layout import EVENT_DUE, Layout
 from dstream.state.store import Store
 
@@ -44,6 +44,7 @@ class Top(Operator):
     ) -> None:
         self._columns, self._n, self._order, self._per = visible(schema), n, order, list(per)
         self._rank, self._label, self._expires, self._falls = rank, label, expires, PAIR in schema.names
+        self.mirrors, self.restates_all = self._falls, not expires
         self._keys = [key.column for key in per]
         self._ranking = f"{order}, {quote_all(self._columns.names)}"  # So that no tie depends on arrival.
         self.base, self.width = base_name("top", per), None if per else 1
@@ -65,6 +66,7 @@ class Top(Operator):
 
     def signature(self) -> Json:
         per = f" per ({', '.join(key.expression.text for key in self._per)})" if self._per else ""
+        per += ", until it closes," if self._expires else ""
         rows = f"{'updating' if self._falls else 'appended'} rows of ({', '.join(self._columns.names)})"
         return f"the top {self._n}{per} by {self._order} among {rows}"
 
@@ -75,9 +77,8 @@ class Top(Operator):
         groups = f"PARTITION BY {', '.join(self._keys)} " if self._keys else ""
         rank = quote(self._rank)
         ranked = f"SELECT *, row_number() OVER ({groups}ORDER BY {self._ranking}) AS {rank} FROM state"
-        return {
-            "sql": f"{ranked} WHERE {SLOT} = {_FRONT} QUALIFY {rank} <= {self._n} ORDER BY {', '.join([*self._keys, rank])}"
-        }
+        order = ", ".join([*self._keys, rank])
+        return {"sql": f"{ranked} WHERE {SLOT} = {_FRONT} QUALIFY {rank} <= {self._n} ORDER BY {order}"}
 
     def prepare(self, task: Task, step: Step, side: int, data: Any) -> pa.Table:
         if isinstance(data, pa.Table) and not data.num_rows:
@@ -106,6 +107,11 @@ class Top(Operator):
         if self._expires:
             put = [rows.filter(column(rows, EVENT_DUE) > step.watermark.end) for rows in put]
         return output, self.layout.changes(put=put, delete=[*delete, due])
+
+    def restate(self, task: Task, step: Step, output: Any, store: Store) -> Any:
+        state = store.scan()
+        front, _, begins = self._ranked(state.filter(column(state, SLOT) == _FRONT))
+        return restated(output, self._leaders(front, begins, np.ones(front.num_rows, bool)))
 
     def _revise(
         self, store: Store, groups: pa.Table, front: pa.Table, given: pa.Table, new: pa.Table
@@ -178,5 +184,5 @@ class Top(Operator):
 
 def _places_among(begins: Mask, among: Mask) -> Indices:
     """For each position, how many earlier ones in its stretch are `among` the chosen."""
-    earlier = np.cumsum(among) - among
+    earlier: Indices = np.cumsum(among) - among
     return earlier - np.maximum.accumulate(np.where(begins, earlier, 0))

@@ -3,6 +3,8 @@
 For each key that a batch touches it holds the old row, marked `DELETED`, and the new row, under one `PAIR` number;
 either may be absent. Steps treat both as ordinary rows, so a `where` that drops only the new one leaves a deletion
 without keeping any state. A consumer then reduces the pairs to what really changed.
+
+For a consumer that is added to a job later, the other current rows are said again once, as pairs of equal rows.
 """
 
 from collections.abc import Sequence
@@ -42,9 +44,24 @@ def paired(old: pa.Table, new: pa.Table, partners: Indices) -> pa.Table:
     return _marked(pa.concat_tables([old, new]), old.num_rows, np.concatenate([partners, np.arange(new.num_rows)]))
 
 
-def consolidate(rows: pa.Table) -> pa.Table:
-    """One row for each key whose visible row changed: the new one, or the old one marked `DELETED` if there is none."""
+def restated(changes: pa.Table, current: pa.Table) -> pa.Table:
+    """The `changes`, and a pair that changes nothing for each of the `current` rows whose key they lack."""
+    deleted, keys = changes[DELETED].to_numpy(), key_columns(changes.schema)
+    rows = changes.drop_columns([DELETED, PAIR])
+    both = pa.concat_tables([rows, current])
+    order, begins = group_rows(with_hash(both, keys), keys)
+    others = both.take(order[begins & (order >= rows.num_rows)])
+    return pair_up(*(pa.concat_tables([rows.filter(side), others]) for side in (deleted, ~deleted)))
+
+
+def consolidate(rows: pa.Table, *, fresh: bool = False) -> pa.Table:
+    """One row for each key whose visible row changed: the new one, or the old one marked `DELETED` if there is none.
+
+    A `fresh` consumer has no old rows, so to it every new one is a change.
+    """
     deleted, pairs = rows[DELETED].to_numpy(), rows[PAIR].to_numpy()
+    if fresh:
+        return rows.filter(~deleted).drop_columns([PAIR])
     old, new = np.flatnonzero(deleted), np.flatnonzero(~deleted)
     old_by_pair = np.full(pairs.max(initial=0) + 1, -1)  # Pair numbers are no larger than the step's count of rows.
     old_by_pair[pairs[old]] = old

@@ -11,6 +11,7 @@ from dstream.operators.aggregate.grids import DAY_US, EvenGrid, Grid, MonthGrid,
 
 _MONTHS = {"month": 1, "quarter": 3, "year": 12}
 _IN_MONTHS = re.compile(rf"\s*(\d{{1,4}})\s*({'|'.join(_MONTHS)})s?\s*", re.IGNORECASE)
+_MINUTE_US = 60_000_000
 _MOST_WINDOWS_A_ROW = 100_000
 
 
@@ -92,7 +93,9 @@ def tumbling(size: Duration, timezone: str | None = None) -> Window:
         zoneinfo.ZoneInfo(timezone)
     except (zoneinfo.ZoneInfoNotFoundError, ValueError, TypeError, OSError):
         raise JobError(f"{timezone!r} is not a time zone.", 'Give a name such as "America/New_York".') from None
-    return TumblingWindow(f"tumbling({text}, {timezone})", ZonedGrid(grid, timezone, repeats))
+    is_alike_everywhere = isinstance(grid, EvenGrid) and _MINUTE_US % grid.size_us == 0
+    zoned = grid if is_alike_everywhere else ZonedGrid(grid, timezone, repeats)
+    return TumblingWindow(f"tumbling({text}, {timezone})", zoned)
 
 
 def sliding(size: Duration, every: Duration) -> Window:

@@ -1,10 +1,14 @@
 """Random input, and the one-shot SQL for each kind of window."""
 
+import os
 import random
 from datetime import datetime, timedelta
 from decimal import Decimal
 
 import pyarrow as pa
+
+SEEDS = range(int(os.environ.get("DSTREAM_SEEDS", 1)))
+"""Set the variable for a longer search."""
 
 ZERO = datetime(2024, 5, 1)
 

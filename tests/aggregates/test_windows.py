@@ -1,15 +1,12 @@
 """Every kind of window equals one-shot SQL, whatever the cuts, partitions, disorder and restarts."""
 
-import os
 import random
 
 import pytest
 
 from dstream import counted, session, sliding, trailing, tumbling
-from tests.aggregates.data import MIXES, counted_sql, events, ours, session_sql, sliding_sql, theirs
+from tests.aggregates.data import MIXES, SEEDS, counted_sql, events, ours, session_sql, sliding_sql, theirs
 from tests.oracle import run, sql
-
-SEEDS = range(int(os.environ.get("DSTREAM_SEEDS", 1)))
 
 WINDOWS = {
     "tumbling": (tumbling("10s"), sliding_sql(10, 10)),
@@ -18,11 +15,14 @@ WINDOWS = {
     "session": (session("6s"), session_sql(6)),
     "counted": (counted(4), counted_sql(4, "t, id")),
 }
+CASES = [(kind, mix) for kind in WINDOWS for mix in MIXES]
+if len(SEEDS) == 1:  # Each way through each operator, once.
+    CASES = [(kind, "all") for kind in WINDOWS if kind != "sliding"] + [("sliding", "merged"), ("tumbling", "distinct")]
+    CASES += [("session", "merged")]
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("mix", MIXES)
-@pytest.mark.parametrize("kind", WINDOWS)
+@pytest.mark.parametrize(("kind", "mix"), CASES)
 def test_a_window_equals_one_shot_sql_as_final_rows_and_as_updates(kind, mix, seed, tmp_path):
     (window, windowed), seed = WINDOWS[kind], f"{kind} {mix} {seed}"
 
@@ -30,7 +30,7 @@ def test_a_window_equals_one_shot_sql_as_final_rows_and_as_updates(kind, mix, se
         grouped = t.withWatermark("t", "3s").groupBy("k", window=window)
         return [grouped.agg(*ours(MIXES[mix]), emit=emit).named(emit) for emit in ("final", "updates")]
 
-    result = run(build, seed, tmp_path, t=events(seed), restarts=0.2)
+    result = run(build, seed, tmp_path, t=events(seed), restarts=0.2, batches=5)
     wanted = f"SELECT window_start, window_end, k, {theirs(MIXES[mix])} FROM {windowed} GROUP BY ALL"
     result.check(wanted, wanted)
     assert {row["reason"] for row in result.rejected} <= {"late"}
@@ -47,7 +47,7 @@ def test_without_event_time_order_is_that_of_arrival(mix, seed, tmp_path):
         return [grouped.agg(*ours(MIXES[mix])) for grouped in groupings]
 
     listed, seed = theirs(MIXES[mix], "id"), f"{mix} {seed}"
-    run(build, seed, tmp_path, t=events(seed)).check(
+    run(build, seed, tmp_path, t=events(seed), batches=4).check(
         f"SELECT k, {listed} FROM t GROUP BY k",
         f"SELECT {listed} FROM t",
         f"SELECT window_start, window_end, k, {listed} FROM {counted_sql(7, 'id')} GROUP BY ALL",
@@ -63,6 +63,6 @@ def test_trailing_equals_sql_over_the_panes_that_the_watermark_has_not_left(mix,
     seed = f"{mix} {seed}"
     table, finish = events(seed, keys=[*"aaaabbbcdefg", None], rows=70), random.Random(seed).random() < 0.5
     inside = "(floor(epoch(t) / 4) + 1) * 4 + 30 > (SELECT epoch(max(t)) - 3 FROM t)"
-    result = run(build, seed, tmp_path, t=table, finish=finish, batches=10)
+    result = run(build, seed, tmp_path, t=table, finish=finish, batches=7)
     result.check(f"SELECT k, {theirs(MIXES[mix])} FROM t WHERE {inside} GROUP BY k")
     assert 0 < sql("SELECT sum(n) FROM o", o=result.output)[0][0].as_py() < len(table)

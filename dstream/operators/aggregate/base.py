@@ -15,6 +15,7 @@ from dstream.core.messages import format_time
 from dstream.core.task import Task
 from dstream.graph.contracts import Demand, Operator, Step
 from dstream.graph.rejects import reject_rows
+from dstream.kernel.database import query
 from dstream.operators.aggregate.columns import BAND, END, HIGH, KEPT, LOW, SLOT, START
 from dstream.operators.aggregate.combining import Combiner
 from dstream.operators.aggregate.merging import Merger
@@ -22,7 +23,7 @@ from dstream.operators.aggregate.plan import Plan
 from dstream.operators.aggregate.results import WINDOW_START, Results
 from dstream.operators.aggregate.rows import assign, locate, numbered
 from dstream.operators.grouping import base_name
-from dstream.operators.updates import pair_up, paired, updating_schema
+from dstream.operators.updates import pair_up, paired, restated, updating_schema
 from dstream.state.layout import EVENT_DUE, Layout
 from dstream.state.store import Store
 
@@ -60,6 +61,7 @@ class Aggregate(Operator):
     ) -> None:
         self.plan, self.keys, self.updates = plan, [key.column for key in plan.keys], updates
         self.base, self.width = base_name("agg", plan.keys, window), None if plan.keys else 1
+        self.owes_output, self.restates_all = not updates, bounds is None
         self._window, self._bounds, self._saved = window, bounds, {**plan.saved, **(more or {})}
         self._lay_out(has_values=plan.has_values or bool(more))
         self.combiner, self.merger = Combiner(plan, paned=window is not None, spans=spans), Merger(plan)
@@ -98,11 +100,21 @@ class Aggregate(Operator):
         return None
 
     def view(self) -> Json:
-        return {"sql": self.results.view(self.shown_in_view())}
+        return {"sql": self.results.view(self.is_summary())}
 
-    def shown_in_view(self) -> str:
-        """The SQL condition for the summaries that `Checkpoint.state` shows."""
+    def restate(self, task: Task, step: Step, output: Any, store: Store) -> Any:
+        state = store.scan()
+        is_value = column(state, SLOT) > BAND // 2 if self.layout.subkeys else np.zeros(state.num_rows, bool)
+        summaries = query(f"SELECT * FROM state WHERE {self.is_summary()}", state=state).cast(state.schema)
+        return restated(output, self.finish(task, self.open_groups(step, summaries), state.filter(is_value)))
+
+    def is_summary(self) -> str:
+        """The SQL condition for the rows of state that sum up an open group, or a pane."""
         return f"abs({SLOT}) < {BAND // 2}" if self.layout.subkeys else "true"
+
+    def open_groups(self, step: Step, summaries: pa.Table) -> pa.Table:
+        """A summary for each group that is still open, from all of those rows."""
+        return summaries
 
     def columns_in_use(self) -> Demand:
         """What a step that rejects nothing needs of its input."""

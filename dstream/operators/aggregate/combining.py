@@ -9,6 +9,7 @@ from dstream.core.task import Task
 from dstream.dataset.formats import settle
 from dstream.kernel.database import quote
 from dstream.kernel.pipeline import ROWS, then
+from dstream.kernel.schemas import sql_type
 from dstream.operators.aggregate.columns import DIGEST, END, HIGH, KEPT, LOW, PANE, ROW, START
 from dstream.operators.aggregate.plan import Members, Plan
 from dstream.operators.grouping import digest_sql, digest_words
@@ -52,7 +53,7 @@ class Combiner:
         return summaries, values
 
     def _members_sql(self, members: Members) -> str:
-        value = f"min({members.value})"  # They are all alike.
+        value = f"({members.value})::{sql_type(members.kind)}"
         listed = [
             *self._by,
             *self._first,
@@ -60,5 +61,5 @@ class Combiner:
             f"{digest_sql(members.column, [(value, members.kind)])} AS {DIGEST}",
             *(f"{partial.start} AS {column}" for column, partial in members.partials.items()),
         ]
-        by = ", ".join([*self._by, f"[{members.value}]" if members.value.isdigit() else members.value])
+        by = ", ".join([*self._by, value])
         return f"SELECT {', '.join(listed)} FROM {ROWS} WHERE {members.condition or 'true'} GROUP BY {by}"

@@ -86,14 +86,22 @@ class ZonedGrid:
         return self._panes(starts)[1]
 
     def _panes(self, times: Indices) -> tuple[Indices, Indices]:
-        """Python sees each pane that holds any of the times, not each time."""
-        ordered, panes, at = np.sort(times), [], 0
+        """Python sees each day, and each pane that may hold a change of the clocks, but not each time."""
+        days, day_of = np.unique(times // DAY_US, return_inverse=True)
+        nearby = np.array(
+            [[self._offset((day + apart) * DAY_US) for apart in (-2, 0, 3)] for day in days.tolist()], np.int64
+        ).reshape(-1, 3)
+        offsets = nearby[day_of, 1]
+        walls = self.wall.starts(times + offsets)
+        starts, ends = walls - offsets, self.wall.ends(walls) - offsets
+        doubtful = np.flatnonzero((np.ptp(nearby, axis=1) > 0)[day_of] | (ends - starts > DAY_US))
+        ordered, panes, at = np.sort(times[doubtful]), [], 0
         while at < len(ordered):
             panes.append(self._pane(int(ordered[at])))
             at = int(np.searchsorted(ordered, panes[-1][1]))
-        starts, ends = np.array(panes, np.int64).reshape(-1, 2).T
-        found = np.searchsorted(ends, times, "right")
-        return starts[found], ends[found]
+        bounds = np.array(panes, np.int64).reshape(-1, 2)
+        starts[doubtful], ends[doubtful] = bounds[np.searchsorted(bounds[:, 1], times[doubtful], "right")].T
+        return starts, ends
 
     def _pane(self, time: int) -> tuple[int, int]:
         # Near a change of the clocks, the neighbouring edges may be found under the offset from before or after it.

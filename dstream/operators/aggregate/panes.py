@@ -102,6 +102,11 @@ class Sliding(Tumbling):
         super().__init__(plan, window, bounds, EvenGrid(math.gcd(size_us, every_us)), updates=updates)
         self._size_us, self._every_us = size_us, every_us
 
+    def open_groups(self, step: Step, summaries: pa.Table) -> pa.Table:
+        starts = column(summaries, SLOT)
+        first = self._first_ends(np.maximum(starts, step.watermark.start))
+        return self._summed(self._windows(summaries, first, self._last_ends(starts)), summaries)
+
     def _first_ends(self, panes: Indices) -> Indices:
         return self._last_ends(panes - self._size_us) + self._every_us
 

@@ -4,6 +4,7 @@ Each call is answered in the first way that fits: by merging partials, from a se
 or from the input columns that it reads, which are then kept row by row.
 """
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -15,12 +16,11 @@ from dstream.core.hashing import hashable
 from dstream.kernel.calls import Call, alike, bare, expand_macro, reference, respell, rewrite
 from dstream.kernel.database import SqlError, query, quote
 from dstream.kernel.pipeline import ROWS
-from dstream.kernel.schemas import sql_type
+from dstream.kernel.schemas import format_schema, sql_type
 from dstream.kernel.syntax import Expression, Tree, is_aggregate, walk
 from dstream.operators.aggregate.columns import HIGH, KEPT, LOW, ROW, saved_as
 from dstream.operators.aggregate.recipes import Partial, Recipe, distinct_recipe, filter_clause, recipe_for
 from dstream.operators.grouping import Key, require_scalar
-from dstream.operators.projection import bind
 
 _ORDERED = frozenset(["list", "array_agg", "string_agg", "group_concat", "listagg", "variant_group_object"])
 _PICKING = ("first", "last", "any_value", "arbitrary", "arg_m", "argm", "min_by", "max_by")
@@ -106,11 +106,12 @@ class Plan:
 
     def _replace(self, node: Tree) -> Tree | None:
         if not is_aggregate(node):
-            return next((reference(key.column) for key in self.keys if alike(node, key.expression.tree)), None)
+            keys = (key for key in self.keys if node["class"] != "CONSTANT" and alike(node, key.expression.tree))
+            return next((reference(key.column) for key in keys), None)
         call = Call.of(node)
         name = f"{saved_as(call.text)}_call"
         if name not in self.finals:
-            bind(self.input, [call.expression], self.label)
+            self._probe([f"typeof({call.text})"])
             if (expansion := expand_macro(node)) is not None:
                 return rewrite({"body": expansion}, self._replace)["body"]
             self.reads |= call.expression.mentions(visible(self.input).names)
@@ -174,12 +175,16 @@ class Plan:
 
     def _probe(self, aggregates: Sequence[str]) -> pa.Table:
         """The aggregates' values over no rows."""
-        listed = ", ".join(f"{sql} AS c{at}" for at, sql in enumerate(aggregates))
-        empty = self.input.append(pa.field(ROW, pa.int64())).empty_table()
         try:
-            return query(f"SELECT {listed} FROM {ROWS}", **{ROWS: empty})
+            return _over_no_rows(self.input, tuple(aggregates))
         except SqlError as error:
-            raise JobError(f"{self.label}: {error}") from None
+            raise JobError(f"{self.label}: {error}", f"The columns are: {format_schema(visible(self.input))}") from None
+
+
+@functools.lru_cache(maxsize=1024)
+def _over_no_rows(schema: pa.Schema, aggregates: tuple[str, ...]) -> pa.Table:
+    listed = ", ".join(f"{sql} AS _ds_{at}" for at, sql in enumerate(aggregates))
+    return query(f"SELECT {listed} FROM {ROWS}", **{ROWS: schema.append(pa.field(ROW, pa.int64())).empty_table()})
 
 
 def _over_members(call: Call, members: Members, kind: str) -> str:

@@ -92,7 +92,9 @@ def recipe_for(call: Call, types: Mapping[str, str], timed: bool) -> Recipe | No
     if function in ("sum", "avg", "count_if") and is_number(types[arguments[0]]):
         return totalling(function, _plain(call, "count_if" if function == "count_if" else "sum", *arguments), call)
     if function in (*IDEMPOTENT, "bit_xor", "product") and len(arguments) == 1:
-        return _itself(_plain(call, function, *arguments, merge=lambda column: f"{function}({column})"))
+        # A hugeint is saved as a decimal, which has no bits.
+        cast = "::HUGEINT" if function.startswith("bit_") and types[arguments[0]] == "HUGEINT" else ""
+        return _itself(_plain(call, function, *arguments, merge=lambda column: f"{function}({column}{cast})"))
     if function in ("min", "max") and arguments[1].isdigit():
         best = f"'{'ASC' if function == 'min' else 'DESC'}')[:{arguments[1]}]"
         merged = "CASE WHEN count({0}) > 0 THEN list_sort(flatten(list({0})), " + best + " END"

@@ -21,7 +21,7 @@ _VALUES_PER_QUERY = 1 << 20
 
 
 class Results:
-    """`state` is the schema of summaries and values. `bounds` is the type of a window's start and end, if it has any."""
+    """`state` is the schema of summaries and values. `bounds` is the type of a window's start and end, if any."""
 
     def __init__(self, plan: Plan, state: pa.Schema, bounds: pa.DataType | None) -> None:
         self._plan, self._bounds = plan, bounds

@@ -33,7 +33,7 @@ class Trailing(Aggregate):
         super().__init__(plan, window, None, updates=True)
         self._size_us, self._every_us = size_us, every_us
 
-    def shown_in_view(self) -> str:
+    def is_summary(self) -> str:
         return f"{SLOT} = {_TOTAL}"
 
     def prepare(self, task: Task, step: Step, side: int, data: Any) -> pa.Table:
@@ -57,7 +57,8 @@ class Trailing(Aggregate):
         panes = self.absorb(store, fresh, values[:0]).new
         written, arrived = self._renew(store, values, now)
         old = store.get_exact(self._as_totals(pa.concat_tables([fresh, due])))
-        fallen = old.filter(np.isin(*key_numbers(self.keys, old, due)))
+        totals, expiring = key_numbers(self.keys, old, due)
+        fallen = old.filter(np.isin(totals, expiring))
         remaining = store.get(fallen, _slots(fallen, now + 1, BAND if self.plan.is_tallied else BAND // 2))
         parts = [self.unseen(fallen, old), _after(remaining, now), fresh, arrived]
         rows = pa.concat_tables(parts)

@@ -67,7 +67,8 @@ class GroupedStream(Generic[S]):
                 "Work that out after changes().",
             )
         operator = self._operator(plan, updates)
-        node = Stateful(label, [stream._node], operator, trait=", ".join(sorted(plan.finals)))
+        trait = ", ".join(sorted(f"{output.sql} AS {output.name}" for output in plan.outputs))
+        node = Stateful(label, [stream._node], operator, trait=trait)
         named = [WINDOW_END] if isinstance(operator, Sessions) else [WINDOW_START, WINDOW_END]
         # A session's end moves while it is open, and with it the event time of its row.
         fixed = operator.closes and not (updates and isinstance(operator, Sessions))
@@ -143,13 +144,14 @@ class Aggregates(RowSteps):
         if window is not None and not isinstance(window, windows.CountedWindow):
             self._require_time(window.text)
         items = self._items(keys, "groupBy")
-        label = f"groupBy({', '.join([*(item.text for item in items), *([window.text] if window else [])])})"
+        given = [text for key in keys for text in _listed(key)]
+        label = f"groupBy({', '.join([*given, *([window.text] if window else [])])})"
         return GroupedStream(self, bind_keys(self._shape.schema, items, label), window, label)
 
     def top(
         self, n: int, by: str | Sequence[str], per: str | Sequence[str] | None = None, *, rank: str = "rank"
     ) -> Self:
-        """The `n` rows with the greatest `by` so far, in each group of `per`, as an updating stream with a `rank` column.
+        """The `n` rows with the greatest `by` so far, in each group of `per`: an updating stream with a `rank`.
 
         `by` may list several expressions, and each may end in `ASC` for the least first.
 
@@ -164,7 +166,7 @@ class Aggregates(RowSteps):
         check_names([rank])
         texts = [quote(text) if text in self.columns else text for text in _listed(by)]
         orders, groups = [order for text in texts for order in parse_orders(text, "top")], self._items([per], "top")
-        label = f"top({n}, by={', '.join(_listed(by))}{''.join(f', per={item.text}' for item in groups)})"
+        label = f"top({n}, by={', '.join(_listed(by))}{''.join(f', per={text}' for text in _listed(per))})"
         schema = self._shape.schema
         keys = bind_keys(schema, groups, label)
         order = bind_orders(schema, orders, keys, label)
