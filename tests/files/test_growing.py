@@ -185,3 +185,22 @@ def test_a_file_that_goes_away_while_it_waits_is_said(bench, caplog):
     (bench.folder / "a").unlink()
     bench.ssc.step()
     assert "in/a went away before it could be read to its end" in caplog.text
+
+
+def test_rows_before_a_held_line_survive_a_plan_that_is_dropped(bench):
+    bench.write("a", "n,s\n1,a\n2"), bench.write("b", "other\nheader\n")
+    ssc = bench.start("csv", SCHEMA)
+    with pytest.raises(InputError, match="in/b has no header"):
+        ssc.step()
+    (bench.folder / "b").unlink()
+    ssc.step()
+    assert bench.rows() == [(1, "a")]
+
+
+def test_a_file_that_goes_away_before_its_turn_is_said_once(bench, caplog):
+    bench.write("a", "a\n"), bench.write("b", "b\n")
+    ssc = bench.start("text", maxFilesPerBatch=1)
+    ssc.step()
+    (bench.folder / "b").unlink()
+    assert ssc.step() is ssc.step() is None
+    assert caplog.text.count("in/b went away") == 1

@@ -30,8 +30,8 @@ def line_of(format, number, text):
 
 def random_file(rng, format, first):
     """Its bytes, its rows, and how many of its records are malformed."""
-    data, rows, bad = b"n,s\n" if format == "csv" else b"", [], 0
-    for number in range(first, first + rng.randrange(30)):
+    data, rows, bad = (b"n,s\n" if format == "csv" else b"") + line_of(format, first, "first"), [(first, "first")], 0
+    for number in range(first + 1, first + rng.randrange(30)):
         if rng.random() < 0.15:
             data += rng.choice([line_of(format, 1.5, random_text(rng)), b"\xff,a\n", b"1,2,3\n", b'7" disk\n'])
             bad += 1
@@ -54,10 +54,12 @@ def test_growing_files_cuts_and_restarts_change_nothing(bench, format, seed):
     for index, name in enumerate(["a", "d/b", "c.gz"]):
         data, own, malformed = random_file(rng, format, 100 * index)
         unwritten[name], rows, bad = gzip.compress(data) if ".gz" in name else data, rows + own, bad + malformed
-        bench.append(name, unwritten[name][:1])  # Seen growing, so no unended line is ever taken.
-        unwritten[name] = unwritten[name][1:]
+        # Once a record has been read, any more is seen as growth, so no unended line is taken.
+        begun = 1 if ".gz" in name else data.index(b"\n", data.index(b"first")) + 1
+        bench.append(name, unwritten[name][:begun])
+        unwritten[name] = unwritten[name][begun:]
     ssc = restart()
-    ssc.step()
+    ssc.processAllAvailable()
     while any(unwritten.values()):
         name, size = rng.choice([name for name, rest in unwritten.items() if rest]), rng.randrange(1, 600)
         bench.append(name, unwritten[name][:size])

@@ -4,7 +4,8 @@ The files that one look finds are a cohort, which is used up before the next loo
 batches, the cohort is written to the checkpoint, so that a restart cuts the same batches under the same watermarks.
 
 A position is `{"ledger": manifest, "cohort": cursor}`, and a range is `{"files": [[name, entry, pieces]], "cohort":
-cursor}`. A cursor is `[file, crc32, index of the next member, whether that one is begun]`, or null between cohorts.
+cursor, "first": whether it begins a cohort}`. A cursor is `[file, crc32, index of the next member, whether that one
+is begun]`, or null between cohorts.
 """
 
 import contextlib
@@ -51,20 +52,22 @@ class Planner:
         self._files, self._watched, self._max_files = files, files.watched, max_files
         self._waiting = Waiting(files.watched, settle_ms)
         self._done: dict[str, Stat] = {}
+        self._spent: Json = None
         self._owes_look, self._has_looked = True, False
 
     def forget(self) -> None:
         """Drop what may follow from a batch that was not committed."""
-        self._done, self._owes_look = {}, True
+        self._done, self._spent, self._owes_look = {}, None, True
 
     def plan(self, position: Json, request: Request) -> Slice | None:
         """The next pieces of the cohort in hand, or else of a new one."""
         saved, cursor = (position["ledger"], position["cohort"]) if position else ([], None)
         self._owes_look |= request.look
-        if cursor:
+        if cursor and cursor != self._spent:
             cohort = CACHE.read(request.task.batch, cursor[0], cursor[1], _parse_cohort)
             if taken := self._take(cohort, cursor, saved, request):
                 return taken
+            self._spent = cursor  # It stays in the position until there is another batch.
         if not self._owes_look:
             return None
         taken = self._take(self._look(saved, request), None, saved, request)
@@ -197,7 +200,7 @@ class Planner:
                 raise
             cut = Cut(0, held=f"it is still being written, or is damaged ({error})")
         if cut.held:
-            self._waiting.hold(name, cut.held, request)
+            self._waiting.hold(name, cut.held, request, gave_pieces=bool(cut.pieces))
         return cut
 
 

@@ -26,6 +26,7 @@ class _Sighting:
     held: bool = False
     said: bool = False
     needs_time: bool = False
+    stuck: bool = False
 
 
 class Waiting:
@@ -54,7 +55,7 @@ class Waiting:
     def is_stuck(self, name: str, stat: Stat) -> bool:
         """Whether the file's end waits for a change that has not come."""
         last = self._seen.get(name)
-        return last is not None and last.said and last.stat == stat and not last.needs_time
+        return last is not None and last.stuck and last.stat == stat
 
     def takes(self, name: str, grown: bool, request: Request, ending: Ending) -> bool:
         """Whether to take an ending that looks so. It may wait for a fresh file to settle."""
@@ -73,13 +74,17 @@ class Waiting:
             time.sleep(rest)
         return self._watched.stat(name) == seen.stat
 
-    def hold(self, name: str, reason: str, request: Request) -> None:
-        """Say that a file waits: once for each size, and in a live job only when it has stopped changing."""
+    def hold(self, name: str, reason: str, request: Request, *, gave_pieces: bool = False) -> None:
+        """Say that a file waits: once for each size, and in a live job only when it has stopped changing.
+
+        One that `gave_pieces` is looked at again, since their plan may be dropped.
+        """
         seen = self._seen[name]
         seen.held = True
         if not seen.said and not (request.live and self._age(name) < 2 * self._settle_s):
             seen.said = True
             log.warning("%s is not read to its end: %s", self._watched.label(name), reason)
+        seen.stuck = seen.said and not (seen.needs_time or gave_pieces)
 
     def forget(self, name: str) -> None:
         """The file has been read to its end."""
