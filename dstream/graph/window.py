@@ -63,7 +63,8 @@ class Window(Node):
         kept = list(batch.values.get(self) or [])
         if reports := scope.notes(_RETAINED).get(batch.names[self]):
             (width, placed, _), files = reports[0], sorted(file for *_, file in reports if file)
-            kept.append({"time_ms": batch.time_ms, "width": width, "placed": placed, "files": files, "entered": False})
+            entry = {"time_ms": batch.time_ms, "width": width, "placed": placed, "files": files, "entered": False}
+            kept += [entry] if files or not self.deltas else []  # A plain window shows even empty partitions.
         CACHE.discard(batch.info, self.files([entry for entry in kept if not self._is_inside(entry, batch)]))
         if batch.runs(self):
             return [{**entry, "entered": True} for entry in kept if self._is_inside(entry, batch)]

@@ -42,7 +42,7 @@ def keyed(step: str, task: Task, index: int, pairs: Iterable[Any]) -> Keyed:
     codes, values, row = [], [], NO_ROW
     try:
         for row in pairs:
-            key, value = row  # type: ignore[misc]
+            key, value = row
             codes.append(numbers.setdefault(key, len(numbers)))
             values.append(value)
     except Exception as error:

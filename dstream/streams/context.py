@@ -58,7 +58,10 @@ class StreamingContext(DStreamSources, TableSources, FileSources, Lookups, Recov
         self._job.observers.append(self._listeners)
 
     def checkpoint(self, directory: Location, storageOptions: Mapping[str, Any] | None = None) -> None:
-        """Keep the job's checkpoint at `directory`, a path or an fsspec URL. Call it before making streams."""
+        """Keep the job's checkpoint at `directory`, a path or an fsspec URL. Call it before making streams.
+
+        >>> ssc.checkpoint(folder / "ckpt")
+        """
         self._job.set_checkpoint(*(being_set_up.get() or (directory, storageOptions)))
 
     def remember(self, duration: Duration) -> None:
@@ -80,7 +83,14 @@ class StreamingContext(DStreamSources, TableSources, FileSources, Lookups, Recov
         self._listeners.added.append(streamingListener)
 
     def start(self) -> None:
-        """Run a batch at every interval, on a background thread, until `stop()` or a failure."""
+        """Run a batch at every interval, on a background thread, until `stop()` or a failure.
+
+        >>> ssc = StreamingContext(batchDuration="10ms")
+        >>> ssc.queueStream([[1, 2]]).foreachRDD(lambda rdd: ssc.stop())
+        >>> ssc.start()
+        >>> ssc.awaitTerminationOrTimeout(60)
+        True
+        """
         self._job.start()
         self._started[:] = [ssc for ssc in (*self._started, self) if not ssc._job.ended.is_set()]
 

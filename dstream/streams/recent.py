@@ -2,7 +2,7 @@
 
 import functools
 
-from dstream.dataset.dataset import Dataset
+from dstream.dataset.dataset import Dataset, current_scope
 from dstream.graph.batch import Batch
 from dstream.graph.nodes import Node
 
@@ -27,8 +27,9 @@ class Recent:
             self.watch(node)
 
     def batches(self, node: Node) -> list[tuple[int, Dataset]]:
-        """A node's batches with their times, oldest first."""
-        return list(self._kept[node].items())
+        """A node's batches with their times, oldest first. One that is running is for the driver's thread alone."""
+        kept, own = self._kept[node].items(), current_scope.get()
+        return [(time_ms, dataset) for time_ms, dataset in kept if dataset.scope is own or not dataset.scope.open]
 
     def _keep(self, node: Node, batch: Batch, dataset: Dataset) -> None:
         oldest_ms = batch.time_ms - (self.span_ms or 0)

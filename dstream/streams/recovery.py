@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 from dstream.checkpoint.log import Log
 from dstream.core import launch, pickles
-from dstream.core.errors import JobError
+from dstream.core.errors import CheckpointError, JobError
 from dstream.core.messages import log
 from dstream.core.storage import Location, Storage
 from dstream.dataset.context import DaskContext
@@ -163,7 +163,14 @@ def _recover(kind: type["StreamingContext"], storage: Storage, around: Surroundi
         sc = DaskContext(around.objects.get(saved.master_path, saved.master), saved.app_name, saved.conf)
     ssc = kind(sc, f"{saved.interval_ms}ms", partitions=saved.partitions)
     ssc._owns_sc = saved.owns_sc
-    saved_graph.load(graph, ssc, around.objects)
+    try:
+        saved_graph.load(graph, ssc, around.objects)
+    except Exception as error:
+        ssc.stop(stopSparkContext=saved.sc is None)
+        raise CheckpointError(
+            f"the graph that getOrCreate saved cannot be loaded: {type(error).__name__}: {error}",
+            f"Delete {storage.url}/{_FILE}. The job is then set up again, and its state is kept.",
+        ) from error
     return ssc
 
 

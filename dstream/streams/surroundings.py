@@ -1,6 +1,7 @@
 """What a set-up function can see: the code that it is made of, and the objects that exist before it is called."""
 
 import contextlib
+import dis
 import functools
 import hashlib
 import importlib.util
@@ -8,7 +9,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 from dstream.core import pickles
@@ -61,17 +62,18 @@ class Surroundings:
                 if isinstance(member, FunctionType):
                     self._visit(f"{path}.{name}", member, is_argument=False)
             return
-        self._facts.append(fingerprint(code))
+        self._facts.append(fingerprint(SimpleNamespace(__code__=code.__code__)))  # Its values are judged below.
         bound = dict(enumerate(code.__defaults__ or ())) | (code.__kwdefaults__ or {})
         for name, cell in zip(code.__code__.co_freevars, code.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # The variable has no value yet.
                 bound[name] = cell.cell_contents
+        results = set(_variables(code.__code__, "STORE_DEREF", "STORE_GLOBAL"))  # Such as a count of its calls.
         for key, value in bound.items():
-            self._visit(f"{path}.{key}", value, is_argument)
+            self._visit(f"{path}.{key}", value, is_argument and key not in results)
         # With no file to compare, as in a notebook, the constants that code reads count as its source.
         unfiled = _source_file(str(code.__module__)) is None
-        for name in sorted(set(_names(code.__code__)) & code.__globals__.keys()):
-            self._visit(f"{code.__module__}:{name}", code.__globals__[name], unfiled)
+        for name in sorted(set(_variables(code.__code__, "LOAD_GLOBAL", "LOAD_NAME")) & code.__globals__.keys()):
+            self._visit(f"{code.__module__}:{name}", code.__globals__[name], unfiled and name not in results)
 
 
 def checksums(modules: Iterable[str]) -> dict[str, str | None]:
@@ -92,8 +94,9 @@ def _is_plain(value: Any) -> bool:
     return all(map(_is_plain, value)) if type(value) is tuple else isinstance(value, _PLAIN)
 
 
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
+def _variables(code: CodeType, *operations: str) -> Iterator[str]:
+    """The names that `code`, and the functions inside it, use in those ways."""
+    yield from (step.argval for step in dis.get_instructions(code) if step.opname in operations)
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
-            yield from _names(inner)
+            yield from _variables(inner, *operations)

@@ -141,6 +141,20 @@ CASES = {
     "window of reduced": lambda q: widths(q(PAIRS).reduceByKey(add, 3).window(3)),
     "window of state": lambda q: q(PAIRS).updateStateByKey(total, 1).window(2).glom().map(lambda p: sorted(p, key=str)),
     "window that skips": lambda q: q(LONG).window(1, 3),
+    "window that skips, of longer": lambda q: q(LONG).map(str).window(2, 3),
+    "window that skips, of state": lambda q: q(PAIRS).updateStateByKey(total).window(1, 2),
+    "window that skips, of a window": lambda q: q(LONG).window(2).window(1, 3),
+    "window that skips, then state": lambda q: q(PAIRS).window(1, 2).updateStateByKey(total),
+    "window that skips, and a reader at every tick": lambda q: (
+        lambda s: s.transformWith(lambda a, b: a.union(b), s.window(1, 3))
+    )(q(LONG)),
+    "window that skips, reduced": lambda q: q(PAIRS).reduceByKeyAndWindow(add, sub, 1, 2),
+    "window joined with a faster queue": lambda q: q(PAIRS).window(2, 2).fullOuterJoin(q(OTHERS)),
+    "window joined at a third slide": lambda q: q(PAIRS * 3).window(2, 2).leftOuterJoin(q(OTHERS * 3).window(3, 3)),
+    "window of a union of windows": lambda q: q(LONG).window(2).union(q(NUMBERS)).window(2, 2).glom(),
+    "window of no partitions": lambda q: nothing(q).window(2).count(),
+    "window of counts": lambda q: q(NUMBERS).count().window(3).glom(),
+    "window of a custom partitioning": lambda q: q(LONG).map(lambda n: (n, n)).partitionBy(2, abs).window(2).glom(),
     "window of a window": lambda q: q(LONG).window(3, 2).window(4),
     "window of a window, sliding": lambda q: q(LONG).window(2, 2).window(6, 4),
     "window with rows mutated": lambda q: q(PAIRS).mapValues(lambda n: [n]).window(3).map(spoil),
@@ -185,15 +199,16 @@ CASES = {
     ),
     "state of state": lambda q: q(PAIRS).updateStateByKey(total).updateStateByKey(total),
     "state of a window": lambda q: q(PAIRS).window(3, 2).updateStateByKey(total),
-    "state after keys have moved": lambda q: (
-        q(PAIRS).reduceByKey(add).map(lambda kv: ("all", kv[1]), True).updateStateByKey(total)
-    ),
     "state with two consumers": lambda q: twice(
         q(PAIRS).updateStateByKey(append_in_place), lambda s: s.map(spoil), lambda s: s.mapValues(len)
     ),
     "state read in part": lambda q: (
         q(PAIRS).updateStateByKey(total).transform(lambda rdd: rdd.context.parallelize([len(rdd.take(1))]))
     ),
+    "state of no partitions": lambda q: nothing(q).updateStateByKey(total, initialRDD=[("a", 1)]),
+    "state joined with its input": lambda q: (lambda s: s.join(s.updateStateByKey(total)))(q(PAIRS)),
+    "state of an inverse window": lambda q: q(PAIRS).reduceByKeyAndWindow(add, sub, 5).updateStateByKey(total),
+    "inverse of an inverse": lambda q: q(PAIRS).reduceByKeyAndWindow(add, sub, 5).reduceByKeyAndWindow(add, sub, 6),
     "initial list": lambda q: q(PAIRS).updateStateByKey(total, initialRDD=[("a", 10), ("z", 20), ("z", 30)]),
     "initial RDD": lambda q: q([[], *PAIRS]).updateStateByKey(
         lambda values, state: total(values, state) + 1, 3, q.ssc.sparkContext.parallelize([(None, 10), ("n", None)])

@@ -1,6 +1,7 @@
 """A context from `getOrCreate`'s saved graph behaves as one that was set up afresh."""
 
 import functools
+import operator
 import subprocess
 import sys
 import threading
@@ -9,7 +10,7 @@ from operator import add, sub
 import pandas as pd
 import pytest
 
-from dstream import DaskContext, JobError, StreamingContext, StreamingListener
+from dstream import CheckpointError, DaskContext, JobError, StreamingContext, StreamingListener
 from tests.dstreams.cases import total
 
 
@@ -80,6 +81,38 @@ def test_other_arguments_mean_a_new_set_up_with_the_old_state(tmp_path, capsys):
         one_step(tmp_path / "ckpt", functools.partial(setup, label))
     assert capsys.readouterr().out.splitlines() == ["set up", "x 1", "set up", "y 2", "y 3"]
     assert not (tmp_path / "overridden").exists()
+
+
+def test_a_checkpoint_on_s3_keeps_no_key(minio, bucket):
+    calls, seen = 0, []
+
+    def setup():
+        nonlocal calls
+        calls += 1
+        ssc = StreamingContext()
+        ssc.queueStream([[1], [2]]).window(2).foreachRDD(lambda rdd: seen.append(rdd.collect()))
+        return ssc
+
+    for _ in range(2):
+        with StreamingContext.getOrCreate(f"{bucket}/ckpt", setup, storageOptions=minio) as ssc:
+            ssc.step()
+    assert (calls, seen) == (1, [[1], [1, 2]])
+    assert minio["secret"].encode() not in ssc._job.storage.read("graph")
+
+
+def test_a_graph_that_no_longer_loads_can_be_deleted(tmp_path):
+    def setup():
+        ssc = StreamingContext()
+        ssc.queueStream([]).map(operator.neg).pprint()
+        return ssc
+
+    one_step(tmp_path, setup)
+    graph = tmp_path / "graph"
+    graph.write_bytes(graph.read_bytes().replace(b"_operator", b"_gone_now"))
+    with pytest.raises(CheckpointError, match=r"(?s)_gone_now.*Delete"):
+        one_step(tmp_path, setup)
+    graph.unlink()
+    one_step(tmp_path, setup)
 
 
 def test_a_job_of_tables_comes_back(tmp_path):

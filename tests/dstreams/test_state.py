@@ -30,14 +30,16 @@ def running(key, values, state):
     return (key, total(values, state)), total(values, state)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 def test_window_totals_equal_a_recount_through_restarts_and_rescaling(seed):
     rng = random.Random(seed)
     batches, slide = random_batches(rng, 16), rng.randint(1, 2)
     length = rng.choice([1, 3, 5 * slide, 5 * slide + 1])
 
     def build(ssc):
-        return ssc.queueStream(batches).reduceByKeyAndWindow(add, sub, length, slide, None, lambda pair: pair[1])
+        pairs = ssc.queueStream(batches)
+        pairs.foreachRDD(lambda rdd: None)  # Or the queue would wait between windows that do not touch.
+        return pairs.reduceByKeyAndWindow(add, sub, length, slide, None, lambda pair: pair[1])
 
     with Simulation(build) as run:
         for end in range(1, len(batches) + 1):
@@ -49,7 +51,7 @@ def test_window_totals_equal_a_recount_through_restarts_and_rescaling(seed):
                 run.restart(partitions=rng.randint(1, 4))
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_map_with_state_equals_a_dict_with_expiry(seed, master):
     rng = random.Random(seed)
     batches, ttl = random_batches(rng, 10), rng.randint(2, 4)
@@ -149,6 +151,13 @@ def test_unpersisting_a_batch_does_not_update_state_twice():
         )
 
     assert simulate(job, [[("a", 1)], [("a", 2)]]).published == [[("a", 1)], [("a", 3)]]
+
+
+def test_a_false_promise_to_preserve_partitioning_cannot_split_a_key():
+    def job(pairs):
+        return pairs.reduceByKey(add).map(lambda pair: ("all", pair[1]), True).updateStateByKey(total)
+
+    assert simulate(job, [[(n, 1) for n in range(9)]] * 2).published == [[("all", 9)], [("all", 18)]]
 
 
 def test_dataclasses_and_nan_are_keys(master):

@@ -1,7 +1,10 @@
 """Where a DStream's nodes differ from the plain kinds: what each does when an input has nothing for it."""
 
 import functools
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 
+from dstream.checkpoint.records import Json
 from dstream.connectors.queue import QueueSource
 from dstream.core.errors import StateMismatch
 from dstream.dataset.dataset import Dataset, from_partitions
@@ -10,19 +13,29 @@ from dstream.graph.batch import Batch
 from dstream.graph.nodes import Node, Transform
 from dstream.graph.source import SourceNode
 from dstream.graph.stateful import Stateful
+from dstream.graph.window import Window
 from dstream.operators.keyed_rows import KEYED, keyed
 from dstream.operators.python_state import PythonState
 
 
 class Queue(SourceNode):
-    """Gives `idle` once the queue is used up. That is not input, so it never keeps a job from finishing."""
+    """Gives `idle` once the queue is used up. That is not input, so it never keeps a job from finishing.
+
+    As in PySpark, it moves on only at ticks whose batch something will read.
+    """
 
     def __init__(self, source: QueueSource, period_ms: int, idle: Dataset) -> None:
         super().__init__("queueStream", source, period_ms)
         self.trait, self._idle = source.signature(), idle
 
+    def planned(self, batch: Batch) -> Json:
+        entry = super().planned(batch)
+        return entry if entry and _is_read(self, batch) else None
+
     def compute(self, batch: Batch, *inputs: Dataset | None) -> Dataset | None:
-        return self._idle if batch.runs(self) and self.planned(batch) is None else super().compute(batch)
+        if not batch.runs(self) or not _is_read(self, batch):
+            return None
+        return self._idle if self.planned(batch) is None else super().compute(batch)
 
 
 class Combined(Transform):
@@ -70,3 +83,29 @@ class WindowTotals(KeyedState):
                 f"Start both afresh: --reset {batch.names[kept]}",
             )
         return super().compute(batch, *inputs)
+
+
+def _is_read(node: Node, batch: Batch) -> bool:
+    """Whether the node's output in this batch reaches state or an output, now or through windows."""
+    readers = defaultdict(list)
+    for reader in batch.demands:
+        for parent in reader.parents:
+            readers[parent].append(reader)
+    seen, paths = set(), [iter([(node, batch.time_ms - batch.plan.zero_ms)])]
+    while paths:
+        if (reached := next(paths[-1], None)) is None:
+            paths.pop()
+        elif isinstance(reached[0], Stateful) or reached[0].period_ms is None or reached[0] not in readers:
+            return True
+        elif reached not in seen:
+            seen.add(reached)
+            paths.append(_reads(readers, *reached))
+    return False
+
+
+def _reads(readers: Mapping[Node, list[Node]], node: Node, age_ms: int) -> Iterator[tuple[Node, int]]:
+    """Each step that reads what the node gives when the job is `age_ms` old, with the job's age by then."""
+    for reader in readers[node]:
+        period_ms, span_ms = reader.period_ms or 1, reader.length_ms if isinstance(reader, Window) else 1
+        for then_ms in range(age_ms + -age_ms % period_ms, age_ms + span_ms, period_ms):
+            yield reader, then_ms
