@@ -40,7 +40,7 @@ class Request:
     `task` carries the batch's number and time, and writes files that a range or a position may name.
     Without `look`, take only input that was there at the last look. With `final`, no more input will come, so take
     what looks unfinished too. With `stopping`, take only what would be lost if the process ended now.
-    A `live` job asks again at its next tick, so it should never be kept waiting.
+    A `live` job asks again at its next tick, so it should not be kept waiting long.
     """
 
     task: Task
@@ -178,6 +178,16 @@ class Operator(Part):
 
     def resume(self, saved: Json) -> None:
         """On the driver, before `misfit`: adapt `layout` to the state that was saved under that signature."""
+
+    mirrors = False
+    """Whether its state only follows the current rows of an updating input, so that it needs them all to begin."""
+
+    restates_all = False
+    """Whether `restate` gives every row that stands, as none belongs to a window that has closed."""
+
+    def restate(self, task: Task, step: Step, output: Any, store: Store) -> Any:
+        """For a new step that `mirrors` this one: `apply`'s output, and an unchanged pair for each other open row."""
+        return output
 
     def prepare(self, task: Task, step: Step, side: int, data: Any) -> Any:
         """On the map side of input `side`: reject, combine, and return keyed rows, which are dealt by their hash."""

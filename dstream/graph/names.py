@@ -62,7 +62,8 @@ def claim(graph: Graph, commit: Commit | None, resets: Collection[str] = ()) -> 
         misfit = misfit or (
             "is now another kind of step" if _kind(step) != _kind(nodes[node]) else node.misfit(step.signature)
         )
-        if (node.role == "sink" and step.origins != nodes[node].origins) or (misfit and step.disposable):
+        is_stale = node.original and (node.original not in saved or step.traits != nodes[node].traits)
+        if (node.role == "sink" and step.origins != nodes[node].origins) or (misfit and step.disposable) or is_stale:
             del saved[node]
         elif misfit:
             raise StateMismatch(

@@ -29,6 +29,9 @@ class Node:
     keeper: Callable[[Batch, Dataset], None] | None = None
     """Is given each batch's dataset, which is then held."""
 
+    original: "Node | None" = None
+    """The step that can make its state again. That state is dropped if the step starts afresh, or after an edit."""
+
     eager = False
     """Whether `compute` runs users' code, which may read an input in part, often or never. Such inputs are held."""
 

@@ -35,6 +35,14 @@ class Stateful(Node):
     ) -> None:
         super().__init__(label, parents, period_ms, trait)
         self.operator, self.base, self.disposable = operator, operator.base, operator.disposable
+        self._mirrors: list[Stateful] = []
+        if operator.mirrors:
+            producer = self.parents[0]
+            while not isinstance(producer, Stateful):
+                [producer] = producer.parents
+            producer._mirrors.append(self)
+            if producer.operator.restates_all:
+                self.original, self.disposable = producer, True
 
     def compute(self, batch: Batch, *inputs: Dataset | None) -> Dataset | None:
         datasets = [dataset for dataset in inputs if dataset is not None]
@@ -48,7 +56,9 @@ class Stateful(Node):
                 for side, dataset in enumerate(datasets)
             ]
         dealt = [dataset.shuffle(step.name, width) for dataset in datasets]
-        apply = functools.partial(_apply, operator, step, manifest, batch.frozen.get(self, -1), width)
+        apply = functools.partial(
+            _apply, operator, step, manifest, batch.frozen.get(self, -1), width, self._must_restate(batch)
+        )
         partitioner = BY_HASH if operator.keeps_keys else None
         return Narrow(f"state {step.name}", width, operator.format, dealt, apply, partitioner=partitioner)
 
@@ -61,7 +71,7 @@ class Stateful(Node):
 
     def is_due(self, batch: Batch) -> bool:
         manifest = manifest_of(batch.values.get(self))
-        if batch.plan.flush and self.operator.buffers and manifest.runs:
+        if self._must_restate(batch) or (batch.plan.flush and self.operator.buffers and manifest.runs):
             return True
         clocks = self.operator.clocks(self._step(batch), batch.time_ms * 1000).items()
         return any((due := manifest.next_due(clock)) is not None and due <= now for clock, now in clocks)
@@ -89,6 +99,10 @@ class Stateful(Node):
     def misfit(self, saved: Json) -> str | None:
         self.operator.resume(saved["operator"])
         return self.operator.misfit(saved["operator"]) or self.operator.layout.misfit(Layout.from_json(saved["layout"]))
+
+    def _must_restate(self, batch: Batch) -> bool:
+        has_new_mirror = any(node in batch.names and batch.values.get(node) is None for node in self._mirrors)
+        return has_new_mirror and batch.values.get(self) is not None
 
     def _reached(self, batch: Batch) -> list[int]:
         saved = (batch.values.get(self) or {}).get("watermarks", [])
@@ -118,10 +132,20 @@ def _prepare(operator: Operator, step: Step, side: int, task: Task, index: int, 
 
 
 def _apply(
-    operator: Operator, step: Step, manifest: Manifest, frozen: int, width: int, task: Task, index: int, *inputs: Any
+    operator: Operator,
+    step: Step,
+    manifest: Manifest,
+    frozen: int,
+    width: int,
+    restate: bool,
+    task: Task,
+    index: int,
+    *inputs: Any,
 ) -> Any:
     slots = slots_of(index, width)
     store = Store(task, operator.layout, manifest.slice(*slots), slots, frozen=frozen, merges_all=operator.buffers)
     output, changes = operator.apply(task, step, inputs, store)
+    if restate:
+        output = operator.restate(task, step, output, store)
     task.note(_STATE, step.name, (index, width, store.write(changes)))
     return output

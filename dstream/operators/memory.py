@@ -75,12 +75,14 @@ class NewestRows(Memory):
 class CurrentRows(Memory):
     """The current row for each key of an updating stream."""
 
+    mirrors = True
+
     def __init__(self, schema: pa.Schema) -> None:
         keys = key_columns(schema)
         self.layout = Layout(pa.schema([*visible(schema), *map(schema.field, keys)]), tuple(keys))
 
     def prepare(self, task: Task, step: Step, side: int, data: Any) -> pa.Table:
-        return with_hash(consolidate(settle(data)), self.layout.keys)
+        return with_hash(consolidate(settle(data), fresh=step.fresh), self.layout.keys)
 
     def apply(self, task: Task, step: Step, inputs: Sequence[Any], store: Store) -> tuple[Any, pa.Table | None]:
         [rows] = inputs
