@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 import duckdb
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from dstream.core.columns import PREFIX
 from dstream.core.errors import JobError
@@ -107,6 +108,8 @@ def conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
             columns.append(
                 pa.nulls(len(column), field.type) if column.null_count == len(column) else column.cast(field.type)
             )
+            if _rounds(column, columns[-1]):
+                raise pa.ArrowInvalid("that cast would round values")
         except pa.ArrowException as error:
             raise JobError(
                 f"column {field.name!r} holds {column.type}, not {sql_type(field.type).lower()}: {error}"
@@ -115,7 +118,22 @@ def conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
 
 
 def _loses_meaning(given: pa.DataType, wanted: pa.DataType) -> bool:
-    """Casts that Arrow calls safe, though they flatten numbers, guess a unit of time, or drop the time of day."""
+    """Casts that Arrow calls safe, though they flatten numbers, guess a unit of time, or drop a field or the hour."""
+    if pa.types.is_struct(given) and pa.types.is_struct(wanted):
+        return any(f.name not in wanted.names or _loses_meaning(f.type, wanted.field(f.name).type) for f in given)
+    if given.num_fields == wanted.num_fields == 1:  # Lists and maps.
+        return _loses_meaning(given.field(0).type, wanted.field(0).type)
     if pa.types.is_integer(given) or pa.types.is_floating(given):
         return pa.types.is_boolean(wanted) or pa.types.is_temporal(wanted)
+    if pa.types.is_temporal(given) and pa.types.is_integer(wanted):
+        return True
     return pa.types.is_timestamp(given) and not (pa.types.is_timestamp(wanted) or pa.types.is_string(wanted))
+
+
+def _rounds(before: pa.ChunkedArray, after: pa.ChunkedArray) -> bool:
+    """Whether floats lost more than the noise in their last digits, as 1.239 does in decimal(5, 2)."""
+    if not (pa.types.is_floating(before.type) and pa.types.is_decimal(after.type)):
+        return False
+    noise = 1e-12 if pa.types.is_float64(before.type) else 1e-6
+    error = pc.abs(pc.subtract(after.cast(pa.float64()), before))
+    return bool(pc.any(pc.greater(error, pc.multiply(pc.max_element_wise(pc.abs(before), 1.0), noise))).as_py())
