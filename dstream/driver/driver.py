@@ -6,6 +6,7 @@ the end, it forgets what it holds and reads the log again, exactly as a new driv
 
 import dataclasses
 import threading
+from collections import deque
 from collections.abc import Collection, Sequence
 
 from dstream.checkpoint.log import PUBLISHED, entry
@@ -33,6 +34,7 @@ from dstream.graph.sink import SinkNode
 from dstream.graph.source import SourceNode
 
 _FIRST_BACK_OFF_MS = 100
+_MOST_WARNINGS = 10
 
 
 class Driver:
@@ -62,6 +64,7 @@ class Driver:
         self._first_totals = engine.accumulators.totals()
         self.commit = writer.newest()
         self._resets, self._reset_at = resets, self.next_batch
+        self._warned: deque[str] = deque(maxlen=1000)
         self._cleaned_at: int | None = None
         self._adopt(self.commit)
         for node in graph.of_kind(SinkNode):
@@ -136,6 +139,9 @@ class Driver:
             observer.batch_started(batch.plan)
         # 2. Run, and 3. call back. A crash leaves files that nothing names.
         outcome = run_batch(self.graph, batch, self.observers)
+        for warning in [text for text in outcome.warnings if text not in self._warned][:_MOST_WARNINGS]:
+            self._warned.append(warning)
+            log.warning("%s", warning)
         # 4. Commit. After a crash from here on, the batch has happened.
         commit = self._make_commit(batch, outcome, started_ms)
         if not self._create(commit):

@@ -1,7 +1,6 @@
 """Steps 2 and 3 of a batch: run its tasks, then call back. Nothing done here counts until the commit."""
 
 import contextlib
-import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,7 +8,6 @@ from typing import Any
 
 from dstream.checkpoint.records import Json
 from dstream.core.errors import blame
-from dstream.core.messages import log
 from dstream.core.task import Task
 from dstream.dataset.dataset import Dataset
 from dstream.dataset.execution import SCRATCH
@@ -22,8 +20,6 @@ from dstream.graph.rejects import REJECTS, UNMATCHED, WARNINGS
 from dstream.graph.sink import ROWS_OUT, Callback
 from dstream.graph.source import ROWS_IN
 
-_MOST_WARNINGS = 10
-
 
 @dataclass(frozen=True)
 class Outcome:
@@ -32,6 +28,7 @@ class Outcome:
     values: dict[Node, Json]
     rejected_files: list[str]
     scratch_files: list[str]
+    warnings: list[str]
     counts: dict[str, dict[str, int]]
 
 
@@ -50,8 +47,6 @@ def run_batch(graph: Graph, batch: Batch, observers: Sequence[Observer]) -> Outc
             if (dataset := batch.computed.get(callback.parents[0])) is not None:
                 with _reported(graph, batch, callback, observers):
                     rows_out[callback.label] += _call(callback, batch, dataset) or 0
-    for warning in itertools.islice(scope.notes(WARNINGS), _MOST_WARNINGS):
-        log.warning("%s", warning)
     rejects = scope.notes(REJECTS)
     rows_in, staged, unmatched = (
         {name: sum(counts) for name, counts in scope.notes(channel).items() if name}
@@ -61,6 +56,7 @@ def run_batch(graph: Graph, batch: Batch, observers: Sequence[Observer]) -> Outc
         values={node: node.save(batch, scope) for node in batch.names},
         rejected_files=[name for files in rejects.values() for name, _ in files],
         scratch_files=scope.notes(SCRATCH).get(None, []),
+        warnings=list(scope.notes(WARNINGS)),
         counts={
             "rows_in": rows_in,
             "rows_out": {**+rows_out, **staged},

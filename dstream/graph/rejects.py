@@ -36,7 +36,7 @@ def reject(task: Task, reason: str, origin: Texts, detail: Texts, records: Texts
 
 
 def warn(task: Task, text: str) -> None:
-    """Have the driver show `text`, once for the batch, wherever the task runs."""
+    """Have the driver show `text`, wherever the task runs. A text that it has shown lately is not repeated."""
     task.note(WARNINGS, text, None)
 
 

@@ -173,7 +173,7 @@ class Job:
         try:
             yield self._open()
             self.error = None
-        except BaseException as error:
+        except Exception as error:  # An interrupt is no failure: the next call recovers and goes on.
             self.error, self.error_seen = error, True
             raise
         finally:
