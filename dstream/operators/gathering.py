@@ -16,7 +16,6 @@ from dstream.state.layout import BATCH_DUE, Layout
 from dstream.state.store import Store
 
 _NUMBER, _COUNT, _BYTES = "_ds_number", "_ds_count", "_ds_bytes"
-_TALLY_ROW = pa.table({_NUMBER: [-1]})
 
 
 class Gather(Operator):
@@ -37,7 +36,7 @@ class Gather(Operator):
 
     def apply(self, task: Task, step: Step, inputs: Sequence[Any], store: Store) -> tuple[Any, pa.Table | None]:
         rows, now = inputs[0].select(self._schema.names), task.batch.time_ms * 1000
-        [tally] = store.get_exact(_TALLY_ROW).select([_COUNT, _BYTES, BATCH_DUE]).to_pylist() or [{}]
+        [tally] = store.get_exact(pa.table({_NUMBER: [-1]})).select([_COUNT, _BYTES, BATCH_DUE]).to_pylist() or [{}]
         count, size = tally.get(_COUNT, 0), tally.get(_BYTES, 0) + rows.nbytes
         due = min(tally.get(BATCH_DUE, now + self._every_us), (now // self._every_us + 1) * self._every_us)
         if step.flush or due <= now or size >= self.most_bytes:
