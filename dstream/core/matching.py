@@ -88,10 +88,13 @@ def group_rows(table: pa.Table, keys: Sequence[str], subkeys: Sequence[str] = ()
     Returns the order, and which positions in it begin such a group.
     """
     ranks = [hashes_of(table).view(np.int64), *(column(table, name) for name in subkeys)]
-    if subkeys:
-        order = np.lexsort([*ranks[:0:-1], hashes_of(table)])
-    else:
-        order = np.argsort(hashes_of(table), kind="stable")
+    hashes = hashes_of(table)
+    order = np.argsort(hashes, kind="stable")  # Near linear when the rows are a few sorted runs.
+    if subkeys and len(order):
+        repeats = np.append(np.diff(hashes[order]) == 0, False)
+        tied = np.flatnonzero(repeats | np.roll(repeats, 1))
+        rows = order[tied]
+        order[tied] = rows[np.lexsort([*(rank[rows] for rank in ranks[:0:-1]), hashes[rows]])]
     begins = np.zeros(len(order), bool)
     begins[:1] = True
     for rank in ranks:

@@ -19,7 +19,6 @@ from dstream.state.layout import Layout
 from dstream.state.store import Store
 
 _NUMBER, _COUNT = "_ds_number", "_ds_count"
-_COUNTER_ROW = pa.table({_NUMBER: [-1]})
 
 
 class Memory(Operator):
@@ -57,13 +56,14 @@ class NewestRows(Memory):
         if not rows.num_rows:
             return [], None
         task.note(ROWS_OUT, step.name, rows.num_rows)
-        before = sum(store.get_exact(_COUNTER_ROW)[_COUNT].to_pylist())
+        counter = pa.table({_NUMBER: [-1]})
+        before = sum(store.get_exact(counter)[_COUNT].to_pylist())
         after = before + rows.num_rows
         kept = rows.append_column(_NUMBER, pa.array(np.arange(before, after))).slice(
             max(0, rows.num_rows - self._limit)
         )
         dropped = pa.table({_NUMBER: np.arange(max(0, before - self._limit), min(before, after - self._limit))})
-        return [], self.layout.changes(put=[kept, _COUNTER_ROW.append_column(_COUNT, [[after]])], delete=[dropped])
+        return [], self.layout.changes(put=[kept, counter.append_column(_COUNT, [[after]])], delete=[dropped])
 
     def shown(self, state: pa.Table) -> pa.Table:
         return state.filter(pc.greater_equal(state[_NUMBER], 0))
