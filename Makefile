@@ -1,7 +1,7 @@
 # Each target sets up a virtual environment of its own, and needs only Python 3.11 or later.
 PYTHON ?= python3
 
-.PHONY: demo test lint clean
+.PHONY: demo test test-slow lint clean
 
 demo: .venv-demo/ready
 	rm -rf .demo
@@ -9,7 +9,10 @@ demo: .venv-demo/ready
 	.venv-demo/bin/dstream run examples/flight_delays.py --checkpoint .demo/checkpoint --finish -- .demo/flights .demo/delays
 
 test: .venv-test/ready
-	.venv-test/bin/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+	.venv-test/bin/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal -m 'not slow'
+
+test-slow: .venv-test/ready
+	.venv-test/bin/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal -m slow
 
 lint: .venv-lint/ready
 	.venv-lint/bin/ruff check .

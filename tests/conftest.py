@@ -11,6 +11,20 @@ import uuid
 import pytest
 
 
+def require_program(name, *also_in):
+    """The path of a server or browser. Without it a test is skipped, except in CI, where it fails."""
+    program = shutil.which(name, path=os.pathsep.join([os.environ.get("PATH", ""), *map(str, also_in)]))
+    if program is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not on the PATH")
+    return program
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
 @pytest.fixture(scope="session")
 def client():
     """A real cluster of two worker processes. It is never the default client, so other tests stay on threads."""
@@ -30,12 +44,7 @@ def master(request):
 @pytest.fixture(scope="session")
 def minio(tmp_path_factory):
     """The storage options of a real S3 server."""
-    program = shutil.which("minio")
-    if program is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("minio is not on the PATH")
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    program, address = require_program("minio"), f"127.0.0.1:{free_port()}"
     folder = tmp_path_factory.mktemp("minio")
     keys = {"MINIO_ROOT_USER": "testkey", "MINIO_ROOT_PASSWORD": "testsecret"}
     environment = {**os.environ, **keys, "MINIO_UPDATE": "off", "MINIO_BROWSER": "off", "HOME": str(folder)}
