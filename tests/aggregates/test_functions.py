@@ -117,6 +117,12 @@ def test_keys_may_be_expressions_of_any_plain_type(tmp_path):
     result.check(f"SELECT {keys}, {aggregates} FROM t GROUP BY 1, 2, 3, 4, 5, 6, 7")
 
 
+def test_a_column_that_has_had_only_nulls_can_be_aggregated(tmp_path):
+    aggregates = ["count(z) AS n", "max(z) AS top", "list(z) AS zs", "count(DISTINCT z) AS kinds"]
+    result = run(lambda ssc, t: t.groupBy("z").agg(*aggregates), 0, tmp_path, t=pa.table({"z": [None] * 3}), batches=2)
+    assert result.output.to_pylist() == [{"z": None, "n": 0, "top": None, "zs": [None] * 3, "kinds": 0}]
+
+
 def test_names_are_only_names():
     frame = pa.table({"unit price": [1, 2], "order": ["a'b", "a'b"], 'x"y': [3, 4]})
     with context() as ssc:

@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import pytest
 
 from dstream import counted, session, sliding, trailing, tumbling
@@ -66,3 +67,18 @@ def test_trailing_equals_sql_over_the_panes_that_the_watermark_has_not_left(mix,
     result = run(build, seed, tmp_path, t=table, finish=finish, batches=7)
     result.check(f"SELECT k, {theirs(MIXES[mix])} FROM t WHERE {inside} GROUP BY k")
     assert 0 < sql("SELECT sum(n) FROM o", o=result.output)[0][0].as_py() < len(table)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("delay", ["150s", "1h"])
+def test_long_and_short_sessions_merge_from_rows_in_any_order(delay, seed, tmp_path):
+    def build(ssc, t):
+        return t.withWatermark("t", delay).groupBy("k", window=session("3s")).agg("count(*) AS n", "list(id) AS ids")
+
+    table = events(seed, rows=900, keys=["a"], disorder_s=0)
+    scatter = np.random.default_rng(seed).uniform(0, 500, len(table))
+    table = table.take(np.argsort(table["id"].to_numpy() + scatter * (scatter > 400) * (1 if delay == "150s" else 3)))
+    result = run(build, seed, tmp_path, t=table, restarts=0.1, batches=8)
+    wanted = "count(*) AS n, list(id ORDER BY t, arrival) AS ids"
+    rows = session_sql(3, "(SELECT *, row_number() OVER () AS arrival FROM t)")
+    result.check(f"SELECT window_start, window_end, k, {wanted} FROM {rows} GROUP BY ALL")

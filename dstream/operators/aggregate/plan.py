@@ -132,14 +132,7 @@ class Plan:
         counts = call.function == "count" and not call.distinct
         if (savable or counts) and (recipe := recipe_for(call, types, self.timed)):
             return self._merged(call, name, recipe, result, self.partials)
-        by_itself = call.distinct and all(value == call.arguments[0] for value, _ in call.orders)
-        constants = all(item["expression"]["class"] == "CONSTANT" for item in call.expression.tree["arguments"][1:])
-        if (
-            savable
-            and constants
-            and (by_itself or call.function == "approx_count_distinct")
-            and hashable(saved_types[0])
-        ):
+        if savable and _needs_only_a_set(call) and hashable(saved_types[0]):
             members = Members(call.arguments[0], saved_types[0], call.condition)
             members = self.sets.setdefault(members.column, members)
             self.saved.setdefault(members.column, (call.text, pa.struct([("v", members.kind)])))
@@ -170,8 +163,7 @@ class Plan:
         for name in [*sorted(call.expression.mentions(visible(self.input).names)), *time]:
             self.kept[name] = saved_as(f"kept {name}")
             self.saved.setdefault(self.kept[name], (call.text, self.input.field(name).type))
-        ordered = call.function in _ORDERED or call.function.startswith(_PICKING)
-        return call.ordered_by([*time, HIGH, LOW]) if ordered and not call.distinct else call.text
+        return call.ordered_by([*time, HIGH, LOW]) if _minds_order(call) and not call.distinct else call.text
 
     def _probe(self, aggregates: Sequence[str]) -> pa.Table:
         """The aggregates' values over no rows."""
@@ -187,11 +179,22 @@ def _over_no_rows(schema: pa.Schema, aggregates: tuple[str, ...]) -> pa.Table:
     return query(f"SELECT {listed} FROM {ROWS}", **{ROWS: schema.append(pa.field(ROW, pa.int64())).empty_table()})
 
 
+def _needs_only_a_set(call: Call) -> bool:
+    """Whether the call's value follows from the distinct values of its first argument."""
+    constants = all(item["expression"]["class"] == "CONSTANT" for item in call.expression.tree["arguments"][1:])
+    by_itself = call.distinct and all(value == call.arguments[0] for value, _ in call.orders)
+    return constants and (by_itself or call.function == "approx_count_distinct")
+
+
+def _minds_order(call: Call) -> bool:
+    return call.function in _ORDERED or call.function.startswith(_PICKING)
+
+
 def _over_members(call: Call, members: Members, kind: str) -> str:
     """Members are in no order of their own, so one that matters is by value."""
     value = f"{members.column}.v::{kind}"
     directions = [direction for _, direction in call.orders]
-    if not directions and (call.function in _ORDERED or call.function.startswith(_PICKING)):
+    if not directions and _minds_order(call):
         directions = ["ASC"]
     order = f" ORDER BY {value} {directions[0]}" if directions else ""
     arguments = ", ".join([value, *call.arguments[1:]])

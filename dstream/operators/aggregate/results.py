@@ -107,7 +107,9 @@ class Results:
 
     def _query(self, listed: Sequence[str]) -> str:
         plan, source = self._plan, "summaries"
-        kept = "".join(f", {saved} AS {quote(name)}" for name, saved in plan.kept.items())
+        # DuckDB cannot hand Arrow a list of the null type.
+        casts = {name: "::INTEGER" if pa.types.is_null(plan.input.field(name).type) else "" for name in plan.kept}
+        kept = "".join(f", {saved}{casts[name]} AS {quote(name)}" for name, saved in plan.kept.items())
         rows = f"(SELECT {GROUP}, {HIGH}, {LOW}{kept} FROM vals WHERE {KEPT})"
         for calls, table in ((plan.over_members, "vals"), (plan.over_rows, rows)):
             if calls:
