@@ -20,6 +20,11 @@ class _Explained(BaseException):
     """Ends a script at the point where it would have begun to run."""
 
 
+def add_options(parser: argparse.ArgumentParser) -> None:
+    """The options of `dstream run` that are for operating a job."""
+    parser.add_argument("--ui", metavar="[HOST:]PORT", help="serve a live page and metrics; on loopback by default")
+
+
 def run(options: argparse.Namespace) -> int:
     """Run the script, wait for any job that it leaves running, and sum up."""
     script.prepare(options.job, options.job_arguments, options.conf)
@@ -31,6 +36,10 @@ def run(options: argparse.Namespace) -> int:
         job.observers.append(line)
 
     with contextlib.ExitStack() as stack:
+        if getattr(options, "ui", None):
+            from dstream.cli.page import serve
+
+            stack.enter_context(serve(options.ui, jobs))
         master = options.scheduler
         if options.workers:
             from dstream.cli.local_cluster import local_cluster

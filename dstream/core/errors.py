@@ -40,6 +40,13 @@ class OutputError(DStreamError):
     """A sink's destination cannot take this job's output."""
 
 
+class Unavailable(DStreamError):
+    """An outside system is away, and may come back. The job waits for it, for up to `dstream.outage-timeout`.
+
+    A source, a sink or the job's own code may raise it, on the driver or in a task. The batch is then tried again.
+    """
+
+
 class DivergedTask(DStreamError):
     """Two executions of one task both reached the results, which may therefore disagree."""
 

@@ -1,12 +1,16 @@
 """What the driver reports about each batch."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from typing import Any
 
 
 @dataclass(frozen=True)
 class Progress:
-    """One committed batch. Counts are keyed by step name, and rejected rows by reason."""
+    """One committed batch. Counts and sizes of state are keyed by step name, and rejected rows by reason.
+
+    `backlog_bytes` is the input that it left waiting. `stage_ms` is the time that tasks spent in its slowest stages.
+    """
 
     batch: int
     time_ms: int
@@ -19,3 +23,25 @@ class Progress:
     input_bytes: int = 0
     backlog_bytes: int = 0
     watermark_us: int | None = None
+    interval_ms: int = 0
+    state_bytes: Mapping[str, int] = field(default_factory=dict)
+    stage_ms: Mapping[str, float] = field(default_factory=dict)
+
+    @classmethod
+    def from_json(cls, saved: Mapping[str, Any]) -> "Progress":
+        """What a commit holds. Another release may have written more fields, or fewer."""
+        return cls(**{spec.name: saved[spec.name] for spec in fields(cls) if spec.name in saved})
+
+    @property
+    def delay_ms(self) -> int:
+        """How long after its own time the batch began."""
+        return max(0, self.started_ms - self.time_ms)
+
+    @property
+    def lag_ms(self) -> int:
+        """How far behind the job is: the delay, and the time that the backlog would take at this batch's speed.
+
+        >>> Progress(7, 1000, 1500, 200, input_bytes=10, backlog_bytes=30).lag_ms
+        1100
+        """
+        return self.delay_ms + round(self.backlog_bytes * self.duration_ms / (self.input_bytes or float("inf")))

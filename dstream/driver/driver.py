@@ -32,6 +32,7 @@ from dstream.graph.nodes import Node
 from dstream.graph.observer import Observer
 from dstream.graph.sink import SinkNode
 from dstream.graph.source import SourceNode
+from dstream.graph.stateful import Stateful, manifest_of
 
 _FIRST_BACK_OFF_MS = 100
 _MOST_WARNINGS = 10
@@ -225,6 +226,10 @@ class Driver:
             input_bytes=sum(planned["size"] for planned in plan.inputs.values()),
             backlog_bytes=sum(planned["backlog"] for planned in plan.inputs.values()),
             watermark_us=EventTime.least(plan),
+            interval_ms=self.timing.interval_ms,
+            state_bytes={
+                self.names[node]: manifest_of(outcome.values[node]).size for node in self.graph.of_kind(Stateful)
+            },
         )
         return Commit(
             batch=plan.batch,
@@ -261,7 +266,7 @@ class Driver:
         self._cleaned_at = commit.batch
 
     def _report(self, commit: Commit) -> Progress:
-        progress = Progress(**commit.progress)
+        progress = Progress.from_json(commit.progress)
         self._rate.observe(progress)
         for observer in self.observers:
             observer.batch_committed(progress)
