@@ -33,11 +33,19 @@ class TumblingWindow(Window):
 
 
 @dataclass(frozen=True, repr=False)
-class SlidingWindow(Window):
-    """See `sliding`."""
+class SteppedWindow(Window):
+    """A window that moves in steps."""
 
     size_us: int
     every_us: int
+
+
+class SlidingWindow(SteppedWindow):
+    """See `sliding`."""
+
+
+class TrailingWindow(SteppedWindow):
+    """See `trailing`."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -52,14 +60,6 @@ class CountedWindow(Window):
     """See `counted`."""
 
     rows: int
-
-
-@dataclass(frozen=True, repr=False)
-class TrailingWindow(Window):
-    """See `trailing`."""
-
-    size_us: int
-    every_us: int
 
 
 def tumbling(size: Duration, timezone: str | None = None) -> Window:

@@ -62,3 +62,15 @@ def test_sliding_windows_of_many_panes_are_merged_through_blocks(tmp_path):
 
     result = run(build, 0, tmp_path, t=table, batches=2, restarts=0)
     result.check(f"SELECT window_start, window_end, k, {aggregates} FROM {sliding_sql(400, 1)} GROUP BY ALL")
+
+
+def test_a_slide_rewrites_none_of_the_panes_in_the_middle_of_the_window(monkeypatch):
+    written, write = [], Store.write
+    with context() as ssc:
+        frames = [rows([0] * 500, np.arange(500)), rows([0], [500]), rows([0], [501])]
+        counts = ssc.tableStream(frames).withWatermark("t", 0).groupBy("k", window=sliding("400s", "1s"))
+        counts.agg("count(*) AS n").foreachBatch(lambda *_: None)
+        ssc.step(), ssc.step()
+        monkeypatch.setattr(Store, "write", lambda store, rows: written.append(len(rows)) or write(store, rows))
+        assert sum(ssc.step().rows_out.values()) == 1
+    assert written == [4]

@@ -7,7 +7,7 @@ import pytest
 
 from dstream import counted, session, sliding, trailing, tumbling
 from tests.aggregates.data import MIXES, SEEDS, counted_sql, events, ours, session_sql, sliding_sql, theirs
-from tests.oracle import run, sql
+from tests.oracle import assert_same, run, sql
 
 WINDOWS = {
     "tumbling": (tumbling("10s"), sliding_sql(10, 10)),
@@ -82,3 +82,17 @@ def test_long_and_short_sessions_merge_from_rows_in_any_order(delay, seed, tmp_p
     wanted = "count(*) AS n, list(id ORDER BY t, arrival) AS ids"
     rows = session_sql(3, "(SELECT *, row_number() OVER () AS arrival FROM t)")
     result.check(f"SELECT window_start, window_end, k, {wanted} FROM {rows} GROUP BY ALL")
+
+
+def test_the_other_steps_give_on_a_cluster_what_they_give_on_threads(client, tmp_path):
+    def build(ssc, t):
+        windows = [None, counted(5), trailing("1m", "5s"), tumbling("2m", "Asia/Kolkata")]
+        rows = t.withWatermark("t", "3s")
+        totals = [rows.groupBy("k", window=window).agg("count(DISTINCT s) AS n") for window in windows]
+        return [*totals, totals[0].top(2, by="n"), t.top(2, by="v")]
+
+    options = {"t": events(0), "batches": 3, "restarts": 0}
+    threads, cluster = (run(build, 0, tmp_path, master=master, **options) for master in ("local[2]", client))
+    for got, wanted in zip(cluster.outputs, threads.outputs, strict=True):
+        assert len(got)
+        assert_same(got, wanted)

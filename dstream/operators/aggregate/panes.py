@@ -1,7 +1,8 @@
 """Tumbling and sliding windows. Time is cut into panes, each with one summary a key; a window is a run of panes.
 
 A row is late once any window that holds it has closed, since that window's result would lack it.
-A pane is due when the next of its windows closes, and goes, with its values, when the last one does.
+A pane is due when its first window closes, and goes, with its values, when its last one does. In between, only the
+latest such pane of each key stays due, for each further window, so that a slide rewrites none of the others.
 """
 
 import math
@@ -13,7 +14,7 @@ import pyarrow as pa
 
 from dstream.core.columns import TIME
 from dstream.core.hashing import HASH, Indices
-from dstream.core.matching import column, expand
+from dstream.core.matching import Mask, column, expand
 from dstream.core.task import Task
 from dstream.dataset.formats import settle
 from dstream.graph.contracts import Step
@@ -59,19 +60,22 @@ class Tumbling(Aggregate):
         batch = self.absorb(store, *self.unpack(task, inputs[0]))
         is_due = column(batch.new, EVENT_DUE) <= now
         closing = pa.concat_tables([batch.new.filter(is_due), self.unseen(batch.new, due) if is_due.any() else due])
-        saved = self.saved_values(store, closing, to_delete=True)
+        earlier = self._earlier(store, closing)
+        saved = self.saved_values(store, pa.concat_tables([earlier, closing]), to_delete=True)
         if self.updates:
             output = self._revisions(task, store, batch)
         else:
-            output = self.finish(task, self._closed_windows(closing, now), saved, batch.added)
-        lasts = self._last_ends(column(closing, SLOT)) > now
+            output = self.finish(task, self._closed_windows(closing, earlier, now), saved, batch.added)
+        lasting, added = (rows.filter(self._is_needed(rows, now)) for rows in (closing, batch.added))
         return output, self.layout.changes(
-            put=[batch.new.filter(~is_due), self._postponed(closing.filter(lasts), now), self._live(batch.added, now)],
-            delete=[due.filter(self._last_ends(column(due, SLOT)) <= now), self._live(saved, now, live=False)],
+            put=[batch.new.filter(~is_due), self._postponed(lasting, now), added],
+            delete=[rows.filter(~self._is_needed(rows, now)) for rows in (earlier, due, saved)],
         )
 
-    def _live(self, values: pa.Table, now: int, *, live: bool = True) -> pa.Table:
-        return values.filter((self._last_ends(column(values, SLOT) - BAND) > now) == live)
+    def _is_needed(self, rows: pa.Table, now: int) -> Mask:
+        """Which panes or values have a window that is still open."""
+        slots = column(rows, SLOT)
+        return self._last_ends(np.where(slots > BAND // 2, slots - BAND, slots)) > now
 
     def _first_ends(self, panes: Indices) -> Indices:
         """When the first window that holds each pane closes."""
@@ -81,12 +85,16 @@ class Tumbling(Aggregate):
         return self._grid.ends(panes)
 
     def _postponed(self, panes: pa.Table, now: int) -> pa.Table:
-        """Panes that have windows still open, due again for the next of those."""
+        """Panes that were due and have windows still open, as they are to be saved."""
         return panes
 
-    def _closed_windows(self, panes: pa.Table, now: int) -> pa.Table:
-        """A summary for each window that closes, from all the panes that are due."""
-        return panes
+    def _earlier(self, store: Store, due: pa.Table) -> pa.Table:
+        """The other panes of the windows that close."""
+        return due[:0]
+
+    def _closed_windows(self, due: pa.Table, earlier: pa.Table, now: int) -> pa.Table:
+        """A summary for each window that closes."""
+        return due
 
     def _revisions(self, task: Task, store: Store, batch: Absorbed) -> pa.Table:
         saved = self.saved_values(store, batch.old)
@@ -114,11 +122,20 @@ class Sliding(Tumbling):
         return panes // self._every_us * self._every_us + self._size_us
 
     def _postponed(self, panes: pa.Table, now: int) -> pa.Table:
-        return assign(panes, {EVENT_DUE: self._first_ends(np.full(panes.num_rows, now))})
+        order, begins = by_key(panes, self.keys, column(panes, SLOT))
+        following = self._first_ends(np.full(panes.num_rows, now))
+        return assign(panes.take(order), {EVENT_DUE: pa.array(following, mask=~np.roll(begins, -1))})
 
-    def _closed_windows(self, panes: pa.Table, now: int) -> pa.Table:
-        last = np.minimum(self._last_ends(column(panes, SLOT)), self._last_ends(np.array([now - self._size_us])))
-        return self._summed(self._windows(panes, column(panes, EVENT_DUE), last), panes)
+    def _earlier(self, store: Store, due: pa.Table) -> pa.Table:
+        if self.updates:
+            return due[:0]
+        order, begins = by_key(due, self.keys, column(due, SLOT))
+        firsts = due.take(order[begins])
+        return store.get(firsts, (column(firsts, EVENT_DUE) - self._size_us, column(firsts, SLOT) - 1))
+
+    def _closed_windows(self, due: pa.Table, earlier: pa.Table, now: int) -> pa.Table:
+        last = np.minimum(self._last_ends(column(due, SLOT)), self._last_ends(np.array([now - self._size_us])))
+        return self._summed(self._windows(due, column(due, EVENT_DUE), last), pa.concat_tables([earlier, due]))
 
     def _revisions(self, task: Task, store: Store, batch: Absorbed) -> pa.Table:
         starts = column(batch.new, SLOT)
