@@ -9,6 +9,7 @@ from dstream.core.errors import (
     OutputError,
     StateMismatch,
     Superseded,
+    Unavailable,
     UserCodeError,
 )
 from dstream.core.progress import Progress
@@ -53,6 +54,7 @@ __all__ = [
     "StreamingListener",
     "Superseded",
     "TableStream",
+    "Unavailable",
     "UserCodeError",
     "counted",
     "portable_hash",
