@@ -14,11 +14,17 @@ dstream:
   # How much history the checkpoint keeps: a count of batches, or a duration of batch time such as "2 days".
   retain: 100
 
-  # How many more times a failed batch is tried before the job stops.
+  # How many more times a batch is tried before the job stops, when it fails for another reason than an outage.
   retries: 2
 
-  # The most input that each source gives the first batch. Later batches grow or shrink with the job's
-  # measured speed, up to max-batch-size.
+  # How long a job waits for storage, the cluster or another outside system that is away, before it stops.
+  outage-timeout: 10m
+
+  # How long a driver may give no sign of life before a standby takes over.
+  takeover-after: 30s
+
+  # The most input that the first batch takes, shared among its sources. Later batches grow or shrink with
+  # the job's measured speed, up to max-batch-size.
   first-batch-size: 32MB
   max-batch-size: 512MB
 

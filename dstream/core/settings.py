@@ -54,6 +54,8 @@ class Settings:
     partitions: int | None = _setting("partitions", None, whole)
     retain: Retention = _setting("retain", 100, _retention)  # noqa: RUF009
     retries: int = _setting("retries", 2, lambda value, what: whole(value, what, 0))
+    outage_ms: int = _setting("outage-timeout", "10m", lambda value, what: to_ms(value, what, allow_zero=True))
+    takeover_ms: int = _setting("takeover-after", "30s", to_ms)
     first_batch_bytes: int = _setting("first-batch-size", "32MB", _size)
     max_batch_bytes: int = _setting("max-batch-size", "512MB", _size)
     task_bytes: int = _setting("task-size", "4MB", _size)
