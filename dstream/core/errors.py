@@ -6,6 +6,8 @@ import traceback
 from pathlib import Path
 from typing import NoReturn
 
+from dstream.core.secrets import scrub
+
 _PACKAGE = f"{Path(__file__).parent.parent}{os.sep}"
 
 
@@ -13,7 +15,7 @@ class DStreamError(Exception):
     """The base of dstream's own errors."""
 
     def __init__(self, cause: str, remedy: str | None = None) -> None:
-        super().__init__(cause if remedy is None else f"{cause}\n  {remedy}")
+        super().__init__(scrub(cause if remedy is None else f"{cause}\n  {remedy}"))
 
 
 class JobError(DStreamError, ValueError):
@@ -54,6 +56,10 @@ class DivergedTask(DStreamError):
 class BatchFailed(DStreamError):
     """A batch failed at every attempt. Nothing of it was committed; the error that stopped it is the cause."""
 
+    def _render_traceback_(self) -> list[str]:
+        """What IPython shows."""
+        return format_failure(self).splitlines()
+
 
 class UserCodeError(DStreamError):
     """A function or SQL expression of the job failed. `trace` is the traceback of the user's own frames."""
@@ -89,3 +95,19 @@ def user_trace(error: BaseException, *, chain: bool = True) -> str:
     summary = traceback.TracebackException.from_exception(error)
     summary.stack[:] = [frame for frame in summary.stack if not frame.filename.startswith(_PACKAGE)]
     return "".join(summary.format(chain=chain)) if summary.stack else ""
+
+
+def format_failure(error: BaseException) -> str:
+    """The user's own frames, then what went wrong and the remedy. Secrets are masked."""
+    cause = error.__cause__ if isinstance(error, BatchFailed) else None
+    if isinstance(cause, UserCodeError):
+        text = cause.trace
+    elif cause is not None:  # Nobody foresaw it, so every frame may matter.
+        remote = cause.__cause__
+        is_remote = isinstance(remote, RemoteTraceback)
+        text = str(remote).lstrip() if is_remote else "".join(traceback.format_exception(cause))
+    else:
+        text = user_trace(error, chain=not isinstance(error, DStreamError))
+    if cause is not None or not text:
+        text += f"{type(error).__name__}: {error}\n"
+    return scrub(text.replace("dstream.core.errors.", ""))

@@ -4,6 +4,8 @@ import logging
 import sys
 from datetime import UTC, datetime, timedelta
 
+from dstream.core.secrets import scrub
+
 log = logging.getLogger("dstream")
 
 
@@ -14,6 +16,12 @@ class _Console(logging.Handler):
             print(f"{erase}dstream: {self.format(record)}", file=sys.stderr, flush=True)
 
 
+def _mask(record: logging.LogRecord) -> bool:
+    record.msg, record.args = scrub(record.getMessage()), None
+    return True
+
+
+log.addFilter(_mask)
 log.addHandler(_Console())
 log.setLevel(logging.INFO)
 
