@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from dstream.checkpoint.records import Json
+from dstream.core.storage import Storage
 from dstream.core.task import Task
 from dstream.dataset.dataset import Dataset
 from dstream.dataset.formats import TABLES, Format
@@ -112,6 +113,9 @@ class Sink(Part):
     origin: str
     """Where it writes, without secrets."""
 
+    def attach(self, name: str, checkpoint: Storage) -> None:
+        """On the driver, before `open`: its name in commits, which stays when the job is edited, and where they are."""
+
     def open(self, job: str, next_batch: int, resumed: bool) -> None:
         """On the driver, at the start. Refuse a destination that holds output which the checkpoint does not know.
 
@@ -128,6 +132,9 @@ class Sink(Part):
 
     def clean(self, job: str, batch: int) -> None:
         """On the driver, now and then, once `batch` is published: drop what was staged for it or for earlier ones."""
+
+    def close(self) -> None:
+        """On the driver, when the job stops, whether or not `open` has succeeded."""
 
 
 class Watermark(NamedTuple):

@@ -1,0 +1,52 @@
+"""Sinks whose rows wait in the checkpoint until their batch has committed, as they cannot wait at the destination.
+
+A receipt is `[partition, name]`, naming an Arrow file in `staged/`. A batch's files are kept until a later batch has
+committed, which proves that they were published. So a missing file is never taken for published output: either a newer
+driver has moved on, which the driver that meets the error then finds out, or the checkpoint is damaged.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import pyarrow as pa
+
+from dstream.checkpoint.records import Json
+from dstream.core.columns import visible
+from dstream.core.errors import CheckpointError
+from dstream.core.storage import Storage
+from dstream.core.task import Task, batch_of
+from dstream.graph.contracts import Sink
+
+STAGED = "staged"
+
+
+class CheckpointSink(Sink):
+    """`publish` reads its receipts back with `staged`. Rows keep the columns that they had, even if the job is edited."""
+
+    name: str
+    _checkpoint: Storage
+
+    def attach(self, name: str, checkpoint: Storage) -> None:
+        self.name, self._checkpoint = name, checkpoint
+
+    def stage(self, rows: pa.Table, task: Task) -> Json:
+        rows, buffer, name = rows.select(visible(rows.schema).names), pa.BufferOutputStream(), task.unique_name("arrow")
+        with pa.ipc.new_stream(buffer, rows.schema) as writer:
+            writer.write_table(rows)
+        task.batch.storage.write(f"{STAGED}/{name}", memoryview(buffer.getvalue()))
+        return [task.partition, name]
+
+    def staged(self, receipts: Sequence[Json]) -> Iterator[pa.Table]:
+        """On the driver: each task's rows, in the order of their partitions, and only one task's at a time."""
+        for _, name in sorted(receipts):
+            try:
+                data = self._checkpoint.read(f"{STAGED}/{name}")
+            except FileNotFoundError:
+                raise CheckpointError(
+                    f"the checkpoint at {self._checkpoint.url} lacks {STAGED}/{name}, with rows for {self.origin}.",
+                    f"Restore it from a whole copy. To give up that output: --reset {self.name}",
+                ) from None
+            yield pa.ipc.open_stream(data).read_all()
+
+    def clean(self, job: str, batch: int) -> None:
+        started = ((name, batch_of(name)) for name in self._checkpoint.list(STAGED))
+        self._checkpoint.delete(f"{STAGED}/{name}" for name, number in started if number is not None and number < batch)
