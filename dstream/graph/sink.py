@@ -11,10 +11,12 @@ from dstream.dataset.engine import Scope
 from dstream.dataset.formats import ROWS, TABLES, settle
 from dstream.graph.batch import Batch
 from dstream.graph.contracts import Sink
+from dstream.graph.digests import combined, digest_of, output_of
 from dstream.graph.nodes import Node
 
 ROWS_OUT = "rows out"
 _RECEIPT = "receipt"
+_DIGEST = "digest"
 
 
 class SinkNode(Node):
@@ -56,9 +58,15 @@ class Callback(Node):
         return None
 
 
+def digests(scope: Scope) -> dict[str, Json]:
+    """Once a batch's tasks have run: a digest of the rows of each sink that had any."""
+    return {name: combined(parts) for name, parts in scope.notes(_DIGEST).items()}
+
+
 def _stage(sink: Sink, name: str, is_table: bool, task: Task, index: int, data: Any) -> list[Any]:
     rows = settle(data) if is_table else list(data)
     if len(rows):
+        task.note(_DIGEST, name, digest_of(output_of(rows)))  # First, since a sink may change Python rows.
         task.note(_RECEIPT, name, sink.stage(rows, task))
         task.note(ROWS_OUT, name, len(rows))
     return []
