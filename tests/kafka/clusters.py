@@ -1,0 +1,127 @@
+"""A Kafka cluster as tests use it: the mock in another process, or a real one."""
+
+import contextlib
+import json
+import subprocess
+import sys
+import time
+import uuid
+from pathlib import Path
+
+from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, Producer, TopicPartition
+from confluent_kafka.admin import AdminClient, NewTopic
+
+DEADLINE_S = 60
+
+
+def eventually(condition):
+    deadline = time.monotonic() + DEADLINE_S
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.02)
+    return found
+
+
+class Cluster:
+    """A real cluster, on which tests may create and delete topics of their own."""
+
+    def __init__(self, servers):
+        self.servers, self.made, self._producer = servers, {}, None
+        self.settings = {"bootstrap.servers": servers, "log_level": 0}
+
+    def topic(self, partitions=1, name=None):
+        name = name or f"dstream-test-{uuid.uuid4().hex[:12]}"
+        self._create(name, partitions)
+        self.made[name] = partitions
+        return name
+
+    def recreate(self, topic):
+        self._delete(topic)
+        self._producer = None  # It remembers the old topic.
+        self._create(topic, self.made[topic])
+
+    def send(self, topic, values, partition=0, keys=None, **fields):
+        """Values are bytes, text or `None`, or else are sent as JSON."""
+        if self._producer is None:
+            self._producer = Producer({**self.settings, "linger.ms": 1, "message.max.bytes": 10**8})
+        failures = []
+        for at, value in enumerate(values):
+            value = value if isinstance(value, bytes | str | None) else json.dumps(value)
+            key = keys[at] if keys else None
+            self._producer.produce(topic, value, key, partition, lambda e, _: e and failures.append(e), **fields)
+        assert (self._producer.flush(DEADLINE_S), failures) == (0, [])
+
+    def messages(self, topic):
+        """All that the topic holds, in order within each partition."""
+        found, left, deadline = [], self.made[topic], time.monotonic() + DEADLINE_S
+        with self.consumer() as consumer:
+            consumer.assign([TopicPartition(topic, partition, OFFSET_BEGINNING) for partition in range(left)])
+            while left:
+                assert time.monotonic() < deadline
+                for message in consumer.consume(10_000, 0.01):
+                    if message.error() is None:
+                        found.append(message)
+                    elif message.error().code() == KafkaError._PARTITION_EOF:
+                        left -= 1
+        return found
+
+    def consumer(self, group="dstream-test"):
+        quick = {"enable.partition.eof": True, "enable.auto.commit": False, "fetch.wait.max.ms": 5}
+        return contextlib.closing(Consumer({**self.settings, "group.id": group, **quick}))
+
+    def expire(self, topic, partition, before):
+        admin = AdminClient(self.settings)
+        for future in admin.delete_records([TopicPartition(topic, partition, before)]).values():
+            future.result(DEADLINE_S)
+
+    def close(self):
+        for topic in self.made:
+            self._delete(topic)
+
+    def _create(self, topic, partitions):
+        admin = AdminClient(self.settings)
+        admin.create_topics([NewTopic(topic, partitions)])[topic].result(DEADLINE_S)
+        eventually(lambda: topic in admin.list_topics(timeout=DEADLINE_S).topics)
+
+    def _delete(self, topic):
+        admin = AdminClient(self.settings)
+        admin.delete_topics([topic])[topic].result(DEADLINE_S)
+        eventually(lambda: topic not in admin.list_topics(timeout=DEADLINE_S).topics)
+
+
+class MockCluster(Cluster):
+    """It listens on loopback, keeps 5 MiB of each partition, and ends when its input is closed."""
+
+    def __init__(self, brokers=1):
+        command = [sys.executable, str(Path(__file__).with_name("mock_cluster.py")), str(brokers)]
+        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        super().__init__(self._process.stdout.readline().strip())
+
+    def call(self, *command):
+        print(json.dumps(command), file=self._process.stdin, flush=True)
+        return int(self._process.stdout.readline())
+
+    def expire(self, topic, partition, before):
+        assert self.call("partition_delete_records", topic, partition, before) == 0
+
+    @contextlib.contextmanager
+    def down(self):
+        assert self.call("broker_set_down", -1) == 0
+        try:
+            yield
+        finally:
+            self.up()
+
+    def up(self):
+        self._producer = None  # It may be backing off.
+        assert self.call("broker_set_up", -1) == 0
+
+    def close(self):
+        self._producer = None
+        self._process.communicate(timeout=DEADLINE_S)
+
+    def _create(self, topic, partitions):
+        assert self.call("topic_create", topic, partitions, 1) == 0
+
+    def _delete(self, topic):
+        assert self.call("topic_delete", topic) == 0

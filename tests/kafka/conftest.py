@@ -1,0 +1,23 @@
+"""The clusters that Kafka tests run against."""
+
+import contextlib
+import os
+
+import pytest
+
+from tests.kafka.clusters import Cluster, MockCluster
+
+
+@pytest.fixture(scope="session")
+def kafka():
+    """The broker that DSTREAM_TEST_KAFKA names, as host:port, or else librdkafka's mock cluster."""
+    servers = os.environ.get("DSTREAM_TEST_KAFKA")
+    with contextlib.closing(Cluster(servers) if servers else MockCluster()) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def mock():
+    """A mock cluster of the test's own, which it may take down or make fail."""
+    with contextlib.closing(MockCluster()) as cluster:
+        yield cluster
