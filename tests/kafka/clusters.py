@@ -96,6 +96,7 @@ class MockCluster(Cluster):
         command = [sys.executable, str(Path(__file__).with_name("mock_cluster.py")), str(brokers)]
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
         super().__init__(self._process.stdout.readline().strip())
+        self.call("set_controller_id", 1)
 
     def call(self, *command):
         print(json.dumps(command), file=self._process.stdin, flush=True)
