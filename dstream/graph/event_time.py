@@ -4,7 +4,8 @@ The watermark is fixed in each plan from what earlier commits saw, so a batch th
 """
 
 import functools
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -12,46 +13,83 @@ import pyarrow.compute as pc
 from dstream.checkpoint.records import Json, Plan
 from dstream.core.columns import EARLIEST, LATEST, TIME
 from dstream.core.durations import format_us
-from dstream.core.messages import format_time
+from dstream.core.messages import format_time, log
 from dstream.core.task import Task
 from dstream.dataset.dataset import Dataset
 from dstream.dataset.engine import Scope
 from dstream.dataset.formats import settle
 from dstream.graph.batch import Batch
-from dstream.graph.contracts import Watermark
+from dstream.graph.contracts import Slice, Watermark
+from dstream.graph.lanes import LANE, LanedNode, lanes_at
 from dstream.graph.nodes import Node, Transform
 from dstream.graph.rejects import reject_rows
+from dstream.graph.source import SourceNode
 
 _SEEN = "seen"
 _DAY_US = 86_400_000_000
 _YEAR_ONE_US = -62_135_596_800_000_000
 
 
+class _Pace(NamedTuple):
+    """The greatest time that an input has shown, and when it last had rows or a backlog."""
+
+    seen: int | None
+    active_ms: int
+
+    def after(self, seen: int | None, time_ms: int, behind: bool = False) -> "_Pace":
+        greatest = max((time for time in (self.seen, seen) if time is not None), default=None)
+        return _Pace(greatest, time_ms if behind or seen is not None else self.active_ms)
+
+
+def _paces(saved: Json, source: str, time_ms: int) -> dict[str, _Pace]:
+    """A source that has had no range since this step began counts as one lane without rows."""
+    return {name: _Pace(*pace) for name, pace in saved.get("lanes", {}).get(source, {"": (None, time_ms)}).items()}
+
+
 class EventTime(Transform):
     """Its saved value has the `watermark`, the greatest time `seen`, and when it last had rows (`active_ms`).
 
+    Rows that are `laned` count apart: `lanes` has that pair for each source and lane, and the slowest one decides.
     `zoned` says that the column is a `timestamptz`, as the bounds of windows over it then are.
     """
 
     role = "watermark"
     disposable = True  # Each stateful step saves the watermark that it has reached.
 
-    def __init__(self, parent: Node, column: str, delay_us: int, idle_ms: int | None, zoned: bool) -> None:
+    def __init__(
+        self, parent: Node, column: str, delay_us: int, idle_ms: int | None, zoned: bool, laned: bool = False
+    ) -> None:
         super().__init__(f"withWatermark({column}, {format_us(delay_us)})", [parent], self._stamp, trait=column)
         self.base, self.column, self.delay_us, self.idle_ms = f"watermark-{column}", column, delay_us, idle_ms
-        self.zoned = zoned
+        self.zoned, self._said_held = zoned, False
+        self._laned, self._others = lanes_at(parent, laned)
+        for node in self._laned:
+            node.followed = True
+
+    def mark(self, draft: Batch, slices: Mapping[SourceNode, Slice], time_ms: int, *, flushing: bool) -> int:
+        """The watermark for a batch that takes these `slices`."""
+        saved, others = draft.values.get(self), [slices[node] for node in self._others if node in slices]
+        # Sources are not asked for their backlog in a flush, so it may be in the middle of one.
+        if saved is None or flushing or any(taken.continues for taken in others):
+            return saved["watermark"] if saved else EARLIEST
+        inputs = [(_Pace(saved["seen"], saved["active_ms"]), bool(others))] if self._others else []
+        for node in self._laned:
+            paces = _paces(saved, draft.names[node], saved["time_ms"])
+            if node in slices:
+                lanes = node.source.lanes(slices[node].range)
+                inputs += [(paces.get(lane.name, _Pace(None, time_ms)), lane.has_input) for lane in lanes]
+            else:
+                inputs += [(pace, False) for pace in paces.values()]
+        # New input may hold rows for this step, so it is known to have been quiet only until the last batch.
+        least = min(self._reach(pace, saved["time_ms"] if has_input else time_ms) for pace, has_input in inputs)
+        return max(saved["watermark"], least)
 
     def plan(self, saved: Json, time_ms: int, *, has_input: bool, continues: bool) -> int:
         """The watermark for a batch, given whether its sources have input, and whether that `continues` a backlog."""
         if saved is None or continues:
             return saved["watermark"] if saved else EARLIEST
-        watermark = (
-            saved["watermark"] if saved["seen"] is None else max(saved["watermark"], saved["seen"] - self.delay_us)
-        )
-        quiet_until_ms = saved["time_ms"] if has_input else time_ms  # New input may hold rows for this step.
-        if self.idle_ms is not None and quiet_until_ms - saved["active_ms"] >= self.idle_ms:
-            return max(watermark, quiet_until_ms * 1000 - self.delay_us)
-        return watermark
+        pace = _Pace(saved["seen"], saved["active_ms"])
+        return max(saved["watermark"], self._reach(pace, saved["time_ms"] if has_input else time_ms))
 
     @staticmethod
     def least(plan: Plan) -> int | None:
@@ -66,13 +104,42 @@ class EventTime(Transform):
 
     def save(self, batch: Batch, scope: Scope) -> Json:
         saved = batch.values.get(self) or {"seen": None, "active_ms": batch.time_ms}
-        seen = scope.notes(_SEEN).get(batch.names[self], [])
-        return {
-            "watermark": self.watermark(batch).start,
-            "seen": max([*seen, *([] if saved["seen"] is None else [saved["seen"]])], default=None),
-            "active_ms": batch.time_ms if seen else saved["active_ms"],
-            "time_ms": batch.time_ms,
-        }
+        seen: dict[int | None, int] = {}
+        for lane, time in scope.notes(_SEEN).get(batch.names[self], []):
+            seen[lane] = max(time, seen.get(lane, time))
+        pace = _Pace(saved["seen"], saved["active_ms"]).after(seen.get(None), batch.time_ms)
+        lanes = {batch.names[node]: self._save_lanes(node, batch, saved, seen) for node in self._laned}
+        value = {"watermark": self.watermark(batch).start, **pace._asdict(), "time_ms": batch.time_ms}
+        return {**value, "lanes": lanes} if lanes else value
+
+    def _save_lanes(self, node: LanedNode, batch: Batch, saved: Json, seen: Mapping[int | None, int]) -> Json:
+        paces = _paces(saved, batch.names[node], batch.time_ms)
+        if entry := node.planned(batch):
+            lanes = node.source.lanes(entry["range"])
+            paces = {
+                lane.name: paces.get(lane.name, _Pace(None, batch.time_ms)).after(
+                    seen.get(n), batch.time_ms, lane.behind
+                )
+                for n, lane in enumerate(lanes, node.first_number(batch))
+            }
+            if seen and self.idle_ms is None and not self._said_held:
+                self._say_held([lane.name for lane in lanes if paces[lane.name].seen is None and not lane.behind])
+        return {name: list(pace) for name, pace in paces.items()}
+
+    def _say_held(self, empty: list[str]) -> None:
+        if empty:
+            self._said_held = True
+            log.info(
+                "%s waits for a first row from %s%s. If a partition can stay quiet, pass idleAfter=...",
+                *(self.label, empty[0], f" and {len(empty) - 1:,} more" if empty[1:] else ""),
+            )
+
+    def _reach(self, pace: _Pace, quiet_until_ms: int) -> int:
+        """How far one input lets the watermark go."""
+        reach = EARLIEST if pace.seen is None else pace.seen - self.delay_us
+        if self.idle_ms is not None and quiet_until_ms - pace.active_ms >= self.idle_ms:
+            return max(reach, quiet_until_ms * 1000 - self.delay_us)
+        return reach
 
     def _stamp(self, batch: Batch, dataset: Dataset) -> Dataset:
         return dataset.map(self.label, functools.partial(_stamp, batch.names[self], self.column))
@@ -106,6 +173,11 @@ def _stamp(name: str, column: str, task: Task, index: int, data: Any) -> pa.Tabl
         reject_rows(task, "future", name, ahead, table.filter(future))
         table = table.filter(pc.invert(pc.or_(timeless, future)))
         greatest = pc.max(table[TIME]).as_py()
+    if LANE.name in table.column_names:
+        latest = table.group_by(LANE.name, use_threads=False).aggregate([(TIME, "max")])
+        for seen in zip(latest[LANE.name].to_pylist(), latest[f"{TIME}_max"].to_pylist(), strict=True):
+            task.note(_SEEN, name, seen)
+        return table.drop_columns([LANE.name])
     if table.num_rows:
-        task.note(_SEEN, name, greatest)
+        task.note(_SEEN, name, (None, greatest))
     return table
