@@ -58,6 +58,7 @@ def _parser() -> argparse.ArgumentParser:
     running.add_argument("--until-idle", action="store_true", help="stop once the input that is there is used up")
     running.add_argument("--finish", action="store_true", help="--until-idle, then close every window for good")
     running.add_argument("--reset", metavar="NAME", action="append", default=[], help="drop one step's saved state")
+    run.add_options(running)
     running.set_defaults(command=run.run)
     commands.add_parser("explain", parents=[job], help="show a job's steps and stages").set_defaults(
         command=run.explain

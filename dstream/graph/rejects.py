@@ -1,7 +1,12 @@
-"""Rows that a step sets aside. They are staged like output, so each is kept exactly once, with its reason."""
+"""Rows that a step sets aside. They are staged like output, so each is kept exactly once, with its reason.
 
+Each call writes one Parquet file, whose metadata says under `form` how its records can be written out again.
+"""
+
+import base64
+import json
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import pyarrow as pa
 
@@ -20,7 +25,28 @@ SCHEMA = pa.schema([("batch", pa.int64()), *((name, pa.string()) for name in ("r
 Texts: TypeAlias = str | Sequence[str] | pa.Array | pa.ChunkedArray
 
 
-def reject(task: Task, reason: str, origin: Texts, detail: Texts, records: Texts) -> None:
+class Form(NamedTuple):
+    """What records are written in, and the source or step that is their `place`.
+
+    A source's own records were in the file `name`, in that `encoding`, after a `head` such as a CSV header.
+    Rows that had reached a step are JSON, and have a `schema`: Arrow's, in base64.
+    """
+
+    format: str = "text"
+    place: str = ""
+    name: str = ""
+    head: str = ""
+    encoding: str = "utf-8"
+    schema: str | None = None
+
+    @classmethod
+    def of(cls, schema: pa.Schema) -> "Form":
+        """That of a file of rejected rows."""
+        saved = json.loads((schema.metadata or {}).get(b"form", "{}"))
+        return cls(**{name: saved[name] for name in cls._fields if name in saved})
+
+
+def reject(task: Task, reason: str, origin: Texts, detail: Texts, records: Texts, form: Form | None = None) -> None:
     """Keep `records`, which are text. `origin` and `detail` are one text for all of them, or one each."""
     assert reason in REASONS
     if not (count := len(records)):
@@ -30,8 +56,8 @@ def reject(task: Task, reason: str, origin: Texts, detail: Texts, records: Texts
     texts = [
         pa.repeat(value, count) if isinstance(value, str) else value for value in (reason, origin, detail, records)
     ]
-    sink = pa.BufferOutputStream()
-    pq.write_table(pa.table([pa.repeat(task.batch.number, count), *texts], schema=SCHEMA), sink, compression="zstd")
+    sink, schema = pa.BufferOutputStream(), SCHEMA.with_metadata({"form": json.dumps((form or Form())._asdict())})
+    pq.write_table(pa.table([pa.repeat(task.batch.number, count), *texts], schema=schema), sink, compression="zstd")
     task.note(REJECTS, reason, (task.write("parquet", memoryview(sink.getvalue())), count))
 
 
@@ -45,4 +71,6 @@ def reject_rows(task: Task, reason: str, step: str, detail: Texts, rows: pa.Tabl
     if rows.num_rows:
         columns = rows.select(visible(rows.schema).names)
         records = query(f"SELECT to_json(struct_pack({quote_all(columns.column_names)}))::varchar FROM t", t=columns)[0]
-        reject(task, reason, f"{task.origin}, at step {step}" if task.origin else f"step {step}", detail, records)
+        origin = f"{task.origin}, at step {step}" if task.origin else f"step {step}"
+        form = Form("json", step, schema=base64.b64encode(columns.schema.serialize()).decode())
+        reject(task, reason, origin, detail, records, form)
