@@ -8,7 +8,8 @@ from decimal import Decimal
 import pyarrow as pa
 
 SEEDS = range(int(os.environ.get("DSTREAM_SEEDS", 1)))
-"""Set the variable for a longer search."""
+THOROUGH = len(SEEDS) > 1
+"""Set the variable for a longer search, which also tries every combination."""
 
 ZERO = datetime(2024, 5, 1)
 

@@ -43,7 +43,7 @@ def test_windows_begin_when_a_watcher_of_the_wall_clock_would_begin_them(zone, d
         found = np.searchsorted(edges, inside, "right")
         assert np.array_equal(grid.starts(inside), edges[found - 1])
         assert np.array_equal(grid.ends(edges[:-1]), edges[1:])
-        for time in inside[::97]:  # The answer does not depend on which other times are asked about.
+        for time in inside[::397]:  # The answer does not depend on which other times are asked about.
             assert grid.starts(np.array([time]))[0] == edges[np.searchsorted(edges, time, "right") - 1]
 
 

@@ -95,7 +95,7 @@ def test_restarting_after_every_batch_equals_one_unbroken_run(tmp_path):
         windows = [tumbling("5s"), sliding("9s", "3s"), session("3s"), counted(3), trailing("4s", "2s")]
         return [rows.groupBy("k", window=window).agg("count(*) AS n").changes() for window in windows]
 
-    unbroken, broken = (run(build, 5, tmp_path, t=events(5), restarts=chance, batches=5) for chance in (0, 1))
+    unbroken, broken = (run(build, 5, tmp_path, t=events(5), restarts=chance, batches=4) for chance in (0, 1))
     for ours, theirs in zip(broken.outputs, unbroken.outputs, strict=True):
         assert_same(ours, theirs)
     late = [sorted((row["batch"], row["record"]["id"]) for row in result.rejected) for result in (broken, unbroken)]

@@ -7,7 +7,7 @@ import pytest
 
 from dstream import BatchFailed, session, sliding
 from dstream.kernel.syntax import parse_one, walk
-from tests.aggregates.data import SEEDS, events, ours, session_sql, sliding_sql, theirs
+from tests.aggregates.data import SEEDS, THOROUGH, events, ours, session_sql, sliding_sql, theirs
 from tests.oracle import assert_same, context, run, sql
 
 
@@ -69,16 +69,19 @@ def test_these_tests_know_every_aggregate_that_duckdb_has():
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("window", ["none", "sliding", "session"])
+@pytest.mark.parametrize("window", ["none", "session", "sliding"] if THOROUGH else ["none", "session"])
 def test_every_aggregate_equals_one_shot_sql(window, seed, tmp_path):
+    # With no window, only the DISTINCT ones take another way.
+    listed = EVERY if THOROUGH or window != "none" else [text for text in EVERY if "DISTINCT" in text]
+
     def build(ssc, t):
         shape = {"none": None, "sliding": sliding("20s", "5s"), "session": session("9s")}[window]
-        return t.withWatermark("t", "20s").groupBy("k", window=shape).agg(*ours(EVERY))
+        return t.withWatermark("t", "20s").groupBy("k", window=shape).agg(*ours(listed))
 
     rows = {"none": "t", "sliding": sliding_sql(20, 5), "session": session_sql(9)}[window]
     keys = "k" if window == "none" else "window_start, window_end, k"
     result = run(build, seed, tmp_path, t=events(seed), restarts=0, batches=3)
-    result.check(f"SELECT {keys}, {theirs(EVERY)} FROM (FROM {rows} ORDER BY t, id) GROUP BY {keys}")
+    result.check(f"SELECT {keys}, {theirs(listed)} FROM (FROM {rows} ORDER BY t, id) GROUP BY {keys}")
 
 
 def test_merged_aggregates_keep_one_row_for_a_key():

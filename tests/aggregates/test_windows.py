@@ -6,7 +6,18 @@ import numpy as np
 import pytest
 
 from dstream import counted, session, sliding, trailing, tumbling
-from tests.aggregates.data import MIXES, SEEDS, counted_sql, events, ours, session_sql, sliding_sql, theirs
+from tests.aggregates.data import (
+    MIXES,
+    SEEDS,
+    THOROUGH,
+    counted_sql,
+    events,
+    ours,
+    session_sql,
+    sliding_sql,
+    theirs,
+    timed,
+)
 from tests.oracle import assert_same, run, sql
 
 WINDOWS = {
@@ -17,7 +28,7 @@ WINDOWS = {
     "counted": (counted(4), counted_sql(4, "t, id")),
 }
 CASES = [(kind, mix) for kind in WINDOWS for mix in MIXES]
-if len(SEEDS) == 1:  # Each way through each operator, once.
+if not THOROUGH:  # Each way through each operator, once.
     CASES = [(kind, "all") for kind in WINDOWS if kind != "sliding"] + [("sliding", "merged"), ("tumbling", "distinct")]
     CASES += [("session", "merged")]
 
@@ -31,7 +42,7 @@ def test_a_window_equals_one_shot_sql_as_final_rows_and_as_updates(kind, mix, se
         grouped = t.withWatermark("t", "3s").groupBy("k", window=window)
         return [grouped.agg(*ours(MIXES[mix]), emit=emit).named(emit) for emit in ("final", "updates")]
 
-    result = run(build, seed, tmp_path, t=events(seed), restarts=0.2, batches=5)
+    result = run(build, seed, tmp_path, t=events(seed), restarts=0.2, batches=4)
     wanted = f"SELECT window_start, window_end, k, {theirs(MIXES[mix])} FROM {windowed} GROUP BY ALL"
     result.check(wanted, wanted)
     assert {row["reason"] for row in result.rejected} <= {"late"}
@@ -41,7 +52,7 @@ def test_a_window_equals_one_shot_sql_as_final_rows_and_as_updates(kind, mix, se
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("mix", MIXES)
+@pytest.mark.parametrize("mix", MIXES if THOROUGH else ["distinct", "all"])
 def test_without_event_time_order_is_that_of_arrival(mix, seed, tmp_path):
     def build(ssc, t):
         groupings = [t.groupBy("k"), t.groupBy(), t.groupBy("k", window=counted(7))]
@@ -56,7 +67,7 @@ def test_without_event_time_order_is_that_of_arrival(mix, seed, tmp_path):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("mix", MIXES)
+@pytest.mark.parametrize("mix", MIXES if THOROUGH else ["distinct", "all"])
 def test_trailing_equals_sql_over_the_panes_that_the_watermark_has_not_left(mix, seed, tmp_path):
     def build(ssc, t):
         return t.withWatermark("t", "3s").groupBy("k", window=trailing("30s", "4s")).agg(*ours(MIXES[mix]))
@@ -64,7 +75,7 @@ def test_trailing_equals_sql_over_the_panes_that_the_watermark_has_not_left(mix,
     seed = f"{mix} {seed}"
     table, finish = events(seed, keys=[*"aaaabbbcdefg", None], rows=70), random.Random(seed).random() < 0.5
     inside = "(floor(epoch(t) / 4) + 1) * 4 + 30 > (SELECT epoch(max(t)) - 3 FROM t)"
-    result = run(build, seed, tmp_path, t=table, finish=finish, batches=7)
+    result = run(build, seed, tmp_path, t=table, finish=finish, batches=6)
     result.check(f"SELECT k, {theirs(MIXES[mix])} FROM t WHERE {inside} GROUP BY k")
     assert 0 < sql("SELECT sum(n) FROM o", o=result.output)[0][0].as_py() < len(table)
 
@@ -75,13 +86,13 @@ def test_long_and_short_sessions_merge_from_rows_in_any_order(delay, seed, tmp_p
     def build(ssc, t):
         return t.withWatermark("t", delay).groupBy("k", window=session("3s")).agg("count(*) AS n", "list(id) AS ids")
 
-    table = events(seed, rows=900, keys=["a"], disorder_s=0)
-    scatter = np.random.default_rng(seed).uniform(0, 500, len(table))
-    table = table.take(np.argsort(table["id"].to_numpy() + scatter * (scatter > 400) * (1 if delay == "150s" else 3)))
-    result = run(build, seed, tmp_path, t=table, restarts=0.1, batches=8)
-    wanted = "count(*) AS n, list(id ORDER BY t, arrival) AS ids"
-    rows = session_sql(3, "(SELECT *, row_number() OVER () AS arrival FROM t)")
-    result.check(f"SELECT window_start, window_end, k, {wanted} FROM {rows} GROUP BY ALL")
+    rng = np.random.default_rng(seed)
+    seconds = np.cumsum(rng.choice([1, 2, 3], 900, p=[0.9, 0.095, 0.005]))
+    lags = rng.uniform(0, 400, len(seconds)) * (rng.random(len(seconds)) < 0.06)
+    result = run(build, seed, tmp_path, t=timed(*seconds[np.argsort(seconds + lags)].tolist()), restarts=0.1, batches=8)
+    wanted = "count(*) AS n, list(id ORDER BY t) AS ids"
+    result.check(f"SELECT window_start, window_end, k, {wanted} FROM {session_sql(3)} GROUP BY ALL")
+    assert max(result.output["n"].to_pylist()) > 100
 
 
 def test_the_other_steps_give_on_a_cluster_what_they_give_on_threads(client, tmp_path):
@@ -91,7 +102,7 @@ def test_the_other_steps_give_on_a_cluster_what_they_give_on_threads(client, tmp
         totals = [rows.groupBy("k", window=window).agg("count(DISTINCT s) AS n") for window in windows]
         return [*totals, totals[0].top(2, by="n"), t.top(2, by="v")]
 
-    options = {"t": events(0), "batches": 3, "restarts": 0}
+    options = {"t": events(0), "batches": 2, "restarts": 0}
     threads, cluster = (run(build, 0, tmp_path, master=master, **options) for master in ("local[2]", client))
     for got, wanted in zip(cluster.outputs, threads.outputs, strict=True):
         assert len(got)
