@@ -16,7 +16,8 @@ _WORDS = r"passw(?:or)?d|pwd|secret|token|credential|signature|\bsig|(?:access|a
 _SECRET_OPTION = re.compile(rf"{_WORDS}|^key$|connection.string|key.pem|jaas", re.IGNORECASE)
 _IN_URL = re.compile(r"(://[^\s/:]{0,256}:)([^\s/]{1,1024})(?=@)")
 _ASSIGNED = re.compile(
-    rf"""((?:{_WORDS})(?:["']?\]?\s?[=:]\s?(?=["'])|=))("[^"\n]{{0,4096}}"|'[^'\n]{{0,4096}}'|[^\s&;,"')]+)""",
+    rf"""((?:{_WORDS})(?:(?:["']:|["']\] ?=| =|=) ?(?=["'])|=))"""
+    r"""("[^"\n]{0,4096}"|'[^'\n]{0,4096}'|[^\s&;,"')]+)""",
     re.IGNORECASE,
 )
 _declared: set[str] = set()

@@ -11,14 +11,19 @@ from dstream.core.progress import Progress
 from dstream.core.settings import whole
 from dstream.core.storage import Location
 from dstream.dataset.context import DaskContext
+from dstream.streams import serving
 from dstream.streams.dstream.sources import DStreamSources
 from dstream.streams.job import Job
 from dstream.streams.listener import Listeners, StreamingListener
+from dstream.streams.notebook import InNotebook
 from dstream.streams.recent import Recent
 from dstream.streams.recovery import Recovery, being_set_up
 from dstream.streams.table.file_sources import FileSources
 from dstream.streams.table.lookups import Lookups
 from dstream.streams.table.sources import TableSources
+from dstream.streams.watch import Watch
+from dstream.views.notebook.cells import kernel_shell
+from dstream.views.page.server import Page
 
 
 class StreamingContext(DStreamSources, TableSources, FileSources, Lookups, Recovery):
@@ -56,6 +61,8 @@ class StreamingContext(DStreamSources, TableSources, FileSources, Lookups, Recov
         self._job.set_checkpoint(*(being_set_up.get() or (checkpoint or settings.checkpoint, storageOptions)))
         self._listeners, self._recent = Listeners(self._job), Recent()
         self._job.observers.append(self._listeners)
+        self._watch = Watch(self._job, self._sc.appName)
+        self._notebook = InNotebook(self, self._job) if kernel_shell() else None
 
     def checkpoint(self, directory: Location, storageOptions: Mapping[str, Any] | None = None) -> None:
         """Keep the job's checkpoint at `directory`, a path or an fsspec URL. Call it before making streams.
@@ -91,7 +98,11 @@ class StreamingContext(DStreamSources, TableSources, FileSources, Lookups, Recov
         >>> ssc.awaitTerminationOrTimeout(60)
         True
         """
-        self._job.start()
+        self._take_checkpoint()
+        if self._notebook:
+            self._notebook.start(self._job.start)
+        else:
+            self._job.start()
         self._started[:] = [ssc for ssc in (*self._started, self) if not ssc._job.ended.is_set()]
 
     def awaitTermination(self, timeout: float | None = None) -> None:
@@ -119,6 +130,7 @@ class StreamingContext(DStreamSources, TableSources, FileSources, Lookups, Recov
         >>> ssc.step().rows_in, ssc.step()
         ({'tables': 2}, None)
         """
+        self._take_checkpoint()
         return self._job.step()
 
     def processAllAvailable(self, finish: bool = False) -> None:
@@ -126,6 +138,7 @@ class StreamingContext(DStreamSources, TableSources, FileSources, Lookups, Recov
 
         `finish=True` also closes every window and seals the checkpoint against further input.
         """
+        self._take_checkpoint()
         self._job.drain(finish)
 
     def explain(self) -> str:
@@ -140,6 +153,39 @@ class StreamingContext(DStreamSources, TableSources, FileSources, Lookups, Recov
         ...
         """
         return self._job.explain()
+
+    def status(self) -> dict[str, Any]:
+        """What the job's card shows, as JSON: its `status`, `totals`, `rates`, `lag_ms`, recent `batches` and more.
+
+        >>> view = stream(n=[1, 2]).toMemory()
+        >>> ssc.processAllAvailable()
+        >>> ssc.status()["status"], ssc.status()["totals"]["rows_in"]
+        ('idle', {'tables': 2})
+        """
+        return self._watch.summary()
+
+    def serveUI(self, address: str | int = 4040) -> Page:
+        """Serve the job's page at `[HOST:]PORT`, by default on loopback, until the page is closed or the program ends.
+
+        >>> with ssc.serveUI(0) as page:
+        ...     page.url
+        'http://127.0.0.1:.../'
+        """
+        return serving.serve(self._job, address)
+
+    def __repr__(self) -> str:
+        job = self.status()
+        return f"<StreamingContext {job['name']!r}, {job['status']}: {self._job.totals}>"
+
+    def _ipython_display_(self) -> None:
+        if self._notebook:
+            self._notebook.show_card()
+        else:
+            print(repr(self))
+
+    def _take_checkpoint(self) -> None:
+        if self._notebook:
+            self._notebook.take_checkpoint()
 
     def __enter__(self) -> Self:
         return self

@@ -36,15 +36,27 @@ def explain(graph: Graph, names: dict[Node, str], engine: Engine, settings: Sett
             facts.append(f"parses {', '.join(sorted(columns)) or 'no column'}")
         inputs, notes = f" <- {parents}" if parents else "", f"  [{'; '.join(facts)}]" if facts else ""
         lines.append(f"  {number}. {node.label}{inputs}{notes}")
+    width, datasets = _stand_in_batch(graph, names, engine, settings)
+    stages = engine.explain(datasets)
+    return Text(
+        "\n".join([*lines, "", f"Stages of a batch with {width} partitions", *(f"  {line}" for line in stages)])
+    )
+
+
+def outline(graph: Graph, names: dict[Node, str], engine: Engine, settings: Settings) -> list[Any]:
+    """The same stages, as data."""
+    return engine.outline(_stand_in_batch(graph, names, engine, settings)[1])
+
+
+def _stand_in_batch(
+    graph: Graph, names: dict[Node, str], engine: Engine, settings: Settings
+) -> tuple[int, list[Dataset]]:
     width = settings.partitions or max(2, engine.executor.threads)
     info = BatchInfo("", 0, 0, Storage("memory://"), dataclasses.replace(settings, partitions=width))
     batch = Batch(info, Plan(0, 0, 0), engine, names, {}, graph.demands)
     graph.set_watermarks(batch)
     graph.build(batch, lambda node, *inputs: _stand_in(node, batch, width, *inputs))
-    stages = engine.explain(batch.forced)
-    return Text(
-        "\n".join([*lines, "", f"Stages of a batch with {width} partitions", *(f"  {line}" for line in stages)])
-    )
+    return width, batch.forced
 
 
 def _stand_in(node: Node, batch: Batch, width: int, *inputs: Any) -> Dataset | None:

@@ -11,9 +11,10 @@ from dstream.core.errors import JobError
 from dstream.core.task import Task
 from dstream.graph.nodes import Needs, Node, Transform
 from dstream.kernel.database import quote
-from dstream.kernel.schemas import format_schema
+from dstream.kernel.schemas import format_schema, sql_type
 from dstream.kernel.syntax import Expression, parse
 from dstream.streams.context_base import ContextBase
+from dstream.streams.notebook import stream_html
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,8 @@ class Shape:
     schema: pa.Schema
     time_column: str | None = None
     window_columns: frozenset[str] = frozenset()
+    key: tuple[str | None, ...] = ()
+    """In an updating stream, the visible column that holds each part of the key, or `None` once it is lost."""
 
     @property
     def updates(self) -> bool:
@@ -67,6 +70,12 @@ class TableBase:
 
     def __repr__(self) -> str:
         return f"<{'updating' if self._shape.updates else 'appending'} TableStream: {format_schema(self.schema)}>"
+
+    def _repr_html_(self) -> str:
+        kind = "updating" if self._shape.updates else "appending"
+        time = f", in the event time of {self._shape.time_column}" if self._shape.time_column else ""
+        columns = [(field.name, sql_type(field.type).lower()) for field in self.schema]
+        return stream_html(self._job, self._node, f"TableStream, {kind}{time}", columns)
 
     def _derive(self, node: Node, shape: Shape) -> Self:
         return type(self)(self._ssc, node, shape)

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 
 from dstream.core.columns import visible
+from dstream.core.errors import JobError
+from dstream.core.extras import need
 from dstream.core.frames import to_pandas
 from dstream.core.messages import count, format_time
 from dstream.core.settings import whole
@@ -19,10 +21,16 @@ from dstream.graph.graph import Graph
 from dstream.graph.sink import Callback
 from dstream.graph.source import SourceNode
 from dstream.graph.stateful import Stateful
+from dstream.kernel.schemas import format_schema
 from dstream.operators.memory import CurrentRows, Memory, NewestRows
 from dstream.streams.job import Job
+from dstream.streams.notebook import show_live
 from dstream.streams.table.rows import RowSteps
+from dstream.streams.watch import Watch
 from dstream.views.frames import format_frame
+from dstream.views.notebook.cells import kernel_shell
+from dstream.views.notebook.live import Picture, failure_picture
+from dstream.views.notebook.pictures import Plot, table_picture
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -39,11 +47,60 @@ class MemoryView:
     def toArrow(self) -> pa.Table:
         """The rows as an Arrow table. Raises what made the job fail, if it has."""
         self._job.raise_error()
-        return self._read() if self._final is None else self._final
+        return self._rows()
 
     def toPandas(self) -> "pd.DataFrame":
         """The rows as a pandas frame. Raises what made the job fail, if it has."""
         return to_pandas(self.toArrow())
+
+    def plot(
+        self,
+        x: str | None = None,
+        y: str | list[str] | None = None,
+        *,
+        by: str | None = None,
+        transform: Callable[["pd.DataFrame"], Any] | None = None,
+        **options: Any,
+    ) -> None:
+        """In a notebook, show a plot that follows the rows. `options` are those of pandas' `plot`, such as `kind`.
+
+        `by` draws a series for each value of that column. `transform(frame)` returns what to plot instead of the rows.
+
+        >>> stream(day=[1], sold=[5]).toMemory().plot("day", "sold", kind="bar")
+        Traceback (most recent call last):
+        dstream.core.errors.JobError: a live plot needs a notebook.
+          Elsewhere, use toPandas().plot().
+        """
+        if kernel_shell() is None:
+            raise JobError("a live plot needs a notebook.", "Elsewhere, use toPandas().plot().")
+        need("matplotlib", "notebook", "plot")
+        plot = Plot(x, y, by, transform, options)
+        plot.check(visible(self._operator.layout.schema).names)
+
+        def draw() -> Picture:
+            return failure_picture(error) if (error := self._job.error) else plot.picture(self._rows())
+
+        def version() -> object:
+            return self._job.error, self._job.driver and self._job.driver.values.get(self._node)
+
+        show_live(self._job, draw, version)
+
+    def __repr__(self) -> str:
+        return f"<MemoryView: {format_schema(visible(self._operator.layout.schema))}>"
+
+    def _ipython_display_(self) -> None:
+        if kernel_shell() is None:
+            print(repr(self))
+            return
+        [watch], job = Watch.of(self._job), self._job
+
+        def draw() -> Picture:
+            return failure_picture(job.error) if job.error else table_picture(self._rows(), watch.summary())
+
+        show_live(job, draw, lambda: (job.totals.batches, job.driver, watch.summary()["status"]))
+
+    def _rows(self) -> pa.Table:
+        return self._read() if self._final is None else self._final
 
     def _read(self) -> pa.Table:
         rows = self._operator.shown(self._job.read_state(self._node))

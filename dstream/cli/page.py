@@ -1,0 +1,17 @@
+"""`dstream run --ui`."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+from dstream.core.messages import log
+from dstream.streams.job import Job
+from dstream.streams.watch import Watch
+from dstream.views.page.server import Page
+
+
+@contextlib.contextmanager
+def serve(address: str, jobs: Sequence[Job]) -> Iterator[Page]:
+    """Serve the page of `jobs`, a list that grows as the script makes contexts."""
+    with Page(address, lambda: Watch.of(*jobs)) as page:
+        log.info("the page is at %s", page.url)
+        yield page
