@@ -37,7 +37,7 @@ class SourceNode(Node):
         if not batch.runs(self):
             return None
         schema = self.source.schema
-        if (entry := self.planned(batch)) is None or batch.names[self] in batch.plan.skipped:
+        if (entry := self.planned(batch)) is None:
             return from_partitions(self.label, *((ROWS, []) if schema is None else (TABLES, [schema.empty_table()])))
         dataset = self.source.read(entry["range"], batch.demands[self], batch.width)
         count = functools.partial(_count_rows if schema is None else _count_table, batch.names[self])
