@@ -1,5 +1,6 @@
 """Spark Streaming for Python people, on Dask, with no JVM."""
 
+from dstream.connectors.custom import Sink, Source
 from dstream.core.errors import (
     BatchFailed,
     CheckpointError,
@@ -46,6 +47,8 @@ __all__ = [
     "OutputError",
     "Progress",
     "ResultIterable",
+    "Sink",
+    "Source",
     "SparkConf",
     "StatCounter",
     "StateMismatch",
