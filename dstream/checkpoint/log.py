@@ -1,11 +1,13 @@
 """Reading a checkpoint's log. Nothing here writes, so it is safe beside a running job."""
 
+from dstream.checkpoint import pool
 from dstream.checkpoint.records import Commit, Json, Plan, decode, to_commit
 from dstream.core.errors import CheckpointError
 from dstream.core.storage import Storage
 from dstream.core.task import FILES, batch_of
 
 JOB, EPOCHS, PLANS, COMMITS, PUBLISHED, REJECTED = "job", "epochs", "plans", "commits", "published", "rejected"
+LEASES = "leases"
 
 
 def entry(folder: str, number: int) -> str:
@@ -18,6 +20,7 @@ class Log:
 
     def __init__(self, storage: Storage) -> None:
         self.storage = storage
+        self._pool: tuple[str, list[Json]] = ("", [])
 
     def job(self) -> str | None:
         """The job's id; `None` if nothing has ever run here."""
@@ -40,7 +43,13 @@ class Log:
 
     def commit(self, batch: int) -> Commit:
         """Raises `FileNotFoundError`."""
-        commit = to_commit(self._read(entry(COMMITS, batch)))
+        fields = self._read(entry(COMMITS, batch))
+        if "pooled" in fields:
+            name, items = self._pool
+            if name != fields["pool"]:
+                name, items = self._pool = fields["pool"], self._read(fields["pool"])["items"]
+            pool.unpack(fields, items)
+        commit = to_commit(fields)
         if commit.batch != batch:
             raise self.damaged(f"{entry(COMMITS, batch)} holds batch {commit.batch}")
         return commit
@@ -54,7 +63,7 @@ class Log:
             except FileNotFoundError:  # A running job has moved on and cleaned it.
                 missing, numbers = numbers[-1], self.numbers(COMMITS)
                 if not numbers or numbers[-1] <= missing:
-                    raise self.damaged(f"{entry(COMMITS, missing)} has vanished") from None
+                    raise self.damaged(f"{entry(COMMITS, missing)} or its pool file has vanished") from None
         return None
 
     def newest_if_whole(self) -> Commit | None:

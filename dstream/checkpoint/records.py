@@ -58,7 +58,10 @@ class Commit:
     """The whole of a job after one batch.
 
     `oldest` is the oldest retained batch. `merges` are the ids of merges still running, whose files a later commit
-    may name. `rejected_files` are staged until the batch is published.
+    may name. `rejected_files` are staged until the batch is published. The plan's inputs for the sources in `dropped`
+    were not read, since the user had them planned afresh. `pool` is a file that holds part of the commit's own text.
+    `digests` sum up the rows given to each sink that had any. In a savepoint's first commit, `author` is the job that
+    made it, whose receipts it may hold. `resets` are the steps that the batch started afresh.
     """
 
     batch: int
@@ -72,11 +75,16 @@ class Commit:
     merges: list[str]
     rejected_files: list[str]
     progress: dict[str, Json]
+    dropped: list[str] = field(default_factory=list)
+    pool: str | None = None
+    digests: dict[str, Json] = field(default_factory=dict)
+    author: str | None = None
+    resets: list[str] = field(default_factory=list)
 
     @property
     def files(self) -> set[str]:
         """The files that the state after this batch needs."""
-        return {name for saved in self.steps.values() for name in saved.files}
+        return {name for saved in self.steps.values() for name in saved.files} | ({self.pool} if self.pool else set())
 
 
 def encode(record: Plan | Commit | dict[str, Json]) -> bytes:

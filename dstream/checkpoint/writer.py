@@ -4,33 +4,36 @@ Storage offers only "create if absent", and a paused driver can wake at any poin
 permission first: it writes or reads, then checks that no newer driver exists, and only then acts on what it saw.
 """
 
-import contextlib
-
-from dstream.checkpoint.log import COMMITS, EPOCHS, JOB, PLANS, PUBLISHED, REJECTED, Log, entry
+from dstream.checkpoint.log import COMMITS, EPOCHS, JOB, LEASES, PLANS, PUBLISHED, REJECTED, Log, entry
+from dstream.checkpoint.pool import Pool
 from dstream.checkpoint.records import Commit, Plan, encode
-from dstream.core.errors import DStreamError, Superseded
+from dstream.core.errors import DStreamError, StorageRefused, Superseded
 from dstream.core.settings import Retention
 from dstream.core.storage import Storage
-from dstream.core.task import FILES, batch_of
+from dstream.core.task import FILES, Task, batch_of
 from dstream.core.world import Ids
 
 
 class Writer:
-    """Making one takes the checkpoint over from any earlier driver."""
+    """Making one takes the checkpoint over from any earlier driver; with `after`, only from the one of that epoch.
 
-    def __init__(self, storage: Storage, ids: Ids) -> None:
+    Standbys leave it the checkpoint until it has been quiet for `quiet_ms`.
+    """
+
+    def __init__(self, storage: Storage, ids: Ids, quiet_ms: int = 0, after: int | None = None) -> None:
         self.storage, self.log = storage, Log(storage)
         self.job = self.log.job() or self._create_job(ids)
-        self.epoch = self._take_epoch()
+        self.epoch = self._take_epoch(encode({"driver": ids.draw(), "quiet_ms": quiet_ms}), after)
+        self.is_superseded = self._has_cleaned = False
+        self._pool = Pool()
         self._oldest_seen: Commit | None = None
+        self._times_ms: dict[int, int] = {}
 
     def check(self) -> None:
         """Stop if a newer driver exists."""
-        if self.storage.exists(entry(EPOCHS, self.epoch + 1)):
-            raise Superseded(
-                f"a newer driver has taken over the checkpoint at {self.storage.url}, so this one stops.",
-                "Nothing is lost. Two jobs that should both run need a checkpoint each.",
-            )
+        if self.is_superseded or self.storage.find(entry(EPOCHS, self.epoch + 1)) is not None:
+            self.is_superseded = True
+            raise self._superseded()
 
     def newest(self) -> Commit | None:
         """The commit to go on from."""
@@ -62,10 +65,12 @@ class Writer:
         self.check()
         return plan
 
-    def create_commit(self, commit: Commit) -> None:
+    def create_commit(self, commit: Commit, previous: Commit | None, task: Task) -> Commit:
         """The batch happens at this moment. After any error, the commit may or may not exist: recover."""
-        self.storage.create(entry(COMMITS, commit.batch), encode(commit))
+        commit, fields = self._pool.pack(commit, previous, task)
+        self.storage.create(entry(COMMITS, commit.batch), encode(fields))
         self.check()
+        return commit
 
     def publish_rejected(self, commit: Commit) -> None:
         """Move the batch's rejected rows to where cleaning never goes."""
@@ -73,15 +78,21 @@ class Writer:
 
     def mark_published(self, batch: int) -> None:
         """Record that no sink still owes output, so that the next run may drop or move one."""
-        with contextlib.suppress(FileExistsError):
-            self.storage.create(entry(PUBLISHED, batch), b"")
+        self._create(entry(PUBLISHED, batch), b"")
 
     def oldest_after(self, previous: Commit | None, plan: Plan, retain: Retention) -> int:
         """The oldest batch that the commit of `plan` retains. It never decreases, as what is older may be gone."""
         oldest = previous.oldest if previous else 0
         if retain.span_ms is None:
             return max(oldest, plan.batch + 1 - (retain.batches or 1))
-        while oldest < plan.batch and self._retained(oldest).time_ms < plan.time_ms - retain.span_ms:
+        if previous:
+            self._times_ms[previous.batch] = previous.time_ms
+        while oldest < plan.batch:
+            if oldest not in self._times_ms:
+                self._times_ms[oldest] = self._retained(oldest).time_ms
+            if self._times_ms[oldest] >= plan.time_ms - retain.span_ms:
+                break
+            del self._times_ms[oldest]
             oldest += 1
         return oldest
 
@@ -90,7 +101,7 @@ class Writer:
 
         A commit names only files that the one before it named, files of its own batch, and those of merges that the
         one before it listed. So among files no newer than the oldest retained commit, that commit alone says which
-        are needed, and cleaning costs the same however many are retained.
+        are needed, and no other is read. Batch 0 has no commit before it, so its files stay while it can be replayed.
         """
         oldest = commit if commit.oldest == commit.batch else self._retained(commit.oldest)
         needed = oldest.files
@@ -98,14 +109,17 @@ class Writer:
             path
             for path in (f"{FILES}/{name}" for name in self.storage.list(FILES))
             if (started := batch_of(path)) is not None and started <= oldest.batch and path not in needed
-            if not any(merge in path for merge in oldest.merges)
+            if oldest.batch and not any(merge in path for merge in oldest.merges)
         )
-        for folder, first_kept in ((PLANS, oldest.batch), (COMMITS, oldest.batch), (PUBLISHED, commit.batch)):
+        of_earlier_drivers = {} if self._has_cleaned else {PUBLISHED: commit.batch, LEASES: self.epoch}
+        for folder, first_kept in {PLANS: oldest.batch, COMMITS: oldest.batch, **of_earlier_drivers}.items():
             numbered = ((name, name.partition(".")[0]) for name in self.storage.list(folder))  # Drafts too.
             self.storage.delete(f"{folder}/{name}" for name, n in numbered if n.isdigit() and int(n) < first_kept)
+        self._has_cleaned = True
 
     def _retained(self, batch: int) -> Commit:
-        if self._oldest_seen is None or self._oldest_seen.batch != batch:
+        commit = self._oldest_seen  # Read once, since cleaning runs on another thread.
+        if commit is None or commit.batch != batch:
             try:
                 commit = self.log.commit(batch)
             except FileNotFoundError:
@@ -113,22 +127,40 @@ class Writer:
                 raise self.log.damaged(f"{entry(COMMITS, batch)} is missing") from None
             self.check()
             self._oldest_seen = commit
-        return self._oldest_seen
+        return commit
 
     def _create_job(self, ids: Ids) -> str:
-        with contextlib.suppress(FileExistsError):
-            self.storage.create(JOB, encode({"id": ids.draw()}))
+        self._create(JOB, encode({"id": ids.draw()}))
         job = self.log.job()
         assert job is not None
         return job
 
-    def _take_epoch(self) -> int:
-        epoch = max(self.log.numbers(EPOCHS), default=0)
-        while True:
+    def _take_epoch(self, record: bytes, after: int | None) -> int:
+        epoch = (max(self.log.numbers(EPOCHS), default=0) if after is None else after) + 1
+        # A request that the library has repeated can lose to its own first try.
+        while not self._create(name := entry(EPOCHS, epoch), record) and self.storage.find(name) != record:
+            if after is not None:
+                raise self._superseded()
             epoch += 1
-            with contextlib.suppress(FileExistsError):
-                self.storage.create(entry(EPOCHS, epoch), b"")
-                return epoch
+        if not self.storage.local and self._create(name, record):
+            raise StorageRefused(
+                f"{self.storage.url} let a file be created twice, so it cannot keep two drivers from both committing.",
+                "Keep the checkpoint on storage that honours conditional writes (on S3, If-None-Match).",
+            )
+        return epoch
+
+    def _create(self, name: str, data: bytes) -> bool:
+        try:
+            self.storage.create(name, data)
+        except FileExistsError:
+            return False
+        return True
+
+    def _superseded(self) -> Superseded:
+        return Superseded(
+            f"a newer driver has taken over the checkpoint at {self.storage.url}, so this one stops.",
+            "Nothing is lost. Two jobs that should both run need a checkpoint each.",
+        )
 
 
 def published_name(staged: str) -> str:

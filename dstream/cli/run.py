@@ -23,6 +23,16 @@ class _Explained(BaseException):
 def add_options(parser: argparse.ArgumentParser) -> None:
     """The options of `dstream run` that are for operating a job."""
     parser.add_argument("--ui", metavar="[HOST:]PORT", help="serve a live page and metrics; on loopback by default")
+    parser.add_argument("--standby", action="store_true", help="wait until no other driver is running the checkpoint")
+    replan = "drop a source's planned input for one batch, and go on with what is left of it"
+    parser.add_argument("--replan", metavar="NAME:BATCH", type=_replan, action="append", default=[], help=replan)
+
+
+def _replan(text: str) -> tuple[str, int]:
+    name, _, batch = text.rpartition(":")
+    if not name or not batch.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a source's name and a batch, such as files-orders:17")
+    return name, int(batch)
 
 
 def run(options: argparse.Namespace) -> int:
@@ -36,7 +46,7 @@ def run(options: argparse.Namespace) -> int:
         job.observers.append(line)
 
     with contextlib.ExitStack() as stack:
-        if getattr(options, "ui", None):
+        if options.ui:
             from dstream.cli.page import serve
 
             stack.enter_context(serve(options.ui, jobs))
@@ -49,6 +59,7 @@ def run(options: argparse.Namespace) -> int:
         launch.current = launch.Launch(
             master, options.checkpoint, options.partitions, until_idle, options.finish, options.reset, watch
         )
+        launch.current.standby, launch.current.replans = options.standby, options.replan
         _stop_on_signals(jobs)
         failure = _run_to_the_end(options.job, jobs)
     line.erase()
@@ -87,7 +98,7 @@ def _run_to_the_end(path: str, jobs: list[Job]) -> BaseException | None:
     failures: list[BaseException] = []
     try:
         script.execute(path)
-        if not any(job.driver for job in jobs):
+        if not any(job.begun for job in jobs):
             raise JobError(f"{path} starts no job.", "End it with ssc.start() and ssc.awaitTermination().")
         for job in (job for job in jobs if job.started):
             job.ended.wait()
@@ -111,10 +122,11 @@ def _stop_on_signals(jobs: list[Job]) -> None:
     def gracefully(number: int, frame: FrameType | None) -> None:
         for each in (signal.SIGINT, signal.SIGTERM):
             signal.signal(each, at_once)
-        running = [job for job in jobs if job.driver and not job.ended.is_set()]
+        running = [job for job in jobs if job.begun and not job.ended.is_set()]
         if not running:
             raise KeyboardInterrupt
-        os.write(2, b"\ndstream: finishing this batch, then stopping. Press Ctrl-C again to stop at once.\n")
+        doing = b"stopping" if all(job.waiting for job in running) else b"finishing this batch, then stopping"
+        os.write(2, b"\ndstream: %b. Press Ctrl-C again to stop at once.\n" % doing)
         for job in running:
             job.signalled = True
             threading.Thread(target=job.stopping.set).start()  # The interrupted code may hold the event's lock.

@@ -49,6 +49,10 @@ class Unavailable(DStreamError):
     """
 
 
+class StorageRefused(DStreamError, OSError):
+    """Storage has refused a request, and waiting would not change its answer."""
+
+
 class DivergedTask(DStreamError):
     """Two executions of one task both reached the results, which may therefore disagree."""
 

@@ -17,6 +17,9 @@ class Launch:
     resets: list[str] = field(default_factory=list)
     on_job: Callable[[Any], None] | None = None
     on_open: Callable[[Any], None] | None = None
+    replaying: bool = False
+    standby: bool = False
+    replans: list[tuple[str, int]] = field(default_factory=list)
 
 
 current = Launch()

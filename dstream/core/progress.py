@@ -45,3 +45,14 @@ class Progress:
         1100
         """
         return self.delay_ms + round(self.backlog_bytes * self.duration_ms / (self.input_bytes or float("inf")))
+
+
+def format_seconds(seconds: float) -> str:
+    """A wait or a lag, roughly.
+
+    >>> format_seconds(0.25), format_seconds(45), format_seconds(600), format_seconds(9000)
+    ('0.2 s', '45 s', '10 min', '2.5 h')
+    """
+    if seconds < 120:
+        return f"{seconds:.{1 if seconds < 10 else 0}f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:,.1f} h"

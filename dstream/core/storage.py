@@ -5,21 +5,32 @@ which is never printed or saved.
 """
 
 import contextlib
+import errno
+import functools
 import os
 import posixpath
 import re
 import threading
+import time
 import uuid
-from collections.abc import Iterable, Mapping
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 from fsspec.implementations.memory import MemoryFileSystem
 
+from dstream.core import s3, secrets
+from dstream.core.errors import StorageRefused
+from dstream.core.outages import response_of, storage_error
+
 Location = str | os.PathLike[str]
 
+_AT_ONCE = 16
 _MEMORY_LOCK = threading.Lock()
+_UNDER_WAY: dict[object, tuple[float, str]] = {}
 
 
 def redact(url: str) -> str:
@@ -31,16 +42,30 @@ def redact(url: str) -> str:
     return re.sub(r"\?[^/]*=.*", "", re.sub(r"(?<=://)[^/]*@", "", url)) if "://" in url else url
 
 
+def oldest_request() -> tuple[str, float] | None:
+    """The URL that this process has been waiting for longest, and for how many seconds."""
+    since, url = min(_UNDER_WAY.copy().values(), default=(0, ""))
+    return (url, time.monotonic() - since) if url else None
+
+
 class Storage:
     """A folder. It pickles, and then means the same folder on a worker with another working directory."""
 
     def __init__(self, url: Location, options: Mapping[str, Any] | None = None) -> None:
         url = os.fspath(url)
+        secrets.declare(url, options)
+        self.on_s3 = url.startswith(s3.PREFIXES)
+        options = s3.options(options or {}) if self.on_s3 else options or {}
         uncached = {"use_listings_cache": False} if "://" in url and not url.startswith("file://") else {}
-        self.fs, root = fsspec.core.url_to_fs(url, **{**(options or {}), **uncached})
+        self.fs, root = fsspec.core.url_to_fs(url, **{**options, **uncached})
         self.root: str = root.rstrip("/")
         self.local = isinstance(self.fs, LocalFileSystem)
         self.url: str = (self.root or "/") if self.local else redact(url).rstrip("/")
+        self._limit_retries()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._limit_retries()
 
     def __repr__(self) -> str:
         return f"Storage({self.url!r})"
@@ -49,22 +74,44 @@ class Storage:
         """The file system's own path for `name`."""
         return f"{self.root}/{name}" if name else self.root or "/"
 
+    @contextlib.contextmanager
+    def guard(self, *, writing: bool = False) -> Iterator[None]:
+        """Around any use of `fs`: a failure becomes `Unavailable` or `StorageRefused`, and names this folder."""
+        _UNDER_WAY[request := object()] = (time.monotonic(), self.url)
+        try:
+            yield
+        except Exception as error:
+            if (named := storage_error(error, self.url, writing=writing)) is None:
+                raise
+            raise named from error
+        finally:
+            del _UNDER_WAY[request]
+
     def read(self, name: str, start: int | None = None, end: int | None = None) -> bytes:
         """Read a file, or a range of it. Raises `FileNotFoundError`."""
-        return self.fs.cat_file(self.path(name), start=start, end=end)
+        at_once = {"max_concurrency": 1} if self.on_s3 else {}  # It would otherwise ask for the size first.
+        with self.guard():
+            return self.fs.cat_file(self.path(name), start=start, end=end, **at_once)
+
+    def find(self, name: str) -> bytes | None:
+        """A file's content, if it exists. For a small file that does not, this costs less than `exists`."""
+        try:
+            return self.read(name)
+        except FileNotFoundError:
+            return None
 
     def exists(self, name: str) -> bool:
         """Whether the file exists. A failure to find out is raised, never taken for a no."""
-        try:
+        with contextlib.suppress(FileNotFoundError), self.guard():
             self.fs.info(self.path(name))
-        except FileNotFoundError:
-            return False
-        return True
+            return True
+        return False
 
     def list(self, folder: str = "") -> list[str]:
         """The sorted base names in a folder; none if it is missing."""
         try:
-            paths = os.listdir(self.path(folder)) if self.local else self.fs.ls(self.path(folder), detail=False)
+            with self.guard():
+                paths = os.listdir(self.path(folder)) if self.local else self.fs.ls(self.path(folder), detail=False)
         except FileNotFoundError:
             return []
         return sorted(posixpath.basename(path.rstrip("/")) for path in paths if path.rstrip("/") != self.path(folder))
@@ -72,49 +119,83 @@ class Storage:
     def write(self, name: str, data: bytes | memoryview, *, durable: bool = True) -> None:
         """Write a file that nobody reads until this returns. Its name must be unique to this execution."""
         path = self.path(name)
-        if not self.local:
-            self.fs.pipe_file(path, bytes(data))
-            return
-        _write_local(path, data, durable)
-        if durable:
-            _sync(posixpath.dirname(path))
+        with self.guard(writing=True):
+            if not self.local:
+                self._upload(path, bytes(data))
+                return
+            _write_local(path, data, durable)
+            if durable:
+                _sync(posixpath.dirname(path))
 
     def create(self, name: str, data: bytes) -> None:
         """Make a file appear whole and durably, or raise `FileExistsError`. Of any racing callers, one succeeds."""
         path = self.path(name)
-        if self.local:
-            _create_local(path, data)
-            return
-        try:
-            with _MEMORY_LOCK if isinstance(self.fs, MemoryFileSystem) else contextlib.nullcontext():
-                self.fs.pipe_file(path, data, mode="create")
-        except OSError as error:
-            # S3 reports a lost race as EINVAL, with the reason only in the cause.
-            if re.search("PreconditionFailed|ConditionalRequestConflict", f"{error.__cause__}"):
-                raise FileExistsError(path) from error
-            raise
+        with self.guard(writing=True):
+            if self.local:
+                _create_local(path, data)
+                return
+            try:
+                with _MEMORY_LOCK if isinstance(self.fs, MemoryFileSystem) else contextlib.nullcontext():
+                    self._upload(path, data, mode="create")
+            except OSError as error:
+                if response_of(error)[1] == "PreconditionFailed":  # s3fs reports a lost race as EINVAL.
+                    raise FileExistsError(path) from error
+                raise
 
     def publish(self, moves: Iterable[tuple[str, str]]) -> None:
         """Durably move each staged file to its final name. One that is missing has been moved already."""
-        folders = set()
-        for staged, final in moves:
-            source, target = self.path(staged), self.path(final)
-            with contextlib.suppress(FileNotFoundError):
-                if self.local:
-                    folders.add(posixpath.dirname(target))
-                    _make_folder(posixpath.dirname(target))
-                    os.replace(source, target)
-                else:
-                    self.fs.cp_file(source, target)
-                    self.fs.rm_file(source)
-        for folder in folders:
-            _sync(folder)
+        paths = [(self.path(staged), self.path(final)) for staged, final in moves]
+        with self.guard(writing=True):
+            if self.local:
+                _move_local(paths)
+                return
+            copy = functools.partial(s3.copy, self.fs) if self.on_s3 else self.fs.cp_file
+            self._each(lambda move: copy(*move), paths)
+            self._delete([staged for staged, _ in paths])
 
     def delete(self, names: Iterable[str]) -> None:
         """Delete files, some of which may be gone already."""
-        for name in names:
-            with contextlib.suppress(FileNotFoundError):
-                self.fs.rm_file(self.path(name))
+        paths = [self.path(name) for name in names]
+        with self.guard():
+            self._delete(paths)
+
+    def _limit_retries(self) -> None:
+        if self.on_s3:
+            self.fs.retries = 1  # It is no argument, so a pickle does not carry it.
+
+    def _upload(self, path: str, data: bytes, **how: Any) -> None:
+        self.fs.pipe_file(path, data, **how, **({"timeout": s3.upload_seconds(len(data))} if self.on_s3 else {}))
+
+    def _delete(self, paths: Sequence[str]) -> None:
+        self._each(self.fs.rm_file, s3.delete(self.fs, paths) if self.on_s3 and len(paths) > 1 else paths)
+
+    def _each(self, request: Callable[[Any], None], items: Sequence[Any]) -> None:
+        """Several at once, where the file system can. A file that is missing is passed over."""
+
+        def attempt(item: Any) -> None:
+            try:
+                request(item)
+            except FileNotFoundError as error:
+                if response_of(error)[1] == "NoSuchBucket":
+                    raise
+
+        if len(items) > 1 and self.fs.async_impl:
+            with ThreadPoolExecutor(_AT_ONCE, "dstream-storage") as pool:
+                deque(pool.map(attempt, items), maxlen=0)  # The first failure cancels those that have not begun.
+        else:
+            for item in items:
+                attempt(item)
+
+
+def _move_local(moves: Iterable[tuple[str, str]]) -> None:
+    folders = set()
+    for source, target in moves:
+        with contextlib.suppress(FileNotFoundError):
+            folders.add(posixpath.dirname(target))
+            _make_folder(posixpath.dirname(target))
+            os.replace(source, target)
+    for folder in folders:
+        _sync(folder)
 
 
 def _create_local(path: str, data: bytes) -> None:
@@ -123,6 +204,13 @@ def _create_local(path: str, data: bytes) -> None:
     try:
         _write_local(draft, data, durable=True)
         os.link(draft, path)
+    except OSError as error:
+        if error.filename2 and error.errno in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
+            raise StorageRefused(
+                f"the file system at {folder} has no hard links, so it cannot create a file exactly once.",
+                "Use another one. For a mounted bucket, give the bucket's own URL.",
+            ) from error
+        raise
     finally:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(draft)
@@ -131,11 +219,16 @@ def _create_local(path: str, data: bytes) -> None:
 
 def _write_local(path: str, data: bytes | memoryview, durable: bool) -> None:
     _make_folder(posixpath.dirname(path))
-    with open(path, "wb") as file:
-        file.write(data)
-        if durable:
-            file.flush()
-            os.fsync(file.fileno())
+    try:
+        with open(path, "wb") as file:
+            file.write(data)
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+    except OSError:
+        with contextlib.suppress(OSError):
+            os.unlink(path)  # Its part would keep a full disk full.
+        raise
 
 
 def _make_folder(folder: str) -> None:

@@ -4,7 +4,8 @@ All that the driver holds is derived from the newest commit. Whenever it cannot 
 the end, it forgets what it holds and reads the log again, exactly as a new driver would.
 """
 
-import dataclasses
+import contextlib
+import functools
 import threading
 from collections import deque
 from collections.abc import Collection, Sequence
@@ -12,41 +13,51 @@ from collections.abc import Collection, Sequence
 from dstream.checkpoint.log import PUBLISHED, entry
 from dstream.checkpoint.records import Commit, Json, Plan
 from dstream.checkpoint.writer import Writer
-from dstream.core.errors import BatchFailed, DivergedTask, DStreamError, JobError, StateMismatch, UserCodeError
+from dstream.core import launch
+from dstream.core.errors import (
+    BatchFailed,
+    CheckpointError,
+    DStreamError,
+    InputError,
+    JobError,
+    StateMismatch,
+    StorageRefused,
+    Unavailable,
+)
 from dstream.core.messages import count, log
 from dstream.core.progress import Progress
 from dstream.core.settings import Settings
 from dstream.core.task import BatchInfo
 from dstream.core.world import Clock
 from dstream.dataset.engine import Engine
+from dstream.driver import amending
+from dstream.driver.background import Background, Inline
+from dstream.driver.cleaning import Cleaner
 from dstream.driver.merges import Merges
+from dstream.driver.patience import Patience, as_outage, one_line
 from dstream.driver.planning import Call, Occasion, make_plan, with_passive_inputs
-from dstream.driver.rate import Rate
-from dstream.driver.running import Outcome, run_batch
+from dstream.driver.publishing import publish
+from dstream.driver.rate import Rate, task_memory
+from dstream.driver.running import Outcome, progress_of, run_batch
 from dstream.driver.timing import Timing
 from dstream.graph.batch import Batch
-from dstream.graph.event_time import EventTime
 from dstream.graph.graph import Graph
 from dstream.graph.names import claim, record
 from dstream.graph.nodes import Node
 from dstream.graph.observer import Observer
 from dstream.graph.sink import SinkNode
 from dstream.graph.source import SourceNode
-from dstream.graph.stateful import Stateful, manifest_of
 
-_FIRST_BACK_OFF_MS = 100
 _MOST_WARNINGS = 10
 
 
 class Driver:
     """Runs one job's batches, one at a time. Making one recovers the job; the caller decides when each batch is cut."""
 
-    clean_every = 10
-    """Cleaning lists folders, so it waits for this many batches."""
-
     names: dict[Node, str]
     values: dict[Node, Json]
     _plan: Plan | None
+    _dropped: dict[str, Json]
 
     def __init__(
         self,
@@ -58,24 +69,26 @@ class Driver:
         interval_ms: int,
         observers: Sequence[Observer] = (),
         resets: Collection[str] = (),
+        *,
+        replans: Collection[tuple[str, int]] = (),
+        patience: Patience | None = None,
+        background: Background | None = None,
     ) -> None:
         self.graph, self.engine, self.writer, self.settings, self.clock = graph, engine, writer, settings, clock
         self.observers, self.timing = observers, Timing(interval_ms, graph.ticks)
+        self._patience = patience or Patience(settings, clock, threading.Event())
+        self._background = background or Inline()
         self._rate, self._merges = Rate(settings, interval_ms), Merges(engine.executor)
+        self.cleaner = Cleaner(writer, [node.sink for node in graph.of_kind(SinkNode)], self._background)
         self._first_totals = engine.accumulators.totals()
         self.commit = writer.newest()
-        self._resets, self._reset_at = resets, self.next_batch
+        self._resets, self._reset_at, self._replans = resets, self.next_batch, replans
         self._warned: deque[str] = deque(maxlen=1000)
-        self._cleaned_at: int | None = None
-        self._adopt(self.commit)
-        for node in graph.of_kind(SinkNode):
-            try:
-                node.sink.open(writer.job, self.next_batch, resumed=node in self.values)
-            except DStreamError:
-                writer.check()  # The output that it did not expect may be a newer driver's.
-                raise
-        self._publish(self.commit)
-        self._unsure = False
+        self._unsure = True
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(self.close)
+            self._open()
+            on_failure.pop_all()
         for observer in observers:
             observer.opened(self.commit)
 
@@ -96,23 +109,17 @@ class Driver:
 
     def run(self, call: Call) -> Progress | None:
         """Run one batch through publishing, if there is anything to do. A batch that keeps failing stops the job."""
-        number, attempts = self.next_batch, self.settings.retries + 1
-        for attempt in range(1, attempts + 1):
-            try:
-                if self._unsure:
-                    self.recover()
-                if self.commit and self.commit.batch >= number:  # The failure came after the commit.
-                    return self._report(self.commit)
-                return self._attempt(call)
-            except Exception as error:
-                self._check_quietly()  # A newer driver's cleaning can cause any error here.
-                if isinstance(error, DStreamError) and not isinstance(error, UserCodeError | DivergedTask):
-                    raise
-                if attempt == attempts:
-                    raise self._failure(number, attempts, error) from error
-                log.warning("batch %d failed, and will be tried again: %s", number, _one_line(error))
-                self.clock.wait(_FIRST_BACK_OFF_MS * 2 ** min(attempt - 1, 8), threading.Event())
-        raise AssertionError("unreachable")
+        number = self.next_batch
+        attempt, failure = functools.partial(self._try, call, number), functools.partial(self._failure, number)
+        return self._patience.keep_trying(f"batch {number}", attempt, failure)
+
+    def rerun(self, plan: Plan) -> None:
+        """Run the next batch as another checkpoint has planned it."""
+        self._plan = self.writer.create_plan(plan)
+        if plan.resets:
+            self._merges.forget()
+            self._adopt(self.commit)
+        self.run(Call(Occasion.BACKLOG))
 
     def recover(self) -> None:
         """Forget everything, read the newest commit, and publish it."""
@@ -122,16 +129,58 @@ class Driver:
         self._unsure = False
 
     def close(self) -> None:
-        """Let go of sources and merges. The checkpoint is whole whether or not this is called."""
-        for node in self.graph.of_kind(SourceNode):
-            node.source.close()
-        self._merges.close()
+        """Let go of sources, sinks and merges. The checkpoint is whole whether or not this is called."""
+        with contextlib.ExitStack() as stack:
+            for sink in self.graph.of_kind(SinkNode):
+                stack.callback(sink.sink.close)
+            for source in self.graph.of_kind(SourceNode):
+                source.source.close()
+            self._merges.close()
+            with contextlib.suppress(DStreamError):  # A later run meets whatever it was.
+                self.cleaner.settle()
         if self.commit and not self._unsure:
-            self.writer.mark_published(self.commit.batch)
+            with contextlib.suppress(Unavailable):
+                self.writer.mark_published(self.commit.batch)
+
+    def _open(self) -> None:
+        self._adopt(self.commit)
+        amending.check_replans(self._replans, self.next_batch, self._dropped)
+        task = self._batch(Plan(self.next_batch, self.clock.now_ms(), 0)).task()
+        for source in () if launch.current.replaying else self.graph.of_kind(SourceNode):
+            source.source.begin(self.values.get(source), task)
+        is_savepoint = bool(self.commit and self.commit.author)
+        for node in self.graph.of_kind(SinkNode):
+            try:
+                node.sink.attach(self.names[node], self.writer.storage)
+                node.sink.open(self.writer.job, self.next_batch, resumed=node in self.values and not is_savepoint)
+            except DStreamError:
+                self.writer.check()  # The output that it did not expect may be a newer driver's.
+                raise
+        self._publish(self.commit)
+        self._unsure = False
+
+    def _try(self, call: Call, number: int) -> Progress | None:
+        try:
+            if self.writer.is_superseded:  # An idle job would never find out otherwise.
+                self.writer.check()
+            if self._unsure:
+                self._patience.doing = "recovering"
+                self.recover()
+            if self.commit and self.commit.batch >= number:  # The failure came after the commit.
+                return self._report(self.commit)
+            return self._attempt(call)
+        except Exception as error:
+            if as_outage(error) is None:  # After an outage, recovery checks.
+                with contextlib.suppress(Unavailable, StorageRefused):
+                    self.writer.check()  # A newer driver's cleaning can cause any error here.
+            if self._plan and isinstance(error, InputError | CheckpointError):
+                error.args = (f"{error}{amending.way_out(self._plan)}",)
+            raise
 
     def _attempt(self, call: Call) -> Progress | None:
-        self._unsure, started_ms = True, self.clock.now_ms()
+        self._unsure, started_ms, patience = True, self.clock.now_ms(), self._patience
         # 1. Plan. After a crash from here on, the batch runs again with the same input.
+        patience.doing = "looking for input"
         batch = self._planned(call, started_ms)
         if batch is None:
             self._unsure = False
@@ -139,24 +188,25 @@ class Driver:
         for observer in self.observers:
             observer.batch_started(batch.plan)
         # 2. Run, and 3. call back. A crash leaves files that nothing names.
-        outcome = run_batch(self.graph, batch, self.observers)
+        patience.doing = "running its tasks and callbacks"
+        outcome = run_batch(self.graph, batch, self.observers, self._dropped)
         for warning in [text for text in outcome.warnings if text not in self._warned][:_MOST_WARNINGS]:
             self._warned.append(warning)
             log.warning("%s", warning)
         # 4. Commit. After a crash from here on, the batch has happened.
-        commit = self._make_commit(batch, outcome, started_ms)
-        if not self._create(commit):
+        patience.doing = "merging state, or committing"
+        draft = self._make_commit(batch, outcome, started_ms)
+        if (commit := self._create(draft, batch)) is None:
             self.recover()
-            return self._report(self.commit or commit)
-        self.commit, self.values, self._plan = commit, outcome.values, None
+            return self._report(self.commit or draft)
+        self.commit, self.values, self._plan, self._dropped = commit, outcome.values, None, {}
         self.timing.passed(commit.time_ms, self.clock.now_ms())
         # 5. Publish. After a crash, recovery does the rest.
+        patience.doing = "publishing"
         self._publish(commit)
         self._merges.start(commit, batch.info)
         # 6. Clean. After a crash, a later batch does the rest.
-        self.writer.storage.delete(outcome.scratch_files)
-        if self._cleaned_at is None or commit.batch - self._cleaned_at >= self.clean_every or commit.sealed:
-            self._clean(commit)
+        self.cleaner.after(commit, outcome.scratch_files)
         self._unsure = False
         return self._report(commit)
 
@@ -172,10 +222,10 @@ class Driver:
                     f'sink "{name}" has gone or moved, but may owe batch {following - 1} to {sink.origins[0]}.',
                     f"Run the job once more with it, and stop gracefully. To give up that output: --reset {name}",
                 )
-        if plan and resets:  # What it planned for those steps followed from what is being dropped.
-            inputs = {name: planned for name, planned in plan.inputs.items() if name not in resets}
-            watermarks = {name: mark for name, mark in plan.watermarks.items() if name not in resets}
-            plan = dataclasses.replace(plan, inputs=inputs, watermarks=watermarks)
+        replanned = [name for name, batch in self._replans if batch == following]
+        self._dropped = {}
+        if plan:
+            plan, self._dropped = amending.amend(plan, resets, replanned)
         self.commit, self.names, self._plan = commit, claims.names, plan
         self.values = {node: saved.value for node, saved in claims.saved.items()}
         self.engine.accumulators.restore({**self._first_totals, **(commit.accumulators if commit else {})})
@@ -188,13 +238,16 @@ class Driver:
         return list(self._resets) if batch == self._reset_at else []
 
     def _planned(self, call: Call, now_ms: int) -> Batch | None:
+        memory_bytes = task_memory(self.engine.executor, self.settings.partitions)
+        max_bytes = self._rate.cap(live=call.live, memory_bytes=memory_bytes)
         if self._plan is None:
             interval_ms, tick_ms = self.timing.interval_ms, self.timing.next_tick(now_ms)
             zero_ms = self.commit.zero_ms // interval_ms * interval_ms if self.commit else tick_ms - interval_ms
             if self.sealed:
                 call = Call(Occasion.BACKLOG, final=True)
             draft = self._batch(Plan(self.next_batch, tick_ms, zero_ms, resets=self._resets_for(self.next_batch)))
-            batch = make_plan(self.graph, draft, call, self._rate.max_bytes, self.timing.next_instant(now_ms))
+            last_rows = self.commit.progress.get("rows_in", {}) if self.commit else {}
+            batch = make_plan(self.graph, draft, call, max_bytes, self.timing.next_instant(now_ms), last_rows)
             if self.sealed and batch and batch.plan.inputs:
                 raise JobError(
                     f"this job finished at batch {self.next_batch - 1}, but has new input: {self._describe(batch)}.",
@@ -204,10 +257,12 @@ class Driver:
                 if call.occasion is Occasion.TICK:
                     self.timing.passed(tick_ms, now_ms)
                 return None
-            self._plan = self.writer.create_plan(with_passive_inputs(self.graph, batch, self._rate.max_bytes))
+            self._plan = self.writer.create_plan(with_passive_inputs(self.graph, batch, max_bytes))
             if self._plan.resets != batch.plan.resets:  # It is an older driver's, made just now.
                 self._adopt(self.commit)
         assert self._plan is not None
+        if self._dropped:  # A lookup table that was dropped is needed now.
+            self._plan = with_passive_inputs(self.graph, self._batch(self._plan), max_bytes)
         return self._batch(self._plan)
 
     def _batch(self, plan: Plan) -> Batch:
@@ -217,20 +272,7 @@ class Driver:
     def _make_commit(self, batch: Batch, outcome: Outcome, started_ms: int) -> Commit:
         plan = batch.plan
         merges = [] if plan.finish else self._merges.before_commit(outcome.values, batch.info, self.commit)
-        progress = Progress(
-            plan.batch,
-            plan.time_ms,
-            started_ms,
-            self.clock.now_ms() - started_ms,
-            **outcome.counts,
-            input_bytes=sum(planned["size"] for planned in plan.inputs.values()),
-            backlog_bytes=sum(planned["backlog"] for planned in plan.inputs.values()),
-            watermark_us=EventTime.least(plan),
-            interval_ms=self.timing.interval_ms,
-            state_bytes={
-                self.names[node]: manifest_of(outcome.values[node]).size for node in self.graph.of_kind(Stateful)
-            },
-        )
+        progress = progress_of(self.graph, batch, outcome, started_ms, self.clock.now_ms(), self.timing.interval_ms)
         return Commit(
             batch=plan.batch,
             time_ms=plan.time_ms,
@@ -243,27 +285,20 @@ class Driver:
             merges=merges,
             rejected_files=outcome.rejected_files,
             progress=vars(progress),
+            dropped=sorted(self._dropped),
+            digests=outcome.digests,
+            resets=sorted({*plan.resets, *self._resets_for(plan.batch)}),
         )
 
-    def _create(self, commit: Commit) -> bool:
+    def _create(self, commit: Commit, batch: Batch) -> Commit | None:
         try:
-            self.writer.create_commit(commit)
+            return self.writer.create_commit(commit, self.commit, batch.task())
         except FileExistsError:  # By an older driver, or by a repeat of this very request.
-            return False
-        return True
+            return None
 
     def _publish(self, commit: Commit | None) -> None:
         if commit:
-            self.writer.publish_rejected(commit)
-            for node in self.graph.of_kind(SinkNode):
-                if receipts := self.values.get(node):
-                    node.sink.publish(self.writer.job, commit.batch, receipts)
-
-    def _clean(self, commit: Commit) -> None:
-        self.writer.clean(commit)
-        for node in self.graph.of_kind(SinkNode):
-            node.sink.clean(self.writer.job, commit.batch)
-        self._cleaned_at = commit.batch
+            publish(self.graph, self.writer, commit, self.values, self._background)
 
     def _report(self, commit: Commit) -> Progress:
         progress = Progress.from_json(commit.progress)
@@ -272,12 +307,6 @@ class Driver:
             observer.batch_committed(progress)
         return progress
 
-    def _check_quietly(self) -> None:
-        try:
-            self.writer.check()
-        except OSError:
-            log.debug("could not check for a newer driver", exc_info=True)
-
     def _describe(self, batch: Batch) -> str:
         planned = ((node, node.planned(batch)) for node in self.graph.of_kind(SourceNode))
         return "; ".join(node.source.describe(taken["range"]) for node, taken in planned if taken) or "none"
@@ -285,10 +314,6 @@ class Driver:
     def _failure(self, number: int, attempts: int, error: Exception) -> BatchFailed:
         given = f"Input: {self._describe(self._batch(self._plan))}. " if self._plan else ""
         return BatchFailed(
-            f"batch {number} failed {count(attempts, 'time')}: {_one_line(error)}",
+            f"batch {number} failed {count(attempts, 'time')}: {one_line(error)}",
             f"{given}Nothing is lost: mend the cause and start the job again, and it goes on from this batch.",
         )
-
-
-def _one_line(error: Exception) -> str:
-    return str(error) if isinstance(error, DStreamError) else f"{type(error).__name__}: {error}"

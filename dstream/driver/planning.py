@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from dstream.checkpoint.records import Json, Plan
@@ -46,26 +47,26 @@ class Call:
     timers_ms: int | None = None
 
 
-def make_plan(graph: Graph, draft: Batch, call: Call, max_bytes: int, instant_ms: int) -> Batch | None:
+def make_plan(
+    graph: Graph, draft: Batch, call: Call, max_bytes: int, instant_ms: int, last_rows: Mapping[str, int]
+) -> Batch | None:
     """Complete `draft`, whose plan so far has only a number and the next tick's time. `None` if no batch is needed.
 
-    A batch that turns out not to be a tick gets the time `instant_ms`.
+    A batch that turns out not to be a tick gets the time `instant_ms`. The sources share `max_bytes`, and
+    `last_rows` says how much each gave the batch before.
     """
     occasion, slices = call.occasion, {}
     if occasion not in (Occasion.LAST_SLIDE, Occasion.FINISH):
         request = Request(draft.task(), max_bytes, call.look, call.final, occasion is Occasion.FLUSH, call.live)
-        slices = _ask(graph, draft, request, passive=False)
+        slices = _share(graph, draft, request, last_rows)
     tick = occasion in (Occasion.TICK, Occasion.LAST_SLIDE) or graph.bridges or any(node.period_ms for node in slices)
     time_ms = draft.time_ms if tick else instant_ms
     if tick and occasion is Occasion.FINISH:  # The last rows of tables must pass through every DStream window at once.
         time_ms += (draft.plan.zero_ms - time_ms) % math.lcm(*(node.period_ms or 1 for node in graph.nodes))
-    watermarks = {}
-    for clock in graph.of_kind(EventTime):
-        feeding = [slices[source] for source in graph.sources[clock] if source in slices]
-        # Sources are not asked for their backlog in a flush, so it may be in the middle of one.
-        continues = occasion is Occasion.FLUSH or any(taken.continues for taken in feeding)
-        saved = draft.values.get(clock)
-        watermarks[draft.names[clock]] = clock.plan(saved, time_ms, has_input=bool(feeding), continues=continues)
+    flushing = occasion is Occasion.FLUSH
+    watermarks = {
+        draft.names[clock]: clock.mark(draft, slices, time_ms, flushing=flushing) for clock in graph.of_kind(EventTime)
+    }
     plan = dataclasses.replace(
         draft.plan,
         time_ms=time_ms,
@@ -88,14 +89,21 @@ def make_plan(graph: Graph, draft: Batch, call: Call, max_bytes: int, instant_ms
 
 def with_passive_inputs(graph: Graph, batch: Batch, max_bytes: int) -> Plan:
     """The plan of a batch that is going to run, with the sources that only go along with one."""
-    entries = _entries(batch, _ask(graph, batch, Request(batch.task(), max_bytes), passive=True))
-    return dataclasses.replace(batch.plan, inputs={**batch.plan.inputs, **entries})
+    request, inputs = Request(batch.task(), max_bytes), batch.plan.inputs
+    asked = (node for node in graph.of_kind(SourceNode) if node.source.passive and batch.names[node] not in inputs)
+    slices = {node: taken for node in asked if (taken := node.source.plan(batch.values.get(node), request))}
+    return dataclasses.replace(batch.plan, inputs={**inputs, **_entries(batch, slices)})
 
 
-def _ask(graph: Graph, batch: Batch, request: Request, *, passive: bool) -> dict[SourceNode, Slice]:
-    asked = (node for node in graph.of_kind(SourceNode) if node.source.passive == passive)
-    answers = ((node, node.source.plan(batch.values.get(node), request)) for node in asked)
-    return {node: taken for node, taken in answers if taken is not None}
+def _share(graph: Graph, batch: Batch, request: Request, last_rows: Mapping[str, int]) -> dict[SourceNode, Slice]:
+    """Each source may take an equal part of what is left. The quiet ones go first, so the busy ones get their part."""
+    asked = [node for node in graph.of_kind(SourceNode) if not node.source.passive]
+    slices, left = {}, request.max_bytes
+    for at, node in enumerate(sorted(asked, key=lambda node: last_rows.get(batch.names[node], 0))):
+        part = max(left // (len(asked) - at), 1)
+        if taken := node.source.plan(batch.values.get(node), dataclasses.replace(request, max_bytes=part)):
+            slices[node], left = taken, left - min(taken.size, part)
+    return slices
 
 
 def _entries(batch: Batch, slices: dict[SourceNode, Slice]) -> dict[str, Json]:

@@ -2,23 +2,27 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from dstream.checkpoint.records import Json
 from dstream.core.errors import blame
+from dstream.core.progress import Progress
 from dstream.core.task import Task
 from dstream.dataset.dataset import Dataset
 from dstream.dataset.execution import SCRATCH
 from dstream.dataset.formats import ROWS, TABLES, settle
+from dstream.driver.amending import record_dropped
 from dstream.graph.batch import Batch
+from dstream.graph.event_time import EventTime
 from dstream.graph.graph import Graph
 from dstream.graph.nodes import Node
 from dstream.graph.observer import Observer
 from dstream.graph.rejects import REJECTS, UNMATCHED, WARNINGS
-from dstream.graph.sink import ROWS_OUT, Callback
+from dstream.graph.sink import ROWS_OUT, Callback, digests
 from dstream.graph.source import ROWS_IN
+from dstream.graph.stateful import Stateful, manifest_of
 
 
 @dataclass(frozen=True)
@@ -29,11 +33,12 @@ class Outcome:
     rejected_files: list[str]
     scratch_files: list[str]
     warnings: list[str]
-    counts: dict[str, dict[str, int]]
+    counts: dict[str, Any]
+    digests: dict[str, Json]
 
 
-def run_batch(graph: Graph, batch: Batch, observers: Sequence[Observer]) -> Outcome:
-    """One attempt at a planned batch."""
+def run_batch(graph: Graph, batch: Batch, observers: Sequence[Observer], dropped: Mapping[str, Json]) -> Outcome:
+    """One attempt at a planned batch. `dropped` are the inputs that the user has taken out of its plan."""
     rows_out: Counter[str] = Counter()
     with batch.engine.batch(batch.info) as scope:
         graph.set_watermarks(batch)
@@ -47,7 +52,7 @@ def run_batch(graph: Graph, batch: Batch, observers: Sequence[Observer]) -> Outc
             if (dataset := batch.computed.get(callback.parents[0])) is not None:
                 with _reported(graph, batch, callback, observers):
                     rows_out[callback.label] += _call(callback, batch, dataset) or 0
-    rejects = scope.notes(REJECTS)
+    rejects = {**scope.notes(REJECTS), **record_dropped(batch, dropped)}
     rows_in, staged, unmatched = (
         {name: sum(counts) for name, counts in scope.notes(channel).items() if name}
         for channel in (ROWS_IN, ROWS_OUT, UNMATCHED)
@@ -63,6 +68,26 @@ def run_batch(graph: Graph, batch: Batch, observers: Sequence[Observer]) -> Outc
             "rejected": {reason: sum(count for _, count in files) for reason, files in rejects.items()},
             "unmatched": unmatched,
         },
+        digests=digests(scope),
+    )
+
+
+def progress_of(
+    graph: Graph, batch: Batch, outcome: Outcome, started_ms: int, now_ms: int, interval_ms: int
+) -> Progress:
+    """The report on a batch that is about to be committed."""
+    plan = batch.plan
+    return Progress(
+        plan.batch,
+        plan.time_ms,
+        started_ms,
+        now_ms - started_ms,
+        **outcome.counts,
+        input_bytes=sum(planned["size"] for planned in plan.inputs.values()),
+        backlog_bytes=sum(planned["backlog"] for planned in plan.inputs.values()),
+        watermark_us=EventTime.least(plan),
+        interval_ms=interval_ms,
+        state_bytes={batch.names[node]: manifest_of(outcome.values[node]).size for node in graph.of_kind(Stateful)},
     )
 
 

@@ -84,6 +84,11 @@ def claim(graph: Graph, commit: Commit | None, resets: Collection[str] = ()) -> 
     )
 
 
+def counterparts(graph: Graph, commit: Commit) -> dict[Node, str]:
+    """The name under which a commit saved each node that can be recognised in it, whether or not that still fits."""
+    return _match({node: record(graph, node) for node in graph.nodes if node.role}, commit.steps, commit.steps)
+
+
 def _kind(step: Saved) -> str:
     return step.base.partition("-")[0]
 

@@ -19,7 +19,7 @@ WARNINGS = "warnings"
 UNMATCHED = "unmatched"
 """The channel that counts, by step, the rows for which a join found no partner."""
 
-REASONS = ("malformed", "late", "future", "no time", "error")
+REASONS = ("malformed", "late", "future", "no time", "error", "replanned")
 SCHEMA = pa.schema([("batch", pa.int64()), *((name, pa.string()) for name in ("reason", "origin", "detail", "record"))])
 
 Texts: TypeAlias = str | Sequence[str] | pa.Array | pa.ChunkedArray

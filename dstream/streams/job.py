@@ -18,17 +18,21 @@ from dstream.checkpoint.log import REJECTED, Log
 from dstream.checkpoint.records import Commit, Saved
 from dstream.checkpoint.writer import Writer
 from dstream.core import launch
-from dstream.core.errors import JobError
+from dstream.core.errors import JobError, Unavailable
 from dstream.core.messages import format_time, log
 from dstream.core.progress import Progress
 from dstream.core.settings import Settings
 from dstream.core.storage import Location, Storage
 from dstream.core.task import BatchInfo, Task
-from dstream.core.world import Clock
+from dstream.core.world import Clock, ManualClock
 from dstream.dataset.engine import Engine
 from dstream.driver import loops
+from dstream.driver.background import Background, Inline
 from dstream.driver.driver import Driver
+from dstream.driver.patience import Patience
 from dstream.driver.planning import Call, Occasion
+from dstream.driver.standby import Standby
+from dstream.driver.tenure import Tenure
 from dstream.graph.graph import Graph
 from dstream.graph.names import claim
 from dstream.graph.nodes import Node
@@ -43,12 +47,16 @@ _live: weakref.WeakSet["Job"] = weakref.WeakSet()
 
 
 class Job:
-    """`clock` may be replaced until the job opens. `on_open` is told of each driver, and `on_close` of the end."""
+    """`on_open` is told of each driver, and `on_close` of the end.
+
+    `clock` and `background` may be replaced until the job opens. It has `begun` from the first try at that.
+    """
 
     def __init__(self, engine: Engine, settings: Settings, interval_ms: int) -> None:
         self.engine, self.interval_ms = engine, interval_ms
         self.settings = dataclasses.replace(settings, partitions=launch.current.partitions or settings.partitions)
         self.clock = Clock()
+        self.background: Background | None = None
         self.outputs: list[Node] = []
         self.totals = Totals()
         self.observers: list[Observer] = [self.totals]
@@ -57,18 +65,38 @@ class Job:
         self.storage: Storage | None = None
         self.driver: Driver | None = None
         self.error: BaseException | None = None
-        self.error_seen = self.started = self.signalled = False
+        self.error_seen = self.begun = self.started = self.signalled = False
         self.stopping, self.ended = threading.Event(), threading.Event()
-        self._resets = launch.current.resets
+        self.wants_standby = launch.current.standby
+        self._resets, self._replans = launch.current.resets, launch.current.replans
+        self._patience: Patience | None = None
+        self._standby: Standby | None = None
+        self._tenure: Tenure | None = None
         self._temporary = False
         self._turn, self._driving = threading.Lock(), threading.local()
         self.set_checkpoint(settings.checkpoint)
         if launch.current.on_job:
             launch.current.on_job(self)
 
+    @property
+    def waiting(self) -> str | None:
+        """Why the job is not getting on, if it is not: it is standing by, or something is away."""
+        waiter = self._standby or self._patience
+        return waiter.waiting if waiter else None
+
+    @property
+    def standing_by(self) -> bool:
+        """Whether it is watching another driver. One that cannot, for an outage, is merely `waiting`."""
+        return (standby := self._standby) is not None and not standby.is_blind
+
+    @property
+    def driving(self) -> bool:
+        """Whether this thread is the one that drives the job."""
+        return getattr(self._driving, "now", False)
+
     def set_checkpoint(self, url: Location | None, options: Mapping[str, Any] | None = None) -> None:
         """Choose the checkpoint, unless the command line has."""
-        if self.driver is not None:
+        if self.driver is not None or self.started:
             raise JobError("the checkpoint cannot change once the job has begun to run.")
         if url := launch.current.checkpoint or url:
             self.storage = Storage(url, options)
@@ -97,11 +125,13 @@ class Job:
     def step(self) -> Progress | None:
         """Run one tick now."""
         with self._by_hand() as driver:
-            return driver.run(Call(Occasion.TICK))
+            return driver and driver.run(Call(Occasion.TICK))
 
     def drain(self, finish: bool) -> None:
         """Use up the input that is there."""
         with self._by_hand() as driver:
+            if driver is None:
+                return
             loops.run_available(driver, self.stopping, finish=finish or launch.current.finish)
             for node in driver.graph.of_kind(Stateful):
                 due = manifest_of(driver.values.get(node)).next_due(EVENT_DUE)
@@ -113,19 +143,23 @@ class Job:
                         format_time(due),
                     )
 
-    def start(self) -> None:
-        """Open the job here, so that the caller sees what stops it from starting, and run it on a thread."""
+    def start(self, standby: bool = False) -> None:
+        """Open the job here, so that the caller sees what stops it from starting, and run it on a thread.
+
+        A standby opens on that thread, once its turn has come.
+        """
+        self.wants_standby |= standby
         if launch.current.until_idle:
             self.drain(finish=False)
             return
-        with self._by_hand() as driver:
-            self.started = True
+        with self._by_hand(opens=not self.wants_standby):
+            self.started = self.totals.live = True
         _live.add(self)
-        threading.Thread(target=self._run_live, args=[driver], name="dstream-driver", daemon=True).start()
+        threading.Thread(target=self._run_live, name="dstream-driver", daemon=True).start()
 
     def wait(self, timeout: float | None) -> bool:
         """Whether the job has ended within `timeout` seconds. Raises what ended it, if it failed."""
-        if launch.current.until_idle and self.driver:
+        if launch.current.until_idle and self.begun:
             self.stop()
         if timeout is None and not (self.started or self.stopping.is_set()):
             raise JobError("awaitTermination() would wait for ever, as the job is not running.", "Call start() first.")
@@ -142,7 +176,7 @@ class Job:
     def stop(self) -> None:
         """Let the current batch commit, flush, and close. From inside a batch, that happens once it has committed."""
         self.stopping.set()
-        if getattr(self._driving, "now", False):
+        if self.driving:
             return
         if self.started:
             self.ended.wait()
@@ -159,10 +193,14 @@ class Job:
         return Store(Task("", in_batch=info), layout, manifest_of(driver.values.get(node))).scan()
 
     def _newest(self) -> Commit | None:
-        return Log(self.storage).newest() if self.storage else None
+        if self.storage is None:
+            return None
+        patience = Patience(self.settings, self.clock, self.stopping)
+        return patience.keep_trying("reading the checkpoint", Log(self.storage).newest)
 
     @contextlib.contextmanager
-    def _by_hand(self) -> Iterator[Driver]:
+    def _by_hand(self, *, opens: bool = True) -> Iterator[Driver | None]:
+        """The driver; none for a standby that was stopped before its turn came."""
         if self.signalled:
             raise SystemExit(0)  # The script might otherwise step it for ever.
         if self.stopping.is_set():
@@ -171,7 +209,11 @@ class Job:
             raise JobError("the job is already running.")
         self._driving.now = True
         try:
-            yield self._open()
+            self._prepare()
+            driver = self._open() if opens else None
+            yield driver
+            if driver:
+                driver.cleaner.settle()
             self.error = None
         except Exception as error:  # An interrupt is no failure: the next call recovers and goes on.
             self.error, self.error_seen = error, True
@@ -184,27 +226,63 @@ class Job:
             finally:
                 self._turn.release()
 
-    def _open(self) -> Driver:
-        earlier = self.driver
-        if earlier is not None and earlier.graph.outputs == self.outputs:
-            return earlier
+    def _prepare(self) -> None:
+        """What can be refused or settled without a look at the checkpoint."""
         if not self.outputs:
             raise JobError("the job has no output.", "End a stream with toFiles(), toMemory(), pprint() or the like.")
-        if earlier is not None:
-            earlier.close()
-        elif launch.current.on_open:
+        if self.driver is not None:
+            return
+        if launch.current.on_open:
             launch.current.on_open(self)
+        if self.wants_standby and (self.storage is None or self._temporary):
+            raise JobError("a standby has no checkpoint to watch.", "Give it that of the running job.")
+        if self.wants_standby and (self._resets or self._replans):
+            raise JobError(
+                "a standby cannot take --reset or --replan, since it may take over at any time.",
+                "Run the job once with that option and without --standby.",
+            )
         if self.storage is None:
             self.storage, self._temporary = Storage(tempfile.mkdtemp(prefix="dstream-checkpoint-")), True
             log.info("no checkpoint was given, so this job uses a temporary one and cannot resume after a stop")
-        self.totals.checkpoint = self.storage.url
-        writer = Writer(self.storage, self.engine.executor.ids)
-        self._check_workers_see(writer)
-        resets = self._resets if earlier is None else ()
-        graph = Graph(self.outputs)
-        self.driver = Driver(
-            graph, self.engine, writer, self.settings, self.clock, self.interval_ms, self.observers, resets
-        )
+        self.totals.checkpoint, self.begun = self.storage.url, True
+
+    def _open(self) -> Driver | None:
+        earlier, storage = self.driver, self.storage
+        if earlier is not None and earlier.graph.outputs == self.outputs:
+            return earlier
+        assert storage is not None
+        if earlier is not None:
+            earlier.close()
+        if self._tenure:
+            self._tenure.end(release=False)
+        graph, ids, quiet_ms = Graph(self.outputs), self.engine.executor.ids, self.settings.takeover_ms
+        background = self.background or (Inline() if isinstance(self.clock, ManualClock) else Background())
+        patience = self._patience = Patience(self.settings, self.clock, self.stopping)
+        tenure = self._tenure = Tenure(patience, background)
+        if self.wants_standby and earlier is None:
+            self._standby = Standby(storage, graph, quiet_ms)
+            try:
+                writer = self._standby.take_over(self.clock, ids, self.stopping)
+            finally:
+                self._standby = None
+        else:
+            writer = patience.keep_trying("the start", lambda: Writer(storage, ids, quiet_ms))
+        if writer is None:
+            return None
+        if not self._temporary:
+            tenure.hold(writer, quiet_ms)
+
+        def recover() -> Driver:
+            self._check_workers_see(writer)
+            parts = (graph, self.engine, writer, self.settings, self.clock, self.interval_ms, self.observers)
+            resets = self._resets if earlier is None else ()
+            return Driver(*parts, resets, replans=self._replans, patience=patience, background=background)
+
+        try:
+            self.driver = patience.keep_trying("the start", recover)
+        except BaseException as error:
+            tenure.end(release=isinstance(error, Exception) and not isinstance(error, Unavailable))
+            raise
         for opened in self.on_open:
             opened(self.driver)
         return self.driver
@@ -217,10 +295,11 @@ class Job:
                     "On a cluster, the checkpoint must be on storage that every worker shares, such as NFS or S3.",
                 )
 
-    def _run_live(self, driver: Driver) -> None:
+    def _run_live(self) -> None:
         self._driving.now = True
         try:
-            loops.run_live(driver, self.stopping)
+            if driver := self._open():
+                loops.run_live(driver, self.stopping)
         except BaseException as error:
             self.error = error
             if not launch.current.on_job:  # The command reports it itself.
@@ -245,6 +324,8 @@ class Job:
             stack.callback(self.engine.accumulators.end_job)
             for closed in reversed(self.on_close):
                 stack.callback(closed)
+            if self._tenure:
+                stack.callback(self._tenure.end, release=not isinstance(self.error, Unavailable))
             if self.driver:
                 stack.callback(self.driver.close)
         if self.totals.rejected and not launch.current.on_job:

@@ -8,7 +8,7 @@ from dask.utils import format_bytes
 
 from dstream.checkpoint.records import Plan
 from dstream.core.messages import count, format_time
-from dstream.core.progress import Progress
+from dstream.core.progress import Progress, format_seconds
 from dstream.graph.observer import Observer
 
 _BAR = 20
@@ -50,6 +50,8 @@ class ProgressLine(Observer):
             done = self._worked_off / (self._worked_off + progress.backlog_bytes)
             bar = ("#" * int(done * _BAR)).ljust(_BAR, "-")
             parts.insert(0, f"[{bar}] {int(done * 100)}%, {format_bytes(progress.backlog_bytes)} to go")
+        if progress.lag_ms > max(progress.interval_ms, 1000):
+            parts.append(f"lag {format_seconds(progress.lag_ms / 1000)}")
         parts.append(f"{count(self._rows_in, 'row')} in, {self._rows_out:,} out, {self._rejected:,} rejected")
         if progress.watermark_us is not None:
             parts.append(f"watermark {format_time(progress.watermark_us)}")

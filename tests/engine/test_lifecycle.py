@@ -6,9 +6,6 @@ import pyarrow as pa
 import pytest
 
 from dstream import BatchFailed, Checkpoint, InputError, JobError, StreamingContext, UserCodeError
-from dstream.core.progress import Progress
-from dstream.core.settings import Settings
-from dstream.driver.rate import Rate
 from dstream.driver.timing import Timing
 from tests.engine.support import START_MS, as_totals, context, expected_totals, sales, totals
 
@@ -159,18 +156,3 @@ def test_ticks_are_caught_up_after_a_pause_and_skipped_after_long_downtime():
 def test_batch_times_increase_when_the_clock_goes_back_and_the_job_does_not_stall():
     timing = Timing(1000, ticks=False, last_ms=900_000, seen_ms=900_000)
     assert (timing.next_tick(5_200), timing.next_instant(5_200), timing.wait_ms(5_200)) == (901_000, 900_001, 800)
-
-
-def test_the_cap_on_input_follows_the_speed_of_the_job():
-    rate = Rate(Settings(first_batch_bytes=1600, max_batch_bytes=10_000), 2000)
-
-    def caps(bytes_per_ms, backlog=1):
-        for _ in range(8):
-            size = rate.max_bytes
-            rate.observe(Progress(0, 0, 0, size / bytes_per_ms, input_bytes=size, backlog_bytes=backlog))
-            yield rate.max_bytes
-
-    assert set(caps(100, backlog=0)) == {1600}
-    assert list(caps(100))[:4] == [3200, 6400, 10_000, 10_000]
-    assert list(caps(1))[-1] == 2000
-    assert list(caps(0.001))[-1] == 100

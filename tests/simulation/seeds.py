@@ -9,7 +9,8 @@ from tests.simulation.world import World
 def simulate(seed, faults=None, batches=10, strict=True):
     """Raises `AssertionError` if a driver fails for any reason but an injected one, or if the results are wrong."""
     job = (Lottery, Windows)[seed % 2](seed, batches)
-    with mock.patch("dstream.state.merging._FAN_IN", 2):  # So that a short job merges in the background often.
+    # So that a short job often merges in the background, and pools its commits' entries.
+    with mock.patch("dstream.state.merging._FAN_IN", 2), mock.patch("dstream.checkpoint.pool._LEAST_BYTES", 1):
         world = World(job, seed, faults, strict).run()
     job.check(world.files)
     return world

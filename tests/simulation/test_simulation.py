@@ -10,7 +10,7 @@ from tests.simulation.seeds import simulate
 from tests.simulation.world import Faults
 
 FAULTS = {"crash", "lost request", "lost reply", "pause", "older driver woke"}
-FAULTS |= {"task run twice", "straggler", "background merge"}
+FAULTS |= {"task run twice", "straggler", "background merge", "background request", "lease renewed", "standby"}
 
 
 @pytest.mark.parametrize("first", [0, 15])

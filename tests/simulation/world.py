@@ -1,7 +1,7 @@
 """A deterministic world for the real driver: its clock, storage, ids and executor all follow from one seed.
 
 Each driver is a thread, but only one runs at a time, and they change over only at storage requests. There, a driver
-may crash, lose the request or its reply, or be paused while a newer driver starts.
+may crash, lose the request or its reply, or be paused while a newer driver starts. Some start as standbys.
 """
 
 import collections
@@ -11,10 +11,10 @@ from dataclasses import dataclass, field
 
 import fsspec
 
-from dstream import BatchFailed, DaskContext, StreamingContext, Superseded
-from dstream.core.errors import DivergedTask
+from dstream import DaskContext, StreamingContext, Superseded, Unavailable
 from dstream.core.world import CountedIds, ManualClock
 from dstream.state.cache import CACHE
+from tests.simulation.background import Interleaved
 from tests.simulation.disk import Disk
 from tests.simulation.executor import Unreliable
 
@@ -29,7 +29,7 @@ class Crash(BaseException):
     """The process is gone."""
 
 
-class Outage(OSError):
+class Outage(ConnectionError):
     """A request, or its reply, was lost."""
 
 
@@ -118,8 +118,8 @@ class _Process:
     def __init__(self, world, number):
         self.world, self.turn = world, threading.Semaphore(0)
         self.crash_at = (*world.faults.crashes_at, None)[min(number, len(world.faults.crashes_at))]
-        self.places = 0
-        self.crashed = self.ended = self.finished = self.overtaken = False
+        self.places, self.background = 0, Interleaved(world.rng, world.fired)
+        self.crashed = self.ended = self.finished = self.overtaken = self.impatient = False
         self.failure = None
         threading.Thread(target=self._main, daemon=True).start()
 
@@ -128,12 +128,13 @@ class _Process:
         try:
             self._script()
             self.finished = True
-        except (Crash, Superseded, Outage):
+        except (Crash, Superseded):
             pass
         except BaseException as error:
-            # A job may give up after its retries, like any that meets a long outage. It is then started again.
-            if not (isinstance(error, BatchFailed) and _is_injected(error)):
+            # Only a job that is told not to wait may give up for an outage. It is then started again.
+            if not (isinstance(error, Unavailable) and self.impatient):
                 self.failure = error
+        self.background.finish()
         self.ended = True
         self.world.handed_back.release()
 
@@ -141,16 +142,21 @@ class _Process:
         world, rng = self.world, self.world.rng
         options = {"files": world.files, "request": self._request}
         conf = {"dstream.retain": rng.choice([1, 1, 2, 5]), "dstream.inline-merge-size": 1}
+        self.impatient = rng.random() < 0.2
+        conf |= {"dstream.outage-timeout": 0 if self.impatient else "1h", "dstream.takeover-after": "6s"}
         sc = DaskContext(Unreliable(rng, world.ids, world.faults.twice, world.fired), conf=conf)
         ssc = StreamingContext(sc, checkpoint=CHECKPOINT, partitions=rng.randint(1, 3), storageOptions=options)
-        ssc._job.clock = world.clock
-        ssc._job.on_open.append(lambda driver: setattr(driver, "clean_every", rng.choice([1, 1, 3])))
+        ssc._job.clock, ssc._job.background = world.clock, self.background
+        ssc._job.wants_standby = bool(world.faults.budget) and rng.random() < 0.3
+        world.fired["standby"] += ssc._job.wants_standby
+        ssc._job.on_open.append(lambda driver: setattr(driver.cleaner, "every", rng.choice([1, 1, 3])))
         world.job.build(ssc, options, rng)
         ssc.processAllAvailable(finish=True)
         ssc.stop()
 
     def _request(self, kind, path, act):
         world, writes = self.world, kind != "read"
+        self.background.switch()
         # Faults gather around the log, where the rules are at work.
         weight = 4 if kind == "create" else 1 if writes else 0.3
         self._between(writes, weight, world.faults.duel if kind == "create" and "/epochs/" not in path else 0)
@@ -178,7 +184,3 @@ class _Process:
             self.places += 1
         if self.crashed:
             raise Crash
-
-
-def _is_injected(error):
-    return error is not None and (isinstance(error, Outage | DivergedTask) or _is_injected(error.__cause__))

@@ -11,7 +11,7 @@ from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
-from dstream.core.errors import JobError, OutputError
+from dstream.core.errors import JobError, OutputError, StorageRefused
 from dstream.core.storage import Location, Storage
 from dstream.core.task import Task, batch_of
 from dstream.graph.contracts import Sink
@@ -19,6 +19,9 @@ from dstream.graph.contracts import Sink
 STAGED = "staged"
 OPENED = "opened"
 _PUBLISHED = "published"
+
+_seen_on_s3: set[tuple[str, str]] = set()
+"""Unlike a mount, a bucket does not turn into another, so a process asks only once."""
 
 
 def staging(job: str, name: str = "") -> str:
@@ -54,7 +57,7 @@ class StagedSink(Sink):
                 )
             if OPENED not in names:
                 self.storage.write(staging(job, OPENED), b"")
-        except (FileExistsError, FileNotFoundError, NotADirectoryError, PermissionError) as error:
+        except (FileExistsError, FileNotFoundError, NotADirectoryError, StorageRefused) as error:
             raise OutputError(f"{self.storage.url} cannot be used as a folder for output: {error}") from error
 
     def clean(self, job: str, batch: int) -> None:
@@ -65,11 +68,15 @@ class StagedSink(Sink):
 
     def check_shared(self, task: Task) -> None:
         """Before staging. A file that the driver could not find would be taken for one that is published already."""
+        if (place := (self.storage.url, task.batch.job)) in _seen_on_s3:
+            return
         if not self.storage.exists(staging(task.batch.job, OPENED)):
             raise OutputError(
                 f"{self.storage.url} was removed while the job ran, or a worker sees another folder at that path.",
                 "Start the job again. On a cluster, output must be on storage that every worker shares, such as S3.",
             )
+        if self.storage.on_s3:
+            _seen_on_s3.add(place)
 
     def move(self, job: str, batch: int, moves: list[tuple[str, str]]) -> None:
         """Publish staged files. The mark need not be durable, since recovery publishes the batch again."""

@@ -1,0 +1,79 @@
+"""Which failures of storage may pass if the job waits, and which will not.
+
+Libraries for object stores are optional, so their errors are known by HTTP status and by class name.
+"""
+
+import errno
+import re
+from collections.abc import Iterator
+
+from dstream.core.errors import DStreamError, StorageRefused, Unavailable
+
+_ANSWERS = (FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectoryError)
+_FULL = {"ENOSPC", "EDQUOT"}
+_AWAY = {"EIO", "EREMOTEIO", "ESTALE", "EBUSY", "EAGAIN", "ENETDOWN", "ENETUNREACH", "EHOSTDOWN", "EHOSTUNREACH"}
+_AWAY_CLASSES = {
+    *("ConnectionError", "TimeoutError", "HTTPClientError", "ClientConnectionError", "ClientPayloadError"),
+    *("IncompleteRead", "IncompleteReadError", "ResponseParserError"),
+}
+_DENIED_CLASSES = {"PermissionError", "NoCredentialsError", "PartialCredentialsError"}
+_AWAY_CODES = {"RequestTimeout", "ConditionalRequestConflict", "OperationAborted"}
+
+
+def outage(error: BaseException, where: str) -> Unavailable | None:
+    """`error` as an outage of `where`, if it is one.
+
+    >>> print(outage(OSError(errno.ENOSPC, "No space left on device"), "/data"))
+    /data is full: OSError: [Errno 28] No space left on device
+      Free some space.
+    >>> outage(PermissionError("Access Denied"), "s3://bucket")
+    """
+    status, code = response_of(error)
+    numbers = {errno.errorcode.get(getattr(each, "errno", None) or 0) for each in _chain(error)}
+    if status == 507 or "QuotaExceeded" in code or numbers & _FULL:
+        return Unavailable(f"{where} is full: {_text(error)}", "Free some space.")
+    if status:
+        is_away = status in (408, 429) or (status >= 500 and status != 501) or code in _AWAY_CODES
+    else:
+        is_away = bool(numbers & _AWAY or _classes(error) & _AWAY_CLASSES)
+    return Unavailable(f"{where} is not available: {_text(error)}") if is_away else None
+
+
+def storage_error(error: Exception, where: str, *, writing: bool) -> DStreamError | None:
+    """The error to raise in place of one from the storage at `where`. An answer such as "not found" needs none."""
+    if writing and response_of(error)[1] == "NoSuchBucket":
+        return StorageRefused(f"the bucket of {where} does not exist.", "Create it, or mend the URL or the endpoint.")
+    if isinstance(error, (DStreamError, *_ANSWERS)):
+        return None
+    if away := outage(error, where):
+        return away
+    if _classes(error) & _DENIED_CLASSES:
+        remedy = "Check the credentials, and the right to read, write, list and delete there, on every worker too."
+        return StorageRefused(f"{where} denies access: {_text(error)}", remedy)
+    if isinstance(error, OSError):
+        return StorageRefused(f"{where} refuses a request: {_text(error)}", "Check the path and the storage options.")
+    return None
+
+
+def response_of(error: BaseException) -> tuple[int, str]:
+    """The HTTP status and the error code with which an S3 server answered; 0 and nothing for any other error."""
+    for each in _chain(error):
+        if isinstance(response := getattr(each, "response", None), dict):
+            return response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0), response["Error"].get("Code", "")
+    return 0, ""
+
+
+def _chain(error: BaseException) -> Iterator[BaseException]:
+    yield error
+    if error.__cause__ is not None:
+        yield error.__cause__
+
+
+def _classes(error: BaseException) -> set[str]:
+    return {kind.__name__ for each in _chain(error) for kind in type(each).__mro__}
+
+
+def _text(error: BaseException) -> str:
+    """A URL's user and query may be secrets."""
+    text = re.sub(r"(://[^\s?\"']*)\?[^\s\"']*", r"\1", re.sub(r"(?<=://)[^/\s]*@", "", str(error)))
+    return f"{type(error).__name__}: {text}".removesuffix(": ")

@@ -1,0 +1,56 @@
+"""The only ways in which a batch departs from a plan that an earlier run left: the user's `--reset` and `--replan`.
+
+The plan's file stays as it is. The commit lists the inputs that were dropped, and the rejected rows keep them for good.
+"""
+
+import dataclasses
+import json
+import shlex
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from dstream.checkpoint.records import Json, Plan
+from dstream.core.errors import JobError
+from dstream.core.messages import log
+from dstream.graph.batch import Batch
+from dstream.graph.rejects import reject
+
+
+def amend(plan: Plan, resets: Collection[str], replanned: Collection[str]) -> tuple[Plan, dict[str, Json]]:
+    """The plan to run, and the inputs that it has lost. What was planned for a reset step followed from its state."""
+    dropped = {
+        name: {**planned, "replanned": name in replanned}
+        for name, planned in plan.inputs.items()
+        if name in resets or name in replanned
+    }
+    inputs = {name: planned for name, planned in plan.inputs.items() if name not in dropped}
+    watermarks = {name: mark for name, mark in plan.watermarks.items() if name not in resets}
+    return dataclasses.replace(plan, inputs=inputs, watermarks=watermarks), dropped
+
+
+def check_replans(replans: Collection[tuple[str, int]], next_batch: int, dropped: Collection[str]) -> None:
+    """An option that names its batch does no harm if it is left in a service's command line."""
+    for name, batch in replans:
+        if batch < next_batch:
+            log.info("--replan %s:%d has no effect, as that batch is committed", name, batch)
+        elif batch > next_batch or name not in dropped:
+            raise JobError(
+                f"cannot replan {name!r}: no input of that name is planned for batch {batch}.",
+                f"The job goes on from batch {next_batch}. Copy the option from the error that stopped it.",
+            )
+
+
+def record_dropped(batch: Batch, dropped: Mapping[str, Json]) -> dict[str, list[Any]]:
+    """Stage a rejected row for each input that was replanned. Returns the notes on those files, by reason."""
+    if not (replanned := {name: planned for name, planned in dropped.items() if planned["replanned"]}):
+        return {}
+    task, details = batch.task(), [f'batch {batch.plan.batch} ran without this range of "{name}"' for name in replanned]
+    origins, ranges = zip(*((each["origin"], json.dumps(each["range"])) for each in replanned.values()), strict=True)
+    reject(task, "replanned", list(origins), details, list(ranges))
+    return {reason: [file] for _, reason, file in task.notes}
+
+
+def way_out(plan: Plan) -> str:
+    """A further line for an error that a planned batch cannot get past."""
+    options = " or ".join(f"--replan {shlex.quote(f'{name}:{plan.batch}')}" for name in plan.inputs)
+    return options and f"\n  If planned input is gone for good, go on with what is left of it: {options}"
