@@ -18,6 +18,7 @@ from dstream.streams.listener import Listeners, StreamingListener
 from dstream.streams.notebook import InNotebook
 from dstream.streams.recent import Recent
 from dstream.streams.recovery import Recovery, being_set_up
+from dstream.streams.table.custom_sources import CustomSources
 from dstream.streams.table.file_sources import FileSources
 from dstream.streams.table.lookups import Lookups
 from dstream.streams.table.sources import TableSources
@@ -26,7 +27,7 @@ from dstream.views.notebook.cells import kernel_shell
 from dstream.views.page.server import Page
 
 
-class StreamingContext(DStreamSources, TableSources, FileSources, Lookups, Recovery):
+class StreamingContext(DStreamSources, TableSources, FileSources, CustomSources, Lookups, Recovery):
     """Cuts input into batches of `batchDuration`, and runs them on Dask.
 
     It resumes if `checkpoint` has commits. As a context manager, it stops on exit.
@@ -89,8 +90,10 @@ class StreamingContext(DStreamSources, TableSources, FileSources, Lookups, Recov
             raise JobError(f"addStreamingListener takes a StreamingListener, not {streamingListener!r}.")
         self._listeners.added.append(streamingListener)
 
-    def start(self) -> None:
+    def start(self, *, standby: bool = False) -> None:
         """Run a batch at every interval, on a background thread, until `stop()` or a failure.
+
+        With `standby`, first wait in the background until no other driver is running this checkpoint.
 
         >>> ssc = StreamingContext(batchDuration="10ms")
         >>> ssc.queueStream([[1, 2]]).foreachRDD(lambda rdd: ssc.stop())
@@ -98,11 +101,9 @@ class StreamingContext(DStreamSources, TableSources, FileSources, Lookups, Recov
         >>> ssc.awaitTerminationOrTimeout(60)
         True
         """
-        self._take_checkpoint()
-        if self._notebook:
-            self._notebook.start(self._job.start)
-        else:
-            self._job.start()
+        if not standby:
+            self._take_checkpoint()
+        (self._notebook or self._job).start(standby)
         self._started[:] = [ssc for ssc in (*self._started, self) if not ssc._job.ended.is_set()]
 
     def awaitTermination(self, timeout: float | None = None) -> None:

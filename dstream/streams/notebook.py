@@ -43,13 +43,13 @@ class InNotebook(Observer):
             if other is not self and other._job.driver and mine and theirs and mine.url == theirs.url:
                 other._stop("that had this checkpoint open")
 
-    def start(self, start: Callable[[], None]) -> None:
+    def start(self, standby: bool) -> None:
         """Start the job, with its output going to its card, and show that."""
         if self._started_in is None:
             self._tail.attach()
             self._job.observers.append(self)
         self._started_in = current_cell()
-        start()
+        self._job.start(standby)
         self.show_card()
 
     def show_card(self) -> None:
