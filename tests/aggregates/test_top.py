@@ -73,3 +73,12 @@ def test_top_forgets_a_window_once_it_has_closed_but_its_rows_stand(tmp_path):
         ssc.processAllAvailable()
         assert view.toArrow()["n"].to_pylist() == [2, 1, 1]
     assert Checkpoint(tmp_path).state("best")[["n", "rank"]].to_dict("records") == [{"n": 1, "rank": 1}]
+
+
+def test_an_updating_stream_knows_which_columns_identify_its_rows():
+    with context() as ssc:
+        rows = ssc.tableStream([timed(1)]).withWatermark("t", 0)
+        grouped = rows.groupBy("upper(k) AS big", window=tumbling("1s"))
+        assert grouped.agg("count(*)")._shape.key == ()
+        assert grouped.agg("count(*)", emit="updates")._shape.key == ("window_start", "big")
+        assert rows.top(1, by="id", per=["K", "id % 2"])._shape.key == ("k", None, "rank")

@@ -43,7 +43,8 @@ class Absorbed(NamedTuple):
 class Aggregate(Operator):
     """`window` describes the window, if there is one, and `bounds` is the type of its start and end, if it has them.
 
-    `more` are further columns of state. `schema` is that of the output, with its hidden columns.
+    `more` are further columns of state. `schema` is that of the output, with its hidden columns,
+    and `identity` names the visible ones that tell its rows apart.
     """
 
     closes = False
@@ -66,11 +67,11 @@ class Aggregate(Operator):
         self._lay_out(has_values=plan.has_values or bool(more))
         self.combiner, self.merger = Combiner(plan, paned=window is not None, spans=spans), Merger(plan)
         self.results = Results(plan, self.layout.schema, bounds)
-        self._identity = [*([] if bounds is None else [WINDOW_START]), *(key.field.name for key in plan.keys)]
+        self.identity = [*([] if bounds is None else [WINDOW_START]), *(key.field.name for key in plan.keys)]
         shown = self.results.schema
         self.schema = shown.append(pa.field(TIME, pa.int64())) if self.closes else shown
         if updates:
-            self.schema = updating_schema(self.schema, [shown.field(name).type for name in self._identity])
+            self.schema = updating_schema(self.schema, [shown.field(name).type for name in self.identity])
 
     def signature(self) -> Json:
         return {
@@ -184,7 +185,7 @@ class Aggregate(Operator):
         output = self.results.of(task, summaries, located)
         if self.closes:
             output = output.append_column(TIME, pc.subtract(summaries[END], 1))
-        for index, name in enumerate(self._identity if self.updates else ()):
+        for index, name in enumerate(self.identity if self.updates else ()):
             output = output.append_column(key_column(index), output[name])
         return output
 

@@ -72,7 +72,8 @@ class GroupedStream(Generic[S]):
         named = [WINDOW_END] if isinstance(operator, Sessions) else [WINDOW_START, WINDOW_END]
         # A session's end moves while it is open, and with it the event time of its row.
         fixed = operator.closes and not (updates and isinstance(operator, Sessions))
-        return stream._derive(node, Shape(operator.schema, window_columns=frozenset(named if fixed else ())))
+        key = tuple(operator.identity) if updates else ()
+        return stream._derive(node, Shape(operator.schema, window_columns=frozenset(named if fixed else ()), key=key))
 
     def process(self, processor: Any, schema: SchemaLike, ttl: Duration | None = None) -> S:
         """Call `processor.process(key, frame, state)` with each key's new rows, and append the frames that it returns.
@@ -172,7 +173,8 @@ class Aggregates(RowSteps):
         order = bind_orders(schema, orders, keys, label)
         expires = any(key.expression.column in self._shape.window_columns for key in keys)
         operator = Top(schema, n, order, keys, rank, label, expires=expires)
-        return self._derive(Stateful(label, [self._node], operator), Shape(operator.schema))
+        identity = (*(key.expression.column if key.expression.column in self.columns else None for key in keys), rank)
+        return self._derive(Stateful(label, [self._node], operator), Shape(operator.schema, key=identity))
 
     def _items(self, texts: Sequence[Any], step: str) -> list[Expression]:
         return [item for given in texts for text in _listed(given) for item in self._column_or_sql(text, step)]
