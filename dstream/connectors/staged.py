@@ -20,7 +20,7 @@ STAGED = "staged"
 
 
 class CheckpointSink(Sink):
-    """`publish` reads its receipts back with `staged`. Rows keep the columns that they had, even if the job is edited."""
+    """`publish` reads its receipts back with `staged`. Rows keep their columns, even if the job is edited."""
 
     name: str
     _checkpoint: Storage
@@ -29,20 +29,21 @@ class CheckpointSink(Sink):
         self.name, self._checkpoint = name, checkpoint
 
     def stage(self, rows: pa.Table, task: Task) -> Json:
-        rows, buffer, name = rows.select(visible(rows.schema).names), pa.BufferOutputStream(), task.unique_name("arrow")
+        rows, buffer = rows.select(visible(rows.schema).names), pa.BufferOutputStream()
+        name = f"{STAGED}/{task.unique_name('arrow')}"
         with pa.ipc.new_stream(buffer, rows.schema) as writer:
             writer.write_table(rows)
-        task.batch.storage.write(f"{STAGED}/{name}", memoryview(buffer.getvalue()))
+        task.batch.storage.write(name, memoryview(buffer.getvalue()))
         return [task.partition, name]
 
     def staged(self, receipts: Sequence[Json]) -> Iterator[pa.Table]:
         """On the driver: each task's rows, in the order of their partitions, and only one task's at a time."""
         for _, name in sorted(receipts):
             try:
-                data = self._checkpoint.read(f"{STAGED}/{name}")
+                data = self._checkpoint.read(name)
             except FileNotFoundError:
                 raise CheckpointError(
-                    f"the checkpoint at {self._checkpoint.url} lacks {STAGED}/{name}, with rows for {self.origin}.",
+                    f"the checkpoint at {self._checkpoint.url} lacks {name}, with rows for {self.origin}.",
                     f"Restore it from a whole copy. To give up that output: --reset {self.name}",
                 ) from None
             yield pa.ipc.open_stream(data).read_all()

@@ -18,6 +18,9 @@ from dstream.state.store import Store
 Demand = frozenset[str] | None
 """The visible columns that later steps read; `None` for all. The others must be present, but may be null."""
 
+IS_DELETED = "_deleted"
+"""The last column of the rows that a sink gets from an updating stream: whether the row's key has gone."""
+
 
 class Part(ABC):
     """What sources, sinks and operators share: being recognised in a checkpoint."""
@@ -80,6 +83,15 @@ class Source(Part):
     def open(self) -> None:
         """On the driver, at the start and after any failure. Forget whatever was derived from earlier positions."""
 
+    def begin(self, position: Json, task: Task) -> None:
+        """On the driver, once as the job starts, after `open`: refuse what cannot be read, and fix what "now" means."""
+
+    def committed(self, position: Json) -> None:
+        """On the driver, after each commit and at recovery, never in a replay: tell others how far the job has read.
+
+        It must return at once and never raise. The checkpoint alone says where a restart goes on.
+        """
+
     def close(self) -> None:
         """On the driver, when the job stops."""
 
@@ -91,7 +103,8 @@ class Source(Part):
     def read(self, range: Json, columns: Demand, width: Callable[[int], int]) -> Dataset:
         """On the driver: a dataset that gives the same rows however often, and by whichever run, it is computed.
 
-        `width(bytes)` is the number of partitions that suits so much input.
+        `width(bytes)` is the number of partitions that suits so much input. `dstream replay` calls this without
+        `open`, `plan` or `advance`, so it must not depend on them, or change anything.
         """
 
     @abstractmethod
@@ -129,6 +142,10 @@ class Sink(Part):
     @abstractmethod
     def publish(self, job: str, batch: int, receipts: list[Json]) -> None:
         """On the driver, after the commit. A repeat, even by an older driver at any later time, changes nothing."""
+
+    def recall(self, batch: int, receipts: list[Json]) -> Any:
+        """For `dstream replay --diff`, without `open`, and only reading: the rows published, if it can tell."""
+        return None
 
     def clean(self, job: str, batch: int) -> None:
         """On the driver, now and then, once `batch` is published: drop what was staged for it or for earlier ones."""

@@ -21,7 +21,7 @@ from dstream.core.task import Task
 from dstream.dataset.engine import Scope
 from dstream.dataset.formats import settle
 from dstream.graph.batch import Batch
-from dstream.graph.contracts import Operator, Step
+from dstream.graph.contracts import IS_DELETED, Operator, Step
 from dstream.graph.graph import Graph, digest
 from dstream.graph.nodes import Node
 from dstream.graph.stateful import Stateful
@@ -29,12 +29,11 @@ from dstream.operators.updates import consolidate, key_columns
 from dstream.state.layout import Layout
 from dstream.state.store import Store
 
-IS_DELETED = "_deleted"
 _IS_NEW = "_ds_new"
 
 
 class UpsertNode(Stateful):
-    """`key` names the visible copy of each hidden key column. `sink` is set once the node that reads this one exists."""
+    """`key` names the visible copy of each hidden key column. `sink` is set once that node exists."""
 
     sink: Node
 

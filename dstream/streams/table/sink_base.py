@@ -5,9 +5,9 @@ from typing import Any
 
 from dstream.core.errors import JobError
 from dstream.core.task import Task
-from dstream.graph.contracts import Sink
+from dstream.graph.contracts import IS_DELETED, Sink
 from dstream.graph.sink import SinkNode
-from dstream.operators.upserts import IS_DELETED, UpsertNode
+from dstream.operators.upserts import UpsertNode
 from dstream.streams.table.base import Shape, TableBase
 
 

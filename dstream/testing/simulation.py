@@ -31,8 +31,6 @@ from dstream.streams.context import StreamingContext
 from dstream.streams.dstream.stream import DStream
 from dstream.streams.table.stream import TableStream
 
-__all__ = ["Simulation", "checkRecovery", "simulate"]
-
 Rows = list[Any]
 
 

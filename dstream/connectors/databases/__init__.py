@@ -1,0 +1,1 @@
+"""SQL databases: the sink behind `toDatabase`, and what differs between PostgreSQL and SQLite."""

@@ -1,0 +1,119 @@
+"""The sink behind `toDatabase`. Only the driver connects, and it publishes a batch in one transaction.
+
+Markers are the rows of `dstream_markers`, beside the table: one for each job, table and sink. A transaction locks its
+marker before it reads it, so of two drivers that publish the same batch at once, the second finds it done.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import pyarrow as pa
+
+from dstream.checkpoint.records import Json
+from dstream.connectors.databases.address import Address
+from dstream.connectors.databases.dialect import Dialect
+from dstream.connectors.databases.postgres import Postgres
+from dstream.connectors.databases.sqlite import Sqlite
+from dstream.connectors.databases.table import Table
+from dstream.connectors.marked import NOTHING, MarkedSink
+from dstream.core.errors import JobError, OutputError, Unavailable
+from dstream.core.secrets import scrub
+from dstream.graph.graph import digest
+
+MARKERS = "dstream_markers"
+
+
+class DatabaseSink(MarkedSink):
+    """`namespace` is a PostgreSQL schema."""
+
+    def __init__(
+        self,
+        url: Any,
+        table: str,
+        namespace: str | None,
+        schema: pa.Schema,
+        key: tuple[str, ...] | None,
+        if_exists: str,
+    ) -> None:
+        super().__init__(schema, key, if_exists)
+        self._address, self._namespace = Address(url), namespace
+        self._dialect: Dialect = Sqlite() if self._address.backend == "sqlite" else Postgres()
+        if namespace is not None and isinstance(self._dialect, Sqlite):
+            raise JobError("a SQLite database has no schemas.", "Leave schema= out.")
+        names = [table] if namespace is None else [namespace, table]
+        self.origin, self.base = f"table {'.'.join(map(str, names))} of {self._address.shown}", f"table-{table}"
+        self._table = Table(self._dialect, names, self.origin, schema, key)
+        self._target, self.rules = self._dialect.fold(table), self._table.rules
+        if self._target == MARKERS:
+            raise JobError(f"{MARKERS} is where toDatabase records what it has written.", "Use another table.")
+        self._engine: Any = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_engine": None}
+
+    def open(self, job: str, next_batch: int, resumed: bool) -> None:
+        markers, table = _markers(self._namespace), self._table
+        with self._transaction(job, "cannot be used", starting=True) as db:
+            markers.create(db, checkfirst=True)
+            ours = markers.select().filter_by(job=job, target=self._target)
+            reached = {row.sink: row.batch for row in db.execute(ours)}
+            exists = bool(self._dialect.columns(db, table.sql))
+            marker = max(reached.values(), default=NOTHING)
+            is_foreign = exists and not resumed and marker == NOTHING and table.rows(db) > 0
+            self.check_start(job, next_batch, marker, is_foreign=is_foreign)
+            if not exists:
+                self.check_kept(job, NOTHING)
+                table.create(db)
+            self.rules = [*table.rules, *table.inspect(db)]
+            if self.name not in reached:
+                db.execute(markers.insert().values(job=job, target=self._target, sink=self.name, batch=NOTHING))
+
+    def publish(self, job: str, batch: int, receipts: list[Json]) -> None:
+        markers, ours = _markers(self._namespace), {"job": job, "target": self._target, "sink": self.name}
+        remedy = (
+            "The batch is kept. Mend the table or its rows, and start the job again. "
+            f"To give up this sink's share of the batch: --reset {self.name}"
+        )
+        with self._transaction(job, f"refused batch {batch}", remedy) as db:
+            marker = db.execute(markers.select().filter_by(**ours).with_for_update()).first()
+            if marker is None:
+                raise OutputError(f"this job's row has gone from {MARKERS}, beside {self.origin}.", "Restore it.")
+            self.check_kept(job, marker.batch)
+            if marker.batch < batch:
+                (self._table.append if self.key is None else self._table.upsert)(db, self.staged(receipts))
+                db.execute(markers.update().filter_by(**ours).values(batch=batch))
+        self.note_published(job, batch)
+
+    def close(self) -> None:
+        engine, self._engine = self._engine, None
+        if engine is not None:
+            engine.dispose()
+
+    @contextlib.contextmanager
+    def _transaction(self, job: str, failed: str, remedy: str | None = None, starting: bool = False) -> Iterator[Any]:
+        from sqlalchemy.exc import DBAPIError
+
+        try:
+            engine = self._engine = self._engine or self._dialect.engine(self._address)
+        except OSError as error:
+            raise OutputError(f"{self.origin} {failed}: {error}") from error
+        try:
+            with engine.begin() as db:
+                self._dialect.begin(db, f"dstream {job} {digest(self.origin, self.name)}", starting=starting)
+                yield db
+        except (DBAPIError, engine.dialect.loaded_dbapi.Error) as error:
+            cause = getattr(error, "orig", error)
+            text = scrub(" ".join(str(cause).split()))
+            if self._dialect.is_outage(cause):
+                raise Unavailable(f"{self.origin} is not available: {text}") from None
+            raise OutputError(f"{self.origin} {failed}: {text}", remedy) from None
+
+
+@functools.cache
+def _markers(namespace: str | None) -> Any:
+    from sqlalchemy import BigInteger, Column, MetaData, Table, Text
+
+    names = (Column(name, Text, primary_key=True) for name in ("job", "target", "sink"))
+    return Table(MARKERS, MetaData(), *names, Column("batch", BigInteger, nullable=False), schema=namespace)

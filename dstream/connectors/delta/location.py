@@ -1,0 +1,40 @@
+"""Where a Delta table is. Users give fsspec's options, as everywhere else, and these are put in deltalake's words."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from dstream.core.errors import JobError
+from dstream.core.storage import Location, Storage
+
+_S3_OPTIONS = {
+    "key": "aws_access_key_id",
+    "secret": "aws_secret_access_key",
+    "token": "aws_session_token",
+    "endpoint_url": "aws_endpoint_url",
+    "region_name": "aws_region",
+}
+_PATIENCE = {"max_retries": "2", "retry_timeout": "20s", "connect_timeout": "10s"}
+"""The driver does the waiting, so that it can say so, and stop when asked."""
+
+
+def locate(path: Location, options: Mapping[str, Any] | None) -> tuple[Storage, str, dict[str, str] | None]:
+    """The table's folder, and its URI and options for deltalake."""
+    storage = Storage(path, options)
+    if re.search(r"[%?#]", storage.root):
+        raise JobError(f"deltalake would take {storage.url} for another path.", "Use one without %, ? or #.")
+    if storage.local:
+        return storage, storage.root, None
+    if not storage.on_s3:
+        raise JobError(f"toDelta writes to local folders and S3, not to {storage.url}.")
+    given = dict(options or {})
+    given |= given.pop("client_kwargs", None) or {}
+    if unknown := sorted(set(given) - set(_S3_OPTIONS)):
+        raise JobError(
+            f"toDelta cannot pass the storage option {unknown[0]!r} on to deltalake.",
+            f"It takes {', '.join(_S3_OPTIONS)}. Set others through AWS's environment variables.",
+        )
+    translated = {_S3_OPTIONS[name]: str(value) for name, value in given.items() if value}
+    if endpoint := translated.get("aws_endpoint_url"):
+        translated = {"aws_region": "us-east-1", "aws_allow_http": str(endpoint.startswith("http:")), **translated}
+    return storage, f"s3://{storage.root}", {**_PATIENCE, **translated}

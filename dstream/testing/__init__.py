@@ -1,0 +1,6 @@
+"""For testing your own jobs and connectors, on the real driver and a manual clock."""
+
+from dstream.testing.contracts import checkSink, checkSource
+from dstream.testing.simulation import Simulation, checkRecovery, simulate
+
+__all__ = ["Simulation", "checkRecovery", "checkSink", "checkSource", "simulate"]
