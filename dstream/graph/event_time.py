@@ -84,13 +84,6 @@ class EventTime(Transform):
         least = min(self._reach(pace, saved["time_ms"] if has_input else time_ms) for pace, has_input in inputs)
         return max(saved["watermark"], least)
 
-    def plan(self, saved: Json, time_ms: int, *, has_input: bool, continues: bool) -> int:
-        """The watermark for a batch, given whether its sources have input, and whether that `continues` a backlog."""
-        if saved is None or continues:
-            return saved["watermark"] if saved else EARLIEST
-        pace = _Pace(saved["seen"], saved["active_ms"])
-        return max(saved["watermark"], self._reach(pace, saved["time_ms"] if has_input else time_ms))
-
     @staticmethod
     def least(plan: Plan) -> int | None:
         """The least of a plan's watermarks, once each has begun to move."""

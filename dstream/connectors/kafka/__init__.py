@@ -1,0 +1,1 @@
+"""Kafka, through confluent-kafka: a source of fixed offset ranges, and a sink for committed rows."""

@@ -1,0 +1,118 @@
+"""The consumers that a process keeps between batches, since connecting and logging in cost more than a small batch.
+
+A consumer serves one task at a time, and is kept only if that task went well. Those that are kept are bounded in
+number, and closed when their job stops, or some time after it has died.
+"""
+
+import atexit
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from dstream.connectors.kafka.access import Access, Trouble
+
+FIXED = {
+    "isolation.level": "read_committed",
+    "auto.offset.reset": "error",
+    "enable.auto.commit": "false",
+    "enable.auto.offset.store": "false",
+    "enable.partition.eof": "true",
+}
+REFUSED = {"group.id": "Pass it as group=...", "auto.commit.enable": "To show offsets to other tools, pass group=..."}
+
+MOST_KEPT = 32
+KEPT_S = 300.0
+
+_DEFAULTS = {
+    # A range is known to be there, and a fetch that waits for more holds up the next one on its connection.
+    "fetch.wait.max.ms": 5,
+    "fetch.queue.backoff.ms": 5,
+    "queued.min.messages": 1_000_000,
+}
+
+
+class Lease(NamedTuple):
+    """A consumer, and what has gone wrong with its connections."""
+
+    consumer: Any
+    trouble: Trouble
+
+
+class _Kept(NamedTuple):
+    token: str
+    topics: str
+    lease: Lease
+    since_s: float
+
+
+_kept: list[_Kept] = []
+_lock = threading.Lock()
+_reaping = threading.Event()
+
+
+def connect(access: Access, group: str | None) -> Lease:
+    """A new consumer. It never joins its group, though the library wants one named."""
+    trouble = Trouble(access)
+    settings = {**_DEFAULTS, "group.id": group or "dstream"}
+    return Lease(access.connect(access.library().Consumer, trouble, settings), trouble)
+
+
+@contextlib.contextmanager
+def borrow(access: Access, group: str | None, topics: str) -> Iterator[Lease]:
+    """`topics` has the topics' ids, so that no consumer brings what it knew of a topic to its replacement."""
+    with _lock:
+        found = next((kept for kept in reversed(_kept) if kept[:2] == (access.token, topics)), None)
+        if found:
+            _kept.remove(found)
+    lease = found.lease if found else connect(access, group)
+    try:
+        yield lease
+    except BaseException:
+        lease.consumer.close()
+        raise
+    lease.trouble.forget()
+    with _lock:
+        _kept.append(_Kept(access.token, topics, lease, time.monotonic()))
+        surplus = _kept[:-MOST_KEPT]
+        if not _reaping.is_set():
+            _reaping.set()
+            threading.Thread(target=_reap, name="dstream-kafka-consumers", daemon=True).start()
+    _close(surplus.__contains__)
+
+
+def release(token: str) -> None:
+    """Close this process's consumers for one source."""
+    _close(lambda kept: kept.token == token)
+
+
+def kept_count() -> int:
+    """How many consumers this process keeps."""
+    return len(_kept)
+
+
+def close_unused() -> None:
+    """Close the consumers that no batch has used for a long time."""
+    _close(lambda kept: time.monotonic() - kept.since_s >= KEPT_S)
+
+
+def _reap() -> None:
+    while _reaping.is_set():
+        time.sleep(KEPT_S / 10)
+        close_unused()
+        with _lock:
+            if not _kept:
+                _reaping.clear()
+                return
+
+
+def _close(chosen: Callable[[_Kept], bool]) -> None:
+    with _lock:
+        closing = list(filter(chosen, _kept))
+        _kept[:] = [kept for kept in _kept if kept not in closing]
+    for kept in closing:
+        kept.lease.consumer.close()
+
+
+atexit.register(_close, lambda kept: True)

@@ -1,0 +1,228 @@
+"""The source that reads topics. The driver fixes each partition's offsets in the plan, and workers fetch just those.
+
+Offsets that have gone stop the job, whether the driver or a worker finds out. Only the user can give them up.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+
+import pyarrow as pa
+
+from dstream.checkpoint.records import Json, decode, encode
+from dstream.connectors.kafka import consumers, offsets
+from dstream.connectors.kafka.access import Access
+from dstream.connectors.kafka.fetching import Fetcher
+from dstream.connectors.kafka.mirror import Mirror
+from dstream.connectors.kafka.offsets import Span, Start
+from dstream.connectors.kafka.payloads import Parser
+from dstream.connectors.kafka.survey import Extent, Surveyor, at_start
+from dstream.core.errors import InputError
+from dstream.core.messages import log
+from dstream.core.task import FILES, Task
+from dstream.dataset.dataset import Dataset, Leaf
+from dstream.dataset.engine import Scope
+from dstream.dataset.executors import Executor
+from dstream.dataset.formats import TABLES
+from dstream.graph.batch import Batch
+from dstream.graph.contracts import Demand, Request, Slice
+from dstream.graph.graph import digest
+from dstream.graph.lanes import Lane, LanedNode, LanedSource
+
+_SIZES = "message sizes"
+_SAMPLE_PARTITIONS, _SAMPLE_OFFSETS = 8, 100
+_REMEMBERED_MESSAGES = 1000
+_UNKNOWN_BYTES = 1000
+
+
+class KafkaSource(LanedSource):
+    """Its position also says whether it is `behind`, and whether the last batch was `lossy` by the user's leave."""
+
+    schema: pa.Schema
+
+    def __init__(
+        self, access: Access, topics: list[str], parser: Parser, start: Start, group: str | None, accepted: int | None
+    ) -> None:
+        self.access, self._topics, self._parser = access, topics, parser
+        self._start, self._group, self._accepted = start, group, accepted
+        # Brokers come and go, so their addresses are no part of what it is known by. The topics' ids guard it instead.
+        self.base, self.origin, self.schema = f"kafka-{topics[0]}", f"kafka:{','.join(topics)}", parser.schema
+        self._surveyor = Surveyor(access)
+        self._mirror: Mirror | None = None
+        self._extents: dict[str, Extent] = {}
+        self._firsts: dict[str, Json] = {}
+        self._sizes: dict[str, tuple[float, float]] = {}
+        self._just_planned: Json = None
+
+    def open(self) -> None:
+        self._extents, self._just_planned = {}, None
+
+    def begin(self, position: Json, task: Task) -> None:
+        with at_start(InputError):
+            self._extents = self._surveyor.extents(self._topics)
+        self._places(position, task)
+        self._extents = {}
+
+    def close(self) -> None:
+        self._surveyor.close()
+        consumers.release(self.access.token)
+        if self._mirror:
+            self._mirror.close()
+            self._mirror = None
+
+    def plan(self, position: Json, request: Request) -> Slice | None:
+        if request.stopping:
+            return self._only_firsts(position, request.task.batch.number)
+        if request.look or not self._extents:
+            self._extents = self._surveyor.extents(self._topics)
+        batch, starts, losses = request.task.batch.number, {}, []
+        for topic, place in self._places(position, request.task).items():
+            starts[topic], lost = offsets.resume(topic, place, self._extents[topic])
+            losses += lost
+        lossy = position is not None and position["lossy"]
+        self._give_up(losses, batch, lossy or batch == self._accepted)
+        # Even without messages, a first position must be committed, and a watermark must hear of a new partition.
+        known = {topic: place["offsets"] for topic, place in position["topics"].items()} if position else {}
+        if not (losses or lossy) and all(known.get(t) == starts[t] == self._extents[t].highs for t in self._topics):
+            return None
+        sizes = {topic: self._message_bytes(topic, starts[topic], batch) for topic in self._topics}
+        taken = offsets.cut(batch, starts, self._extents, sizes, request.max_bytes)
+        self._just_planned = taken.range
+        return dataclasses.replace(taken, continues=position is not None and position["behind"])
+
+    def read(self, range: Json, columns: Demand, width: Callable[[int], int]) -> Dataset:
+        spans = [span for span in offsets.spans_of(range) if span.end > span.start]
+        if spans and range != self._just_planned:
+            spans = self._still_there(range, spans)
+        ids = {topic: taken["id"] for topic, taken in range["topics"].items()}
+        fetcher = self._fetcher(ids, range["batch"], self._parser.fields(columns))
+        read = functools.partial(_read, fetcher, self._parser, columns)
+        return Leaf("kafkaStream", TABLES, offsets.deal(spans, width), read)
+
+    def advance(self, position: Json, range: Json, task: Task) -> Json:
+        topics = {
+            topic: {"cluster": taken["cluster"], "id": taken["id"], "offsets": taken["ends"]}
+            for topic, taken in range["topics"].items()
+        }
+        return {
+            "topics": {**(position["topics"] if position else {}), **topics},
+            "behind": any(taken["behind"] for taken in range["topics"].values()),
+            # A plan from before a loss may end within it. The next plan, which follows at once, gives up the rest.
+            "lossy": range["batch"] == self._accepted and range != self._just_planned,
+        }
+
+    def committed(self, position: Json) -> None:
+        if self._group:
+            self._mirror = self._mirror or Mirror(self.access, self._group)
+            self._mirror.show({t: place["offsets"] for t, place in position["topics"].items() if t in self._topics})
+
+    def lanes(self, range: Json) -> list[Lane]:
+        behind = {(topic, partition) for topic, taken in range["topics"].items() for partition in taken["behind"]}
+        spans = offsets.spans_of(range)
+        return [Lane(f"{span.topic}[{span.partition}]", span.end > span.start, span[:2] in behind) for span in spans]
+
+    def describe(self, range: Json) -> str:
+        return offsets.describe(offsets.spans_of(range))
+
+    def learn(self, topic: str, messages: int, size: int) -> None:
+        """Take in the size of messages that were read. Those read before count as a small batch at most."""
+        before, before_size = self._sizes.get(topic, (0, 0))
+        weight = min(1, _REMEMBERED_MESSAGES / max(before, 1))
+        self._sizes[topic] = before * weight + messages, before_size * weight + size
+
+    def _places(self, position: Json, task: Task) -> dict[str, Json]:
+        known = position["topics"] if position else {}
+        return {topic: known.get(topic) or self._first_place(topic, task) for topic in self._topics}
+
+    def _first_place(self, topic: str, task: Task) -> Json:
+        """What is latest is written down at once, since a process that died before its first plan would ask again."""
+        place = offsets.first_place(topic, self._extents[topic], self._start)
+        if self._start != "latest":
+            return place
+        if topic not in self._firsts:
+            storage, name = (
+                task.batch.storage,
+                f"{FILES}/{task.batch.number:010}-latest-{digest(topic, str(place['cluster']))}",
+            )
+            with contextlib.suppress(FileExistsError):
+                storage.create(name, encode(place))
+            self._firsts[topic] = decode(storage.read(name), f"{storage.url}/{name}")
+        return self._firsts[topic]
+
+    def _only_firsts(self, position: Json, batch: int) -> Slice | None:
+        """A job that stops before its first plan may commit a batch, and a restart would seek another file."""
+        places = {**self._firsts, **(position["topics"] if position else {})}
+        if not self._firsts or (position and position["topics"] == places):
+            return None
+        extents = {
+            t: Extent(p["cluster"], p["id"], p["offsets"], p["offsets"]) for t, p in places.items() if t in self._topics
+        }
+        return offsets.cut(batch, {t: e.lows for t, e in extents.items()}, extents, dict.fromkeys(extents, 1), 0)
+
+    def _still_there(self, range: Json, spans: list[Span]) -> list[Span]:
+        """Of an older plan. A topic that has been replaced may have the same offsets, with other messages at them."""
+        extents, kept = self._surveyor.extents(sorted({span.topic for span in spans})), []
+        planned = {topic: range["topics"][topic] for topic in extents}
+        gone = {t: p["starts"] for t, p in planned.items() if offsets.is_replaced(p, len(p["starts"]), extents[t])}
+        losses = [offsets.replaced(topic, starts) for topic, starts in gone.items()]
+        for span in (span for span in spans if span.topic not in gone):
+            low, high = extents[span.topic].lows[span.partition], extents[span.topic].highs[span.partition]
+            losses += offsets.missing(span, low, high)
+            kept.append(span._replace(start=max(span.start, low), end=min(span.end, high)))
+        self._give_up(losses, range["batch"], range["batch"] == self._accepted)
+        return [span for span in kept if span.end > span.start]
+
+    def _give_up(self, losses: list[str], batch: int, allowed: bool) -> None:
+        if losses and not allowed:
+            raise offsets.lost(losses, batch)
+        for loss in losses:
+            log.warning("reading on, as acceptLossAt allows: %s", loss)
+
+    def _message_bytes(self, topic: str, starts: list[int], batch: int) -> int:
+        """Brokers do not tell the size of a range, so the first batch's is judged from a sample."""
+        if topic not in self._sizes:
+            pairs = enumerate(zip(starts, self._extents[topic].highs, strict=True))
+            waiting = [Span(topic, n, start, high) for n, (start, high) in pairs if high > start]
+            longest = sorted(waiting, key=lambda span: span.start - span.end)[:_SAMPLE_PARTITIONS]
+            if sample := [span._replace(end=min(span.end, span.start + _SAMPLE_OFFSETS)) for span in longest]:
+                ids = {name: extent.id for name, extent in self._extents.items()}
+                for table in self._fetcher(ids, batch, self._parser.fields(None)).fetch(sample):
+                    self.learn(topic, table.num_rows, table.nbytes)
+        messages, size = self._sizes.get(topic, (1, _UNKNOWN_BYTES))
+        return math.ceil(size / messages)
+
+    def _fetcher(self, ids: dict[str, str | None], batch: int, fields: set[str]) -> Fetcher:
+        return Fetcher(self.access, self._group, str(sorted(ids.items())), batch, fields)
+
+
+class KafkaNode(LanedNode):
+    """It tells its source how large the messages were."""
+
+    source: KafkaSource
+
+    def __init__(self, source: KafkaSource) -> None:
+        super().__init__("kafkaStream", source)
+        self.trait = f"{source.origin} at {source.access.servers}"
+
+    def save(self, batch: Batch, scope: Scope) -> Json:
+        sizes = scope.notes(_SIZES).get(self.source.access.token, [])
+        for topic in {topic for topic, _, _ in sizes}:
+            self.source.learn(topic, *(sum(one[at] for one in sizes if one[0] == topic) for at in (1, 2)))
+        return super().save(batch, scope)
+
+
+def release_workers(executor: Executor, token: str) -> None:
+    """When a job stops. A worker that cannot be told closes its consumers later, by itself."""
+    try:
+        executor.on_each_worker(consumers.release, token)
+    except Exception:
+        log.debug("could not close the workers' Kafka consumers", exc_info=True)
+
+
+def _read(fetcher: Fetcher, parser: Parser, columns: Demand, task: Task, spans: list[Span]) -> pa.Table:
+    task.origin, tables = offsets.describe(spans), fetcher.fetch(spans) if spans else []
+    for table in tables:
+        task.note(_SIZES, fetcher.access.token, (spans[table["span"][0].as_py()].topic, table.num_rows, table.nbytes))
+    return parser.parse(task, tables, spans, columns)
