@@ -1,13 +1,16 @@
-"""The command line's grammar and exit status: 0 done, 1 the job failed, 2 wrong usage."""
+"""The command line's grammar and exit status: 0 done, 1 the job failed or a replay differs, 2 wrong usage."""
 
 import argparse
 import os
 import sys
 from collections.abc import Sequence
+from datetime import UTC, datetime
+from typing import Any
 
 import dstream
-from dstream.cli import look, run
+from dstream.cli import look, replay, run
 from dstream.cli.reporting import UsageError, report
+from dstream.graph.rejects import REASONS
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -40,40 +43,95 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _batch(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a batch's number; they count from 0")
+    return int(text)
+
+
+def _time_ms(text: str) -> int:
+    try:
+        time = datetime.fromisoformat(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a time such as '2024-01-05 22:00'") from None
+    return round((time if time.tzinfo else time.replace(tzinfo=UTC)).timestamp() * 1000)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="dstream", description="Exactly-once stream processing on Dask.")
     parser.add_argument("--version", action="version", version=f"dstream {dstream.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    job = argparse.ArgumentParser(add_help=False)
-    job.add_argument("job", metavar="JOB.py", help="an ordinary script; its own arguments go after --")
-    job.add_argument("--checkpoint", metavar="URL", help="where the job keeps its state: a path or an fsspec URL")
-    job.add_argument("--partitions", metavar="N", type=_count, help="a fixed number of partitions")
-    job.add_argument("--conf", metavar="FILE", help="a YAML file of Dask configuration, with settings under dstream")
-
-    running = commands.add_parser("run", parents=[job], help="run a job, or resume it from its checkpoint")
-    where = running.add_mutually_exclusive_group()
-    where.add_argument("--scheduler", metavar="ADDRESS", help="run on this Dask cluster")
-    where.add_argument("--workers", metavar="N", type=_count, help="run on N worker processes on this machine")
+    running = commands.add_parser("run", help="run a job, or resume it from its checkpoint")
+    _add_script(running)
+    _add_running(running)
     running.add_argument("--until-idle", action="store_true", help="stop once the input that is there is used up")
     running.add_argument("--finish", action="store_true", help="--until-idle, then close every window for good")
-    running.add_argument("--reset", metavar="NAME", action="append", default=[], help="drop one step's saved state")
     run.add_options(running)
     running.set_defaults(command=run.run)
-    commands.add_parser("explain", parents=[job], help="show a job's steps and stages").set_defaults(
-        command=run.explain
-    )
+    explain = commands.add_parser("explain", help="show a job's steps and stages")
+    _add_script(explain)
+    explain.set_defaults(command=run.explain)
 
+    _add_replay(commands.add_parser("replay", help="run retained batches again, under the same or edited code"))
+    _add_looks(commands)
+    return parser
+
+
+def _add_script(parser: argparse.ArgumentParser, *, needs_checkpoint: bool = False) -> None:
+    parser.add_argument("job", metavar="JOB.py", help="an ordinary script; its own arguments go after --")
+    where = "where the job keeps its state: a path or an fsspec URL"
+    parser.add_argument("--checkpoint", metavar="URL", required=needs_checkpoint, help=where)
+    parser.add_argument("--partitions", metavar="N", type=_count, help="a fixed number of partitions")
+    parser.add_argument("--conf", metavar="FILE", help="a YAML file of Dask configuration, with settings under dstream")
+
+
+def _add_running(parser: argparse.ArgumentParser) -> None:
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument("--scheduler", metavar="ADDRESS", help="run on this Dask cluster")
+    where.add_argument("--workers", metavar="N", type=_count, help="run on N worker processes on this machine")
+    parser.add_argument("--reset", metavar="NAME", action="append", default=[], help="drop one step's saved state")
+
+
+def _add_replay(parser: argparse.ArgumentParser) -> None:
+    _add_script(parser, needs_checkpoint=True)
+    parser.add_argument("--from", dest="first", metavar="N", type=_batch, required=True, help="the first batch")
+    parser.add_argument("--to", dest="last", metavar="M", type=_batch, help="the last batch; by default the newest")
+    parser.add_argument("--into", metavar="DIR", required=True, help="a new folder, which takes all output")
+    parser.add_argument("--diff", action="store_true", help="compare with what was committed; exit 1 on a difference")
+    parser.add_argument("--callbacks", action="store_true", help="call foreachRDD, foreachBatch and pprint too")
+    _add_running(parser)
+    parser.set_defaults(command=replay.replay)
+
+
+def _add_looks(commands: Any) -> None:
     saved = argparse.ArgumentParser(add_help=False)
     saved.add_argument("checkpoint", metavar="CHECKPOINT")
-    inspect = commands.add_parser("inspect", parents=[saved], help="list a checkpoint's steps and batches")
-    inspect.add_argument("--json", action="store_true", help="print one JSON object")
+    shown = argparse.ArgumentParser(add_help=False, parents=[saved])
+    shown.add_argument("--limit", metavar="N", type=_count, help="show so many rows")
+    shown.add_argument("--json", action="store_true", help="print JSON, with every row unless there is a --limit")
+
+    inspect = commands.add_parser("inspect", parents=[shown], help="list a checkpoint's steps and batches")
+    which = inspect.add_mutually_exclusive_group()
+    which.add_argument("--since", metavar="TIME", type=_time_ms, help="list batches from this time, by default UTC")
+    which.add_argument("--batch", metavar="N", type=_batch, help="show what one batch read and did")
     inspect.set_defaults(command=look.inspect)
-    state = commands.add_parser("state", parents=[saved], help="show one step's state")
+
+    state = commands.add_parser("state", parents=[shown], help="show one step's state")
     state.add_argument("name", metavar="NAME")
-    state.add_argument("--batch", metavar="N", type=int, help="as it was after this batch")
+    state.add_argument("--batch", metavar="N", type=_batch, help="as it was after this batch")
+    state.add_argument("--where", metavar="SQL", help="only the rows that meet this condition")
+    state.add_argument("--job", metavar="JOB.py", help="the script, if the state holds objects of its classes")
     state.set_defaults(command=look.state)
-    rejected = commands.add_parser("rejected", parents=[saved], help="show the rows that a job has set aside")
-    rejected.add_argument("--export", metavar="DIR", help="write them all to DIR/rejected.jsonl")
+
+    rejected = commands.add_parser("rejected", parents=[shown], help="show the rows that a job has set aside")
+    rejected.add_argument("--reason", choices=REASONS, help="only rows with this reason")
+    rejected.add_argument("--from", dest="first", metavar="N", type=_batch, default=0, help="only from this batch on")
+    rejected.add_argument("--to", dest="last", metavar="M", type=_batch, help="only up to this batch")
+    rejected.add_argument("--export", metavar="DIR", help="write them to a new folder, as files to mend and feed in")
     rejected.set_defaults(command=look.rejected)
-    return parser
+
+    savepoint = commands.add_parser("savepoint", parents=[saved], help="copy a checkpoint, for a new job to start from")
+    savepoint.add_argument("destination", metavar="DEST", help="a new folder")
+    savepoint.add_argument("--batch", metavar="N", type=_batch, help="as it was after this batch")
+    savepoint.set_defaults(command=look.savepoint)

@@ -1,16 +1,28 @@
-"""Running a job's file exactly as `python JOB.py` would."""
+"""Running a job's file exactly as `python JOB.py` would, or only as far as the start of its job."""
 
+import argparse
+import contextlib
 import importlib.machinery
 import os
 import sys
 import types
+from collections.abc import Callable
+from typing import Any
 
 import dask.config
 import yaml
 
-from dstream.cli.reporting import UsageError
+from dstream.cli.guard import guarding
+from dstream.cli.reporting import UsageError, report
+from dstream.core import launch
 from dstream.core.errors import JobError
 from dstream.core.settings import Settings
+from dstream.core.storage import Storage
+from dstream.streams.job import Job
+
+
+class _Built(BaseException):
+    """Ends a script at the point where its job would have begun to run."""
 
 
 def prepare(path: str, arguments: list[str], conf: str | None) -> None:
@@ -37,6 +49,42 @@ def execute(path: str) -> None:
         code = compile(file.read(), module.__file__, "exec", dont_inherit=True)
     sys.modules["__main__"] = module
     exec(code, vars(module))
+
+
+def inside_job(options: argparse.Namespace, work: Callable[[Job, Storage], int], master: Any = None) -> int:
+    """Run the script, and `work(job, its checkpoint)` in place of the job's start. The rest of the script never runs.
+
+    It is done from within the script, whose cluster and classes are still there. Returns the exit status.
+    """
+    outcomes: list[int | Exception] = []
+
+    def instead(job: Job) -> None:
+        assert job.storage is not None
+        try:
+            if not outcomes:  # The script may have caught even this, and tried again.
+                outcomes.append(work(job, job.storage))
+        except Exception as error:  # Not for the script's own handlers.
+            outcomes.append(error)
+        raise _Built
+
+    earlier, partitions = launch.current, getattr(options, "partitions", None)
+    launch.current = launch.Launch(master, options.checkpoint, partitions, on_open=instead, replaying=True)
+    try:
+        with guarding(options.checkpoint), contextlib.suppress(_Built):
+            execute(options.job)
+    except SystemExit as error:  # Its status would be taken for the command's.
+        outcomes.append(JobError(f"{options.job} exited, with {error.code or 0}, before it started a job."))
+    except Exception as error:
+        outcomes.append(error)
+    finally:
+        launch.current = earlier
+    outcome = outcomes[0] if outcomes else JobError(f"{options.job} starts no job.", "It must call ssc.start().")
+    if isinstance(outcome, int):
+        return outcome
+    if isinstance(outcome, BrokenPipeError):
+        raise outcome
+    report(outcome)
+    return 1
 
 
 def _load_conf(path: str) -> None:

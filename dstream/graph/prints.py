@@ -70,7 +70,7 @@ def _of_columns(names: Sequence[str], columns: Sequence[Any], count: int) -> Pri
         hashes += _mixed(own.hashes, salt)
         if own.phases is not None:
             phases = own.phases * (1 + int(salt) / 2**64) + (0 if phases is None else phases)
-    return Prints(hashes, phases)
+    return Prints(_mixed(hashes), phases)  # Mixed, or a sum over rows would not see values that change rows.
 
 
 def _of_array(array: Any) -> Prints:
@@ -130,7 +130,8 @@ def _of_groups(members: Prints, lengths: Indices, ordered: NDArray[np.bool_]) ->
     hashes = _mixed(sums[ends] - sums[ends - lengths], lengths.astype(np.uint64))
     if members.phases is None:
         return Prints(hashes)
-    return Prints(hashes, np.bincount(owners, members.phases * (1 + fraction(placed)), len(lengths)))
+    phases = np.bincount(owners, members.phases * (1 + fraction(placed)), len(lengths))
+    return Prints(hashes, phases.astype(np.float64))
 
 
 def _of_values(values: Sequence[Any], depth: int) -> Prints:
@@ -140,16 +141,19 @@ def _of_values(values: Sequence[Any], depth: int) -> Prints:
     if depth < _SHALLOW:
         return _of_level(values, depth)
     # A value that is reached by many paths would otherwise be multiplied at each depth.
-    _, firsts, places = np.unique(_ids(values), return_index=True, return_inverse=True)
+    ids = np.fromiter(map(id, values), np.int64, len(values))
+    _, firsts, places = np.unique(ids, return_index=True, return_inverse=True)
     return _of_level(_pick(values, firsts), depth).take(places)
 
 
 def _of_level(values: Sequence[Any], depth: int) -> Prints:
     kinds = list(map(type, values))
-    ids, parts, order = _ids(kinds), [], []
+    numbers = {kind: number for number, kind in enumerate(set(kinds))}
+    codes, parts, order = np.fromiter(map(numbers.__getitem__, kinds), np.int64, len(kinds)), [], []
     nested: list[tuple[Indices, list[Any], str]] = []
-    for kind in set(kinds):
-        own = _pick(values, places := np.flatnonzero(ids == id(kind)))
+    for kind, number in numbers.items():
+        places = np.flatnonzero(codes == number)
+        own = list(values) if len(numbers) == 1 else _pick(values, places)
         if (plain := _of_plain(kind, own)) is not None:
             parts.append(plain)
             order.append(places)
@@ -213,10 +217,6 @@ def _parts(value: Any) -> list[Any]:
         return [reduced] if isinstance(reduced, str) else [*reduced[1:3], *(list(rest or ()) for rest in reduced[3:5])]
     except Exception:  # A row need not be picklable, and its print must not fail the job.
         return []
-
-
-def _ids(values: Sequence[Any]) -> Indices:
-    return np.fromiter(map(id, values), np.int64, len(values))
 
 
 def _pick(values: Sequence[Any], places: Indices) -> list[Any]:

@@ -1,33 +1,30 @@
 """`Checkpoint`: a job's retained batches, state and rejected rows, read without the job and without writing."""
 
-import contextlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
-from dstream.checkpoint.log import COMMITS, REJECTED, Log
 from dstream.checkpoint.records import Commit
-from dstream.checkpoint.writer import published_name
-from dstream.core import pickles
-from dstream.core.columns import visible
-from dstream.core.errors import CheckpointError, JobError
 from dstream.core.frames import to_pandas
-from dstream.core.settings import Settings
+from dstream.core.progress import Progress
+from dstream.core.settings import whole
 from dstream.core.storage import Location, Storage
-from dstream.core.task import BatchInfo, Task, batch_of
-from dstream.graph import rejects
-from dstream.graph.stateful import manifest_of
-from dstream.kernel.database import query
-from dstream.state.layout import Layout
-from dstream.state.store import Store
+from dstream.history.export import export
+from dstream.history.rejected import Choice, newest_rejected
+from dstream.history.retained import Retained
+from dstream.history.savepoint import savepoint
+from dstream.history.states import SavedState
 
 if TYPE_CHECKING:
     import pandas as pd
 
+Options = Mapping[str, Any] | None
+
+_TOTALS = ("rows_in", "rows_out", "rejected", "unmatched", "state_bytes")
 _BATCHES = pa.schema(
     [("batch", pa.int64()), ("time", pa.timestamp("ms")), ("duration_ms", pa.float64())]
-    + [(name, pa.int64()) for name in ("rows_in", "rows_out", "rejected", "unmatched", "backlog_bytes", "state_bytes")]
+    + [(name, pa.int64()) for name in (*_TOTALS, "backlog_bytes")]
     + [("watermark", pa.timestamp("us")), ("sealed", pa.bool_())]
 )
 
@@ -43,99 +40,81 @@ class Checkpoint:
     [2, 1]
     >>> Checkpoint(folder / "ckpt").state("sold", batch=0).to_dict("records")
     [{'item': 'tea', 'n': 2}]
+    >>> Checkpoint(folder / "ckpt").savepoint(folder / "copy", batch=0).state("sold").to_dict("records")
+    [{'item': 'tea', 'n': 2}]
     """
 
-    def __init__(self, path: Location, storageOptions: Mapping[str, Any] | None = None) -> None:
-        self._log = Log(Storage(path, storageOptions))
-        if self._log.job() is None:
-            raise CheckpointError(f"there is no checkpoint at {self._log.storage.url}.")
+    def __init__(self, path: Location, storageOptions: Options = None) -> None:
+        self._retained = Retained(Storage(path, storageOptions))
 
     def __repr__(self) -> str:
-        return f"Checkpoint({self._log.storage.url!r})"
+        return f"Checkpoint({self._retained.storage.url!r})"
 
-    def batches(self) -> "pd.DataFrame":
-        """A row for each retained batch. Nothing is unpickled."""
-        commits: list[Commit] = []
-        for number in reversed(self._log.numbers(COMMITS)):
-            if commits and number < commits[0].oldest:
-                break
-            with contextlib.suppress(FileNotFoundError):  # A running job has cleaned it since the listing.
-                commits.append(self._log.commit(number))
-        return to_pandas(pa.Table.from_pylist([_summary(commit) for commit in reversed(commits)], _BATCHES))
+    def batches(self, limit: int | None = None) -> "pd.DataFrame":
+        """A row for each retained batch, or for the last `limit`. Nothing is unpickled."""
+        return to_pandas(batch_table(self._retained.commits(limit=_limit(limit))))
 
     def steps(self) -> "pd.DataFrame":
         """The `name` and `role` of each saved step, and the sources that it `reads`."""
+        return to_pandas(step_table(self._retained.log.newest()))
+
+    def state(
+        self, name: str, batch: int | None = None, *, where: str | None = None, limit: int | None = None
+    ) -> "pd.DataFrame":
+        """A step's state after `batch`, by default the newest. A DStream's is unpickled: trust it like code.
+
+        With an SQL condition or a `limit`, only those rows are ever in memory together.
+        """
         import pandas as pd
 
-        steps = commit.steps if (commit := self._log.newest()) else {}
-        return pd.DataFrame(
-            [(name, step.role, ", ".join(step.origins)) for name, step in steps.items()],
-            columns=["name", "role", "reads"],
-        )
-
-    def state(self, name: str, batch: int | None = None) -> "pd.DataFrame":
-        """A step's state after `batch`, by default the newest. A DStream's is unpickled: trust it like code."""
-        import pandas as pd
-
-        commit = self._retained(batch)
-        stateful = {known: step for known, step in commit.steps.items() if step.role == "state"}
-        if name not in stateful:
-            raise JobError(
-                f"batch {commit.batch} has no state named {name!r}.", f"It has: {', '.join(stateful) or 'none'}"
-            )
-        step = stateful[name]
-        layout, view = Layout.from_json(step.signature["layout"]), step.signature["view"] or {}
-        info = BatchInfo("", commit.batch, commit.time_ms, self._log.storage, Settings.load())
-        try:
-            rows = Store(Task("", in_batch=info), layout, manifest_of(step.value)).scan().select(layout.schema.names)
-        except CheckpointError:
-            self._retained(commit.batch)  # Not damage, if a running job has just moved past it.
-            raise
-        rows = query(view["sql"], commit.time_ms, state=rows) if "sql" in view else rows
-        pickled = view.get("pickled", {})
-        frame = to_pandas(rows.select([name for name in visible(rows.schema).names if name not in pickled.values()]))
-        for shown, column in pickled.items():
-            frame[shown] = pd.Series([data and pickles.loads(data) for data in rows[column].to_pylist()], dtype=object)
+        commit = self._retained.commit(batch)
+        state = SavedState(self._retained.storage, commit, name)
+        with self._retained.reading(commit.batch):
+            rows, _ = state.first(where, _limit(limit))
+        frame = to_pandas(rows.drop_columns(list(state.pickled)))
+        for column in state.pickled:
+            frame[column] = pd.Series(state.values(rows, column), dtype=object)
         return frame
 
-    def rejected(self) -> "pd.DataFrame":
-        """Every row that the job has set aside: `batch`, `reason`, `origin`, `detail` and `record`."""
-        import pyarrow.parquet as pq
+    def rejected(self, reason: str | None = None, *, limit: int | None = None) -> "pd.DataFrame":
+        """The rows that the job has set aside, or the last `limit`: `batch`, `reason`, `origin`, `detail`, `record`."""
+        return to_pandas(newest_rejected(self._retained, Choice(reason), _limit(limit)))
 
-        storage, commit = self._log.storage, self._log.newest()
-        files = {}
-        for staged in commit.rejected_files if commit else ():
-            with contextlib.suppress(FileNotFoundError):  # Then it is published, and the listing below has it.
-                files[published_name(staged)] = storage.read(staged)
-        for name in (f"{REJECTED}/{name}" for name in storage.list(REJECTED)):
-            if commit and name not in files and (number := batch_of(name)) is not None and number <= commit.batch:
-                files[name] = storage.read(name)
-        tables = [pq.ParquetFile(pa.BufferReader(data)).read() for data in files.values()]
-        rows = pa.concat_tables([rejects.SCHEMA.empty_table(), *tables])
-        return to_pandas(rows.sort_by([(name, "ascending") for name in ("batch", "reason")]))
+    def exportRejected(
+        self, path: Location, reason: str | None = None, *, storageOptions: Options = None
+    ) -> dict[str, int]:
+        """Write the rejected rows into a new folder, as files to mend and feed in again. Counts them by subfolder."""
+        return export(self._retained, Choice(reason), Storage(path, storageOptions))
 
-    def _retained(self, batch: int | None) -> Commit:
-        newest = self._log.newest()
-        if newest is None:
-            raise JobError(f"the job at {self._log.storage.url} has not committed a batch yet.")
-        if batch is None or batch == newest.batch:
-            return newest
-        with contextlib.suppress(FileNotFoundError):
-            if newest.oldest <= batch < newest.batch:
-                return self._log.commit(batch)
-        raise JobError(
-            f"batch {batch} is not retained: the checkpoint has batches {newest.oldest} to {newest.batch}.",
-            "The setting dstream.retain keeps more.",
-        )
+    def savepoint(self, path: Location, batch: int | None = None, *, storageOptions: Options = None) -> "Checkpoint":
+        """Copy the job as it was after `batch`, by default the newest, to a new checkpoint with an id of its own."""
+        savepoint(self._retained, Storage(path, storageOptions), batch)
+        return Checkpoint(path, storageOptions)
+
+
+def batch_table(commits: Iterable[Commit]) -> pa.Table:
+    """What each batch did."""
+    return pa.Table.from_pylist(list(map(_summary, commits)), _BATCHES)
+
+
+def step_table(commit: Commit | None) -> pa.Table:
+    """The steps that a commit saves."""
+    steps = commit.steps if commit else {}
+    rows = [{"name": name, "role": step.role, "reads": ", ".join(step.origins)} for name, step in steps.items()]
+    return pa.Table.from_pylist(rows, pa.schema(dict.fromkeys(("name", "role", "reads"), pa.string())))
 
 
 def _summary(commit: Commit) -> dict[str, Any]:
-    progress = commit.progress
+    progress = vars(Progress.from_json(commit.progress))
+    totals = {name: sum(progress[name].values()) for name in _TOTALS}
     return {
         **progress,
-        **{name: sum(progress[name].values()) for name in ("rows_in", "rows_out", "rejected", "unmatched")},
+        **totals,
         "time": commit.time_ms,
-        "state_bytes": sum(manifest_of(step.value).size for step in commit.steps.values() if step.role == "state"),
         "watermark": progress["watermark_us"],
         "sealed": commit.sealed,
     }
+
+
+def _limit(limit: int | None) -> int | None:
+    return None if limit is None else whole(limit, "limit")

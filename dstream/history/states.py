@@ -1,0 +1,127 @@
+"""One step's saved state as users see it, read without the job, a range of keys at a time."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dstream.checkpoint.records import Commit
+from dstream.core import pickles
+from dstream.core.columns import visible
+from dstream.core.errors import JobError
+from dstream.core.hashing import HASH, SLOTS, hashable, slots_of
+from dstream.core.matching import group_rows
+from dstream.core.settings import Settings
+from dstream.core.storage import Storage
+from dstream.core.task import BatchInfo, Task
+from dstream.graph.stateful import manifest_of
+from dstream.kernel.database import SqlError, query
+from dstream.state.layout import Layout
+from dstream.state.manifest import Manifest
+from dstream.state.runs import Run
+from dstream.state.store import Store
+
+SLICE_BYTES = 32 << 20
+
+Slots = tuple[int, int]
+
+
+def slices(size: int) -> list[Slots]:
+    """Ranges of keys, each with a share of `size` bytes of state that fits in memory."""
+    width = max(1, math.ceil(size / SLICE_BYTES))
+    return [slots_of(index, width) for index in range(width)]
+
+
+class SavedState:
+    """Its tables have the columns that are shown. Those in `pickled` hold pickles, and come last."""
+
+    def __init__(self, storage: Storage, commit: Commit, name: str) -> None:
+        stateful = {known: step for known, step in commit.steps.items() if step.role == "state"}
+        if name not in stateful:
+            raise JobError(
+                f"batch {commit.batch} has no state named {name!r}.", f"It has: {', '.join(stateful) or 'none'}"
+            )
+        step = stateful[name]
+        self.name, self.manifest = name, manifest_of(step.value)
+        self.layout, self.view = Layout.from_json(step.signature["layout"]), step.signature["view"] or {}
+        self.pickled: dict[str, str] = self.view.get("pickled", {})
+        self._task = Task("", in_batch=BatchInfo("", commit.batch, commit.time_ms, storage, Settings.load()))
+
+    def rows(self, slots: Slots = (0, SLOTS), keys: pa.Table | None = None) -> pa.Table:
+        """The rows in a range of keys; or of those, only the ones with the given `keys`."""
+        store = Store(self._task, self.layout, self.manifest.slice(*slots), slots)
+        rows = (store.scan() if keys is None else store.get(keys)).select(self.layout.schema.names)
+        if "sql" in self.view:
+            rows = query(self.view["sql"], self._task.batch.time_ms, state=rows)
+        elif self.pickled:  # The other columns only identify what is pickled.
+            rows = in_order(rows).select(list(self.pickled.values()))
+        else:
+            rows = in_order(rows)
+        plain = {name: rows[name] for name in visible(rows.schema).names if name not in self.pickled.values()}
+        return pa.table({**plain, **{shown: rows[column] for shown, column in self.pickled.items()}})
+
+    def keys_changed_since(self, earlier: Manifest, slots: Slots) -> list[pa.Table]:
+        """Keys, among them each whose rows differ from those in an earlier manifest of this state."""
+        before, now = (manifest.slice(*slots).runs for manifest in (earlier, self.manifest))
+        common = {ref[:4] for ref in before} & {ref[:4] for ref in now}
+        runs = (Run(ref, self.layout, self._task.batch) for ref in (*before, *now) if ref[:4] not in common)
+        return [run.all().select([*self.layout.keys, HASH]) for run in runs]
+
+    def distinct(self, keys: Sequence[pa.Table]) -> pa.Table:
+        """Each of `keys` once."""
+        rows = pa.concat_tables(keys)
+        order, begins = group_rows(rows, self.layout.keys)
+        return rows.take(order[begins])
+
+    def matching(self, where: str | None) -> Iterator[pa.Table]:
+        """All rows that meet an SQL condition, in at least one table. It sees a pickled value as its `str`."""
+        for slots in slices(self.manifest.size):
+            rows = self.rows(slots)
+            if where is not None:
+                try:
+                    meets = query(f"SELECT ({where}\n)::boolean FROM state", state=self.as_text(rows))[0]
+                except SqlError as error:
+                    raise JobError(
+                        f"where {where}: {error}", f"The columns are: {', '.join(rows.schema.names)}"
+                    ) from None
+                if len(meets) != rows.num_rows:
+                    raise JobError(f"where {where}: the condition must be about one row at a time.")
+                rows = rows.filter(meets)
+            yield rows
+
+    def first(self, where: str | None, limit: int | None) -> tuple[pa.Table, int]:
+        """The first `limit` of the rows that meet a condition, and how many do."""
+        kept, total = [], 0
+        for rows in self.matching(where):
+            kept.append(rows)
+            total += rows.num_rows
+            if limit is not None and len(kept) > 1:
+                kept = [in_order(pa.concat_tables(kept), limit)]
+        return (kept[0][:limit] if len(kept) == 1 else in_order(pa.concat_tables(kept), limit)), total
+
+    def values(self, rows: pa.Table, column: str) -> list[Any]:
+        """A pickled column's values."""
+        try:
+            return [data and pickles.loads(data) for data in rows[column].to_pylist()]
+        except (AttributeError, ImportError) as error:
+            raise JobError(
+                f'the state "{self.name}" holds objects that need the job\'s own code: {error}',
+                "Add --job JOB.py to the command, which runs the script up to the start of its job. "
+                "In Python, define or import the job's classes first.",
+            ) from None
+
+    def as_text(self, rows: pa.Table) -> pa.Table:
+        """With each pickled value as its `str`."""
+        for column in self.pickled:
+            texts = [str(value).encode(errors="backslashreplace") for value in self.values(rows, column)]
+            rows = rows.set_column(rows.column_names.index(column), column, pa.array(texts, pa.large_string()))
+        return rows
+
+
+def in_order(rows: pa.Table, limit: int | None = None) -> pa.Table:
+    """The first rows when sorted by each column that can be, from the left."""
+    plain = (f for f in rows.schema if hashable(f.type) and not isinstance(f.type, pa.BaseExtensionType))
+    by = [(field.name, "ascending") for field in plain if not pa.types.is_null(field.type)]
+    return rows.take(pc.sort_indices(rows, by)[:limit]) if by else rows[:limit]
