@@ -1,4 +1,4 @@
-"""MinIO, `dask scheduler`, `dask worker` and `dstream run`, each a process on loopback, kept up as a supervisor would."""
+"""MinIO, `dask scheduler`, `dask worker` and `dstream run` as processes on loopback, with their supervisor."""
 
 import contextlib
 import itertools

@@ -1,12 +1,17 @@
 """Small jobs on a manual clock."""
 
 import contextlib
+import time
 
+import fsspec
 import pandas as pd
 import pyarrow as pa
 
 from dstream import DaskContext, StreamingContext
 from dstream.core.world import ManualClock
+from tests.simulation.disk import Disk
+
+fsspec.register_implementation("sim", Disk, clobber=True)
 
 START_MS = 1_700_000_000_000
 
@@ -39,3 +44,22 @@ def expected_totals(batches):
 
 def as_totals(frame: pd.DataFrame):
     return dict(zip(frame["item"], frame["takings"], strict=True))
+
+
+class Store:
+    """An object store in memory, at `sim://`. `fault(kind, path)` runs before each request, and may raise."""
+
+    def __init__(self, fault=lambda kind, path: None):
+        self.files, self.fault = {}, fault
+        self.options = {"files": self.files, "request": self._request}
+
+    def _request(self, kind, path, act):
+        self.fault(kind, path)
+        return act()
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)

@@ -1,10 +1,13 @@
 """State is never tied to the program: a job can be edited, and what no longer fits stops the start."""
 
+import shutil
+
 import pyarrow as pa
 import pytest
 
-from dstream import Checkpoint, JobError, StateMismatch
+from dstream import BatchFailed, Checkpoint, CheckpointError, InputError, JobError, StateMismatch
 from dstream.core import launch
+from dstream.state.cache import CACHE
 from tests.engine.support import as_totals, context, expected_totals, sales, totals
 
 
@@ -113,3 +116,69 @@ def test_a_sink_that_may_owe_output_cannot_be_dropped_unawares(tmp_path):
 def test_two_steps_cannot_share_a_name(tmp_path):
     with pytest.raises(JobError, match="2 steps are named 'takings'"):
         run(tmp_path, lambda ssc: [totals(ssc, 1).toMemory() for _ in range(2)])
+
+
+def fail_once_planned(folder, build):
+    with pytest.raises(BatchFailed), context(folder / "ckpt", retries=0) as ssc:
+        build(ssc)
+        ssc.tableStream([pa.table({"crash": [1]})]).named("crash").foreachBatch(lambda frame, batch: 1 / 0)
+        ssc.processAllAvailable()
+
+
+def test_replan_gets_past_a_planned_file_that_is_gone_and_keeps_the_others(tmp_path, monkeypatch):
+    def build(ssc):
+        return ssc.fileStream(tmp_path / "in", "text").named("lines").toMemory(), totals(ssc, 1).toMemory()
+
+    def add(name):
+        (tmp_path / "in").mkdir(exist_ok=True)
+        (tmp_path / "in" / name).write_text(f"{name}\n")
+
+    add("a"), add("b")
+    fail_once_planned(tmp_path, build)
+    (tmp_path / "in/a").unlink()
+    with pytest.raises(InputError, match=r"(?s)in/a has vanished.*--replan lines:0"):
+        run(tmp_path, build)
+    for wrong in (("lines", 1), ("line", 0)):
+        monkeypatch.setattr(launch, "current", launch.Launch(replans=[wrong]))
+        with pytest.raises(JobError, match="cannot replan"):
+            run(tmp_path, build)
+    monkeypatch.setattr(launch, "current", launch.Launch(replans=[("lines", 0)]))
+    run(tmp_path, build)
+    add("c")
+    fail_once_planned(tmp_path, build)
+    lines, takings = run(tmp_path, build)  # The option is still there, and must not drop this plan too.
+    assert (lines.toPandas()["value"].tolist(), as_totals(takings.toPandas())) == (["b", "c"], expected_totals(1))
+    [record] = Checkpoint(tmp_path / "ckpt").rejected().to_dict("records")
+    assert (record["batch"], record["reason"], record["origin"]) == (0, "replanned", str(tmp_path / "in"))
+    assert '["a", ' in record["record"]
+
+
+def frames(ssc, whole):
+    return ssc.tableStream(sales(1) if whole else [], "item bigint, price bigint").named("input").toMemory()
+
+
+def queue(ssc, whole):
+    return ssc.queueStream([[(1,)]] if whole else []).named("input").toTable("n int").toMemory()
+
+
+def lookup(ssc, whole):
+    prices = ssc.table(lambda: pa.table({"item": [0], "name": ["tea"]}), "1h").named("input")
+    return ssc.tableStream(sales(1)).join(prices, on="item").toMemory()
+
+
+@pytest.mark.parametrize(("build", "rows"), [(frames, 0), (queue, 0), (lookup, 1)])
+def test_replan_serves_every_kind_of_source(tmp_path, monkeypatch, build, rows):
+    fail_once_planned(tmp_path, lambda ssc: build(ssc, True))
+    shutil.rmtree(tmp_path / "ckpt/files")  # With the lookup table's snapshot.
+    CACHE.clear()
+    with pytest.raises((InputError, CheckpointError), match="--replan input:0"):
+        run(tmp_path, lambda ssc: build(ssc, False))
+    monkeypatch.setattr(launch, "current", launch.Launch(replans=[("input", 0)]))
+    assert len(run(tmp_path, lambda ssc: build(ssc, False)).toPandas()) == rows
+    assert Checkpoint(tmp_path / "ckpt").rejected()["reason"].tolist() == ["replanned"]
+
+
+def test_the_number_of_workers_can_change_at_any_restart(tmp_path, client):
+    for batches, master in enumerate(["local[1]", client, "local[3]"], 1):
+        view = run(tmp_path, lambda ssc, n=batches: totals(ssc, n).toMemory(), master=master, task_size=8)
+        assert as_totals(view.toPandas()) == expected_totals(batches)
