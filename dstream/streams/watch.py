@@ -93,7 +93,7 @@ class Watch(RecentBatches):
         if why := job.waiting:
             return "standby" if job.standing_by else "waiting", why
         if job.driver is None:
-            return "starting", "" if job.started else "call start(), step() or processAllAvailable()"
+            return "starting", "" if job.begun or job.started else "call start(), step() or processAllAvailable()"
         if not job.started:
             return ("running", "") if self.began_at else ("idle", "run by hand")
         if lag_ms > patience_ms:

@@ -12,6 +12,7 @@ from dask.utils import format_bytes
 
 from dstream.core.durations import format_us
 from dstream.core.messages import count, format_time
+from dstream.core.progress import format_seconds
 from dstream.views import diagram
 
 _SPARK_BARS = 60
@@ -38,11 +39,10 @@ def format_ms(ms: float) -> str:
     """A measured time, roughly.
 
     >>> [format_ms(ms) for ms in (0, 0.26, 87, 1520, 200_000, 9_000_000)]
-    ['0 ms', '0.3 ms', '87 ms', '1.5 s', '3.3 min', '2.5 h']
+    ['0 ms', '0.3 ms', '87 ms', '1.5 s', '3 min', '2.5 h']
     """
-    for unit, size, least in (("h", 3_600_000, 2), ("min", 60_000, 2), ("s", 1000, 1)):
-        if ms >= size * least:
-            return f"{ms / size:,.1f} {unit}"
+    if ms >= 1000:
+        return format_seconds(ms / 1000)
     return f"{ms:.0f} ms" if ms >= 10 else f"{round(ms, 1):g} ms"
 
 

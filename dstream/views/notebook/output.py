@@ -3,6 +3,8 @@
 Left alone, it would land in whichever cell ran last, and grow the notebook for as long as the job runs.
 """
 
+import asyncio
+import contextlib
 import re
 import sys
 import threading
@@ -34,7 +36,7 @@ class Tail:
         """Begin to take output."""
         _tails.append(self)
         _divert()
-        on_event("post_run_cell", _divert)  # IPython wraps `write` for each cell, and then restores what it found.
+        on_event("post_run_cell", _divert_again)
 
     def detach(self) -> None:
         """Take no more."""
@@ -63,8 +65,14 @@ class _Write:
         return len(text)
 
 
-def _divert(result: object = None) -> None:
+def _divert() -> None:
     streams: list[Any] = [sys.stdout, sys.stderr]
     for stream in streams:
         if not isinstance(stream.write, _Write):
             stream.write = _Write(stream.write)
+
+
+def _divert_again(result: object) -> None:
+    """IPython wraps `write` for each cell, and puts back what it found only after this event."""
+    with contextlib.suppress(RuntimeError):  # The cell was not run by the kernel's loop.
+        asyncio.get_running_loop().call_soon(_divert)
