@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from dstream.core.columns import visible
-from dstream.core.errors import JobError, blame
+from dstream.core.errors import JobError, Unavailable, blame
 from dstream.core.frames import to_pandas
 from dstream.core.task import Task
 from dstream.dataset.formats import settle
@@ -81,7 +81,7 @@ class Mapping:
     def _try(self, rows: pa.Table) -> pa.Table | Exception:
         try:
             return self._call(rows)
-        except WrongSchema:
+        except (WrongSchema, Unavailable):
             raise
         except Exception as error:
             return error

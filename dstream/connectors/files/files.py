@@ -60,7 +60,8 @@ class Files:
     def blaming(self, name: str) -> Iterator[None]:
         """Turn what is wrong with a file into an `InputError`."""
         try:
-            yield
+            with self.watched.storage.guard():
+                yield
         except FileNotFoundError:
             raise self._error(
                 name, "has vanished before all that was planned of it was read.", "Put it back."

@@ -76,7 +76,8 @@ class Watched:
 
     def files(self, checkpoint: Storage | None) -> dict[str, Stat]:
         """The files that are there now, except any of the checkpoint."""
-        files = self._walk() if self.storage.local else self._find()
+        with self.storage.guard():
+            files = self._walk() if self.storage.local else self._find()
         if self._pattern:
             files = {name: found for name, found in files.items() if self._matches(name)}
         if checkpoint and checkpoint.url.startswith(f"{self.storage.url}/"):
@@ -87,7 +88,8 @@ class Watched:
     def stat(self, name: str) -> Stat:
         """Raises `FileNotFoundError`."""
         if not self.storage.local:
-            return _stat_of(self.storage.fs.info(self.storage.path(name)))
+            with self.storage.guard():
+                return _stat_of(self.storage.fs.info(self.storage.path(name)))
         found = os.stat(self.storage.path(name))
         return Stat(found.st_size, found.st_mtime_ns)
 

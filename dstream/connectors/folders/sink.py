@@ -63,11 +63,12 @@ class FileSink(StagedSink):
     def foreign(self, job: str) -> str | None:
         if not self.storage.list():
             return None
-        for folder, folders, files in self.storage.fs.walk(self.storage.path(""), on_error="raise"):
-            folders[:] = [name for name in folders if not is_hidden(name)]
-            for name in files:
-                if name and not is_hidden(name) and not name.startswith(f"part-{job}-"):
-                    return f"{folder}/{name}".removeprefix(f"{self.storage.root}/")
+        with self.storage.guard():
+            for folder, folders, files in self.storage.fs.walk(self.storage.path(""), on_error="raise"):
+                folders[:] = [name for name in folders if not is_hidden(name)]
+                for name in files:
+                    if name and not is_hidden(name) and not name.startswith(f"part-{job}-"):
+                        return f"{folder}/{name}".removeprefix(f"{self.storage.root}/")
         return None
 
     def screen(self, task: Task, index: int, data: Any) -> pa.Table:

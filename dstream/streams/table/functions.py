@@ -11,6 +11,7 @@ from dstream.kernel.schemas import SchemaLike, parse_schema
 from dstream.operators.mapping import Function, Mapping
 from dstream.operators.results import Results
 from dstream.streams.table.base import Shape, TableBase
+from dstream.streams.table.lanes import keeping_lanes
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -52,4 +53,5 @@ class FunctionSteps(TableBase):
         columns = function.infer(self.schema) if schema is None else parse_schema(schema)
         results = Results.of(columns, self._shape.time_column)
         step = Mapping(function, results, inferred=schema is None, rejects=on_error == "reject")
-        return self._map(function.label, step, Shape(results.schema, results.time_column), trait=fingerprint(fn))
+        mapping, shape = keeping_lanes(self, step, Shape(results.schema, results.time_column))
+        return self._map(function.label, mapping, shape, trait=fingerprint(fn))

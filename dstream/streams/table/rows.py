@@ -20,6 +20,7 @@ from dstream.kernel.syntax import Expression, parse_one
 from dstream.operators.projection import Projection, filtering, selecting
 from dstream.operators.updates import consolidate
 from dstream.streams.table.base import Shape, TableBase
+from dstream.streams.table.lanes import alike_in_lanes, has_lanes
 
 
 class RowSteps(TableBase):
@@ -68,8 +69,9 @@ class RowSteps(TableBase):
             raise JobError(
                 "union has one stream with a watermark and one without.", "Give both one, or only the union."
             )
-        schema = _common_schema(self._shape.schema, other._shape.schema)
-        parents = [side._cast(schema)._node for side in (self, other)]
+        sides = alike_in_lanes(self, other)
+        schema = _common_schema(*(side._shape.schema for side in sides))
+        parents = [side._cast(schema)._node for side in sides]
         step = Transform("union", parents, lambda batch, *datasets: union(datasets), needs=lambda demand, side: demand)
         same_time = self._shape.time_column == other._shape.time_column
         return self._derive(step, Shape(schema, self._shape.time_column if same_time else None))
@@ -94,7 +96,8 @@ class RowSteps(TableBase):
             )
         idle_ms = None if idleAfter is None else to_ms(idleAfter, "idleAfter")
         delay_us = to_us(delay, "the watermark's delay", allow_zero=True)
-        step = EventTime(self._node, column, delay_us, idle_ms, zoned=getattr(kind, "tz", None) is not None)
+        zoned = getattr(kind, "tz", None) is not None
+        step = EventTime(self._node, column, delay_us, idle_ms, zoned=zoned, laned=has_lanes(self))
         return self._derive(step, Shape(self.schema.append(pa.field(TIME, pa.int64())), column))
 
     def changes(self) -> Self:
@@ -110,7 +113,8 @@ class RowSteps(TableBase):
     def _project(self, items: list[Expression], label: str) -> Self:
         step = selecting(self._shape.schema, items, label)
         windows = frozenset(filter(None, (_follow(column, items, step) for column in self._shape.window_columns)))
-        shape = Shape(step.schema, _follow(self._shape.time_column, items, step), windows)
+        key = tuple(_follow(column, items, step) for column in self._shape.key)
+        shape = Shape(step.schema, _follow(self._shape.time_column, items, step), windows, key)
         return self._map(label, step, shape, step.needs)
 
     def _cast(self, schema: pa.Schema) -> Self:
@@ -126,9 +130,10 @@ def _follow(column: str | None, items: list[Expression], step: Projection) -> st
     for item in items if column else ():
         if item.column and item.column.lower() == str(column).lower():
             return item.alias or column
-    replaced = {part["key"].lower() for item in items for part in item.tree.get("replace_list", ())}
-    starred = any(item.tree["class"] == "STAR" and column not in item.tree["exclude_list"] for item in items)
-    return column if starred and column in step.passes and str(column).lower() not in replaced else None
+    stars = [item.tree for item in items if item.tree["class"] == "STAR" and not item.tree["qualified_exclude_list"]]
+    changed = ([*star["exclude_list"], *(part["key"] for part in star["replace_list"])] for star in stars)
+    starred = any(str(column).lower() not in map(str.lower, names) for names in changed)
+    return column if starred and column in step.passes else None
 
 
 def _common_schema(left: pa.Schema, right: pa.Schema) -> pa.Schema:
