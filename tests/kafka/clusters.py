@@ -9,7 +9,7 @@ import uuid
 from pathlib import Path
 
 from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, Producer, TopicPartition
-from confluent_kafka.admin import AdminClient, NewTopic
+from confluent_kafka.admin import AdminClient, NewPartitions, NewTopic
 
 DEADLINE_S = 60
 
@@ -40,11 +40,18 @@ class Cluster:
         self._producer = None  # It remembers the old topic.
         self._create(topic, self.made[topic])
 
+    def add_partition(self, topic):
+        admin, self._producer = AdminClient(self.settings), None
+        self.made[topic] += 1
+        admin.create_partitions([NewPartitions(topic, self.made[topic])])[topic].result(DEADLINE_S)
+        eventually(lambda: len(admin.list_topics(topic, DEADLINE_S).topics[topic].partitions) == self.made[topic])
+
     def send(self, topic, values, partition=0, keys=None, **fields):
         """Values are bytes, text or `None`, or else are sent as JSON."""
         if self._producer is None:
             self._producer = Producer({**self.settings, "linger.ms": 1, "message.max.bytes": 10**8})
         failures = []
+        self._producer.list_topics(topic, DEADLINE_S)  # Or it would wait a second to look the topic up.
         for at, value in enumerate(values):
             value = value if isinstance(value, bytes | str | None) else json.dumps(value)
             key = keys[at] if keys else None
@@ -55,6 +62,7 @@ class Cluster:
         """All that the topic holds, in order within each partition."""
         found, left, deadline = [], self.made[topic], time.monotonic() + DEADLINE_S
         with self.consumer() as consumer:
+            consumer.list_topics(topic, DEADLINE_S)
             consumer.assign([TopicPartition(topic, partition, OFFSET_BEGINNING) for partition in range(left)])
             while left:
                 assert time.monotonic() < deadline
@@ -92,11 +100,22 @@ class Cluster:
 class MockCluster(Cluster):
     """It listens on loopback, keeps 5 MiB of each partition, and ends when its input is closed."""
 
-    def __init__(self, brokers=1):
+    def __init__(self, brokers=1, topic_ids=True):
         command = [sys.executable, str(Path(__file__).with_name("mock_cluster.py")), str(brokers)]
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
         super().__init__(self._process.stdout.readline().strip())
-        self.call("set_controller_id", 1)
+        self._topic_ids = topic_ids
+        if topic_ids:  # Clients ask only the controller for them, and by default there is none.
+            self.call("set_controller_id", 1)
+
+    def add_partition(self, topic):
+        """The mock cannot. But where topics have no ids, a wider one with the same messages looks just the same."""
+        assert not self._topic_ids
+        messages = self.messages(topic)
+        self.made[topic] += 1
+        self.recreate(topic)
+        for message in messages:
+            self.send(topic, [message.value()], message.partition())
 
     def call(self, *command):
         print(json.dumps(command), file=self._process.stdin, flush=True)

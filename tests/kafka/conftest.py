@@ -17,6 +17,16 @@ def kafka():
 
 
 @pytest.fixture
+def growing(request):
+    """A cluster on which `add_partition` works."""
+    if os.environ.get("DSTREAM_TEST_KAFKA"):
+        yield request.getfixturevalue("kafka")
+        return
+    with contextlib.closing(MockCluster(topic_ids=False)) as cluster:
+        yield cluster
+
+
+@pytest.fixture
 def mock():
     """A mock cluster of the test's own, which it may take down or make fail."""
     with contextlib.closing(MockCluster()) as cluster:

@@ -3,6 +3,7 @@
 Options can hold passwords, so they are never shown or saved, and the library's messages are scrubbed.
 """
 
+import contextlib
 import re
 import uuid
 from collections.abc import Mapping, Sequence
@@ -26,7 +27,7 @@ _SPELLINGS = {"1": "true", "0": "false", "-1": "all"}
 
 
 class Access:
-    """It is pickled for workers. `token` tells this connector's clients from others' in any process.
+    """It is pickled for workers. `name` tells this connector's clients from others' in any process.
 
     `fixed` settings keep a guarantee, and `refused` ones map to what to do instead.
     """
@@ -40,7 +41,7 @@ class Access:
         fixed: Mapping[str, str],
         refused: Mapping[str, str],
     ) -> None:
-        self.feature, self.token, self.timeout_s = feature, uuid.uuid4().hex, to_us(timeout, "timeout") / 1e6
+        self.feature, self.name, self.timeout_s = feature, uuid.uuid4().hex, to_us(timeout, "timeout") / 1e6
         self.library()
         self.servers, self._fixed = _address(feature, servers), {**fixed, "allow.auto.create.topics": "false"}
         if not isinstance(options, Mapping | None):
@@ -71,6 +72,11 @@ class Access:
                 f"{self.feature} cannot use its options: {self.say(error)}",
                 "They are librdkafka's settings, such as security.protocol, sasl.username and sasl.password.",
             ) from None
+
+    def introduce(self, client: Any, topic: str) -> None:
+        """Have a new client look a topic up now, and not at its next scan, a second later. Its use reports failures."""
+        with contextlib.suppress(self.library().KafkaException):
+            client.list_topics(topic, timeout=min(self.timeout_s, 1) / 2)
 
     def say(self, error: Any) -> str:
         """The text of a Kafka error or exception, without secrets."""

@@ -25,7 +25,7 @@ REFUSED = {"group.id": "Pass it as group=...", "auto.commit.enable": "To show of
 MOST_KEPT = 32
 KEPT_S = 300.0
 
-_DEFAULTS = {
+TUNING = {
     # A range is known to be there, and a fetch that waits for more holds up the next one on its connection.
     "fetch.wait.max.ms": 5,
     "fetch.queue.backoff.ms": 5,
@@ -34,14 +34,15 @@ _DEFAULTS = {
 
 
 class Lease(NamedTuple):
-    """A consumer, and what has gone wrong with its connections."""
+    """A consumer, and what has gone wrong with its connections, and the topics that it has looked up."""
 
     consumer: Any
     trouble: Trouble
+    known: set[str]
 
 
 class _Kept(NamedTuple):
-    token: str
+    owner: str
     topics: str
     lease: Lease
     since_s: float
@@ -55,15 +56,15 @@ _reaping = threading.Event()
 def connect(access: Access, group: str | None) -> Lease:
     """A new consumer. It never joins its group, though the library wants one named."""
     trouble = Trouble(access)
-    settings = {**_DEFAULTS, "group.id": group or "dstream"}
-    return Lease(access.connect(access.library().Consumer, trouble, settings), trouble)
+    settings = {**TUNING, "group.id": group or "dstream"}
+    return Lease(access.connect(access.library().Consumer, trouble, settings), trouble, set())
 
 
 @contextlib.contextmanager
 def borrow(access: Access, group: str | None, topics: str) -> Iterator[Lease]:
-    """`topics` has the topics' ids, so that no consumer brings what it knew of a topic to its replacement."""
+    """`topics` has their ids and partition counts, so that no consumer is used on what it knew of an older topic."""
     with _lock:
-        found = next((kept for kept in reversed(_kept) if kept[:2] == (access.token, topics)), None)
+        found = next((kept for kept in reversed(_kept) if kept[:2] == (access.name, topics)), None)
         if found:
             _kept.remove(found)
     lease = found.lease if found else connect(access, group)
@@ -74,7 +75,7 @@ def borrow(access: Access, group: str | None, topics: str) -> Iterator[Lease]:
         raise
     lease.trouble.forget()
     with _lock:
-        _kept.append(_Kept(access.token, topics, lease, time.monotonic()))
+        _kept.append(_Kept(access.name, topics, lease, time.monotonic()))
         surplus = _kept[:-MOST_KEPT]
         if not _reaping.is_set():
             _reaping.set()
@@ -82,9 +83,9 @@ def borrow(access: Access, group: str | None, topics: str) -> Iterator[Lease]:
     _close(surplus.__contains__)
 
 
-def release(token: str) -> None:
+def release(owner: str) -> None:
     """Close this process's consumers for one source."""
-    _close(lambda kept: kept.token == token)
+    _close(lambda kept: kept.owner == owner)
 
 
 def kept_count() -> int:

@@ -36,14 +36,17 @@ class Fetcher:
 
     access: Access
     group: str | None
-    topic_ids: str
+    topics: str
     batch: int
     fields: Collection[str] = ()
 
     def fetch(self, spans: list[Span]) -> list[pa.Table]:
         """Tables that each hold messages of one span. No two spans may be of one partition."""
         kafka = self.access.library()
-        with consumers.borrow(self.access, self.group, self.topic_ids) as lease:
+        with consumers.borrow(self.access, self.group, self.topics) as lease:
+            for topic in {span.topic for span in spans} - lease.known:
+                self.access.introduce(lease.consumer, topic)
+                lease.known.add(topic)
             try:
                 return _Fetch(self, lease, spans).run()
             except kafka.KafkaException as error:

@@ -163,6 +163,8 @@ class _Sender:
             "on_delivery": lambda error, message: error and failures.append(error),
         }
         self._producer = access.connect(self._kafka.Producer, self._trouble, settings)
+        for _ in range(2):  # The second answer comes from a broker that can give it its id, which spares it a back-off.
+            access.introduce(self._producer, topic)
 
     def offer(self, key: bytes | None, value: bytes | None, identity: bytes) -> bool:
         """Queue a message, or else wait a moment for room."""

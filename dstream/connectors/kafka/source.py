@@ -67,7 +67,7 @@ class KafkaSource(LanedSource):
 
     def close(self) -> None:
         self._surveyor.close()
-        consumers.release(self.access.token)
+        consumers.release(self.access.name)
         if self._mirror:
             self._mirror.close()
             self._mirror = None
@@ -96,7 +96,7 @@ class KafkaSource(LanedSource):
         spans = [span for span in offsets.spans_of(range) if span.end > span.start]
         if spans and range != self._just_planned:
             spans = self._still_there(range, spans)
-        ids = {topic: taken["id"] for topic, taken in range["topics"].items()}
+        ids = {topic: (taken["id"], len(taken["ends"])) for topic, taken in range["topics"].items()}
         fetcher = self._fetcher(ids, range["batch"], self._parser.fields(columns))
         read = functools.partial(_read, fetcher, self._parser, columns)
         return Leaf("kafkaStream", TABLES, offsets.deal(spans, width), read)
@@ -187,13 +187,13 @@ class KafkaSource(LanedSource):
             waiting = [Span(topic, n, start, high) for n, (start, high) in pairs if high > start]
             longest = sorted(waiting, key=lambda span: span.start - span.end)[:_SAMPLE_PARTITIONS]
             if sample := [span._replace(end=min(span.end, span.start + _SAMPLE_OFFSETS)) for span in longest]:
-                ids = {name: extent.id for name, extent in self._extents.items()}
+                ids = {name: (extent.id, len(extent.highs)) for name, extent in self._extents.items()}
                 for table in self._fetcher(ids, batch, self._parser.fields(None)).fetch(sample):
                     self.learn(topic, table.num_rows, table.nbytes)
         messages, size = self._sizes.get(topic, (1, _UNKNOWN_BYTES))
         return math.ceil(size / messages)
 
-    def _fetcher(self, ids: dict[str, str | None], batch: int, fields: set[str]) -> Fetcher:
+    def _fetcher(self, ids: dict[str, Json], batch: int, fields: set[str]) -> Fetcher:
         return Fetcher(self.access, self._group, str(sorted(ids.items())), batch, fields)
 
 
@@ -207,16 +207,16 @@ class KafkaNode(LanedNode):
         self.trait = f"{source.origin} at {source.access.servers}"
 
     def save(self, batch: Batch, scope: Scope) -> Json:
-        sizes = scope.notes(_SIZES).get(self.source.access.token, [])
+        sizes = scope.notes(_SIZES).get(self.source.access.name, [])
         for topic in {topic for topic, _, _ in sizes}:
             self.source.learn(topic, *(sum(one[at] for one in sizes if one[0] == topic) for at in (1, 2)))
         return super().save(batch, scope)
 
 
-def release_workers(executor: Executor, token: str) -> None:
+def release_workers(executor: Executor, owner: str) -> None:
     """When a job stops. A worker that cannot be told closes its consumers later, by itself."""
     try:
-        executor.on_each_worker(consumers.release, token)
+        executor.on_each_worker(consumers.release, owner)
     except Exception:
         log.debug("could not close the workers' Kafka consumers", exc_info=True)
 
@@ -224,5 +224,5 @@ def release_workers(executor: Executor, token: str) -> None:
 def _read(fetcher: Fetcher, parser: Parser, columns: Demand, task: Task, spans: list[Span]) -> pa.Table:
     task.origin, tables = offsets.describe(spans), fetcher.fetch(spans) if spans else []
     for table in tables:
-        task.note(_SIZES, fetcher.access.token, (spans[table["span"][0].as_py()].topic, table.num_rows, table.nbytes))
+        task.note(_SIZES, fetcher.access.name, (spans[table["span"][0].as_py()].topic, table.num_rows, table.nbytes))
     return parser.parse(task, tables, spans, columns)

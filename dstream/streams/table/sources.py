@@ -104,7 +104,7 @@ class TableSources(ContextBase):
         )
         accepted = None if acceptLossAt is None else whole(acceptLossAt, "acceptLossAt", 0)
         source = KafkaSource(access, names, parser, start, group, accepted)
-        self._job.on_close.append(functools.partial(release_workers, self._job.engine.executor, access.token))
+        self._job.on_close.append(functools.partial(release_workers, self._job.engine.executor, access.name))
         return TableStream(self, KafkaNode(source), Shape(source.schema))
 
     def kafkaPairStream(

@@ -1,0 +1,105 @@
+"""How fast kafkaStream reads, against a bare confluent-kafka loop over the same messages.
+
+    python -m benchmarks.kafka [--messages N] [--rounds N] [--threads N]
+
+It fills a topic on librdkafka's mock cluster, in another process, or on the broker that DSTREAM_TEST_KAFKA names.
+Each side is timed from making its consumer or context to closing it, and must arrive at the same totals.
+
+- The bare loop has one consumer, with the fetch settings that dstream uses, assigned to every partition. It calls
+  `consume(10000)`, checks each message for an error, and adds up the lengths of the values. It keeps no offsets.
+- dstream runs a whole job with default settings: plans, commits to a checkpoint on disk, and an aggregate.
+- For json, the loop calls `json.loads` on each value and adds up a field. dstream parses and uses all four fields.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import statistics
+import tempfile
+import time
+
+from confluent_kafka import Consumer, TopicPartition
+
+from dstream import DaskContext, StreamingContext
+from dstream.connectors.kafka.consumers import TUNING
+from tests.kafka.clusters import Cluster, MockCluster
+
+PER_PARTITION = 40_000  # The mock keeps 5 MiB of each.
+SCHEMA = "id bigint, user_id varchar, page varchar, ms bigint"
+TOTALS = {
+    "bytes": ["count(*)", "sum(octet_length(value))"],
+    "json": ["count(*)", "sum(ms)", "max(id)", "max(user_id)", "max(page)"],
+}
+
+
+def fill(kafka, messages):
+    topic = kafka.topic(-(-messages // PER_PARTITION))
+    for partition, first in enumerate(range(0, messages, PER_PARTITION)):
+        numbers = range(first, min(first + PER_PARTITION, messages))
+        line = '{"id": %d, "user_id": "user-%08d", "page": "/catalogue/items/%06d/details", "ms": %d}'
+        kafka.send(topic, [line % (n, n * 7919 % 10**6, n % 5000, n % 997) for n in numbers], partition)
+    return topic
+
+
+def bare(kafka, topic, messages, format, threads):
+    consumer = Consumer({**kafka.settings, **TUNING, "group.id": "bare", "enable.auto.commit": False})
+    consumer.list_topics(topic)
+    consumer.assign([TopicPartition(topic, partition, 0) for partition in range(kafka.made[topic])])
+    count, total, loads = 0, 0, json.loads
+    while count < messages:
+        batch = consumer.consume(min(10_000, messages - count), 1)
+        count += len(batch)
+        if format == "bytes":
+            for message in batch:
+                if message.error():
+                    raise RuntimeError(message.error())
+                total += len(message.value())
+        else:
+            for message in batch:
+                if message.error():
+                    raise RuntimeError(message.error())
+                total += loads(message.value())["ms"]
+    consumer.close()
+    return count, total
+
+
+def job(kafka, topic, messages, format, threads):
+    sc = DaskContext(f"local[{threads}]")
+    with tempfile.TemporaryDirectory() as checkpoint, StreamingContext(sc, checkpoint=checkpoint) as ssc:
+        stream = ssc.kafkaStream(kafka.servers, topic, format, SCHEMA if format == "json" else None)
+        view = stream.groupBy().agg(*TOTALS[format]).toMemory()
+        ssc.processAllAvailable()
+        [row] = view.toArrow().to_pylist()
+    sc.stop()
+    return tuple(int(value) for value in list(row.values())[:2])
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--messages", type=int, default=3_000_000)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--threads", type=int, default=os.cpu_count())
+    given, servers = parser.parse_args(), os.environ.get("DSTREAM_TEST_KAFKA")
+    with contextlib.closing(Cluster(servers) if servers else MockCluster()) as kafka:
+        small = fill(kafka, 1000)
+        topic = fill(kafka, given.messages)
+        print(f"{given.messages:,} messages in {kafka.made[topic]} partitions; dstream on {given.threads} threads")
+        for format in TOTALS:
+            rates = {bare: [], job: []}
+            for side in rates:  # Imports are not timed.
+                side(kafka, small, 1000, format, given.threads)
+            for _ in range(given.rounds):
+                answers = set()
+                for side, own in rates.items():
+                    began = time.perf_counter()
+                    answers.add(side(kafka, topic, given.messages, format, given.threads))
+                    own.append(given.messages / (time.perf_counter() - began))
+                assert len(answers) == 1, answers
+            theirs, ours = map(statistics.median, rates.values())
+            each = ", ".join(f"{b / a:.0%}" for a, b in zip(*rates.values(), strict=True))
+            print(f"{format:5}  bare {theirs:,.0f}/s  dstream {ours:,.0f}/s  {ours / theirs:.0%} (rounds: {each})")
+
+
+if __name__ == "__main__":
+    main()
