@@ -3,9 +3,11 @@
 import contextlib
 
 import dask
+from confluent_kafka import TopicPartition
 
 from dstream import DaskContext, StreamingContext
 from dstream.core.world import ManualClock
+from tests.kafka.clusters import DEADLINE_S
 
 NOW_MS = 1_700_000_000_000
 
@@ -57,3 +59,9 @@ def leave_a_plan(checkpoint, kafka, topic, **arguments):
 
 def saved_bytes(folder):
     return b"".join(path.read_bytes() for path in folder.rglob("*") if path.is_file())
+
+
+def shown_offset(kafka, topic):
+    """Of partition 0, in the group that is named after the topic."""
+    with kafka.consumer(group=topic) as consumer:
+        return consumer.committed([TopicPartition(topic, 0)], DEADLINE_S)[0].offset

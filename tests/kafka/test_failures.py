@@ -7,13 +7,13 @@ import time
 import traceback
 
 import pytest
-from confluent_kafka import KafkaError, TopicPartition
+from confluent_kafka import KafkaError
 
 from dstream import StreamingContext
 from dstream.connectors.kafka.source import KafkaSource
 from dstream.core.errors import InputError, JobError, OutputError
 from tests.kafka.clusters import DEADLINE_S, MockCluster, eventually
-from tests.kafka.jobs import collect, job, leave_a_plan, read_on, saved_bytes
+from tests.kafka.jobs import collect, job, leave_a_plan, read_on, saved_bytes, shown_offset
 from tests.kafka.sasl import refusing_broker
 
 OFFSET_COMMIT = 8
@@ -181,6 +181,21 @@ def test_a_broker_that_goes_away_is_waited_out(mock, master, tmp_path, moment, m
     assert [message.value() for message in mock.messages(made)] == [b"a", b"b", b"c"]
 
 
+@pytest.mark.slow
+def test_leaders_that_move_between_batches_lose_and_repeat_nothing(tmp_path):
+    with contextlib.closing(MockCluster(brokers=3)) as mock:
+        given, made = mock.topic(2), mock.topic()
+        with job(tmp_path) as ssc:
+            ssc.kafkaStream(mock.servers, given, "text").toKafka(mock.servers, made, format="text")
+            for turn in range(3):
+                for partition in (0, 1):
+                    mock.send(given, [f"{turn}{partition}"], partition)
+                for topic, partition in [(given, 0), (given, 1), (made, 0)]:
+                    assert mock.call("partition_set_leader", topic, partition, (turn + partition) % 3 + 1) == 0
+                ssc.step()
+        assert [message.value() for message in mock.messages(made)] == b"00 01 10 11 20 21".split()
+
+
 def test_a_password_reaches_no_checkpoint_log_or_label(kafka, tmp_path, caplog, capfd):
     given, made = kafka.topic(), kafka.topic()
     kafka.send(given, ["{}", "bad"])
@@ -222,11 +237,6 @@ def test_get_or_create_recovers_a_job_without_secrets(kafka, tmp_path):
         with StreamingContext.getOrCreate(tmp_path, set_up) as ssc:
             ssc.step()
     assert [message.value() for message in kafka.messages(made)] == [b"a", b"b"]
-
-
-def shown_offset(kafka, topic):
-    with kafka.consumer(group=topic) as consumer:
-        return consumer.committed([TopicPartition(topic, 0)], DEADLINE_S)[0].offset
 
 
 def test_a_group_is_shown_only_committed_offsets_and_is_never_read(kafka, tmp_path):

@@ -114,7 +114,7 @@ def test_idle_after_releases_a_quiet_partition_and_no_busy_one(kafka, tmp_path):
             ssc.step()
         rows.append(windows(emitted))
     assert rows == [{}, {}, {}, {0: 1}, {}, {}]
-    with job(tmp_path, now_ms=NOW_MS + 60_000) as ssc:
+    with job(tmp_path, now_ms=NOW_MS + 3_600_000) as ssc:
         emitted = counted(events(ssc, kafka, topic), idleAfter="3s")
         ssc.step()
     assert windows(emitted) == {20: 6}
