@@ -11,14 +11,13 @@ from dstream.core.hashing import Indices
 from dstream.core.messages import count
 from dstream.core.settings import Settings
 from dstream.core.storage import Storage
-from dstream.core.task import BatchInfo
-from dstream.dataset.formats import ROWS
+from dstream.core.task import BatchInfo, Task
+from dstream.graph import retained
 from dstream.graph.contracts import Sink
 from dstream.graph.digests import EMPTY, TOLERANCE, agree, digest_of
 from dstream.graph.prints import prints_of
 from dstream.history.states import SavedState, in_order, slices
 from dstream.kernel.database import SqlError
-from dstream.state.cache import CACHE
 
 SAMPLE_ROWS = 5
 
@@ -161,9 +160,9 @@ def _unpickled(state: SavedState, rows: pa.Table) -> Any:
 
 def _entered(side: Side) -> Iterator[Any]:
     info = BatchInfo("", side.commit.batch, side.commit.time_ms, side.storage, Settings.load())
-    for entry in (entry for entry in side.value or () if entry["time_ms"] == side.commit.time_ms):
-        for _, name, crc32 in entry["files"]:
-            yield from ROWS.decode(CACHE.read(info, name, crc32, memoryview))
+    for kept in retained.between(info, side.value["items"] if side.value else [], info.time_ms - 1, info.time_ms):
+        for file in kept["files"]:
+            yield from retained.read_rows(Task("", in_batch=info), file)
 
 
 def _other_columns(old: pa.Table, new: pa.Table) -> Difference | None:

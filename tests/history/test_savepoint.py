@@ -1,0 +1,155 @@
+"""Savepoints, and the jobs that start from them."""
+
+import itertools
+import shutil
+from pathlib import Path
+
+import dask
+import pandas as pd
+import pytest
+
+from dstream import Checkpoint, CheckpointError, OutputError, StreamingContext
+from dstream.connectors.folders.sink import FileSink
+from dstream.core.storage import Storage
+from dstream.history.savepoint import Copy
+from tests.history.conftest import contents
+
+
+class Killed(BaseException):
+    pass
+
+
+def kill(*arguments):
+    raise Killed
+
+
+def job(checkpoint, out="out", **options):
+    ssc = StreamingContext(checkpoint=checkpoint)
+    numbers = ssc.fileStream("in", "csv", "n int", maxFilesPerBatch=1)
+    numbers.groupBy().agg("sum(n) AS total").named("total").changes().toFiles(out, **options)
+    return ssc
+
+
+def run(*given, **options):
+    with job(*given, **options) as ssc:
+        ssc.processAllAvailable()
+
+
+def totals(folder):
+    return sorted(pd.read_parquet(folder)["total"])
+
+
+@pytest.fixture
+def numbers(shell):
+    for at, lines in enumerate(["1\nx", "10", "100\ny"]):
+        shell.write(f"in/{at}.csv", f"n\n{lines}\n")
+
+
+def test_a_job_goes_on_from_an_earlier_batch_without_the_original(shell, numbers):
+    run("ckpt")
+    before = contents("ckpt")
+    assert "goes on with batch 2" in shell("savepoint", "ckpt", "copy", "--batch", 1)
+    assert contents("ckpt") == before
+    shutil.rmtree("ckpt")
+    assert Checkpoint("copy").rejected()["record"].tolist() == ["x"]
+    assert "too few for a replay" in shell("inspect", "copy")
+    with pytest.raises(OutputError, match="holds output that this job did not write"):
+        run("copy")
+    run("copy", "new")
+    assert (totals("out"), totals("new")) == ([1, 11, 111], [111])
+    assert Checkpoint("copy").rejected()["record"].tolist() == ["x", "y"]
+
+
+def test_published_output_is_never_published_again(shell, numbers, monkeypatch):
+    run("ckpt")
+    Checkpoint("ckpt").savepoint("copy")
+    shell.write("in/3.csv", "n\n1000\n")
+    published, publish = [], FileSink.publish
+    monkeypatch.setattr(FileSink, "publish", lambda *given: published.append(given[2]) or publish(*given))
+    run("copy", ifExists="append")
+    assert published == [3] and totals("out") == [1, 11, 111, 1111]
+    run("copy")  # The output is its own now.
+
+
+@pytest.mark.parametrize("old_job_goes_on", [False, True])
+def test_output_that_the_old_job_owes_appears_once(shell, numbers, monkeypatch, old_job_goes_on):
+    with pytest.raises(Killed), job("ckpt") as ssc, monkeypatch.context() as patch:
+        ssc.step()
+        patch.setattr(FileSink, "publish", kill)
+        patch.setattr("dstream.driver.loops.flush", kill)
+        try:
+            ssc.step()
+        finally:
+            ssc.stop()
+    assert totals("out") == [1]
+    Checkpoint("ckpt").savepoint("first").savepoint("copy")
+    with pytest.raises(Exception, match="may owe batch 1"):
+        run("copy", "new")
+    if old_job_goes_on:
+        with job("ckpt") as ssc:
+            ssc._job.open()
+    run("copy", ifExists="append")
+    assert totals("out") == [1, 11, 111]
+
+
+def test_input_that_only_a_pending_plan_has_is_kept(shell):
+    def build(ssc, price, fn):
+        prices = ssc.table(lambda: pd.DataFrame({"item": ["tea"], "price": price}), "0s")
+        ssc.tableStream([pd.DataFrame({"item": ["tea"]})] * 2).join(prices, on="item").foreachBatch(fn)
+
+    with pytest.raises(Killed), StreamingContext(checkpoint="ckpt") as ssc:
+        build(ssc, price := [1], lambda rows, batch: batch and kill())
+        ssc.step()
+        price[0] = 2
+        ssc.step()
+    Checkpoint("ckpt").savepoint("copy")
+    seen = []
+    with StreamingContext(checkpoint="copy") as ssc:
+        build(ssc, [3], lambda rows, batch: seen.extend(rows["price"]))
+        ssc.step()
+    assert seen == [2]
+
+
+def test_a_copy_that_is_cut_short_is_no_checkpoint(shell, numbers, monkeypatch):
+    run("ckpt")
+    for writes in itertools.count(1):
+        left = itertools.count(writes, -1)
+
+        def mortal(method, left=left):
+            return lambda *given: method(*given) if next(left) > 0 else kill()
+
+        with monkeypatch.context() as patch:
+            for name in ("write", "create", "delete"):
+                patch.setattr(Storage, name, mortal(getattr(Storage, name)))
+            try:
+                Checkpoint("ckpt").savepoint(f"copy-{writes}")
+                break
+            except Killed:
+                pass
+        with pytest.raises(CheckpointError, match="partly copied"):
+            run(f"copy-{writes}", "new")
+    assert writes > 5 and not Path("new").exists()
+
+
+def test_a_destination_in_use_is_refused(shell, numbers):
+    run("ckpt")
+    shell("savepoint", "ckpt", "copy")
+    before = contents(".")
+    for place in ("copy", "in", "in/0.csv"):
+        assert "is in use" in shell("savepoint", "ckpt", place, status=1)
+    assert "inside the checkpoint" in shell("savepoint", "ckpt", "ckpt/files/x", status=1)
+    assert "not retained" in shell("savepoint", "ckpt", "other", "--batch", 3, status=1)
+    assert contents(".") == before
+
+
+@pytest.mark.parametrize("batch", [None, 1])
+def test_beside_a_job_that_cleans_what_is_being_copied(shell, monkeypatch, batch):
+    for number in range(25):
+        shell.write(f"in/{number}.csv", "n\n1\n")
+    with dask.config.set({"dstream.retain": 2}), job("ckpt") as ssc:
+        ssc.step(), ssc.step()
+        add = Copy.add
+        monkeypatch.setattr(Copy, "add", lambda *given: ssc.processAllAvailable() or add(*given))
+        if batch is not None:
+            assert "is running, and has cleaned batch 1" in shell("savepoint", "ckpt", "copy", "--batch", 1, status=1)
+        assert Checkpoint("ckpt").savepoint("copy").state("total")["total"].tolist() == [25]
