@@ -8,14 +8,15 @@ import functools
 import hashlib
 import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import pyarrow as pa
 
-from dstream.checkpoint.records import Json
+from dstream.checkpoint.records import Json, Saved
 from dstream.core.errors import InputError, JobError, blame
 from dstream.core.frames import to_arrow
+from dstream.core.storage import Storage
 from dstream.core.task import Task
 from dstream.dataset.dataset import Dataset, from_partitions
 from dstream.dataset.formats import ROWS
@@ -93,6 +94,13 @@ class SnapshotSource(Source):
         with pa.ipc.new_file(sink, self.schema) as writer:
             writer.write_table(rows.combine_chunks())
         return memoryview(sink.getvalue())
+
+
+def saved_schema(loader: Callable[[], Any], steps: Iterable[Saved], checkpoint: Storage) -> pa.Schema | None:
+    """The columns of this loader's saved snapshot, if there is no doubt which that is."""
+    own = (step for step in steps if step.value and step.signature == digest(_identity(loader), *step.origins))
+    files = list({step.origins[0]: step.value["file"] for step in own}.values())
+    return pa.ipc.open_file(checkpoint.read(files[0])).schema if len(files) == 1 else None
 
 
 def _identity(loader: Callable[[], Any]) -> str:

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from dstream.checkpoint.records import Json
+from dstream.connectors.folders.recall import read_lines
 from dstream.connectors.folders.staging import STAGED, StagedSink, is_hidden, staging
 from dstream.core.errors import JobError
 from dstream.core.storage import Location
@@ -60,6 +61,12 @@ class TextBatchSink(StagedSink):
             self.move(job, batch, [(name, f"{folder}/part-{number:05}{tail}") for number, name in enumerate(staged)])
         if self._parts(folder):
             self._create(f"{folder}/_SUCCESS", b"")
+
+    def recall(self, batch: int, receipts: list[Json]) -> list[str] | None:
+        folder = receipts[0][3]
+        parts = [f"{folder}/{name}" for name in self._parts(folder)]
+        # Any more are another writer's, whose batch had the same time.
+        return read_lines(self.storage, parts) if len(parts) == len(receipts) else None
 
     def _parts(self, folder: str) -> list[str]:
         return [name for name in self.storage.list(folder) if not is_hidden(name)]

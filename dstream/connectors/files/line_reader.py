@@ -16,6 +16,7 @@ from dstream.connectors.files.ledger import Entry
 from dstream.connectors.files.listing import Watched
 from dstream.connectors.files.reader import UNFINISHED, Cut, Ending, Options, Piece, Reader, Room, Rows
 from dstream.core.task import Task
+from dstream.graph.rejects import Form
 from dstream.kernel.records import MAX_RECORD_BYTES, Offsets, Sieve, concat, line_bounds, printable
 
 _GLANCE_BYTES = 16 << 10
@@ -101,6 +102,10 @@ class LineReader(Reader):
             details, records = (pa.concat_arrays(texts).take(order) for texts in (details, records))
             self._reject(task, origins, details, records, len(sieve))
         return Rows(len(sieve), dict(columns))
+
+    def _form(self) -> Form:
+        head = self._utf8(self._bytes(0, self._start)).decode(errors="replace").removeprefix("\ufeff")
+        return super()._form()._replace(head=head, encoding=self.options.encoding)
 
     def _head(self) -> Sieve:
         """The first records, which show how the file spells its values."""

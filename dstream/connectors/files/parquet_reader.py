@@ -11,6 +11,7 @@ from dstream.connectors.files.content import SMALL_BYTES, NotWhole, StoredFile, 
 from dstream.connectors.files.ledger import Entry
 from dstream.connectors.files.reader import Cut, Piece, Reader, Room, Rows
 from dstream.core.task import Task
+from dstream.graph.rejects import Form
 from dstream.kernel.database import SqlError, query, quote_all
 from dstream.kernel.records import Values, as_array, concat, first_fault, mask, printable, within
 from dstream.kernel.schemas import sql_type
@@ -67,6 +68,9 @@ class ParquetReader(Reader):
         origins = concat(f"{self.content.label}, row ", pa.array(np.flatnonzero(bad) + before + 1).cast(pa.string()))
         self._reject(task, origins, faults.filter(bad), records, faults.null_count)
         return Rows(faults.null_count, {name: column.filter(~bad) for name, column in columns.items()})
+
+    def _form(self) -> Form:
+        return super()._form()._replace(format="json")
 
     def _match(self, task: Task, names: list[str], wanted: pa.Schema, closed: bool) -> dict[str, str]:
         """The file's own name for each wanted column that it has."""

@@ -15,7 +15,7 @@ from dstream.connectors.files.listing import Watched, folder_values
 from dstream.core.errors import InputError
 from dstream.core.messages import count
 from dstream.core.task import Task
-from dstream.graph.rejects import reject, warn
+from dstream.graph.rejects import Form, reject, warn
 from dstream.graph.source import ROWS_IN
 from dstream.kernel.schemas import format_schema
 
@@ -123,6 +123,10 @@ class Reader(ABC):
         known = entry and self.content.packed and entry.size == self.content.size
         return entry.length if entry and known else self.content.measure()
 
+    def _form(self) -> Form:
+        """How its rejected records are written."""
+        return Form(self.format, self.content.watched.title, self.content.name)
+
     def _reject(self, task: Task, origins: pa.Array, details: pa.Array, records: pa.Array, sound: int) -> None:
         """Set malformed records aside, which lie among `sound` others."""
         first = f"{origins[0]}: {details[0]}"
@@ -132,7 +136,7 @@ class Reader(ABC):
                 'Pass onBadRecord="reject" to set such records aside, or give up the file with '
                 f"{self.content.watched.skip_option(self.content.name)}. A mended copy needs a new name.",
             )
-        reject(task, "malformed", origins, details, records)
+        reject(task, "malformed", origins, details, records, self._form())
         task.note(ROWS_IN, None, len(records))
         if len(records) > sound:
             share = f"{len(records):,} of {count(len(records) + sound, 'record')}"

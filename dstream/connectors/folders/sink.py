@@ -16,6 +16,7 @@ import pyarrow.compute as pc
 from dstream.checkpoint.records import Json
 from dstream.connectors.folders.formats import FORMATS
 from dstream.connectors.folders.partitions import NAME_BYTES, NULL, folders_of, partition_columns
+from dstream.connectors.folders.recall import read_back
 from dstream.connectors.folders.staging import OPENED, STAGED, StagedSink, is_hidden, staging
 from dstream.core.errors import JobError
 from dstream.core.storage import Location
@@ -44,7 +45,7 @@ class FileSink(StagedSink):
         super().__init__(path, options, if_exists)
         self._partition_by = partition_columns(schema, partition_by)
         self._format = FORMATS[format](pa.schema([field for field in schema if field.name not in self._partition_by]))
-        self._case_folds = False
+        self._schema, self._case_folds = schema, False
         self.origin, self.base = self.storage.url, f"output-{posixpath.basename(self.storage.root)}"
 
     def signature(self) -> Json:
@@ -93,11 +94,17 @@ class FileSink(StagedSink):
         return [job, task.partition, stem, self._format.extension, folders]
 
     def publish(self, job: str, batch: int, receipts: list[Json]) -> None:
+        self.move(job, batch, self._moves(batch, receipts))
+
+    def recall(self, batch: int, receipts: list[Json]) -> pa.Table:
+        return read_back(self.storage, [final for _, final in self._moves(batch, receipts)], self._schema)
+
+    def _moves(self, batch: int, receipts: list[Json]) -> list[tuple[str, str]]:
         moves = []
         for writer, partition, stem, extension, folders in receipts:
             name = f"part-{writer}-{batch:010}-{partition:05}-{stem.partition('-')[2]}.{extension}"
             moves += [(staging(writer, f"{stem}-{at}.{STAGED}"), folder + name) for at, folder in enumerate(folders)]
-        self.move(job, batch, moves)
+        return moves
 
     def _without(self, task: Task, rows: pa.Table, unfit: pa.Array | pa.ChunkedArray, why: str) -> pa.Table:
         if not pc.any(unfit).as_py():

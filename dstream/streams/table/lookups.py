@@ -5,7 +5,8 @@ from typing import Any, Self
 
 import pyarrow as pa
 
-from dstream.connectors.snapshots import SnapshotSource
+from dstream.connectors.snapshots import SnapshotSource, saved_schema
+from dstream.core import launch
 from dstream.core.durations import Duration, to_ms
 from dstream.core.errors import JobError
 from dstream.kernel.schemas import SchemaLike, format_schema, parse_schema
@@ -53,4 +54,6 @@ class Lookups(ContextBase):
                 "A table that never changes can be passed to join as it is.",
             )
         refresh_ms = to_ms(refresh, "refresh", allow_zero=True)
+        if schema is None and launch.current.replaying and self._job.storage:  # The loader is not to be called.
+            schema = saved_schema(loader, self._job.saved_steps().values(), self._job.storage)
         return LookupTable(self, SnapshotSource(loader, refresh_ms, None if schema is None else parse_schema(schema)))
