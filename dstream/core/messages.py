@@ -13,7 +13,9 @@ class _Console(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if not any(getattr(handler, "stream", None) in (sys.stderr, sys.stdout) for handler in logging.root.handlers):
             erase = "\r\x1b[K" if sys.stderr.isatty() else ""  # A progress line may be showing.
-            print(f"{erase}dstream: {self.format(record)}", file=sys.stderr, flush=True)
+            # A notebook paints standard error red.
+            is_calm = record.levelno <= logging.INFO and type(sys.stdout).__module__.startswith("ipykernel")
+            print(f"{erase}dstream: {self.format(record)}", file=sys.stdout if is_calm else sys.stderr, flush=True)
 
 
 def _mask(record: logging.LogRecord) -> bool:

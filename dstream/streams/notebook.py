@@ -56,7 +56,7 @@ class InNotebook(Observer):
         """Display the card, unless this cell has already."""
         if self._shown_in != (cell := current_cell()):
             self._shown_in = cell
-            show_live(self._job, self._card, self._card)
+            show_live(self._job, self._card)
 
     def batch_started(self, plan: Plan) -> None:
         publisher = kernel_shell().display_pub
@@ -85,17 +85,16 @@ class InNotebook(Observer):
         return job.driving or bool(task and task.in_batch and task.in_batch.job == job.driver.writer.job)
 
     def _stop(self, which: str) -> None:
-        was_running = self._job.started
+        if self._job.started:
+            log.info("stopping the job %s", which)
         self._context.stop(stopSparkContext=False)
-        if was_running:
-            log.info("stopped the job %s", which)
 
 
 _open: list[InNotebook] = []
 
 
-def show_live(job: Job, draw: Callable[[], Picture], version: Callable[[], object]) -> None:
-    """Display something that follows a job until it ends."""
+def show_live(job: Job, draw: Callable[[], Picture], version: Callable[[], object] = object) -> None:
+    """Display something that follows a job until it ends. By default it is drawn anew each time, as if changed."""
     Live(draw, version, job.ended.is_set, lambda: job.started and not job.ended.is_set()).show()
 
 

@@ -13,6 +13,7 @@ from dstream.core.secrets import scrub
 from dstream.streams.job import Job
 from dstream.views.explain import outline
 from dstream.views.html import format_ms
+from dstream.views.notebook.cells import name_cells
 from dstream.views.probe import Probe
 from dstream.views.recent import RecentBatches
 from dstream.views.samples import RejectedSamples
@@ -130,12 +131,12 @@ class Watch(RecentBatches):
 
 
 def masked(value: Any) -> Any:
-    """JSON with every text in it scrubbed, keys included."""
+    """JSON with every text in it made fit to show, keys included."""
     if isinstance(value, Mapping):
         return {masked(key): masked(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [masked(item) for item in value]
-    return scrub(value) if isinstance(value, str) else value
+    return name_cells(scrub(value)) if isinstance(value, str) else value
 
 
 def _middle_cut(text: str) -> str:

@@ -81,7 +81,8 @@ class MemoryView:
             return failure_picture(error) if (error := self._job.error) else plot.picture(self._rows())
 
         def version() -> object:
-            return self._job.error, self._job.driver and self._job.driver.values.get(self._node)
+            job = self._job
+            return job.error, job.ended.is_set(), job.driver and job.driver.values.get(self._node)
 
         show_live(self._job, draw, version)
 

@@ -1,7 +1,11 @@
 """The kernel that this process is, if it is one, and the cell that it is running."""
 
+import os
+import re
 import sys
 from typing import Any, NamedTuple
+
+_CELL_FILE = re.compile(r'File "[^"\n]{0,500}?\b(\d+\.py)"|\b(\d{1,20}\.py)\b')
 
 
 class Cell(NamedTuple):
@@ -28,6 +32,19 @@ def current_cell() -> Cell:
     return Cell(
         request.get("metadata", {}).get("cellId"), request.get("content", {}).get("code", ""), request.get("header", {})
     )
+
+
+def name_cells(text: str) -> str:
+    """Say `In[3]` in place of the file that the kernel pretends that cell to be."""
+    if ".py" not in text or (shell := kernel_shell()) is None:
+        return text
+    folder = os.path.dirname(shell.compile.get_code_name("", "", 0))
+
+    def name(found: re.Match[str]) -> str:
+        known = shell.compile.format_code_name(os.path.join(folder, found[1] or found[2]))
+        return found[0] if known is None else " ".join(known) if found[1] else known[1]
+
+    return _CELL_FILE.sub(name, text)
 
 
 def on_event(event: str, callback: Any) -> None:

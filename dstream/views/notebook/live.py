@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from dstream.core.errors import format_failure
 from dstream.views import html
-from dstream.views.notebook.cells import Cell, current_cell, kernel_shell, on_event
+from dstream.views.notebook.cells import Cell, current_cell, kernel_shell, name_cells, on_event
 
 _EVERY_SECONDS = 1
 _REST_FACTOR = 10
@@ -29,7 +29,7 @@ class Picture(NamedTuple):
 
 def failure_picture(error: BaseException) -> Picture:
     """An error, with the user's traceback."""
-    text = format_failure(error).rstrip()
+    text = name_cells(format_failure(error).rstrip())
     return Picture({"text/plain": text, "text/html": html.standalone("failure", text)})
 
 
@@ -53,7 +53,8 @@ class Live:
         self._publisher = kernel_shell().display_pub
         with _drawing:
             is_over, self._drawn = self.is_over(), self.version()
-            self._publisher.publish(*self.draw(), transient={"display_id": self._id})
+            self._picture = self.draw()
+            self._publisher.publish(*self._picture, transient={"display_id": self._id})
             if not is_over and hasattr(self._publisher, "register_hook"):  # %%capture would keep every redraw.
                 _keep(self)
 
@@ -64,8 +65,10 @@ class Live:
                 picture = self.draw()
             except Exception as error:
                 picture = failure_picture(error)
-            self._publisher.publish(*picture, transient={"display_id": self._id}, update=True)
-            self._drawn, self._due = version, time.monotonic() + _REST_FACTOR * (time.monotonic() - began)
+            if picture != self._picture:
+                self._publisher.publish(*picture, transient={"display_id": self._id}, update=True)
+            self._picture, self._drawn = picture, version
+            self._due = time.monotonic() + _REST_FACTOR * (time.monotonic() - began)
         if is_over:
             _shown.pop(self, None)
 

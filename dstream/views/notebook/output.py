@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from dstream.core.secrets import scrub
-from dstream.views.notebook.cells import on_event
+from dstream.views.notebook.cells import name_cells, on_event
 
 _KEPT_CHARACTERS = 20_000
 _SHOWN_LINES = 200
@@ -29,7 +29,7 @@ class Tail:
         text = self._text
         if len(text) == _KEPT_CHARACTERS:  # What is left of the first word may be a password, with nothing to show it.
             text = re.sub(r"^\S*", "…", text)
-        lines = scrub(_COLOURS.sub("", text)).strip("\n").split("\n")
+        lines = name_cells(scrub(_COLOURS.sub("", text))).strip("\n").split("\n")
         return "\n".join(lines if len(lines) <= _SHOWN_LINES else ["…", *lines[-_SHOWN_LINES:]])
 
     def attach(self) -> None:
