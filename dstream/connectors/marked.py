@@ -93,9 +93,15 @@ class MarkedSink(CheckpointSink):
             raise OutputError(
                 f"{self.origin} took batch {published} of this job, and no longer has it. "
                 "It seems to have been dropped, or restored from an old backup.",
-                f"Restore it. Or go on with --reset {self.name}, which writes an updating stream's rows again, "
-                "and gives up an appending stream's.",
+                f"Restore it. {self.way_on}",
             )
+
+    @property
+    def way_on(self) -> str:
+        """For a remedy. Deletions may be among what is given up, so an updating stream's table must be emptied."""
+        if self.key is None:
+            return f"Or go on without those rows, with {self.reset_flag}"
+        return f"Or empty the table, and have its current rows written again, with {self.reset_flag}"
 
     def screen(self, task: Task, index: int, data: Any) -> pa.Table:
         """Reject the rows that break a rule. Such a key's earlier row is deleted, as it is no longer true."""

@@ -5,6 +5,7 @@ committed, which proves that they were published. So a missing file is never tak
 driver has moved on, which the driver that meets the error then finds out, or the checkpoint is damaged.
 """
 
+import shlex
 from collections.abc import Iterator, Sequence
 
 import pyarrow as pa
@@ -28,6 +29,11 @@ class CheckpointSink(Sink):
     def attach(self, name: str, checkpoint: Storage) -> None:
         self.name, self._checkpoint = name, checkpoint
 
+    @property
+    def reset_flag(self) -> str:
+        """For a remedy: the option that starts this sink afresh, and drops what it has staged."""
+        return f"--reset {shlex.quote(self.name)}"
+
     def stage(self, rows: pa.Table, task: Task) -> Json:
         rows, buffer = rows.select(visible(rows.schema).names), pa.BufferOutputStream()
         name = f"{STAGED}/{task.unique_name('arrow')}"
@@ -44,7 +50,7 @@ class CheckpointSink(Sink):
             except FileNotFoundError:
                 raise CheckpointError(
                     f"the checkpoint at {self._checkpoint.url} lacks {name}, with rows for {self.origin}.",
-                    f"Restore it from a whole copy. To give up that output: --reset {self.name}",
+                    f"Restore it from a whole copy. To give up that output: {self.reset_flag}",
                 ) from None
             yield pa.ipc.open_stream(data).read_all()
 

@@ -13,8 +13,10 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
+from dstream.connectors.staged import STAGED
 from dstream.core.errors import DStreamError
 from dstream.core.frames import to_arrow
+from dstream.core.storage import Storage
 from dstream.graph.sink import SinkNode
 from dstream.streams.context import StreamingContext
 from dstream.streams.table.stream import TableStream
@@ -157,12 +159,16 @@ def checkSink(
         older = run._ssc and run._ssc._job.driver
         assert older is not None
         unpublished = [(node.sink, older.values[node]) for node in older.graph.of_kind(SinkNode)]
+        storage = Storage(run.checkpoint)
+        staged = {name: storage.read(f"{STAGED}/{name}") for name in storage.list(STAGED)}
         run.restart()
         run.step()
         look("after a restart")
         interruptions.append(None)
         advance("after a batch was staged twice")
         for sink, receipts in unpublished if exactlyOnce else ():
+            for name, data in staged.items():  # As if it had read them before it fell asleep.
+                storage.write(f"{STAGED}/{name}", data)
             with contextlib.closing(sink), contextlib.suppress(DStreamError):  # That would stop only the older driver.
                 sink.publish(older.writer.job, 0, receipts)
         look("after an older driver published the first batch again")

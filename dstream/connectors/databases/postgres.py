@@ -112,7 +112,8 @@ class Postgres(Dialect):
                 not_finite = rf"""regexp_matches(regexp_replace({text}, '"([^"\\]|\\.)*"', '', 'g'), 'NaN|Inf')"""
                 rules.append(Rule([name], f"{nul} OR {not_finite}", f"{name} holds a NUL, NaN or infinity"))
             if kind in ("text", "jsonb", "bytea"):
-                sizes[name] = f"coalesce(strlen({text}), 0)"
+                length = f"octet_length({quote(name)})" if kind == "bytea" else f"strlen({text})"
+                sizes[name] = f"coalesce({length}, 0)"
         for what, names, most in (("key", key, _KEY_BYTES), ("row", columns.names, _ROW_BYTES)):
             if sized := [name for name in names if name in sizes]:
                 unfit = f"{' + '.join(sizes[name] for name in sized)} > {most}"

@@ -16,7 +16,7 @@ from dstream.connectors.databases.address import Address
 from dstream.connectors.databases.dialect import Dialect
 from dstream.connectors.databases.postgres import Postgres
 from dstream.connectors.databases.sqlite import Sqlite
-from dstream.connectors.databases.table import Table
+from dstream.connectors.databases.table import CHANGES, Table
 from dstream.connectors.marked import NOTHING, MarkedSink
 from dstream.core.errors import JobError, OutputError, Unavailable
 from dstream.core.secrets import scrub
@@ -46,8 +46,8 @@ class DatabaseSink(MarkedSink):
         self.origin, self.base = f"table {'.'.join(map(str, names))} of {self._address.shown}", f"table-{table}"
         self._table = Table(self._dialect, names, self.origin, schema, key)
         self._target, self.rules = self._dialect.fold(table), self._table.rules
-        if self._target == MARKERS:
-            raise JobError(f"{MARKERS} is where toDatabase records what it has written.", "Use another table.")
+        if self._target in (MARKERS, CHANGES):
+            raise JobError(f"toDatabase uses the name {table} for a table of its own.", "Use another table.")
         self._engine: Any = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -72,10 +72,7 @@ class DatabaseSink(MarkedSink):
 
     def publish(self, job: str, batch: int, receipts: list[Json]) -> None:
         markers, ours = _markers(self._namespace), {"job": job, "target": self._target, "sink": self.name}
-        remedy = (
-            "The batch is kept. Mend the table or its rows, and start the job again. "
-            f"To give up this sink's share of the batch: --reset {self.name}"
-        )
+        remedy = f"The batch is kept: mend the table or its rows, and start the job again. {self.way_on}"
         with self._transaction(job, f"refused batch {batch}", remedy) as db:
             marker = db.execute(markers.select().filter_by(**ours).with_for_update()).first()
             if marker is None:

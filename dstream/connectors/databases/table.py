@@ -16,7 +16,7 @@ from dstream.graph.contracts import IS_DELETED
 from dstream.kernel.database import quote, quote_all
 from dstream.kernel.schemas import sql_type
 
-_CHANGES = "_ds_changes"
+CHANGES = "_ds_changes"
 
 
 class Table:
@@ -79,16 +79,16 @@ class Table:
         for rows in parts:
             if not names:
                 names = rows.column_names[:-1]
-                run(db, f"CREATE TEMPORARY TABLE {_CHANGES} ({self._define(rows.schema)})")
-            self._dialect.load(db, _CHANGES, rows)
+                run(db, f"CREATE TEMPORARY TABLE {CHANGES} ({self._define(rows.schema)})")
+            self._dialect.load(db, CHANGES, rows)
             nulls = pa.table([rows[name].is_null() for name in key], names=list(key))
             patterns |= {tuple(row.values()) for row in nulls.group_by(key).aggregate([]).to_pylist()} if key else {()}
-        run(db, f"ANALYZE {_CHANGES}")  # Or the planner may read the whole table.
+        run(db, f"ANALYZE {CHANGES}")  # Or the planner may read the whole table.
         statements = [self._statements(names, dict(zip(key, nulls, strict=True))) for nulls in patterns]
         for kind in zip(*statements, strict=True):
             for statement in filter(None, kind):
                 run(db, statement)
-        run(db, f"DROP TABLE {_CHANGES}")
+        run(db, f"DROP TABLE {CHANGES}")
 
     def _statements(self, names: Sequence[str], is_null: dict[str, bool]) -> tuple[str, str, str]:
         """For the changes whose key is null in just these places: no index serves `IS NOT DISTINCT FROM`."""
@@ -99,11 +99,11 @@ class Table:
         same = " AND ".join([alike, *(f"t.{name} = c.{name}" for name in valued)])
         ours, theirs = (", ".join(f"{side}.{name}" for name in valued) or "1" for side in "tc")
         values = ", ".join(f"{quote(name)} = c.{quote(name)}" for name in names if name not in is_null)
-        deleted = f"SELECT {theirs} FROM {_CHANGES} c WHERE {gone}"
+        deleted = f"SELECT {theirs} FROM {CHANGES} c WHERE {gone}"
         return (
             f"DELETE FROM {self.sql} AS t WHERE {alike} AND ({ours}) IN ({deleted})",
-            values and f"UPDATE {self.sql} AS t SET {values} FROM {_CHANGES} c WHERE {stays} AND {same}",
-            f"INSERT INTO {self.sql} ({quote_all(names)}) SELECT {quote_all(names)} FROM {_CHANGES} c "
+            values and f"UPDATE {self.sql} AS t SET {values} FROM {CHANGES} c WHERE {stays} AND {same}",
+            f"INSERT INTO {self.sql} ({quote_all(names)}) SELECT {quote_all(names)} FROM {CHANGES} c "
             f"WHERE {stays} AND NOT EXISTS (SELECT 1 FROM {self.sql} t WHERE {same})",
         )
 

@@ -98,7 +98,7 @@ class DeltaSink(MarkedSink):
         from deltalake.exceptions import CommitFailedError
 
         marking = CommitProperties(max_commit_retries=0, app_transactions=[Transaction(self._writer(job), batch)])
-        remedy = f"The batch is kept. Mend the table and start the job again, or give it up with --reset {self.name}"
+        remedy = f"The batch is kept: mend the table, and start the job again. {self.way_on}"
         with self._errors(f"refused batch {batch}", remedy):
             for _ in range(_MOST_RACES):
                 self._table.update_incremental()
@@ -123,7 +123,7 @@ class DeltaSink(MarkedSink):
         for file in (file for file in receipts if not self._storage.exists(file["path"])):
             raise OutputError(
                 f"{file['path']} has gone from {self.origin} before it was published, perhaps by a vacuum.",
-                f"Restore it. To give up that batch's rows: --reset {self.name}",
+                f"Restore it. {self.way_on}",
             )
         added = [AddAction(file["path"], file["size"], {}, file["time_ms"], True, file["stats"]) for file in receipts]
         table, partitions = self._table, self._table.metadata().partition_columns

@@ -1,0 +1,250 @@
+"""The public contract suite: over the built-in connectors and the manual's, and against connectors that are broken."""
+
+import json
+import queue
+import re
+import select
+import socket
+import threading
+import uuid
+from pathlib import Path
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.csv
+import pyarrow.parquet as pq
+import pytest
+
+from dstream import Sink, Source
+from dstream.kernel.database import literal, query
+from dstream.testing import checkSink, checkSource
+from tests.cli.support import dstream
+
+SCHEMA = "id bigint, text varchar"
+MANUAL = "\n".join(
+    re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/connectors.md").read_text(), re.S)
+)
+
+
+def slow(*values):
+    return [pytest.param(value, marks=pytest.mark.slow) for value in values]
+
+
+def lines(table):
+    return "".join(f"{json.dumps(row)}\n" for row in table.to_pylist())
+
+
+@pytest.mark.parametrize("format", ["json", *slow("csv", "parquet", "text", "dstream")])
+def test_file_sources(format, tmp_path):
+    def add(table):
+        draft = tmp_path / ".draft"
+        writers = {"csv": pyarrow.csv.write_csv, "parquet": pq.write_table}
+        writers[format](table, draft) if format in writers else draft.write_text(lines(table))
+        draft.rename(tmp_path / uuid.uuid4().hex)
+
+    def stream(ssc):
+        if format == "dstream":
+            return ssc.textFileStream(tmp_path).map(json.loads).toTable(SCHEMA)
+        if format == "text":
+            return ssc.fileStream(tmp_path, "text").select("(value ->> 'id')::bigint AS id", "value ->> 'text' AS text")
+        return ssc.fileStream(tmp_path, format, SCHEMA)
+
+    checkSource(stream, add)
+
+
+def test_table_stream():
+    tables = []
+    checkSource(lambda ssc: ssc.tableStream(tables, SCHEMA), tables.append)
+
+
+@pytest.mark.slow
+def test_socket():
+    def serve():
+        peer = None
+        while (text := waiting.get()) is not None:
+            while peer is None or select.select([peer], [], [], 0)[0]:  # The job sends nothing, so it has hung up.
+                peers.append(peer := server.accept()[0])
+            peer.sendall(text.encode())
+
+    waiting, peers = queue.Queue(), []
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        threading.Thread(target=serve, daemon=True).start()
+        checkSource(
+            lambda ssc: ssc.socketTextStream(*server.getsockname()).map(json.loads).toTable(SCHEMA),
+            lambda table: waiting.put(lines(table)),
+            crashes=False,
+        )
+    waiting.put(None)
+    for peer in peers:
+        peer.close()
+
+
+@pytest.mark.parametrize("format", ["parquet", *slow("csv", "json")])
+def test_file_sinks(format, tmp_path):
+    def read():
+        return query(f"FROM read_{format}({literal(f'{tmp_path}/*.{format}')})")
+
+    checkSink(lambda stream: stream.toFiles(tmp_path, format), read)
+
+
+@pytest.mark.parametrize("upserts", [False, True])
+@pytest.mark.parametrize("name", ["sqlite", *slow("postgres", "delta", "delta_on_s3")])
+def test_tables(name, upserts, request):
+    place = request.getfixturevalue(name)
+    checkSink(place.write, place.read, upserts=upserts)
+
+
+def test_the_manuals_connectors(tmp_path):
+    exec(MANUAL, names := {"__name__": "manual"})
+    names["test_my_connectors"](tmp_path)
+
+
+@pytest.mark.slow
+def test_the_manuals_connectors_in_a_script_on_a_cluster(client, sqlite, tmp_path):
+    job = [
+        f"from dstream import StreamingContext\nssc, path = StreamingContext(), {sqlite.url!r}",
+        "ssc.sourceStream(Events(path)).toSink(Archive(path))\nssc.processAllAvailable()",
+    ]
+    (tmp_path / "job.py").write_text("\n".join([MANUAL, *job]))
+    numbers = "WITH RECURSIVE n(id) AS (SELECT 1 UNION ALL SELECT id + 1 FROM n WHERE id < 60000)"
+    sqlite.sql(f"CREATE TABLE events AS {numbers} SELECT id, 'x' AS text FROM n")
+    dstream(tmp_path, "run", "job.py", "--checkpoint", "ckpt", "--scheduler", client.scheduler.address)
+    assert sqlite.sql("SELECT count(*) AS n, count(DISTINCT id) AS ids FROM archive") == [{"n": 60000, "ids": 60000}]
+
+
+class Log(Source):
+    name, schema = "log", SCHEMA
+
+    def __init__(self, rows):
+        self.rows = rows
+
+    def latest(self):
+        return len(self.rows)
+
+    def read(self, start, end):
+        return pd.DataFrame(self.rows[start:end])
+
+
+class ReadsPastItsEnd(Log):
+    def read(self, start, end):
+        return super().read(start, None)
+
+
+class RereadsItsEdge(Log):
+    def read(self, start, end):
+        return super().read(max(start - 1, 0), end)
+
+
+class Consumes(Log):
+    def read(self, start, end):
+        rows, self.rows[start:end] = [row for row in self.rows[start:end] if row], [None] * (end - start)
+        return pd.DataFrame(rows)
+
+
+class SkipsWhatCameWhileStopped(Log):
+    def __init__(self, rows):
+        self.rows, self.first = rows, len(rows)
+
+    def read(self, start, end):
+        return super().read(max(start, self.first), end)
+
+
+@pytest.mark.parametrize(
+    ("source", "fault"),
+    [
+        (ReadsPastItsEnd, "a batch that was read again has too many"),
+        (RereadsItsEdge, "with new input, the source has too many"),
+        (Consumes, "a batch that was read again lacks"),
+        (SkipsWhatCameWhileStopped, "while the job was stopped, the source lacks"),
+    ],
+)
+def test_a_broken_source_is_caught(source, fault):
+    rows = []
+    with pytest.raises(AssertionError, match=fault):
+        checkSource(lambda ssc: ssc.sourceStream(source(rows)), lambda table: rows.extend(table.to_pylist()), timeout=0)
+
+
+class Shelf(Sink):
+    name, upserts = "shelf", True
+
+    def __init__(self, rows, markers):
+        self.rows, self.markers = rows, markers
+
+    def publish(self, writer, batch, receipts):
+        if self.is_new(batch, self.markers.get(writer, -1)):
+            self.markers[writer] = batch
+            self.write(pa.concat_tables(receipts).to_pylist())
+
+    def is_new(self, batch, marker):
+        return batch > marker
+
+    def write(self, rows):
+        self.rows[:] = [row for row in self.rows if not self.key or row["id"] not in {new["id"] for new in rows}]
+        self.rows += [row for row in rows if not row.get("_deleted")]
+
+
+class HasNoMarker(Shelf):
+    def is_new(self, batch, marker):
+        return True
+
+
+class KnowsOnlyTheLastBatch(Shelf):
+    def is_new(self, batch, marker):
+        return batch != marker
+
+
+class WritesEarly(Shelf):
+    def stage(self, rows, taskId):
+        self.rows += rows.to_pylist()
+        return rows[:0]
+
+
+class TakesOneReceipt(Shelf):
+    def publish(self, writer, batch, receipts):
+        super().publish(writer, batch, receipts[:1])
+
+
+class KeepsRowsInMemory(Shelf):
+    def __init__(self, rows, markers):
+        self.rows, self.markers, self.waiting = rows, markers, {}
+
+    def stage(self, rows, taskId):
+        self.waiting[taskId] = rows
+        return taskId
+
+    def publish(self, writer, batch, receipts):
+        if found := [self.waiting[receipt] for receipt in receipts if receipt in self.waiting]:
+            super().publish(writer, batch, found)
+
+
+class NeverDeletes(Shelf):
+    def write(self, rows):
+        super().write([row for row in rows if not row["_deleted"]])
+
+
+def check_shelf(kind, **options):
+    rows, markers = [], {}
+    checkSink(lambda stream: stream.toSink(kind(rows, markers)), lambda: rows, **options)
+
+
+@pytest.mark.parametrize(
+    ("sink", "upserts", "fault"),
+    [
+        (HasNoMarker, False, "after a restart, the destination has too many"),
+        (KnowsOnlyTheLastBatch, False, "after an older driver"),
+        (KnowsOnlyTheLastBatch, True, "after an older driver"),
+        (WritesEarly, False, "before the commit"),
+        (TakesOneReceipt, False, "after the first batch, the destination lacks"),
+        (KeepsRowsInMemory, False, "after a crash at point .* lacks"),
+        (NeverDeletes, True, "has too many"),
+    ],
+)
+def test_a_broken_sink_is_caught(sink, upserts, fault):
+    with pytest.raises(AssertionError, match=fault):
+        check_shelf(sink, upserts=upserts)
+
+
+@pytest.mark.slow
+def test_the_sinks_that_those_are_made_from_pass():
+    check_shelf(Shelf, upserts=True)
+    check_shelf(HasNoMarker, exactlyOnce=False)

@@ -1,0 +1,133 @@
+"""What is particular to Delta Lake."""
+
+import math
+import pickle
+from datetime import UTC, date, datetime
+from decimal import Decimal
+
+import pyarrow as pa
+import pytest
+
+from dstream import JobError, OutputError
+from tests.stores.places import bag, context, run
+
+VALUES = {
+    "255::utinyint": 255,
+    "18446744073709551615::ubigint": Decimal(2**64 - 1),
+    "1.25": Decimal("1.25"),
+    "'-inf'::double": -math.inf,
+    "'a' || chr(0)": "a\0",
+    "'b'::enum('a', 'b')": "b",
+    "'ab'::blob": b"ab",
+    "date '0001-01-01'": date(1, 1, 1),
+    "timestamp '9999-12-31 23:59:59.999999'": datetime.max,
+    "'2024-05-01 10:00:01'::timestamp_s": datetime(2024, 5, 1, 10, 0, 1),
+    "timestamptz '2024-05-01 10:00:00+02'": datetime(2024, 5, 1, 8, tzinfo=UTC),
+    "[{a: 200::utinyint, b: map {'k': [true]}}]": [{"a": 200, "b": [("k", [True])]}],
+    "NULL": None,
+}
+
+
+@pytest.mark.parametrize("merges", [False, True])
+def test_every_type_comes_back_unchanged(delta, merges, tmp_path):
+    def job(rows):
+        rows = rows.groupBy("n").agg("count(*)") if merges else rows
+        delta.write(rows.select("n", *(f"if(n = 1, {sql}, NULL) AS c{at}" for at, sql in enumerate(VALUES))))
+
+    for batches in (1, 2):
+        run(tmp_path, [{"n": [1]}, {"n": [2]}][:batches], job)
+    full, empty = (list(row.values())[1:] for row in sorted(delta.read(), key=lambda row: row["n"]))
+    assert (full, set(empty)) == (list(VALUES.values()), {None})
+
+
+@pytest.mark.parametrize("sql", ["interval 1 day", "[time '10:00']", "'2024-01-01'::timestamp_ns"])
+def test_a_type_that_delta_lacks_is_refused(delta, sql, tmp_path):
+    with context(tmp_path) as ssc, pytest.raises(JobError, match="Cast it first"):
+        delta.write(ssc.tableStream([], "n int").select(f"{sql} AS x"))
+
+
+def test_statistics_skip_other_files_and_hide_no_row(delta, tmp_path):
+    times = [datetime(2024, 1, day, microsecond=1500) for day in (1, 2)]
+    run(tmp_path, [{"n": [n], "t": [time]} for n, time in enumerate(times)], delta.write)
+    assert len(delta.table().file_uris(file_pruning_predicate="n = 1")) == 1
+    assert delta.read(where=f"t = '{times[1]}'") == [{"n": 1, "t": times[1]}]
+
+
+def test_a_merge_that_changes_nothing_still_moves_the_marker(delta, tmp_path):
+    with context(tmp_path) as ssc:
+        rows = ssc.tableStream([pa.table({"k": [k]}) for k in (math.nan, 1.0, math.nan, 2.0)])
+        delta.write(rows.groupBy("k").agg("count(*) AS n").where("n = 1"))
+        ssc.step(), ssc.step()
+        delta.table().delete("k <> 1")
+        ssc.processAllAvailable()
+    assert bag(delta.read()) == bag([(1.0, 1), (2.0, 1)])
+
+
+@pytest.mark.parametrize(
+    ("prepare", "message"),
+    [
+        (lambda make: make([("n", pa.int32())]), "no column 'n' of type bigint"),
+        (lambda make: make([("n", pa.int64()), pa.field("m", pa.int64(), False)]), "requires the column 'm'"),
+        (lambda make: make([("n", pa.int64()), ("p", pa.int64())], partition_by="p"), "partition columns"),
+        (lambda make: make([("n", pa.int64())]).alter.add_constraint({"big": "n > 5"}), "a constraint"),
+    ],
+)
+def test_an_unsuitable_table_stops_the_start(delta, prepare, message, tmp_path):
+    from deltalake import DeltaTable
+
+    prepare(lambda fields, **options: DeltaTable.create(f"{delta.url}/t", pa.schema(fields), **options))
+    with pytest.raises(OutputError, match=message):
+        run(tmp_path, [{"n": [1]}], delta.write)
+
+
+def test_a_folder_of_other_files_is_not_made_a_table(delta, tmp_path):
+    (tmp_path / "delta/t").mkdir(parents=True)
+    (tmp_path / "delta/t/mine.parquet").touch()
+    with pytest.raises(OutputError, match="not a Delta table"):
+        run(tmp_path, [{"n": [1]}], lambda rows: delta.write(rows, ifExists="append"))
+
+
+def test_a_file_that_went_before_it_was_published_is_never_named(delta, tmp_path):
+    def job(rows):
+        delta.write(rows)
+        rows.foreachBatch(lambda frame, batch: next((tmp_path / "delta/t").glob("*.parquet")).unlink())
+
+    with pytest.raises(OutputError, match="has gone"):
+        run(tmp_path, [{"n": [1]}], job)
+    assert delta.read() == []
+
+
+def test_compaction_beside_a_running_job_changes_nothing(delta, tmp_path):
+    with context(tmp_path) as ssc:
+        delta.write(ssc.tableStream([pa.table({"n": [n]}) for n in range(3)]))
+        ssc.step(), ssc.step()
+        delta.table().optimize.compact()
+        delta.table().create_checkpoint()
+        ssc.step()
+    run(tmp_path, [{"n": [n]} for n in range(3)], delta.write)
+    assert bag(delta.read()) == bag([(0,), (1,), (2,)])
+
+
+@pytest.mark.slow
+def test_on_s3_only_workers_that_write_files_get_the_keys(delta_on_s3, client, tmp_path):
+    with context(tmp_path, client) as ssc:
+        rows = ssc.tableStream([pa.table({"k": [1, 1]})])
+        delta_on_s3.write(rows, "rows")
+        delta_on_s3.write(rows.groupBy("k").agg("count(*) AS n"))
+        ssc.step()
+        assert [b"testsecret" in pickle.dumps(node.sink) for node in ssc._job.outputs] == [True, False]
+    assert (len(delta_on_s3.read("rows")), delta_on_s3.read()) == (2, [{"k": 1, "n": 2}])
+    assert not [path for path in tmp_path.rglob("*") if path.is_file() and b"testsecret" in path.read_bytes()]
+
+
+@pytest.mark.slow
+def test_an_s3_server_that_is_away_is_an_outage(delta_on_s3, tmp_path):
+    from dstream import Unavailable
+    from tests.conftest import free_port
+
+    with context(tmp_path) as ssc:
+        delta_on_s3.write(ssc.tableStream([], "n int"))
+    sink = ssc._job.outputs[0].sink
+    sink._options["aws_endpoint_url"] = f"http://127.0.0.1:{free_port()}"
+    with pytest.raises(Unavailable, match="is not available"):
+        sink.open("job", 0, resumed=False)
