@@ -13,10 +13,15 @@ from dstream.core.task import Task
 
 def step_name(method: str, fn: Any) -> str:
     """Such as `map(parse at job.py:12)`."""
+    return f"{method}({function_name(fn)})"
+
+
+def function_name(fn: Any) -> str:
+    """Such as `parse at job.py:12`."""
     fn = _unwrap(fn)
     name, code = getattr(fn, "__name__", type(fn).__name__), getattr(fn, "__code__", None)
     place = f" at {os.path.basename(code.co_filename)}:{code.co_firstlineno}" if code else ""
-    return f"{method}({name}{place})"
+    return f"{name}{place}"
 
 
 def fingerprint(fn: Any) -> str:

@@ -30,6 +30,7 @@ def test_a_case_gives_what_pyspark_gave(name, sc, tmp_path):
     assert cases.answer(cases.CASES[name], sc, tmp_path) == PYSPARK["answers"][name]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ON_A_CLUSTER)
 def test_a_case_gives_the_same_on_a_cluster(name, client, tmp_path):
     with DaskContext(client) as sc:

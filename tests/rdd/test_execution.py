@@ -89,6 +89,7 @@ def test_a_wide_shuffle_keeps_order_and_counts_once(anywhere):
     assert calls.value == 500
 
 
+@pytest.mark.slow
 def test_a_wide_shuffle_in_a_batch_goes_through_files_and_leaves_none(client, tmp_path):
     seen = []
     with DaskContext(client) as sc, StreamingContext(sc, checkpoint=tmp_path) as ssc:
@@ -165,6 +166,7 @@ def test_a_checkpoint_frees_the_lineage(sc, tmp_path, method):
     assert rdd.unpersist().collect() == list("0123")
 
 
+@pytest.mark.slow
 def test_long_lineages(anywhere):
     deep = anywhere.range(3)
     for _ in range(2000):
@@ -200,17 +202,6 @@ def test_keys_with_an_equality_of_their_own(sc):
 
 def test_a_distinct_count_is_near(sc):
     assert sc.range(60_000).map(lambda x: x % 40_000).countApproxDistinct(0.02) == pytest.approx(40_000, rel=0.06)
-
-
-def test_a_variable_that_one_step_sets_is_seen_by_the_next(sc):
-    table = None
-
-    def load(rows):
-        nonlocal table
-        table = {0: "zero"}
-        return rows
-
-    assert sc.range(1).mapPartitions(load).map(lambda key: table[key]).collect() == ["zero"]
 
 
 def test_an_error_names_the_step_the_row_the_input_and_the_line(anywhere, tmp_path):
@@ -276,6 +267,7 @@ def grow(size, by): return type(size)(size.sides + by)
 """
 
 
+@pytest.mark.slow
 def test_a_scripts_classes_and_modules_reach_a_cluster(client, tmp_path):
     (tmp_path / "library").mkdir()
     (tmp_path / "library" / "added_by_test.py").write_text("def double(n): return 2 * n")

@@ -8,8 +8,10 @@ import random
 import dask.threaded
 import pyarrow as pa
 import pytest
+from fsspec.implementations.local import LocalFileSystem
 
 from dstream import DaskContext, InputError, OutputError, StreamingContext, UserCodeError
+from dstream.core.errors import Unavailable
 from dstream.dataset.executors import Threads
 from tests.rdd.cases import visible
 
@@ -61,6 +63,18 @@ def test_bad_input_is_named(sc, tmp_path):
         sc.textFile(f"{tmp_path}/cut.gz,").count()
 
 
+@pytest.mark.parametrize("call", ["info", "cat_file"])
+def test_an_outage_is_not_blamed_on_the_job(sc, tmp_path, monkeypatch, call):
+    def reset(*args, **options):
+        raise ConnectionResetError
+
+    (tmp_path / "text").write_text("a\n")
+    monkeypatch.setattr(LocalFileSystem, call, reset)
+    with pytest.raises(Unavailable):
+        sc.textFile(tmp_path).map(len).count()
+
+
+@pytest.mark.slow
 def test_an_object_store(client, minio, bucket):
     options = {"storageOptions": minio}
     with DaskContext(client) as sc:
@@ -89,15 +103,15 @@ class Twice(Threads):
 
 def test_only_one_execution_of_a_task_is_written_and_counted(tmp_path):
     with DaskContext(Twice(2)) as sc:
-        total, drawn = sc.accumulator(0), []
+        total = sc.accumulator(0)
 
         def draw(row):
-            drawn.append(number := random.randrange(10**12))
+            (tmp_path / f"drawn-{(number := random.randrange(10**18))}").touch()
             total.add(number)
             return number
 
         sc.range(50, numSlices=3).map(draw).saveAsTextFile(tmp_path / "out")
-        assert len(drawn) == 100
+        assert len(list(tmp_path.glob("drawn-*"))) == 100
         assert sc.textFile(tmp_path / "out").map(int).sum() == total.value
     assert {path.name for path in (tmp_path / "out").iterdir()} == {"_SUCCESS", *(f"part-0000{n}" for n in range(3))}
 

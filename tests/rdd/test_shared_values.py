@@ -24,6 +24,7 @@ class Traced:
             print(os.getpid(), file=file)
 
 
+@pytest.mark.slow
 def test_a_broadcast_reaches_each_worker_once(client, tmp_path, monkeypatch):
     graphs, get = [], client.get
     monkeypatch.setattr(client, "get", lambda graph, *args, **more: graphs.append(graph) or get(graph, *args, **more))

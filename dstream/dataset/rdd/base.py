@@ -1,11 +1,12 @@
 """What every group of RDD methods builds on: the dataset behind an RDD, and how a step or an action is added to it.
 
 An RDD makes its dataset only when an action, a shuffle, a union or `cache` needs it. That is when PySpark lists files
-and pickles functions, so it is when we list them and fix their variables.
+and pickles functions, so it is when we do.
 """
 
 import contextlib
 import itertools
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from types import GenericAlias
@@ -13,11 +14,11 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from dstream.core.ordering import inputs_first
 from dstream.core.task import Task
-from dstream.dataset.dataset import Dataset, Shuffle
+from dstream.dataset.dataset import Dataset, Shuffle, current_scope
 from dstream.dataset.formats import ROWS
+from dstream.dataset.frozen import Frozen
 from dstream.dataset.functions import step_name
 from dstream.dataset.rdd import loops, placement
-from dstream.dataset.rdd.bindings import bound
 
 if TYPE_CHECKING:
     from dstream.dataset.context import DaskContext
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 Function = Callable[..., Any]
 
 _ids = itertools.count()
+_unfinished: weakref.WeakKeyDictionary[Dataset, Frozen] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,16 +41,30 @@ class Piped:
 
     def __call__(self) -> Dataset:
         dataset, earlier = self.parent._pending()
-        steps = [*earlier, self]
-        functions = iter(bound(*(function for step in steps for function in step.functions)))
+        steps, frozen = [*earlier, self], _unfinished.pop(dataset, None) or Frozen()
+        end = frozen.add([function for step in steps for function in step.functions])
         for step in steps:
-            fn = _as_step(step.name, step.loop, [next(functions) for _ in step.functions])
+            fn = _Bound(step.name, step.loop, frozen, slice(end, end := end + len(step.functions)))
             dataset = dataset.map(step.name, fn, keeps_keys=step.keeps_keys)
         return dataset
 
 
-def _as_step(name: str, loop: Function, functions: list[Any]) -> Callable[[Task, int, Any], Any]:
-    return lambda task, index, rows: loop(task, name, index, rows, *functions)
+@dataclass(frozen=True, eq=False)
+class _Bound:
+    name: str
+    loop: Function
+    frozen: Frozen
+    own: slice
+
+    def __call__(self, task: Task, index: int, rows: Any) -> Any:
+        return self.loop(task, self.name, index, rows, *self.frozen.of(task)[self.own])
+
+
+def unfinished(dataset: Dataset) -> Dataset:
+    """Let the next step's functions be frozen with this one's, as neighbouring steps of a DStream are in PySpark."""
+    if isinstance(fn := getattr(dataset, "fn", None), _Bound):
+        _unfinished[dataset] = fn.frozen
+    return dataset
 
 
 class RDDBase:
@@ -177,6 +193,10 @@ class RDDBase:
 
     def _rows(self, partitions: Iterable[int] | None = None) -> list[Any]:
         """Compute some partitions, by default all, and return their rows."""
+        if current_scope.get() is not None:  # As in PySpark, the batch's next action starts from these shuffles.
+            for shuffle in self._last_shuffles():
+                if _is_in_batch(shuffle):
+                    shuffle.hold()
         return list(itertools.chain.from_iterable(self.ctx._collect(self._dataset, partitions)))
 
     @contextlib.contextmanager
@@ -186,13 +206,8 @@ class RDDBase:
         A batch's own shuffles stay held: the batch computes the other partitions later, and no task of its may
         run twice, or what that task notes would count twice.
         """
-
-        def unheld_parents(dataset: Dataset) -> Iterable[Dataset]:
-            return () if isinstance(dataset, Shuffle) or is_whole(dataset) else dataset.parents
-
-        reached = inputs_first([self._pending()[0]], unheld_parents)
-        shuffles = [d for d in reached if isinstance(d, Shuffle) and d.width > 1 and not is_whole(d)]
-        borrowed = [d for d in shuffles if d.held is None and not (d.scope and d.scope.open)]
+        shuffles = [shuffle for shuffle in self._last_shuffles() if shuffle.width > 1]
+        borrowed = [shuffle for shuffle in shuffles if shuffle.held is None and not _is_in_batch(shuffle)]
         try:
             for shuffle in shuffles:
                 self.ctx.engine.collect(drained(shuffle.hold()))
@@ -200,6 +215,22 @@ class RDDBase:
         finally:
             for dataset in borrowed:
                 dataset.release()
+
+    def _last_shuffles(self) -> list[Dataset]:
+        """The shuffles that an action would run last."""
+        reached = inputs_first([self._pending()[0]], lambda d: () if _is_shuffle(d) or is_whole(d) else d.parents)
+        return [dataset for dataset in reached if _is_shuffle(dataset) and not is_whole(dataset)]
+
+
+def _is_shuffle(dataset: Dataset) -> bool:
+    """A shuffle of one partition into one is a narrow step, known by the partitioner that it brings."""
+    if dataset.width == len(dataset.parents) == 1 and dataset.partitioner not in (None, dataset.parents[0].partitioner):
+        return True
+    return isinstance(dataset, Shuffle)
+
+
+def _is_in_batch(dataset: Dataset) -> bool:
+    return dataset.scope is not None and dataset.scope.open
 
 
 def is_whole(dataset: Dataset) -> bool:

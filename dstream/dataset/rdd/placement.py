@@ -7,14 +7,23 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+import pyarrow.compute as pc
+
 from dstream.core.errors import blame
-from dstream.core.hashing import partition_of
-from dstream.core.keys import hash_keys
+from dstream.core.hashing import Indices, hash_columns
+from dstream.core.keys import encode_keys
 from dstream.core.task import Task
 from dstream.dataset.dataset import BY_HASH, Dataset, Leaf, Narrow, from_partitions, union
-from dstream.dataset.formats import ROWS
+from dstream.dataset.formats import ROWS, members_of
+from dstream.dataset.frozen import Frozen
 from dstream.dataset.rdd import loops
-from dstream.dataset.rdd.bindings import bound
+
+BY_PORTABLE_HASH = "portable"
+"""The partitioner of pairs that the default `partitionFunc` has placed. State is placed otherwise, `BY_HASH`."""
+
+UNKNOWN = "unknown"
+"""The partitioner of pairs that were placed somehow. No step trusts it, but unions keep their width, as in PySpark."""
 
 _SLICED_TOGETHER = 1024
 _DEALT_TOGETHER = 10
@@ -24,10 +33,12 @@ _DEALT_TOGETHER = 10
 def portable_hash(x: Any) -> int:
     """The default `partitionFunc`: a hash that is the same in every process, and alike for equal keys.
 
-    >>> portable_hash((1, None)) == portable_hash((1.0, None))
-    True
+    Whole numbers and `None` hash as in PySpark, since jobs use them to choose a partition.
+
+    >>> portable_hash(7), portable_hash(None), portable_hash((1, None)) == portable_hash((1.0, None))
+    (7, 0, True)
     """
-    return int(hash_keys([x])[0])
+    return int(_hashes([x])[0])
 
 
 def sliced(rows: Iterable[Any], width: int) -> Dataset:
@@ -64,10 +75,9 @@ def dealt(dataset: Dataset, width: int) -> Dataset:
 def by_key(dataset: Dataset, step: str, width: int, partition_func: Callable[[Any], int]) -> Dataset:
     """Bring the pairs of each key together, unless they already are."""
     if partition_func is portable_hash:
-        return dataset.shuffle(step, width, functools.partial(_split_by_hash, step, width), BY_HASH)
-    return dataset.shuffle(
-        step, width, functools.partial(_split_by, step, width, *bound(partition_func)), partition_func
-    )
+        return dataset.shuffle(step, width, functools.partial(_split_by_hash, step, width), BY_PORTABLE_HASH)
+    split = functools.partial(_split_by, step, width, Frozen([partition_func]))
+    return dataset.shuffle(step, width, split, partition_func)
 
 
 class Partitioner(NamedTuple):
@@ -77,14 +87,12 @@ class Partitioner(NamedTuple):
     partitionFunc: Callable[[Any], int]
 
     def __call__(self, k: Any) -> int:
-        if self.partitionFunc is portable_hash:
-            return int(partition_of(hash_keys([k]), self.numPartitions)[0])
         return self.partitionFunc(k) % self.numPartitions
 
 
 def partitioner_of(dataset: Dataset) -> Partitioner | None:
     """How the dataset's pairs were placed, if they were."""
-    placed = portable_hash if dataset.partitioner == BY_HASH else dataset.partitioner
+    placed = portable_hash if dataset.partitioner == BY_PORTABLE_HASH else dataset.partitioner
     return Partitioner(dataset.width, placed) if callable(placed) and dataset.width else None
 
 
@@ -109,10 +117,12 @@ def united(members: Sequence[Dataset | Union]) -> Dataset | Union:
     """The rows of all `members`. Those that are partitioned alike are joined partition by partition, and stay so."""
     filled = [member for member in members if isinstance(member, Union) or member.width]
     datasets = [member for member in filled if isinstance(member, Dataset)]
-    if datasets and len(datasets) == len(filled) and (partitioner := datasets[0].partitioner) is not None:
-        width = datasets[0].width
-        if all(dataset.partitioner == partitioner and dataset.width == width for dataset in datasets):
-            return Narrow("union", width, ROWS, datasets, _chained, partitioner=partitioner)
+    if len(datasets) == len(filled) and len({dataset.width for dataset in datasets}) == 1:
+        first, placed = datasets[0], [dataset.partitioner for dataset in datasets]
+        if first.partitioner is not None and placed.count(first.partitioner) == len(placed):
+            return Narrow("union", first.width, ROWS, datasets, _chained, partitioner=first.partitioner)
+        if all(partitioner in (BY_HASH, BY_PORTABLE_HASH, UNKNOWN) for partitioner in placed):
+            return Narrow("union", first.width, ROWS, datasets, _chained, partitioner=UNKNOWN)
     return Union(filled)
 
 
@@ -125,10 +135,27 @@ def _chained(task: Task, index: int, *parts: Iterable[Any]) -> Iterable[Any]:
 
 
 def _split_by_hash(step: str, width: int, task: Task, index: int, pairs: Iterable[Any]) -> list[Any]:
-    return list(loops.call(task, step, ROWS.split, pairs, width))
+    def split(rows: list[Any]) -> list[list[Any]]:
+        targets = _hashes([row[0] for row in rows]) % width
+        return [[rows[at] for at in members.tolist()] for members in members_of(targets, width)]
+
+    return [list(pairs)] if width == 1 else list(loops.call(task, step, split, list(pairs)))
 
 
-def _split_by(step: str, width: int, fn: Callable[[Any], int], task: Task, index: int, pairs: Any) -> list[Any]:
+def _hashes(keys: list[Any]) -> Indices:
+    """Python's own hash of a whole number is the same in every process."""
+    if all(type(key) is int for key in keys):
+        return np.fromiter(map(hash, keys), np.int64, len(keys))
+    encoded = encode_keys(keys, exact=False)
+    hashes = hash_columns([encoded], len(keys)).view(np.int64)
+    wholes = np.flatnonzero(pc.starts_with(encoded, "i"))
+    hashes[wholes] = [hash(int(code[1:], 16)) for code in encoded.take(wholes).to_pylist()]
+    hashes[np.flatnonzero(pc.equal(encoded, b"n"))] = 0
+    return hashes
+
+
+def _split_by(step: str, width: int, frozen: Frozen, task: Task, index: int, pairs: Any) -> list[Any]:
+    [fn] = frozen.of(task)
     buckets: list[list[Any]] = [[] for _ in range(width)]
     for pair in pairs:
         try:

@@ -22,6 +22,7 @@ from typing import IO, Any, NamedTuple
 import pyarrow as pa
 
 from dstream.core.errors import DStreamError, InputError
+from dstream.core.outages import outage
 from dstream.core.storage import Location, Storage, redact
 from dstream.core.task import Task
 from dstream.dataset.dataset import Dataset, Leaf
@@ -92,9 +93,7 @@ def list_files(paths: Location, options: Options = None) -> list[File]:
         if not matched:
             raise InputError(f"input path does not exist: {redact(pattern)}")
         for storage, entry in matched:
-            inside = _visible(storage.fs.ls(entry["name"], detail=True)) if entry["type"] == "directory" else [entry]
-            for info in inside:
-                info = storage.fs.info(info["name"]) if info.get("islink") else info
+            for info in _inside(storage, entry):
                 file = File(storage, info["name"], info["size"])
                 if info["type"] == "directory":
                     raise InputError(f"{file.url} is a folder inside the input.", "Use a glob, such as folder/*/*.")
@@ -155,10 +154,18 @@ def _choices(pattern: str) -> list[str]:
 
 def _matches(storage: Storage) -> list[tuple[Storage, dict[str, Any]]]:
     path = storage.path("")
-    with contextlib.suppress(FileNotFoundError):
-        return [(storage, storage.fs.info(path))]
-    found = storage.fs.glob(path, detail=True).values() if glob.has_magic(path) else []
+    with storage.guard():
+        with contextlib.suppress(FileNotFoundError):
+            return [(storage, storage.fs.info(path))]
+        found = storage.fs.glob(path, detail=True).values() if glob.has_magic(path) else []
     return [(storage, entry) for entry in _visible(found)]
+
+
+def _inside(storage: Storage, entry: dict[str, Any]) -> list[dict[str, Any]]:
+    """A folder's entries, or a file's own, with links followed."""
+    with storage.guard():
+        found = _visible(storage.fs.ls(entry["name"], detail=True)) if entry["type"] == "directory" else [entry]
+        return [storage.fs.info(info["name"]) if info.get("islink") else info for info in found]
 
 
 def _visible(entries: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -183,6 +190,8 @@ def _leaf(name: str, parts: list[list[Piece]], reader: Reader) -> Dataset:
             except DStreamError:
                 raise
             except Exception as error:
+                if away := outage(error, piece.file.storage.url):
+                    raise away from error
                 kind = OSError if isinstance(error, OSError) else InputError  # A batch is retried after the first.
                 raise kind(f"{name} cannot read {task.origin}: {type(error).__name__}: {error}") from error
 

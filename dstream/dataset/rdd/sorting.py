@@ -8,9 +8,9 @@ from random import Random
 from typing import Any, Self
 
 from dstream.core.task import Task
+from dstream.dataset.frozen import Frozen
 from dstream.dataset.rdd import loops, placement
 from dstream.dataset.rdd.base import Function
-from dstream.dataset.rdd.bindings import bound
 from dstream.dataset.rdd.keyed import KeyedSteps
 from dstream.dataset.rdd.placement import portable_hash
 
@@ -31,7 +31,7 @@ class Sorting(KeyedSteps):
         >>> sc.parallelize([("b", 1), ("A", 2), ("C", 3)]).sortByKey(keyfunc=str.lower).keys().collect()
         ['A', 'b', 'C']
         """
-        width, [keyfunc] = self._width(numPartitions), bound(keyfunc)
+        width, [keyfunc] = self._width(numPartitions), Frozen([keyfunc]).thaw()
         if width == 1 and self.getNumPartitions():
             return self._wrap(placement.coalesced(self._dataset, 1))._sorted("sortByKey", ascending, keyfunc)
         if not (samples := self._key_samples(width, keyfunc)):

@@ -6,14 +6,17 @@ A built-in step is a function from RDDs to an RDD that runs no action, so neighb
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeAlias, cast
 
+from dstream.core.durations import format_us
 from dstream.core.errors import JobError
 from dstream.core.settings import whole
 from dstream.dataset.dataset import Dataset
 from dstream.dataset.functions import fingerprint, step_name
+from dstream.dataset.rdd.base import unfinished
 from dstream.dataset.rdd.rdd import RDD
 from dstream.graph.batch import Batch
 from dstream.graph.nodes import Node, Transform
 from dstream.streams.context_base import ContextBase
+from dstream.streams.notebook import stream_html
 
 if TYPE_CHECKING:
     from dstream.streams.context import StreamingContext
@@ -53,6 +56,9 @@ class DStreamBase:
     def __repr__(self) -> str:
         return f"<DStream: {self._node.label}>"
 
+    def _repr_html_(self) -> str:
+        return stream_html(self._ssc._job, self._node, f"DStream, every {format_us(self._period_ms * 1000)}")
+
     def _derive(self, node: Node) -> Stream:
         return cast(Stream, type(self)(self._ssc, node))
 
@@ -61,7 +67,8 @@ class DStreamBase:
         sc = self._sc
 
         def compute(batch: Batch, dataset: Dataset) -> Dataset:
-            return build(RDD(dataset, sc))._dataset
+            built = build(RDD(dataset, sc))._dataset
+            return built if built is dataset else unfinished(built)
 
         label, trait = describe(method, functions)
         return self._derive(Transform(label, [self._node], compute, self._period_ms, trait=trait))
