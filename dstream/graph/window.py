@@ -1,35 +1,33 @@
 """The node that retains a DStream's recent batches, as files that each commit names.
 
-The window at time `t` is the batches in `(t - length, t]`. A batch is written once, and read back at each slide.
+The window at time `t` is the batches in `(t - length, t]`. They are read back at each slide that needs them.
 """
 
 import functools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import pyarrow as pa
-
 from dstream.checkpoint.records import Json
 from dstream.core.durations import format_us
 from dstream.core.task import Task
-from dstream.dataset.dataset import BY_HASH, Dataset, Leaf, Narrow, union
+from dstream.dataset.dataset import Dataset, Leaf, Narrow, union
 from dstream.dataset.engine import Scope
 from dstream.dataset.formats import ROWS
-from dstream.dataset.rdd.placement import united
+from dstream.dataset.rdd.placement import UNKNOWN, united
+from dstream.graph import retained
 from dstream.graph.batch import Batch
 from dstream.graph.nodes import Node
 from dstream.state.cache import CACHE
 
-_RETAINED = "retained"
-_BY_FUNCTION = "function"
+_RETAINED, _PACKED = "retained", "packed"
 
 
 class Window(Node):
-    """Its saved value lists batches as `{"time_ms", "width", "placed", "files", "entered"}`.
+    """Its saved value is `{"items", "shown_ms", "left_ms"}`, with the items that `retained` describes.
 
-    A file is `[partition, name, crc32]`. Batches that are `placed` alike are joined partition by partition.
-    With `deltas`, rows are pairs, and the output is only what changed since the last slide: `(key, (True, value))` for
-    each that has entered the window, and `(key, (False, value))` for each that has left it.
+    The last slide showed the batches in `(left_ms, shown_ms]`. Those that are `placed` alike are joined partition by
+    partition. With `deltas`, rows are pairs, and the output is only what changed since the last slide:
+    `(key, (True, value))` for each that has entered the window, and `(key, (False, value))` for each that has left it.
     """
 
     role = "window"
@@ -41,45 +39,55 @@ class Window(Node):
 
     def compute(self, batch: Batch, *inputs: Dataset | None) -> Dataset | None:
         [arrived], name = inputs, batch.names[self]
-        kept, current = batch.values.get(self) or [], []
+        (items, shown_ms, left_ms), current = self._saved(batch), []
         if arrived is not None:
-            placed = arrived.partitioner if arrived.partitioner in (None, BY_HASH) else _BY_FUNCTION
+            placed = arrived.partitioner if isinstance(arrived.partitioner, str | None) else UNKNOWN
             retain = functools.partial(_retain, name, arrived.width, placed)
             current = [Narrow(f"retain {name}", arrived.width, ROWS, [arrived], retain, partitioner=placed).hold()]
             batch.forced.extend(current)
+        if ripe := retained.ripe(items):
+            batch.forced.append(Leaf(f"pack {name}", ROWS, [ripe], functools.partial(_pack, name)))
         if not batch.runs(self):
             return None
-        inside = [entry for entry in kept if self._is_inside(entry, batch)]
+        between, edge_ms = functools.partial(retained.between, batch.info, items), batch.time_ms - self.length_ms
         if not self.deltas:
-            return _read(name, inside, current)
-        entering = _read(name, [entry for entry in inside if not entry["entered"]], current)
-        leaving = _read(name, [entry for entry in kept if entry["entered"] and not self._is_inside(entry, batch)], [])
+            return _read(name, between(edge_ms, batch.time_ms), current)
+        entering = _read(name, between(max(edge_ms, shown_ms), batch.time_ms), current)
+        leaving = _read(name, between(left_ms, min(edge_ms, shown_ms)), [])
         return union(
             [entering.map("", functools.partial(_tag, True)), leaving.map("", functools.partial(_tag, False))],
             self.label,
         )
 
     def save(self, batch: Batch, scope: Scope) -> Json:
-        kept = list(batch.values.get(self) or [])
-        if reports := scope.notes(_RETAINED).get(batch.names[self]):
+        (before, shown_ms, left_ms), name = self._saved(batch), batch.names[self]
+        items, edge_ms = list(before), batch.time_ms - self.length_ms
+        for ripe, pack in scope.notes(_PACKED).get(name, ()):
+            start = items.index(ripe[0])
+            items[start : start + len(ripe)] = [pack]
+        if reports := scope.notes(_RETAINED).get(name):
             (width, placed, _), files = reports[0], sorted(file for *_, file in reports if file)
-            entry = {"time_ms": batch.time_ms, "width": width, "placed": placed, "files": files, "entered": False}
-            kept += [entry] if files or not self.deltas else []  # A plain window shows even empty partitions.
-        CACHE.discard(batch.info, self.files([entry for entry in kept if not self._is_inside(entry, batch)]))
+            if files or not self.deltas:  # A plain window shows even empty partitions.
+                items.append({"time_ms": batch.time_ms, "width": width, "placed": placed, "files": files})
         if batch.runs(self):
-            return [{**entry, "entered": True} for entry in kept if self._is_inside(entry, batch)]
-        return [entry for entry in kept if entry["entered"] or self._is_inside(entry, batch)]
+            shown_ms, left_ms = batch.time_ms, edge_ms
+        items = [item for item in items if item["time_ms"] > (left_ms if self.deltas else edge_ms)]
+        CACHE.discard(batch.info, set(retained.files_of(before)).difference(retained.files_of(items)))
+        return {"items": items, "shown_ms": shown_ms, "left_ms": left_ms}
 
     def is_due(self, batch: Batch) -> bool:
         """At the end of a job, rows that no slide has shown yet keep it ticking."""
-        return (
-            batch.plan.flush
-            and batch.plan.tick
-            and any(e["files"] and not e["entered"] for e in batch.values.get(self) or [])
-        )
+        items, shown_ms, _ = self._saved(batch)
+        unshown = (item for item in items if item["time_ms"] > shown_ms)
+        return batch.plan.flush and batch.plan.tick and any(map(retained.has_rows, unshown))
+
+    def has_shown(self, batch: Batch) -> bool:
+        """Whether it holds a batch that an earlier slide has shown."""
+        items, shown_ms, _ = self._saved(batch)
+        return any(retained.first_ms(item) <= shown_ms for item in items)
 
     def files(self, value: Json) -> list[str]:
-        return [name for entry in value for _, name, _ in entry["files"]]
+        return retained.files_of(value["items"])
 
     def signature(self) -> Json:
         return {"length_ms": self.length_ms, "deltas": self.deltas}
@@ -91,29 +99,31 @@ class Window(Node):
             return f"is now longer than the {format_us(saved['length_ms'] * 1000)} of batches that it has saved"
         return None
 
-    def _is_inside(self, entry: Json, batch: Batch) -> bool:
-        return entry["time_ms"] > batch.time_ms - self.length_ms
+    def _saved(self, batch: Batch) -> tuple[list[Json], int, int]:
+        if (value := batch.values.get(self)) is None:
+            return [], batch.time_ms - 1, batch.time_ms - 1
+        return value["items"], value["shown_ms"], value["left_ms"]
 
 
-def _read(name: str, entries: list[Json], current: list[Dataset]) -> Dataset:
+def _read(name: str, batches: list[Json], current: list[Dataset]) -> Dataset:
     datasets: list[Dataset] = []
-    for entry in entries:
-        files = {partition: (file, crc32) for partition, file, crc32 in entry["files"]}
-        datasets.append(Leaf(f"retained {name}", ROWS, [files.get(at) for at in range(entry["width"])], _load))
-        datasets[-1].partitioner = entry["placed"]
+    for kept in batches:
+        files = {file[0]: file for file in kept["files"]}
+        datasets.append(Leaf(f"retained {name}", ROWS, list(map(files.get, range(kept["width"]))), retained.read_rows))
+        datasets[-1].partitioner = kept["placed"]
     joined = united([*datasets, *current])
     return joined if isinstance(joined, Dataset) else joined()
 
 
-def _load(task: Task, part: tuple[str, int] | None) -> Iterator[Any]:
-    return iter(()) if part is None else ROWS.decode(CACHE.read(task.batch, *part, memoryview))
-
-
 def _retain(name: str, width: int, placed: Any, task: Task, index: int, rows: Iterable[Any]) -> list[Any]:
     rows = list(rows)
-    file = [index, *CACHE.write(task, "pickle", pa.py_buffer(ROWS.encode(rows)), memoryview)] if rows else None
-    task.note(_RETAINED, name, (width, placed, file))
+    task.note(_RETAINED, name, (width, placed, retained.write_rows(task, index, rows) if rows else None))
     return rows
+
+
+def _pack(name: str, task: Task, ripe: list[Json]) -> list[Any]:
+    task.note(_PACKED, name, (ripe, retained.pack(task, ripe)))
+    return []
 
 
 def _tag(entering: bool, task: Task, index: int, rows: Iterable[Any]) -> Iterator[Any]:

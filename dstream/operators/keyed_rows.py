@@ -11,12 +11,15 @@ import numpy as np
 import pyarrow as pa
 
 from dstream.core import pickles
-from dstream.core.errors import NO_ROW, blame
+from dstream.core.errors import NO_ROW, JobError, blame
 from dstream.core.hashing import Indices, hash_columns, partition_of
 from dstream.core.keys import encode_keys
 from dstream.core.task import Task
 from dstream.dataset.formats import Format
 from dstream.dataset.formats import members_of as members
+
+OTHER_KEYS = b"\0keys that only their own code can compare"
+"""Stands for all such keys, which have no encoding. Its values are their `(key, value)` pairs."""
 
 
 class Keyed(NamedTuple):
@@ -36,8 +39,8 @@ class Groups(NamedTuple):
     values: Iterator[list[Any]]
 
 
-def keyed(step: str, task: Task, index: int, pairs: Iterable[Any]) -> Keyed:
-    """One partition of `(key, value)` rows."""
+def keyed(step: str, any_key: bool, task: Task, index: int, pairs: Iterable[Any]) -> Keyed:
+    """One partition of `(key, value)` rows. A key with no encoding is refused, unless `any_key`."""
     numbers: dict[Any, int] = {}
     codes, values, row = [], [], NO_ROW
     try:
@@ -47,7 +50,17 @@ def keyed(step: str, task: Task, index: int, pairs: Iterable[Any]) -> Keyed:
             values.append(value)
     except Exception as error:
         blame(step, error, row, task.origin)
-    return Keyed(encode_keys(numbers), list(numbers), np.array(codes, np.int64), values)
+    keys = list(numbers)
+    try:
+        ids = encode_keys(keys)
+    except JobError:
+        if not any_key:
+            raise
+        others = [not _has_encoding(key) for key in keys]
+        values = [(keys[code], value) if others[code] else value for code, value in zip(codes, values, strict=True)]
+        keys = [OTHER_KEYS if is_other else key for key, is_other in zip(keys, others, strict=True)]
+        ids = encode_keys(keys)
+    return Keyed(ids, keys, np.array(codes, np.int64), values)
 
 
 def group(rows: Keyed, known: pa.Array | None = None) -> Groups:
@@ -64,7 +77,7 @@ def group(rows: Keyed, known: pa.Array | None = None) -> Groups:
 
 
 class KeyedRows(Format):
-    """Dealt as `Rows` deals the same pairs."""
+    """Dealt by the hash of their ids, as state is."""
 
     def encode(self, data: Keyed) -> bytes:
         return pickles.dumps(tuple(data))
@@ -94,6 +107,14 @@ class KeyedRows(Format):
 
 
 KEYED = KeyedRows()
+
+
+def _has_encoding(key: Any) -> bool:
+    try:
+        encode_keys([key])
+    except JobError:
+        return False
+    return True
 
 
 def _pick(items: list[Any], indices: Any) -> list[Any]:

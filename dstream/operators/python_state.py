@@ -15,10 +15,12 @@ import pyarrow.compute as pc
 from dstream.checkpoint.records import Json
 from dstream.core import pickles
 from dstream.core.errors import NO_ROW, blame
+from dstream.core.keys import encode_keys
 from dstream.core.task import Task
 from dstream.dataset.formats import ROWS
+from dstream.dataset.frozen import Frozen
 from dstream.graph.contracts import Operator, Step
-from dstream.operators.keyed_rows import KEYED, Keyed, group
+from dstream.operators.keyed_rows import KEYED, OTHER_KEYS, Keyed, group
 from dstream.state.layout import BATCH_DUE, Layout
 from dstream.state.store import Store
 
@@ -26,7 +28,7 @@ _ID, _KEY, _VALUE = "id", "key", "value"
 _COLUMNS = [(name, pa.large_binary()) for name in (_ID, _KEY, _VALUE)]
 _GONE = object()
 
-Function = Callable[..., Any]
+Update = Callable[[Any, list[Any], Any], Any]
 
 
 class PythonState(Operator):
@@ -34,6 +36,9 @@ class PythonState(Operator):
 
     format = ROWS
     layout = Layout(pa.schema(_COLUMNS), (_ID,))
+
+    functions: Frozen
+    """The user's, which the node sets at each batch."""
 
     def __init__(self, base: str, label: str, width: int) -> None:
         self.base, self.label, self.width = base, label, width
@@ -49,34 +54,50 @@ class PythonState(Operator):
 
 
 class EveryKey(PythonState):
-    """Emits `(key, value)` for all keys at every batch, and writes only those whose pickle has changed."""
+    """Emits `(key, value)` for all keys at every batch, and writes only those whose pickle has changed.
+
+    It visits every key anyway, so keys with no encoding can share a row: a dict, under `OTHER_KEYS`.
+    """
 
     keeps_keys = True
 
-    def update(self, key: Any, arrived: list[Any], value: Any) -> Any:
-        """A key's next value. `_GONE` stands for none, before or after."""
+    def updater(self, *functions: Any) -> Update:
+        """What gives a key's next value, from the key, what has arrived and its value. `_GONE` stands for none."""
         raise NotImplementedError
 
     def apply(self, task: Task, step: Step, inputs: Sequence[Any], store: Store) -> tuple[Any, pa.Table | None]:
         saved = store.scan()
-        if len(inputs) > 1:
-            ids, keys, values = _initial(inputs[1])
-        else:
-            ids, keys, values = saved[_ID].combine_chunks(), _unpickle(saved[_KEY]), _unpickle(saved[_VALUE])
+        ids, keys, values = _initial(inputs[1]) if len(inputs) > 1 else _unpickled(saved)
         if not inputs:
-            return zip(keys, values, strict=True), None
+            return _pairs(ids, keys, values), None
         groups = group(inputs[0], ids)
         keys += groups.new_keys
         values += [_GONE] * len(groups.new_keys)
+        update = self.updater(*self.functions.of(task))
+        if (at := _place_of_others(groups.ids)) >= 0:
+            keys[at], update = OTHER_KEYS, functools.partial(self._update_any, update)
+        updated = self._each(update, keys, groups.values, values)
+        stays = pa.array([value is not _GONE for value in updated], pa.bool_())
+        return _pairs(groups.ids, keys, updated), self._changes(saved, groups.ids, keys, updated, stays)
+
+    def _each(self, update: Update, keys: list[Any], arrivals: Iterable[Any], values: Iterable[Any]) -> list[Any]:
         updated: list[Any] = []
         try:
-            for key, arrived, value in zip(keys, groups.values, values, strict=True):
-                updated.append(self.update(key, arrived, value))
+            for key, arrived, value in zip(keys, arrivals, values, strict=True):
+                updated.append(update(key, arrived, value))
         except Exception as error:
             blame(self.label, error, keys[len(updated)])
-        stays = [value is not _GONE for value in updated]
-        changes = self._changes(saved, groups.ids, keys, updated, pa.array(stays, pa.bool_()))
-        return itertools.compress(zip(keys, updated, strict=True), stays), changes
+        return updated
+
+    def _update_any(self, update: Update, key: Any, arrived: list[Any], value: Any) -> Any:
+        if key is not OTHER_KEYS:
+            return update(key, arrived, value)
+        known = {} if value is _GONE else value
+        arrivals: dict[Any, list[Any]] = {other: [] for other in known}
+        for other, item in arrived:
+            arrivals.setdefault(other, []).append(item)
+        updated = self._each(update, list(arrivals), arrivals.values(), (known.get(k, _GONE) for k in arrivals))
+        return {other: new for other, new in zip(arrivals, updated, strict=True) if new is not _GONE} or _GONE
 
     def _changes(self, saved: pa.Table, ids: pa.Array, keys: list[Any], values: list[Any], stays: pa.Array) -> pa.Table:
         """The columns begin with the rows of `saved`, in order."""
@@ -93,33 +114,33 @@ class EveryKey(PythonState):
 class UpdateByKey(EveryKey):
     """`updateStateByKey`."""
 
-    def __init__(self, label: str, width: int, fn: Function) -> None:
-        super().__init__("updateStateByKey", label, width)
-        self._fn = fn
+    def updater(self, *functions: Any) -> Update:
+        [fn] = functions
 
-    def update(self, key: Any, arrived: list[Any], value: Any) -> Any:
-        value = self._fn(arrived, None if value is _GONE else value)
-        return _GONE if value is None else value
+        def update(key: Any, arrived: list[Any], value: Any) -> Any:
+            value = fn(arrived, None if value is _GONE else value)
+            return _GONE if value is None else value
+
+        return update
 
 
 class ReduceWindow(EveryKey):
-    """Each key's total over a window. A value is `(whether it enters, one batch's total)`."""
+    """Each key's total over a window. What arrives is `(whether it enters, one batch's total)`."""
 
-    def __init__(
-        self, base: str, label: str, width: int, add: Function, subtract: Function, keep: Function | None
-    ) -> None:
-        super().__init__(base, label, width)
-        self._add, self._subtract, self._keep = add, subtract, keep
+    def updater(self, *functions: Any) -> Update:
+        add, subtract, keep = functions
 
-    def update(self, key: Any, arrived: list[Any], value: Any) -> Any:
-        if arrived:
-            leaving = [part for enters, part in arrived if not enters]
-            if leaving and value is not _GONE and (left := functools.reduce(self._add, leaving)) is not None:
-                value = self._subtract(value, left)
-            if entering := [part for enters, part in arrived if enters]:
-                entered = functools.reduce(self._add, entering)
-                value = entered if value is _GONE else self._add(value, entered)
-        return value if value is _GONE or self._keep is None or self._keep((key, value)) else _GONE
+        def update(key: Any, arrived: list[Any], value: Any) -> Any:
+            if arrived:
+                leaving = [part for enters, part in arrived if not enters]
+                if leaving and value is not _GONE and (left := functools.reduce(add, leaving)) is not None:
+                    value = subtract(value, left)
+                if entering := [part for enters, part in arrived if enters]:
+                    entered = functools.reduce(add, entering)
+                    value = entered if value is _GONE else add(value, entered)
+            return value if value is _GONE or not keep or keep((key, value)) else _GONE
+
+        return update
 
 
 class MapWithState(PythonState):
@@ -130,27 +151,24 @@ class MapWithState(PythonState):
 
     layout = Layout(pa.schema([*_COLUMNS, (BATCH_DUE, pa.int64())]), (_ID,))
 
-    def __init__(self, label: str, width: int, fn: Function, ttl_us: int | None) -> None:
+    def __init__(self, label: str, width: int, ttl_us: int | None) -> None:
         super().__init__("mapWithState", label, width)
-        self._fn, self._ttl_us = fn, ttl_us
+        self._ttl_us = ttl_us
 
     def apply(self, task: Task, step: Step, inputs: Sequence[Any], store: Store) -> tuple[Any, pa.Table | None]:
         now_us, rows = task.batch.time_ms * 1000, inputs[0] if inputs else KEYED.concat([])
         expired = store.due(BATCH_DUE, now_us)
         found = store.get(pa.table({_ID: rows.ids.unique()}))
         found = found.filter(pc.fill_null(pc.greater(found[BATCH_DUE], now_us), True))
-        if len(inputs) > 1:
-            ids, keys, states = _initial(inputs[1])
-        else:
-            ids, keys, states = found[_ID].combine_chunks(), _unpickle(found[_KEY]), _unpickle(found[_VALUE])
+        ids, keys, states = _initial(inputs[1]) if len(inputs) > 1 else _unpickled(found)
         groups = group(rows, ids)
         keys += groups.new_keys
         states += [None] * len(groups.new_keys)
-        outputs, key = [], NO_ROW
+        [fn], outputs, key = self.functions.of(task), [], NO_ROW
         try:
             for at, (key, values) in enumerate(zip(keys, groups.values, strict=True)):
                 if values:
-                    result = self._fn(key, values, states[at])
+                    result = fn(key, values, states[at])
                     if not isinstance(result, tuple) or len(result) != 2:
                         raise TypeError(f"the function must return (output, state), not {type(result).__name__}")
                     output, states[at] = result
@@ -167,8 +185,24 @@ class MapWithState(PythonState):
 def _initial(rows: Keyed) -> tuple[pa.Array, list[Any], list[Any]]:
     """Ids, keys and states. Of several for one key, the first counts."""
     groups = group(rows)
-    return groups.ids, groups.new_keys, [states[0] for states in groups.values]
+    at = _place_of_others(groups.ids)
+    states = [dict(reversed(given)) if index == at else given[0] for index, given in enumerate(groups.values)]
+    return groups.ids, groups.new_keys, states
 
 
-def _unpickle(column: pa.ChunkedArray) -> list[Any]:
-    return list(map(pickles.loads, column.to_numpy()))
+def _unpickled(rows: pa.Table) -> tuple[pa.Array, list[Any], list[Any]]:
+    """Ids, keys and states."""
+    keys, states = (list(map(pickles.loads, rows[column].to_numpy())) for column in (_KEY, _VALUE))
+    return rows[_ID].combine_chunks(), keys, states
+
+
+def _place_of_others(ids: pa.Array) -> int:
+    """Where `OTHER_KEYS` is, or -1."""
+    return pc.index(ids, encode_keys([OTHER_KEYS])[0]).as_py()
+
+
+def _pairs(ids: pa.Array, keys: list[Any], values: list[Any]) -> Iterable[tuple[Any, Any]]:
+    present, others = [value is not _GONE for value in values], {}
+    if (at := _place_of_others(ids)) >= 0 and present[at]:
+        present[at], others = False, values[at]
+    return itertools.chain(itertools.compress(zip(keys, values, strict=True), present), others.items())

@@ -1,9 +1,11 @@
 """Jobs that must give what PySpark gives. Each is a function of `q`, which makes a stream of a list of batches.
 
 `record.py` writes PySpark's answers to `pyspark.json`: the rows at each tick that has output, or the class of the error
-that building the job raises. Nothing here may depend on which partition a key hashes to.
+that building the job raises. Nothing here may depend on where state, or a key other than a whole number, is placed.
 """
 
+import itertools
+import random
 from collections import namedtuple
 from datetime import datetime
 from operator import add, sub
@@ -17,6 +19,22 @@ OTHERS = [[("a", "x"), ("c", "y")], [("a", "z")], [(None, "n")]]
 MIXED_KEYS = [[(1, 1), (1.0, 2)], [(True, 4), ((1, None), 8)], [((1.0, None), 16)]]
 
 Point = namedtuple("Point", "x y")
+
+
+class Parity:
+    """A key that only its own code can compare."""
+
+    def __init__(self, number):
+        self.number = number
+
+    def __eq__(self, other):
+        return repr(self) == repr(other)
+
+    def __hash__(self):
+        return self.number % 2
+
+    def __repr__(self):
+        return "odd" if self.number % 2 else "even"
 
 
 def total(values, state):
@@ -61,7 +79,70 @@ def twice(stream, first, second):
     return first(stream).union(second(stream))
 
 
+def counting():
+    ids = itertools.count()
+    return lambda first, *others: (first, next(ids))
+
+
+def first_seen(q):
+    seen = set()
+    return q([[1, 1, 1, 1], [1, 2], [2, 2]]).filter(lambda n: n not in seen and not seen.add(n))
+
+
+def changed_by_the_driver(q):
+    banned, numbers = set(), q([[1, 2], [1, 3], [3, 4], [4, 1]])
+    numbers.foreachRDD(lambda rdd: banned.update(rdd.collect()))
+    return numbers.filter(lambda n: n not in banned)
+
+
+def changed_between_steps(rdd):
+    weight, total = [0], rdd.context.emptyRDD()
+    for weight[0] in (1, 10):
+        total = total.union(rdd.map(lambda n: n * weight[0]))
+    return total
+
+
+def two_actions(q):
+    numbers = q(NUMBERS)
+    calls = numbers.context().sparkContext.accumulator(0)
+
+    def count(rdd):
+        for width in (1, 2):
+            totals = rdd.coalesce(width).map(lambda n: calls.add(1) or (n, 1)).reduceByKey(add, width)
+            totals.count(), totals.collect()
+        return rdd.context.parallelize([calls.value])
+
+    return numbers.transform(count)
+
+
+def loaded_by_an_earlier_step(q):
+    names = {}
+    loaded = q(NUMBERS).mapPartitions(lambda rows: names.update({4: "four"}) or rows)
+    return loaded.map(lambda n: names.get(n))
+
+
+def mixed_keys(q):
+    return q(LONG).flatMap(lambda n: [(Parity(n), n), ((Parity(n), 0), n), (n, 1)])
+
+
 CASES = {
+    "a function with a set of its own": first_seen,
+    "a function with a counter": lambda q: q(NUMBERS).map(counting()),
+    "a seeded generator's method": lambda q: q(NUMBERS).map(random.Random(3).randrange),
+    "a set that the driver changes": changed_by_the_driver,
+    "a list that changes between steps": lambda q: q(NUMBERS).transform(changed_between_steps),
+    "a dict that an earlier step fills": loaded_by_an_earlier_step,
+    "state with a counter": lambda q: q([[("a", 1)]]).updateStateByKey(counting()).mapValues(lambda state: state[1]),
+    "two actions after a shuffle": two_actions,
+    "whole numbers choose partitions": lambda q: (
+        q([[0, 1, 2, 7, -1, -5, 2**70], [None, 4.0, True]]).map(lambda key: (key, 0)).partitionBy(3).glom()
+    ),
+    "state with keys of a class": lambda q: mixed_keys(q).updateStateByKey(
+        lambda values, state: (total(values, state) if values else state - 2) % 7 or None,
+        initialRDD=[(Parity(3), 4), (Parity(5), 1), (2, 2)],
+    ),
+    "inverse with keys of a class": lambda q: mixed_keys(q).reduceByKeyAndWindow(add, sub, 5, 1, 3, lambda kv: kv[1]),
+    "union of state and reduced": lambda q: widths(q(PAIRS).updateStateByKey(total).union(q(PAIRS).reduceByKey(add))),
     "map": lambda q: q(NUMBERS).map(lambda n: (n, None)),
     "flatMap": lambda q: q(NUMBERS).flatMap(range),
     "filter": lambda q: q(NUMBERS).filter(lambda n: n % 2),

@@ -3,6 +3,8 @@ import socket
 
 import pytest
 
+from tests.rdd.conftest import master  # noqa: F401
+
 
 class Server:
     """Listens on loopback. The system completes a connection by itself, so a test needs no thread to accept it."""

@@ -30,6 +30,7 @@ def test_an_example_counts_words(name, line, server, tmp_path, monkeypatch, caps
     assert line in [" ".join(printed.split()) for printed in capsys.readouterr().out.splitlines()]
 
 
+@pytest.mark.slow
 def test_the_recoverable_example_goes_on_after_a_kill(server, tmp_path):
     arguments = [*map(str, server.address), tmp_path / "ckpt", tmp_path / "out"]
     printed = []

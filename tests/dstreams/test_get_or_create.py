@@ -83,6 +83,7 @@ def test_other_arguments_mean_a_new_set_up_with_the_old_state(tmp_path, capsys):
     assert not (tmp_path / "overridden").exists()
 
 
+@pytest.mark.slow
 def test_a_checkpoint_on_s3_keeps_no_key(minio, bucket):
     calls, seen = 0, []
 
@@ -155,6 +156,7 @@ with StreamingContext.getOrCreate(sys.argv[1], setup) as ssc:
 """
 
 
+@pytest.mark.slow
 def test_a_script_is_set_up_again_only_when_it_is_edited(tmp_path):
     outputs = []
     for factor in (1, 1, 10):

@@ -2,11 +2,12 @@
 
 import builtins
 import json
+import re
 from pathlib import Path
 
 import pytest
 
-from dstream import DaskContext, StreamingContext
+from dstream import DaskContext, DStream, StreamingContext
 from dstream.core.world import ManualClock
 from tests.dstreams.cases import CASES, TICKS, Queues
 
@@ -14,6 +15,12 @@ ANSWERS = json.loads(Path(__file__).with_name("pyspark.json").read_text())
 REFUSED = [name for name in CASES if isinstance(ANSWERS[name], str)]
 RUNNING = [name for name in CASES if name not in REFUSED]
 REMEMBERING = [name for name in RUNNING if any(word in name.lower() for word in ("window", "state", "inverse", "init"))]
+INVERTIBLE = ("countByWindow", "countByValueAndWindow", "groupByKeyAndWindow")
+ON_A_CLUSTER = [
+    *("window of a window", "window that skips", *INVERTIBLE, *(f"{method} of 5 slides" for method in INVERTIBLE)),
+    *("reduceByWindow", "reduceByWindow with an inverse", "reduceByKeyAndWindow", "inverse with filterFunc"),
+    *("state with two consumers", "state that forgets", "state with keys of a class", "initial RDD"),
+]
 
 
 def run(names, master, folder, ticks_per_run):
@@ -56,15 +63,14 @@ def test_a_restart_after_every_batch_changes_nothing(tmp_path):
     assert run(REMEMBERING, "local[2]", tmp_path, 1) == {name: ANSWERS[name] for name in REMEMBERING}
 
 
+@pytest.mark.slow
 def test_nor_does_it_on_a_cluster(client, tmp_path):
-    names = [
-        "window of a window",
-        "countByWindow of 5 slides",
-        "countByValueAndWindow of 5 slides",
-        "groupByKeyAndWindow of 5 slides",
-        "reduceByWindow",
-        "inverse with filterFunc",
-        "state with two consumers",
-        "initial RDD",
-    ]
-    assert run(names, client, tmp_path, 1) == {name: ANSWERS[name] for name in names}
+    assert run(ON_A_CLUSTER, client, tmp_path, 1) == {name: ANSWERS[name] for name in ON_A_CLUSTER}
+
+
+def test_restarts_cover_every_stateful_and_windowed_method():
+    """PySpark has no `mapWithState`, so `test_state.py` checks that against a model."""
+    methods = {name for name in dir(DStream) if re.match(r"[a-z].*(Window|State)|window", name)}
+    used = {word for name in ON_A_CLUSTER for word in CASES[name].__code__.co_names}
+    assert methods - used == {"mapWithState"}
+    assert set(ON_A_CLUSTER) <= set(REMEMBERING)

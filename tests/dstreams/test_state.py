@@ -86,20 +86,21 @@ def test_no_crash_changes_state_or_windows():
 
 
 def test_an_inverse_window_does_no_more_work_for_being_long():
-    calls = Counter()
-
-    def counted(fn):
-        return lambda a, b: calls.update([fn]) or fn(a, b)
+    calls = {}
 
     def build(ssc):
+        def counted(fn):
+            count = calls[fn] = ssc.sparkContext.accumulator(0)
+            return lambda a, b: count.add(1) or fn(a, b)
+
         return ssc.queueStream([[("a", 1)]] * 13).reduceByKeyAndWindow(counted(add), counted(sub), 10)
 
     with Simulation(build) as run:
         for _ in range(12):
             run.step()
-        calls.clear()
+        before = {fn: count.value for fn, count in calls.items()}
         assert run.step() == [("a", 10)]
-    assert calls == {add: 1, sub: 1}
+    assert {fn: count.value - before[fn] for fn, count in calls.items()} == {add: 1, sub: 1}
 
 
 def test_state_that_has_not_changed_is_not_written_again():
@@ -132,16 +133,16 @@ def test_finishing_shows_the_rows_that_wait_for_a_slide():
     assert simulate(lambda rows: rows.window(3, 3), [[1]], finish=True).published == [[], [1]]
 
 
-def test_a_retry_sees_the_state_that_was_committed():
-    faults = [ValueError()]
-
+def test_a_retry_sees_the_state_that_was_committed(tmp_path):
     def fail_once(row):
-        if len(row[1]) == 2 and faults:
-            raise faults.pop()
+        if len(row[1]) == 2 and not (tmp_path / "failed").exists():
+            (tmp_path / "failed").touch()
+            raise ValueError
         return row
 
     run = simulate(lambda pairs: pairs.updateStateByKey(append_in_place).map(fail_once), [[("a", 1)], [("a", 2)]])
-    assert (faults, run.published) == ([], [[("a", [1])], [("a", [1, 2])]])
+    assert (tmp_path / "failed").exists()
+    assert run.published == [[("a", [1])], [("a", [1, 2])]]
 
 
 def test_unpersisting_a_batch_does_not_update_state_twice():
@@ -198,7 +199,7 @@ def test_window_totals_cannot_go_on_without_their_batches(monkeypatch):
         (lambda s: s.updateStateByKey(total), [1], BatchFailed, r"updateStateByKey\(total at cases.py.* on 1"),
         (lambda s: s.updateStateByKey(total), [("k", "x")], BatchFailed, r"total at cases.py.* on 'k'.*TypeError"),
         (lambda s: s.updateStateByKey(lambda *_: threading.Lock()), [(1, 1)], BatchFailed, "must be picklable"),
-        (lambda s: s.updateStateByKey(total), [(range(1), 1)], JobError, "range cannot be saved in state"),
+        (lambda s: s.mapWithState(running), [(range(1), 1)], JobError, "range cannot be saved in state"),
         (lambda s: s.mapWithState(lambda *_: "ab"), [(1, 1)], BatchFailed, r"must return \(output, state\)"),
         (lambda s: s.transform(lambda rdd: rdd.collect()), [1], JobError, "returned list, not an RDD"),
         (lambda s: s.transform(lambda rdd: 1 / 0), [1], BatchFailed, r"step transform\(<lambda> at test_state"),

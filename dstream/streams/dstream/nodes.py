@@ -2,20 +2,22 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from dstream.checkpoint.records import Json
 from dstream.connectors.queue import QueueSource
 from dstream.core.errors import StateMismatch
 from dstream.dataset.dataset import Dataset, from_partitions
 from dstream.dataset.formats import ROWS
+from dstream.dataset.frozen import Frozen
 from dstream.graph.batch import Batch
 from dstream.graph.nodes import Node, Transform
 from dstream.graph.source import SourceNode
 from dstream.graph.stateful import Stateful
 from dstream.graph.window import Window
 from dstream.operators.keyed_rows import KEYED, keyed
-from dstream.operators.python_state import PythonState
+from dstream.operators.python_state import EveryKey, PythonState
 
 
 class Queue(SourceNode):
@@ -55,19 +57,23 @@ class KeyedState(Stateful):
     When its parent has no output, the operator runs with no inputs.
     """
 
-    def __init__(self, parent: Node, operator: PythonState, trait: str, initial: Dataset | None = None) -> None:
+    operator: PythonState
+
+    def __init__(
+        self, parent: Node, operator: PythonState, functions: Sequence[Any], trait: str, initial: Dataset | None = None
+    ) -> None:
         super().__init__(operator.label, [parent], operator, parent.period_ms, trait)
-        self._initial = initial
+        self._functions, self._initial = functions, initial
 
     def compute(self, batch: Batch, *inputs: Dataset | None) -> Dataset | None:
         [arrived] = inputs
         fresh = batch.values.get(self) is None
+        self.operator.functions = Frozen(self._functions)
         if arrived is None:
             return None if fresh else super().compute(batch)
         datasets = [arrived, self._initial] if fresh and self._initial else [arrived]
-        return super().compute(
-            batch, *(pairs.map("", functools.partial(keyed, self.label), KEYED) for pairs in datasets)
-        )
+        by_key = functools.partial(keyed, self.label, isinstance(self.operator, EveryKey))
+        return super().compute(batch, *(pairs.map("", by_key, KEYED) for pairs in datasets))
 
 
 class WindowTotals(KeyedState):
@@ -75,8 +81,9 @@ class WindowTotals(KeyedState):
 
     def compute(self, batch: Batch, *inputs: Dataset | None) -> Dataset | None:
         [window] = self.parents
+        assert isinstance(window, Window)
         totals, batches = batch.values.get(self), batch.values.get(window)
-        if (totals is not None and batches is None) or (totals is None and any(b["entered"] for b in batches or ())):
+        if (totals is not None and batches is None) or (totals is None and window.has_shown(batch)):
             kept, lost = (window, self) if totals is None else (self, window)
             raise StateMismatch(
                 f'step "{batch.names[kept]}" has saved state, which is wrong without that of "{batch.names[lost]}".',

@@ -24,7 +24,9 @@ class StateSteps(DStreamBase):
         [[('a', 1)], [('a', 1), ('b', 2)], [('a', 4), ('b', 2)]]
         """
         label, trait = describe("updateStateByKey", [updateFunc])
-        return self._keep(UpdateByKey(label, self._width(numPartitions), updateFunc), trait, initialRDD)
+        return self._keep(
+            UpdateByKey("updateStateByKey", label, self._width(numPartitions)), updateFunc, trait, initialRDD
+        )
 
     def mapWithState(
         self, fn: Function, ttl: Duration | None = None, numPartitions: int | None = None, initialRDD: Any = None
@@ -41,10 +43,10 @@ class StateSteps(DStreamBase):
         """
         label, trait = describe("mapWithState", [fn])
         ttl_us = None if ttl is None else to_us(ttl, "ttl")
-        return self._keep(MapWithState(label, self._width(numPartitions), fn, ttl_us), trait, initialRDD)
+        return self._keep(MapWithState(label, self._width(numPartitions), ttl_us), fn, trait, initialRDD)
 
-    def _keep(self, operator: PythonState, trait: str, initial: Any) -> Stream:
+    def _keep(self, operator: PythonState, fn: Function, trait: str, initial: Any) -> Stream:
         if initial is not None and not isinstance(initial, RDD):
             initial = self._sc.parallelize(initial)
         dataset = None if initial is None else initial._dataset
-        return self._derive(KeyedState(self._node, operator, trait, dataset))
+        return self._derive(KeyedState(self._node, operator, [fn], trait, dataset))

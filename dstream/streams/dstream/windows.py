@@ -51,8 +51,8 @@ class WindowSteps(PairSteps):
         if invFunc and length_ms >= _INVERSE_FROM_SLIDES * slide_ms:
             label, trait = describe("reduceByKeyAndWindow", [func, invFunc, *filter(None, [filterFunc])])
             deltas = Window(reduced._node, length_ms, slide_ms, deltas=True)
-            totals = ReduceWindow(f"totals-{deltas.base}", label, width, func, invFunc, filterFunc)
-            return self._derive(WindowTotals(deltas, totals, trait))
+            totals = ReduceWindow(f"totals-{deltas.base}", label, width)
+            return self._derive(WindowTotals(deltas, totals, [func, invFunc, filterFunc], trait))
         afresh = reduced.window(windowDuration, slideDuration).reduceByKey(func, width)
         return afresh.filter(filterFunc) if invFunc and filterFunc else afresh
 
