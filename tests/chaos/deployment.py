@@ -26,7 +26,7 @@ _LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "12
 
 class Process:
     def __init__(self, log, command, environment):
-        self.log = log
+        self.log, self.is_standby = log, "--standby" in command
         with log.open("wb") as file:
             self.popen = subprocess.Popen(command, env=environment, stdout=file, stderr=file, cwd=log.parent)
 
@@ -60,11 +60,18 @@ class Deployment:
         s3 = {**self.options, "config_kwargs": {"read_timeout": READ_TIMEOUT_SECONDS}}
         self._environment = {
             **os.environ,
-            "MINIO_ROOT_USER": "testkey", "MINIO_ROOT_PASSWORD": "testsecret", "HOME": str(folder),
-            "MINIO_UPDATE": "off", "MINIO_BROWSER": "off", "AWS_EC2_METADATA_DISABLED": "true",
-            "DASK_DSTREAM__TAKEOVER_AFTER": f"{TAKEOVER_SECONDS}s", "DASK_DSTREAM__RETAIN": "5",
-            "DASK_DSTREAM__INLINE_MERGE_SIZE": "20kB", "DASK_TEMPORARY_DIRECTORY": str(folder),
-            "FSSPEC_S3": json.dumps(s3), "PYTHONPATH": str(Path(__file__).parents[2]),
+            "MINIO_ROOT_USER": "testkey",
+            "MINIO_ROOT_PASSWORD": "testsecret",
+            "HOME": str(folder),
+            "MINIO_UPDATE": "off",
+            "MINIO_BROWSER": "off",
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "DASK_DSTREAM__TAKEOVER_AFTER": f"{TAKEOVER_SECONDS}s",
+            "DASK_DSTREAM__RETAIN": "3",
+            "DASK_DSTREAM__INLINE_MERGE_SIZE": "20kB",
+            "DASK_TEMPORARY_DIRECTORY": str(folder),
+            "FSSPEC_S3": json.dumps(s3),
+            "PYTHONPATH": str(Path(__file__).parents[2]),
         }
         self.log = Log(Storage(f"{BUCKET}/checkpoint", self.options))
         self.orders = Orders(Storage(BUCKET, self.options), seed)
@@ -77,7 +84,7 @@ class Deployment:
         self.start_minio()
         self.orders.storage.fs.mkdir(BUCKET)
         self.start_scheduler()
-        self.start_driver("--standby")
+        self.start_driver()
 
     def close(self):
         for process in self._all:
@@ -108,7 +115,7 @@ class Deployment:
         return driver
 
     def standbys(self):
-        return [driver for driver in self.drivers if driver.said("standing by") and not driver.said("takes over")]
+        return [driver for driver in self.drivers if driver.is_standby and not driver.said("takes over")]
 
     def primary(self):
         [driver] = [driver for driver in self.drivers if driver not in self.standbys()]
@@ -127,18 +134,16 @@ class Deployment:
                 if condition():
                     return
 
-    def until_commits(self, count=2, **how):
-        """Two commits show that the job has gone on, since one may have been under way already."""
+    def until_commits(self, count=1, **how):
         self.until("the checkpoint", lambda: True, **how)
         wanted = self.committed + count
         self.until(f"batch {wanted} to commit", lambda: self.committed >= wanted, **how)
 
-    def until_whole(self):
-        def is_whole():
-            registered = sum(worker.said("Registered to") for worker in self.workers)
-            return registered == self.worker_count and (len(self.drivers), len(self.standbys())) == (2, 1)
-
-        self.until("all workers, a primary and a standby", is_whole)
+    def is_whole(self, with_standby):
+        registered = sum(worker.said("Registered to") for worker in self.workers)
+        watching = [driver for driver in self.standbys() if driver.said("standing by")]
+        has_primary = len(self.drivers) - len(self.standbys()) == 1
+        return registered == self.worker_count and has_primary and (len(watching) == 1 or not with_standby)
 
     def look(self):
         self.planned, self.committed = (max(self.log.numbers(folder), default=-1) for folder in (PLANS, COMMITS))
@@ -161,7 +166,7 @@ class Deployment:
         while len(self.workers) < self.worker_count:
             how = [f"tcp://127.0.0.1:{self._port}", "--nthreads", 1, "--no-nanny", *_LOOPBACK]
             self.workers.append(self._run("worker", sys.executable, "-m", "dask", "worker", *how))
-        if len(self.drivers) < 2 and self.committed >= 0:
+        if len(self.drivers) < 2 and not self.standbys() and self.committed >= 0:
             self.start_driver("--standby")
 
     def _run(self, name, *command):

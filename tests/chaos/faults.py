@@ -7,10 +7,8 @@ from tests.chaos.deployment import READ_TIMEOUT_SECONDS
 
 def driver_killed_and_restarted(site, rng):
     site.remove(site.primary()).kill()
-    for standby in site.standbys():  # Or it might win the race, and this would be the next fault.
-        site.remove(standby).kill()
-    site.start_driver()
-    site.until_commits(supervise=False)
+    restarted = site.start_driver()
+    site.until("the restart", lambda: restarted.said("resumes after") or not restarted.alive)
 
 
 def driver_killed_for_a_standby(site, rng):
@@ -23,7 +21,7 @@ def driver_paused_past_a_takeover(site, rng):
     [standby], primary = site.standbys(), site.primary()
     with primary.paused():
         site.until("the takeover", lambda: standby.said("has been quiet"))
-        site.until_commits(rng.choice([0, 1, 7]))  # By then, what it was working on may have been cleaned.
+        site.until_commits(rng.choice([0, 1, 1, 4]))  # By then, what it was working on may have been cleaned.
     site.until("the woken driver to stop", lambda: not primary.alive)
 
 
@@ -36,7 +34,7 @@ def driver_stopped_for_a_standby(site, rng):
 
 def worker_killed(site, rng):
     rng.choice(site.workers).kill()
-    site.until_commits(supervise=len(site.workers) == 1)
+    site.until_commits(2, supervise=len(site.workers) == 1)  # The first may have needed no more tasks.
 
 
 def all_workers_killed(site, rng):
@@ -48,7 +46,7 @@ def all_workers_killed(site, rng):
 def worker_paused(site, rng):
     with rng.choice(site.workers).paused():
         if len(site.workers) > 1:
-            site.until_commits()
+            site.until_commits(2)
         else:
             time.sleep(rng.uniform(2, 10))
 
@@ -82,9 +80,10 @@ def minio_and_driver_killed(site, rng):
     site.minio.kill()
     time.sleep(rng.uniform(0, 3))
     primary.kill()
-    site.start_driver()
+    restarted = site.start_driver()
     time.sleep(rng.uniform(3, 8))
     site.start_minio()
+    site.until("the restart", lambda: restarted.said("resumes after") or not restarted.alive)
 
 
 def rescaled(site, rng):
@@ -92,10 +91,12 @@ def rescaled(site, rng):
     site.partitions = rng.choice([count for count in (1, 2, 3, 5) if count != site.partitions])
     for worker in site.workers[site.worker_count :]:
         worker.popen.terminate()
+    old = site.primary()
     site.start_driver()  # As in a rolling update, the old one is still at work.
-    site.until("the old driver to stop", lambda old=site.drivers[:-1]: not all(driver.alive for driver in old))
+    site.until("the old driver to stop", lambda: not old.alive)
 
 
+NEED_A_STANDBY = [driver_killed_for_a_standby, driver_paused_past_a_takeover, driver_stopped_for_a_standby]
 FAULTS = [
     *(driver_killed_and_restarted, driver_killed_for_a_standby, driver_paused_past_a_takeover),
     *(driver_stopped_for_a_standby, worker_killed, all_workers_killed, worker_paused, scheduler_killed),

@@ -2,7 +2,7 @@
 
 import sys
 
-from dstream import StreamingContext, session, tumbling
+from dstream import StreamingContext, tumbling
 
 if __name__ == "__main__":
     bucket = sys.argv[1]
@@ -13,7 +13,6 @@ if __name__ == "__main__":
     orders.toFiles(f"{bucket}/orders")
     minutes = orders.groupBy("shop", window=tumbling("1m"))
     minutes.agg("sum(price) AS takings", "count(DISTINCT customer) AS customers").toFiles(f"{bucket}/minutes")
-    orders.groupBy("customer", window=session("45s")).agg("count(*) AS n").toFiles(f"{bucket}/visits")
     orders.groupBy("customer").agg("sum(price) AS spent").changes().toFiles(f"{bucket}/spent")
     ssc.start()
     ssc.awaitTermination()

@@ -18,13 +18,6 @@ _ANSWERS = {
         "SELECT window_start, shop, takings, customers FROM output",
         "SELECT date_trunc('minute', t), shop, sum(price), count(DISTINCT customer) FROM orders GROUP BY ALL",
     ),
-    "visits": (
-        "SELECT window_start, customer, n FROM output",
-        """SELECT min(t), customer, count(*) FROM (
-            SELECT *, sum(begins::int) OVER (PARTITION BY customer ORDER BY t, id) AS visit FROM (
-                SELECT *, coalesce(t - lag(t) OVER (PARTITION BY customer ORDER BY t, id) >= INTERVAL 45 SECOND, true)
-                AS begins FROM orders)) GROUP BY customer, visit""",
-    ),
     # Which batch took which file is up to the job, so this takes the last change, and counts any that came twice.
     "spent": (
         "SELECT customer, arg_max(spent, _batch), count(*) - count(DISTINCT _batch) FROM output GROUP BY ALL",

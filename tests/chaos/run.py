@@ -5,6 +5,7 @@ import random
 import time
 
 from tests.chaos.deployment import Deployment
+from tests.chaos.faults import NEED_A_STANDBY
 
 
 def survive(faults, folder, minio_program, seed, tell=print):
@@ -12,9 +13,9 @@ def survive(faults, folder, minio_program, seed, tell=print):
     rng = random.Random(seed)
     with contextlib.closing(Deployment(folder, minio_program, seed)) as site:
         site.start()
-        site.until_commits(1)
+        site.until_commits()
         for number, fault in enumerate(faults, 1):
-            batch = _await_a_batch_under_way(site, rng)
+            batch = _await_a_batch_under_way(site, rng, fault in NEED_A_STANDBY)
             began = time.monotonic()
             fault(site, rng)
             site.until_commits()
@@ -28,10 +29,10 @@ def survive(faults, folder, minio_program, seed, tell=print):
         return counts
 
 
-def _await_a_batch_under_way(site, rng):
+def _await_a_batch_under_way(site, rng, with_standby):
     """Looks come at random moments, so a fault meets any step from the plan to the commit."""
     while True:
-        site.until_whole()
+        site.until("all workers and drivers", lambda: site.is_whole(with_standby))
         time.sleep(rng.uniform(0, 0.5))
         site.look()
         if site.planned > site.committed:
