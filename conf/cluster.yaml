@@ -9,5 +9,5 @@ dstream:
   # Keep a day of batches to look back into.
   retain: 1 day
 
-  # Ride out a longer storage outage. The wait between attempts doubles from 0.1 s, up to 25.6 s.
-  retries: 10
+  # Wait longer for storage or the cluster before stopping.
+  outage-timeout: 1h

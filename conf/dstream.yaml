@@ -23,8 +23,8 @@ dstream:
   # How long a driver may give no sign of life before a standby takes over.
   takeover-after: 30s
 
-  # The most input that the first batch takes, shared among its sources. Later batches grow or shrink with
-  # the job's measured speed, up to max-batch-size.
+  # The most input that the first batch takes, shared among its sources; after start(), at most 1MB. Later
+  # batches grow or shrink with the job's measured speed, up to max-batch-size.
   first-batch-size: 32MB
   max-batch-size: 512MB
 

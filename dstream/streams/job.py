@@ -5,6 +5,7 @@ One thread at a time drives it. A stop never interrupts a batch: it is a request
 
 import contextlib
 import dataclasses
+import functools
 import shutil
 import tempfile
 import threading
@@ -284,7 +285,7 @@ class Job:
             tenure.end(release=isinstance(error, Exception) and not isinstance(error, Unavailable))
             raise
         for opened in self.on_open:
-            opened(self.driver)
+            patience.keep_trying("the start", functools.partial(opened, self.driver))
         return self.driver
 
     def _check_workers_see(self, writer: Writer) -> None:
