@@ -91,6 +91,7 @@ class Narrow(Dataset):
 
     `reads(i)` lists the inputs as `(parent index, partition)`; by default, partition `i` of every parent.
     If several partitions read one input, say so with `fans_out`, and it is computed once.
+    With `parts`, `fn` gets `parts[i]` in place of `i`, and a task is sent only its own.
     """
 
     def __init__(
@@ -103,11 +104,12 @@ class Narrow(Dataset):
         *,
         reads: Reads | None = None,
         fans_out: bool = False,
+        parts: Sequence[Any] | None = None,
         partitioner: Hashable = None,
     ) -> None:
         super().__init__(name, width, format, parents, partitioner)
         count = len(self.parents)
-        self.fn, self.fans_out = fn, fans_out
+        self.fn, self.fans_out, self.parts = fn, fans_out, range(width) if parts is None else parts
         self.reads: Reads = reads or (lambda index: [(parent, index) for parent in range(count)])
 
 

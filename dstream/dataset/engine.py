@@ -7,22 +7,27 @@ Within it, every task's notes count exactly once, however many graphs use that t
 import contextlib
 import itertools
 import threading
+import time
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from dstream.core.errors import DivergedTask
+from dstream.core.errors import DivergedTask, RemoteTraceback, Unavailable
+from dstream.core.messages import count, log
 from dstream.core.task import BatchInfo, running
 from dstream.dataset.accumulators import Accumulators
+from dstream.dataset.admission import NotAdmitted
 from dstream.dataset.dataset import Dataset, current_scope
-from dstream.dataset.execution import Ledger, merge_ledgers, unfold
-from dstream.dataset.executors import Executor
+from dstream.dataset.execution import Ledger, Timing, merge_ledgers
+from dstream.dataset.executors import Executor, Shape
 from dstream.dataset.parcels import Parcel
-from dstream.dataset.stages import Stages
+from dstream.dataset.stages import Outline, Stages
 
 T = TypeVar("T")
+Targets = Sequence[tuple[Dataset, Sequence[int]]]
 
 _ATTEMPTS = 4
+_REMIND_SECONDS = 30
 
 
 class Scope:
@@ -34,13 +39,32 @@ class Scope:
         self.held: list[tuple[dict[int, Any], int]] = []
         self.graphs = itertools.count()
         self.lock = threading.Lock()
-        self.diverged: DivergedTask | None = None
+        self.spoiled: DivergedTask | Unavailable | None = None
+        self._timings: list[Timing] = []
+
+    def timings(self) -> list[Timing]:
+        """One for each task that counted, in the order of graphs and stages."""
+        return list(self._timings)
+
+    def stage_ms(self) -> dict[str, float]:
+        """The milliseconds that tasks took, summed by stage."""
+        sums: dict[str, float] = defaultdict(float)
+        for timing in self._timings:
+            sums[timing.stage] += 1000 * timing.seconds
+        return dict(sums)
+
+    def time(self, shape: Shape) -> list[Timing]:
+        """Record the timings of a stage that has run, and return them."""
+        ran = ((index, self.ledger[key]) for index, key in shape.keys.items() if key in self.ledger)
+        timings = [Timing(shape.name, index, entry.worker, entry.seconds) for index, entry in ran]
+        self._timings += timings
+        return timings
 
     def notes(self, channel: str) -> dict[Any, list[Any]]:
         """The values noted on a channel, by key, in an order that does not depend on timing."""
         found = defaultdict(list)
-        for task in sorted(self.ledger, key=lambda task: task[2:]):
-            for noted, key, value in self.ledger[task][1]:
+        for task in sorted(self.ledger, key=lambda task: (task[2:], task[0])):
+            for noted, key, value in self.ledger[task].notes:
                 if noted == channel:
                     found[key].append(value)
         return dict(found)
@@ -65,8 +89,9 @@ class Engine:
         outer = current_scope.set(scope)
         try:
             yield scope
-            if scope.diverged:  # User code may have caught it.
-                raise scope.diverged
+            if scope.spoiled:  # User code may have caught it.
+                raise scope.spoiled
+            self.executor.succeeded()
         except BaseException:
             for held, index in scope.held:  # Their notes are discarded, so they must be computed again.
                 held.pop(index, None)
@@ -77,41 +102,73 @@ class Engine:
 
     def collect(self, dataset: Dataset, partitions: Iterable[int] | None = None) -> list[Any]:
         """Compute some partitions, by default all, and bring them to the driver."""
-        return self.run([(dataset, range(dataset.width) if partitions is None else list(partitions))])[0]
+        return self._act([(dataset, range(dataset.width) if partitions is None else list(partitions))], False)[0]
 
-    def run(self, targets: Sequence[tuple[Dataset, Sequence[int]]]) -> list[list[Any]]:
-        """`collect` for several datasets, as one graph."""
+    def run(self, targets: Targets) -> list[list[Any]]:
+        """`collect` for several datasets, as one graph in which a straggler may be run twice.
+
+        That is never done to an action, such as `foreach`, whose purpose may be its side effects.
+        """
+        return self._act(targets, True)
+
+    def outline(self, datasets: Sequence[Dataset]) -> list[Outline]:
+        """The stages that would compute `datasets`."""
+        return Stages([(dataset, range(dataset.width)) for dataset in datasets], self.executor, ("", 0)).outline()
+
+    def explain(self, datasets: Sequence[Dataset]) -> list[str]:
+        """The stages that would compute `datasets`, a line each."""
+        lines = []
+        for at, (_, steps, tasks, inputs) in enumerate(self.outline(datasets), 1):
+            after = f", after {', '.join(map(str, inputs))}" if inputs else ""
+            lines.append(f"stage {at} ({count(tasks, 'task')}{after}): {' -> '.join(steps)}")
+        return lines
+
+    def _act(self, targets: Targets, repeatable: bool) -> list[list[Any]]:
         if running.get() is not None:
             raise RuntimeError("An action cannot run inside a task. Collect and broadcast its result, or use a join.")
         while self._dropped:
             self.executor.unshare(self._dropped.popleft())
         scopes = (current_scope.get(), *(dataset.scope for dataset, _ in targets))
         if scope := next((scope for scope in scopes if scope is not None and scope.open), None):
-            return self._run(targets, scope)
-        for _ in range(_ATTEMPTS - 1):
-            with contextlib.suppress(DivergedTask):
-                return self._run(targets, Scope(self.executor.ids.draw(), None))
-        return self._run(targets, Scope(self.executor.ids.draw(), None))
+            return self._run(targets, scope, repeatable)
+        attempts, told_at = 0, -float("inf")
+        while True:  # In a batch, it is the driver that waits and tries again.
+            try:
+                results = self._run(targets, Scope(self.executor.ids.draw(), None), False)
+                self.executor.succeeded()
+                return results
+            except DivergedTask:
+                if (attempts := attempts + 1) == _ATTEMPTS:
+                    raise
+            except Unavailable as error:
+                in_task = not self.executor.remote or isinstance(error.__cause__, RemoteTraceback)
+                if in_task and not isinstance(error, NotAdmitted):  # The job's own code raised it.
+                    raise
+                if time.monotonic() - told_at > _REMIND_SECONDS:
+                    told_at = time.monotonic()
+                    log.warning("waiting for the cluster: %s", error)
+                time.sleep(0.5)
 
-    def explain(self, datasets: Sequence[Dataset]) -> list[str]:
-        """The stages that would compute `datasets`, a line each."""
-        return Stages([(dataset, range(dataset.width)) for dataset in datasets], self.executor, ("", 0)).describe()
-
-    def _run(self, targets: Sequence[tuple[Dataset, Sequence[int]]], scope: Scope) -> list[list[Any]]:
+    def _run(self, targets: Targets, scope: Scope, repeatable: bool) -> list[list[Any]]:
         stages = Stages(targets, self.executor, (scope.name, next(scope.graphs)))
         fetch, held = [key for keys in stages.outputs for key in keys], stages.held()
         if not fetch:
             return [[] for _ in targets]
         try:
-            results, handles = self.executor.run(stages.graph(scope.batch), fetch, [key for *_, key in held])
-            ledger = merge_ledgers(unfold(merge_ledgers(result.ledger for result in results)))
+            if any(index not in kept for kept, index in scope.held):  # Computed again, their notes would count twice.
+                raise Unavailable("the cluster has lost results that this batch had computed.")
+            graph = stages.graph(scope.batch)
+            graph.repeatable = repeatable
+            results, handles = self.executor.run(graph, [*fetch, *stages.ledgers()], [key for *_, key in held])
+            ledger = merge_ledgers(result.ledger for result in results)
             with scope.lock:
                 fresh = sorted(key for key in ledger if key not in scope.ledger)
                 merge_ledgers([ledger], into=scope.ledger)
-        except DivergedTask as error:
-            scope.diverged = error
+                self.executor.learn(graph, [scope.time(shape) for shape in graph.shapes])
+        except (DivergedTask, Unavailable) as error:
+            scope.spoiled = error
             raise
-        self.accumulators.add(note for key in fresh for note in ledger[key][1])
+        self.accumulators.add(note for key in fresh for note in ledger[key].notes)
         for (dataset, index, _), handle in zip(held, handles, strict=True):
             if dataset.held is not None:
                 dataset.held.setdefault(index, handle)

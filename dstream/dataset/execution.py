@@ -5,43 +5,55 @@ Dask reruns lost tasks, and a function need not be deterministic. Two tokens for
 one execution and some from another, so rows may be lost or doubled, and the whole attempt is discarded.
 """
 
-import contextlib
-import pickle
-import traceback
-from collections.abc import Iterable, Iterator, Sequence
+import time
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from dstream.core import pickles
-from dstream.core.errors import DivergedTask, DStreamError, UserCodeError
+from dstream.core.errors import DivergedTask
 from dstream.core.task import BatchInfo, Note, Task, running
 from dstream.core.world import Ids
+from dstream.dataset import exchange
+from dstream.dataset.exchange import SCRATCH as SCRATCH
 from dstream.dataset.formats import Format, size_of
 
 TaskKey = tuple[str, str, int, int, int]
 """A name from a bounded set, since schedulers keep names for ever; then scope, graph, stage and partition."""
 
-Ledger = dict[TaskKey, tuple[str, list[Note]]]
 
-SCRATCH = "scratch"
-"""The channel that notes files needed only until the batch ends."""
+class Execution(NamedTuple):
+    """One run of a task. `worker` is an address, or empty on threads."""
 
-FOLDED = "folded"
+    token: str
+    notes: Sequence[Note] = ()
+    worker: str = ""
+    seconds: float = 0
 
-_DIRECT_BYTES = 8 << 20
+
+Ledger = dict[TaskKey, Execution]
+
+
+class Timing(NamedTuple):
+    """How long one task took."""
+
+    stage: str
+    partition: int
+    worker: str
+    seconds: float
 
 
 @dataclass(frozen=True)
 class Result:
-    """An encoded partition, or a list of them from a shuffle's map side."""
+    """An encoded partition, or a shuffle's consignments. Only a barrier has a `folded` ledger."""
 
     value: Any
     ledger: Ledger
     origin: str | None = None
     failure: tuple[Exception, str] | None = None
+    folded: Ledger | None = None
 
     def __sizeof__(self) -> int:
-        return 200 * len(self.ledger) + size_of(self.value)
+        return 200 * len(self.folded or self.ledger) + size_of(self.value)
 
 
 class Read(NamedTuple):
@@ -67,73 +79,66 @@ class Call(NamedTuple):
     children: Sequence["Expression"]
 
 
-Expression = Read | Gather | Call
+class Relay(NamedTuple):
+    """Pass on the consignments of all inputs."""
+
+
+Expression = Read | Gather | Call | Relay
 
 
 @dataclass(frozen=True)
 class Program:
-    """What all tasks of a stage share. A map side returns buckets, and `spills` them always, never, or if large."""
+    """What all tasks of a stage share. A map side returns buckets, and if it `spills`, large ones go to a file."""
 
     functions: list[Any]
     format: Format
     batch: BatchInfo | None
     ids: Ids
     buckets: bool = False
-    spills: bool | None = False
+    spills: bool = False
 
 
-class Spilled(NamedTuple):
-    """One bucket of a map task's indexed file."""
-
-    name: str
-    start: int
-    end: int
-
-
-def run_task(key: TaskKey, program: Program, expression: Expression, *inputs: Result) -> Result:
+def run_task(key: TaskKey, program: Program, expression: Expression, *inputs: Result, worker: str = "") -> Result:
     """Run one task in this process."""
-    task = Task(program.ids.draw(), key[-1], program.batch)
+    task, started = Task(program.ids.draw(), key[-1], program.batch), time.perf_counter()
     ledger = merge_ledgers(_own(given.ledger, key) for given in inputs)
     outer = running.set(task)
     try:
-        data = _evaluate(expression, program, task, inputs)
-        value = [_encode_buckets(data, program, task)] if program.buckets else program.format.encode(data)
+        if isinstance(expression, Relay):
+            value = exchange.relay(program.format, _consignments(inputs), task)
+        elif program.buckets:
+            value = exchange.send(program.format, _evaluate(expression, program, task, inputs), task, program.spills)
+        else:
+            value = program.format.encode(_evaluate(expression, program, task, inputs))
     finally:
         running.reset(outer)
-    ledger[key] = (task.token, [(c, k, v() if callable(v) else v) for c, k, v in task.notes])
+    notes = [(c, k, v() if callable(v) else v) for c, k, v in task.notes]
+    ledger[key] = Execution(task.token, notes, worker, time.perf_counter() - started)
     return Result(value, ledger, task.origin)
 
 
-def run_shipped(key: TaskKey, catalog: pickles.Catalog, program: bytes, expression: bytes, *inputs: Result) -> Result:
-    """Run one task on a cluster. Code is loaded here, where a missing module fails the task and not the worker.
-
-    A failure is returned, not raised: the driver reports it once, and workers would each log it with the user's rows.
-    """
-    with pickles.using(catalog):
-        try:
-            return _failed(inputs) or run_task(key, pickle.loads(program), pickle.loads(expression), *inputs)
-        except Exception as error:
-            trace = error.trace if isinstance(error, UserCodeError) else "".join(traceback.format_exception(error))
-            return Result(None, {}, failure=(_portable(error), trace))
-
-
 def run_barrier(key: TaskKey, ids: Ids, *inputs: Result) -> Result:
-    """Collect a wide shuffle's map sides, so that each of its readers has one dependency.
+    """Collect a wide shuffle's consignments, so that each of its readers has one dependency.
 
-    Their ledgers stay here, in one note, and the readers' ledgers grow by one entry.
+    The ledgers are folded away, and each reader's grows by one entry. `run_unfold` takes them to the driver, once.
     """
-    if failed := _failed(inputs):
+    if failed := first_failure(inputs):
         return failed
-    ledger = merge_ledgers(_own(given.ledger, key) for given in inputs)
-    return Result([given.value[0] for given in inputs], {key: (ids.draw(), [(FOLDED, None, pickle.dumps(ledger))])})
+    try:
+        folded = merge_ledgers(_own(given.ledger, key) for given in inputs)
+    except DivergedTask as error:
+        return Result(None, {}, failure=(error, ""))
+    return Result(_consignments(inputs), {key: Execution(ids.draw())}, folded=folded)
 
 
-def unfold(ledger: Ledger) -> Iterator[Ledger]:
-    """A ledger, and all those that barriers have folded into it."""
-    yield ledger
-    for _, notes in ledger.values():
-        if notes and notes[0][0] == FOLDED:
-            yield from unfold(pickle.loads(notes[0][2]))
+def run_unfold(barrier: Result) -> Result:
+    """A barrier's whole ledger. Its own token shows whether the readers saw the same execution of it."""
+    return Result(None, {**(barrier.folded or {}), **barrier.ledger}, failure=barrier.failure)
+
+
+def first_failure(inputs: Sequence[Result]) -> Result | None:
+    """The first input that stands for a failure."""
+    return next((given for given in inputs if given.failure), None)
 
 
 def merge_ledgers(ledgers: Iterable[Ledger], into: Ledger | None = None) -> Ledger:
@@ -141,7 +146,7 @@ def merge_ledgers(ledgers: Iterable[Ledger], into: Ledger | None = None) -> Ledg
     merged = {} if into is None else into
     for ledger in ledgers:
         for key, entry in ledger.items():
-            if merged.setdefault(key, entry)[0] != entry[0]:
+            if merged.setdefault(key, entry).token != entry.token:
                 raise DivergedTask(f"task {key[0]} ran twice, and both of its results were used.")
     return merged
 
@@ -156,38 +161,13 @@ def _evaluate(expression: Expression, program: Program, task: Task, inputs: Sequ
         task.origin = inputs[expression.at].origin
         return expression.format.decode(inputs[expression.at].value)
     if isinstance(expression, Gather):
-        buckets = [sent[expression.bucket] for at in expression.inputs for sent in inputs[at].value]
         task.origin = None
-        return expression.format.concat([expression.format.decode(_fetch(bucket, task)) for bucket in buckets])
+        consignments = _consignments([inputs[at] for at in expression.inputs])
+        return exchange.receive(expression.format, consignments, expression.bucket, task)
+    assert isinstance(expression, Call)
     children = [_evaluate(child, program, task, inputs) for child in expression.children]
     return program.functions[expression.function](task, expression.argument, *children)
 
 
-def _encode_buckets(buckets: Sequence[Any], program: Program, task: Task) -> list[Any]:
-    encoded = [program.format.encode(bucket) for bucket in buckets]
-    if not (size_of(encoded) > _DIRECT_BYTES if program.spills is None else program.spills):
-        return encoded
-    pieces = [pickle.dumps(bucket, 5) for bucket in encoded]
-    name = task.write("shuffle", b"".join(pieces), durable=False)
-    task.note(SCRATCH, None, name)
-    spilled, start = [], 0
-    for piece in pieces:
-        spilled.append(Spilled(name, start, start + len(piece)))
-        start += len(piece)
-    return spilled
-
-
-def _fetch(bucket: Any, task: Task) -> Any:
-    return pickle.loads(task.batch.storage.read(*bucket)) if isinstance(bucket, Spilled) else bucket
-
-
-def _failed(inputs: Sequence[Result]) -> Result | None:
-    return next((given for given in inputs if given.failure), None)
-
-
-def _portable(error: Exception) -> Exception:
-    """A copy of `error` that the driver can surely unpickle."""
-    if isinstance(error, DStreamError) or type(error).__module__ == "builtins":
-        with contextlib.suppress(Exception):
-            return pickle.loads(pickle.dumps(error))
-    return RuntimeError(f"{type(error).__name__}: {error}")
+def _consignments(inputs: Sequence[Result]) -> list[Any]:
+    return [sent for given in inputs for sent in given.value]

@@ -1,14 +1,56 @@
 """Where graphs run: on Dask's threads, or on a Dask cluster."""
 
 import concurrent.futures
+import contextlib
+import functools
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
 
 import dask.threaded
 
 from dstream.core.world import Ids
-from dstream.dataset.execution import Result, TaskKey
+from dstream.dataset.execution import Result, TaskKey, Timing
+
+Check = Callable[[], str | None]
+"""Runs on a worker, and says what is wrong with it, if anything: "cannot see ...", and a remedy on a second line."""
+
+
+class Worker(NamedTuple):
+    """One process of a cluster. `memory_bytes` is its limit, or 0. `speed` is that of a thread, and 1 is typical.
+
+    `status` is "ready", "joining", "paused" (by Dask), "lagging" (after straggling), "silent" or "refused".
+    """
+
+    address: str
+    threads: int
+    memory_bytes: int
+    used_bytes: int
+    speed: float
+    status: str
+
+
+class Shape(NamedTuple):
+    """One stage, for placement. Stages of equal `depth` run side by side.
+
+    `follows` has the tasks that read one whole partition: the key of the task that makes it, or of the held result.
+    """
+
+    name: str
+    depth: int
+    width: int
+    keys: dict[int, TaskKey]
+    follows: dict[TaskKey, Any]
+
+
+class Graph(dict[TaskKey, Any]):
+    """Dask tasks, with the `held` results that they read. If `repeatable`, a task may run twice just to save time."""
+
+    shapes: Sequence[Shape] = ()
+    held: Sequence[Any] = ()
+    repeatable = False
 
 
 class Pending(Protocol):
@@ -39,11 +81,49 @@ class Executor(ABC):
     def threads(self) -> int:
         """How many tasks can run at once."""
 
+    @property
+    def width(self) -> int:
+        """The number of equal partitions that keeps every thread busy."""
+        return self.threads
+
+    @property
+    def memory(self) -> int | None:
+        """The bytes of memory for each thread, where they are scarcest."""
+        return None
+
+    @property
+    def dashboard_link(self) -> str | None:
+        """The address of Dask's dashboard."""
+        return None
+
+    @property
+    def ticket(self) -> Any:
+        """What a task must carry to a remote worker, once all of its code has been pickled."""
+        return None
+
+    def workers(self) -> list[Worker]:
+        """The other processes that run tasks. Like the properties, it is cheap and never raises."""
+        return []
+
     @abstractmethod
-    def run(
-        self, graph: dict[TaskKey, Any], fetch: Sequence[TaskKey], hold: Sequence[TaskKey]
-    ) -> tuple[list[Result], list[Any]]:
+    def run(self, graph: Graph, fetch: Sequence[TaskKey], hold: Sequence[TaskKey]) -> tuple[list[Result], list[Any]]:
         """Return the results of `fetch`, and for each of `hold` a handle that a later task can take as an input."""
+
+    def has_lost(self, handle: Any) -> bool:
+        """Whether a held result can no longer be used."""
+        return False
+
+    def learn(self, graph: Graph, timings: Sequence[Sequence[Timing]]) -> None:  # noqa: B027
+        """Take in how long the tasks of each of the graph's shapes took."""
+
+    def succeeded(self) -> None:  # noqa: B027
+        """A whole batch, or an action outside any, has gone through."""
+
+    def require(self, name: str, prepare: Callable[[], Check] | None) -> None:  # noqa: B027
+        """Have each worker pass the check that `prepare` makes, before it runs any more tasks; `None` withdraws it.
+
+        Raises `JobError` if a present worker fails. One that joins later and fails is given no work.
+        """
 
     @abstractmethod
     def submit(self, fn: Callable[..., Any], *args: Any) -> Pending:
@@ -76,9 +156,16 @@ class Threads(Executor):
     def threads(self) -> int:
         return self._threads
 
-    def run(
-        self, graph: dict[TaskKey, Any], fetch: Sequence[TaskKey], hold: Sequence[TaskKey]
-    ) -> tuple[list[Result], list[Any]]:
+    @functools.cached_property
+    def memory(self) -> int | None:
+        limits = []
+        with contextlib.suppress(AttributeError, ValueError):  # Not every system has these.
+            limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+        with contextlib.suppress(OSError, ValueError):
+            limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+        return min(limits) // self._threads if limits else None
+
+    def run(self, graph: Graph, fetch: Sequence[TaskKey], hold: Sequence[TaskKey]) -> tuple[list[Result], list[Any]]:
         results = list(dask.threaded.get(graph, [*fetch, *hold], pool=self._pool))
         return results[: len(fetch)], results[len(fetch) :]
 

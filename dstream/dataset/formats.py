@@ -34,8 +34,35 @@ class Format(ABC):
         """One partition with the rows of all `parts`."""
 
     @abstractmethod
-    def split(self, data: Any, width: int) -> list[Any]:
+    def split(self, data: Any, width: int) -> Sequence[Any]:
         """Deal keyed rows into `width` partitions by ranges of their hash, keeping their order."""
+
+    def encode_buckets(self, buckets: Sequence[Any]) -> Sequence[Any]:
+        """`encode` for each."""
+        return [self.encode(bucket) for bucket in buckets]
+
+    def regroup(self, senders: Sequence[Sequence[Any]]) -> Iterable[Sequence[Any]]:
+        """From several results of `encode_buckets`: for each bucket, encoded parts that hold its rows in order."""
+        return ([part for part in parts if len(part)] for parts in zip(*senders, strict=True))
+
+
+class Buckets(Sequence[pa.Table]):
+    """Bucket `i` is the rows `edges[i]:edges[i + 1]` of one table, so it costs the same however many there are."""
+
+    def __init__(self, table: pa.Table, edges: Indices) -> None:
+        self.table, self.edges, self.nbytes = table, edges, table.nbytes
+
+    @classmethod
+    def of(cls, table: pa.Table, targets: Indices, width: int) -> "Buckets":
+        """Put each row in its target."""
+        order, ends = _by_target(targets, width)
+        return cls(table.take(order), np.append(0, ends))
+
+    def __len__(self) -> int:
+        return len(self.edges) - 1
+
+    def __getitem__(self, index: int) -> pa.Table:  # type: ignore[override]
+        return self.table.slice(self.edges[index], self.edges[index + 1] - self.edges[index])
 
 
 class Rows(Format):
@@ -74,11 +101,23 @@ class Tables(Format):
     def concat(self, parts: Sequence[Any]) -> pa.Table:
         return pa.concat_tables(map(settle, parts))
 
-    def split(self, data: Any, width: int) -> list[Any]:
+    def split(self, data: Any, width: int) -> Sequence[Any]:
         table = settle(data)
-        if width == 1:
-            return [table]
-        return [table.take(members) for members in members_of(partition_of(hashes_of(table), width), width)]
+        return [table] if width == 1 else Buckets.of(table, partition_of(hashes_of(table), width), width)
+
+    def encode_buckets(self, buckets: Sequence[Any]) -> Buckets:
+        if isinstance(buckets, Buckets):
+            return buckets
+        tables = [settle(bucket) for bucket in buckets]
+        return Buckets(pa.concat_tables(tables), np.cumsum([0, *map(len, tables)]))
+
+    def regroup(self, senders: Sequence[Any]) -> Iterator[Sequence[Any]]:
+        joined, width = senders[0], len(senders[0])
+        if len(senders) > 1:
+            targets = np.concatenate([np.repeat(np.arange(width), np.diff(sent.edges)) for sent in senders])
+            joined = Buckets.of(pa.concat_tables(sent.table for sent in senders), targets, width)
+        # A slice would be pickled with the whole of its parent's buffers.
+        return ([joined.table.take(np.arange(*edges))] for edges in itertools.pairwise(joined.edges))
 
 
 ROWS = Rows()
@@ -99,5 +138,10 @@ def size_of(encoded: Any) -> int:
 
 def members_of(targets: Indices, width: int) -> list[Indices]:
     """For each of `width` partitions, the rows whose target it is, in order."""
+    order, ends = _by_target(targets, width)
+    return np.split(order, ends[:-1])
+
+
+def _by_target(targets: Indices, width: int) -> tuple[Indices, Indices]:
     order = np.argsort(targets.astype(np.uint16) if width <= 1 << 16 else targets, kind="stable")
-    return np.split(order, np.cumsum(np.bincount(targets, minlength=width))[:-1])
+    return order, np.cumsum(np.bincount(targets, minlength=width))

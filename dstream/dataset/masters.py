@@ -24,7 +24,7 @@ def connect(master: Any) -> Executor:
                 f"master {master!r} is neither threads nor a Dask scheduler.",
                 'Use "local[N]", "local[*]", an address such as "tcp://scheduler:8786", or a distributed.Client.',
             )
-    from dstream.dataset.cluster import Cluster
+    from dstream.dataset.cluster.executor import Cluster
 
     return Cluster(master)
 

@@ -55,7 +55,7 @@ class Parcel(Generic[T]):
 
 def receive(name: str, pickled: bytes) -> None:
     """On a worker: keep a parcel. It is unpickled by the first task that needs it."""
-    _received[name] = pickled
+    _received.setdefault(name, pickled)
 
 
 def discard(name: str) -> None:

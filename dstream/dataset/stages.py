@@ -4,11 +4,13 @@ A stage is a dataset and the narrow steps fused beneath it; it has one task for 
 Only needed partitions are built, and a held one is an input, not a task. Nothing here recurses deeper than a stage.
 """
 
+import functools
+import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from dask.task_spec import Task as DaskTask
 from dask.task_spec import TaskRef
@@ -23,14 +25,26 @@ from dstream.dataset.execution import (
     Gather,
     Program,
     Read,
+    Relay,
     TaskKey,
     run_barrier,
-    run_shipped,
     run_task,
+    run_unfold,
 )
-from dstream.dataset.executors import Executor
+from dstream.dataset.executors import Executor, Graph, Shape
+from dstream.dataset.shipping import run_shipped
 
 _MAX_FUSED = 100
+_MOST_RELAYED = 16
+
+
+class Outline(NamedTuple):
+    """One stage, for people. `name` is its name in timings, and `inputs` are positions among the stages, from 1."""
+
+    name: str
+    steps: list[str]
+    tasks: int
+    inputs: list[int]
 
 
 @dataclass(eq=False)
@@ -44,16 +58,35 @@ class Stage:
     tasks: dict[int, tuple[Expression, list[Any]]] = field(default_factory=dict)
     inputs: set[int] = field(default_factory=set)
 
+    @functools.cached_property
+    def kind(self) -> str:
+        """A word from a bounded set: the method of the last step that has a name."""
+        dataset = self.root
+        while not dataset.name and dataset.parents:
+            dataset = dataset.parents[0]
+        return "shuffle" if self.feeds else re.split(r"[^A-Za-z]", dataset.name)[0] or "step"
+
+    @property
+    def steps(self) -> list[str]:
+        """The names of the fused steps, inputs first."""
+        return [dataset.name for dataset in self.functions if dataset.name and dataset is not self.feeds]
+
+    @property
+    def name(self) -> str:
+        """The same in every batch, whatever its width."""
+        return " -> ".join([*self.steps, *["shuffle"] * (self.feeds is not None)]) or "collect"
+
 
 class Stages:
     """The tasks that compute some partitions of some datasets."""
 
     def __init__(self, targets: Sequence[tuple[Dataset, Iterable[int]]], executor: Executor, name: tuple[str, int]):
         self._executor, self._name = executor, name
-        self._ends = _stage_ends([dataset for dataset, _ in targets])
+        self._ends = _stage_ends([dataset for dataset, _ in targets], executor)
         self._stages: dict[tuple[Dataset, Shuffle | None], Stage] = {}
         self._todo: list[tuple[Stage, int]] = []
         self._barriers: dict[Stage, TaskKey] = {}
+        self._held_inputs: list[Any] = []
         self.outputs = [[self._key(self._need(dataset, None, i), i) for i in indices] for dataset, indices in targets]
         while self._todo:
             stage, index = self._todo.pop()
@@ -64,43 +97,68 @@ class Stages:
         kept = (stage for stage in self._stages.values() if stage.feeds is None and stage.root.held is not None)
         return [(stage.root, index, self._key(stage, index)) for stage in kept for index in stage.tasks]
 
-    def graph(self, batch: BatchInfo | None) -> dict[TaskKey, Any]:
+    def ledgers(self) -> list[TaskKey]:
+        """The tasks that bring the ledgers of wide shuffles to the driver."""
+        return [("dstream-ledger", *key[1:]) for key in self._barriers.values()]
+
+    def graph(self, batch: BatchInfo | None) -> Graph:
         """The Dask graph."""
-        graph, remote = {}, self._executor.remote
-        catalog = pickles.build_catalog() if remote else {}
+        graph, remote = Graph(), self._executor.remote
+        pack = pickles.dumps_code if remote else lambda value: value
+        tasks: dict[TaskKey, list[Any]] = {}
         for stage in self._stages.values():
             program = self._program(stage, batch)
-            shipped = pickles.dumps_code(program) if remote else None
+            packed = pack(program)
             for index, (expression, inputs) in stage.tasks.items():
-                key = self._key(stage, index)
-                if remote:
-                    sent = pickles.dumps_code(expression)
-                    graph[key] = DaskTask(key, run_shipped, key, catalog, shipped, sent, *inputs)
-                else:
-                    graph[key] = DaskTask(key, run_task, key, program, expression, *inputs)
-            if key_of_barrier := self._barriers.get(stage):
-                maps = [TaskRef(self._key(stage, index)) for index in range(stage.root.width)]
-                graph[key_of_barrier] = DaskTask(key_of_barrier, run_barrier, key_of_barrier, program.ids, *maps)
+                tasks[self._key(stage, index)] = [packed, pack(expression), *inputs]
+            if barrier := self._barriers.get(stage):
+                senders = [TaskRef(self._key(stage, index)) for index in range(stage.root.width)]
+                if program.spills:
+                    bare = pack(Program([], program.format, batch, program.ids))
+                    size = min(_MOST_RELAYED, math.isqrt(len(senders) - 1) + 1)
+                    groups = {("dstream-relay", *barrier[1:4], at): at for at in range(0, len(senders), size)}
+                    tasks.update({key: [bare, pack(Relay()), *senders[at : at + size]] for key, at in groups.items()})
+                    senders = [TaskRef(key) for key in groups]
+                graph[barrier] = DaskTask(barrier, run_barrier, barrier, program.ids, *senders)
+        for key, barrier in zip(self.ledgers(), self._barriers.values(), strict=True):
+            graph[key] = DaskTask(key, run_unfold, TaskRef(barrier))
+        # Pickling has sent the parcels, so only now is the ticket known.
+        shared = [self._executor.ticket, pickles.build_catalog()] if remote else []
+        for key, arguments in tasks.items():
+            graph[key] = DaskTask(key, run_shipped if remote else run_task, key, *shared, *arguments)
+        graph.held, graph.shapes = self._held_inputs, self._shapes() if batch else ()
         return graph
 
-    def describe(self) -> list[str]:
-        """A line for each stage, inputs first."""
-        by_number = {stage.number: stage for stage in self._stages.values()}
-        order = inputs_first(list(by_number), lambda number: sorted(by_number[number].inputs))
-        shown = {number: position for position, number in enumerate(order, 1)}
-        lines = []
-        for number in order:
-            stage = by_number[number]
-            steps = [dataset.name for dataset in stage.functions if dataset.name and dataset is not stage.feeds]
-            steps += [f"shuffle into {stage.feeds.width}"] if stage.feeds else []
-            inputs = ", ".join(str(shown[other]) for other in sorted(stage.inputs, key=shown.__getitem__))
-            tasks = f"{len(stage.tasks)} task{'s' * (len(stage.tasks) != 1)}"
-            lines.append(f"stage {shown[number]} ({tasks}{inputs and f', after {inputs}'}): {' -> '.join(steps)}")
-        return lines
+    def outline(self) -> list[Outline]:
+        """The stages, inputs first."""
+        order = self._in_order()
+        shown = {stage.number: position for position, stage in enumerate(order, 1)}
+        return [
+            Outline(
+                stage.name,
+                stage.steps + ([f"shuffle into {stage.feeds.width}"] if stage.feeds else []),
+                len(stage.tasks),
+                sorted(shown[other] for other in stage.inputs),
+            )
+            for stage in order
+        ]
+
+    def _in_order(self) -> list[Stage]:
+        stages = list(self._stages.values())
+        return inputs_first(stages, lambda stage: [stages[number] for number in sorted(stage.inputs)])
+
+    def _shapes(self) -> list[Shape]:
+        shapes: dict[int, Shape] = {}
+        for stage in self._in_order():
+            keys = {index: self._key(stage, index) for index in sorted(stage.tasks)}
+            reads = ((keys[index], inputs, _first_read(tree)) for index, (tree, inputs) in stage.tasks.items())
+            follows = {key: getattr(inputs[at], "key", None) for key, inputs, at in reads if at is not None}
+            depth = max((shapes[number].depth + 1 for number in stage.inputs), default=0)
+            shapes[stage.number] = Shape(stage.name, depth, stage.root.width, keys, follows)
+        return list(shapes.values())
 
     def _key(self, stage: Stage, index: int) -> TaskKey:
-        kind = re.match(r"[A-Za-z]*", (stage.feeds or stage.root).name)
-        return (f"dstream-{kind and kind[0]}", *self._name, stage.number, index)
+        return (f"dstream-{stage.kind}", *self._name, stage.number, index)
 
     def _need(self, root: Dataset, feeds: Shuffle | None, index: int) -> Stage:
         if (root, feeds) not in self._stages:
@@ -121,6 +179,7 @@ class Stages:
     def _express(self, stage: Stage, dataset: Dataset, index: int, inputs: list[Any], fuse: bool = False) -> Expression:
         if (held := (dataset.held or {}).get(index)) is not None:
             inputs.append(held)
+            self._held_inputs.append(held)
             return Read(dataset.format, len(inputs) - 1)
         if dataset in self._ends and not fuse:
             inputs.append(self._reference(stage, dataset, None, index))
@@ -133,7 +192,7 @@ class Stages:
             argument, children = dataset.parts[index], []
         else:
             assert isinstance(dataset, Narrow)
-            argument = index
+            argument = dataset.parts[index]
             children = [self._express(stage, dataset.parents[p], i, inputs) for p, i in dataset.reads(index)]
         return Call(stage.functions.setdefault(dataset, len(stage.functions)), argument, children)
 
@@ -156,14 +215,27 @@ class Stages:
     def _program(self, stage: Stage, batch: BatchInfo | None) -> Program:
         functions = [d.split if isinstance(d, Shuffle) else d.fn for d in stage.functions]  # type: ignore[attr-defined]
         # Threads share memory. Outside a batch there is no storage that all workers are known to see.
-        can_spill = batch is not None and self._executor.spills
-        spills = (True if stage in self._barriers else None) if can_spill else False
+        spills = batch is not None and self._executor.spills
         return Program(functions, stage.root.format, batch, self._executor.ids, stage.feeds is not None, spills)
 
 
-def _stage_ends(targets: list[Dataset]) -> set[Dataset]:
+def _first_read(expression: Expression) -> int | None:
+    """The position of the first input that a task takes whole."""
+    if isinstance(expression, Call):
+        return next((at for at in map(_first_read, expression.children) if at is not None), None)
+    return expression.at if isinstance(expression, Read) else None
+
+
+def _stage_ends(targets: list[Dataset], executor: Executor) -> set[Dataset]:
     """The datasets whose partitions are tasks' results: those that are asked for, held, shared, or very deep."""
-    order = inputs_first(targets, lambda d: () if d.held and len(d.held) == d.width else d.parents)
+
+    def needed_parents(dataset: Dataset) -> Sequence[Dataset]:
+        held = dataset.held or {}
+        for index in [index for index, handle in list(held.items()) if executor.has_lost(handle)]:
+            held.pop(index, None)
+        return () if held and len(held) == dataset.width else dataset.parents
+
+    order = inputs_first(targets, needed_parents)
     readers = Counter(parent for dataset in order for parent in dataset.parents)
     ends = {*targets, *(dataset for dataset in order if dataset.held is not None or readers[dataset] > 1)}
     ends.update(parent for d in order if isinstance(d, Narrow) and d.fans_out for parent in d.parents)

@@ -13,6 +13,8 @@ from dstream.graph.contracts import Demand, Watermark
 if TYPE_CHECKING:
     from dstream.graph.nodes import Node
 
+_COPIES = 32
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -45,7 +47,13 @@ class Batch:
     def width(self, size: int) -> int:
         """The number of partitions for `size` bytes."""
         settings = self.info.settings
-        return settings.partitions or max(1, min(self.engine.executor.threads, math.ceil(size / settings.task_bytes)))
+        worthwhile = math.ceil(size / settings.task_bytes)
+        return settings.partitions or (1 if worthwhile <= 1 else min(self.engine.executor.width, worthwhile))
+
+    def width_to_fit(self, size: int) -> int:
+        """The fewest partitions in which tasks can hold `size` bytes of state, with the copies that they make."""
+        memory = self.engine.executor.memory
+        return math.ceil(size * _COPIES / memory) if memory else 1
 
     def task(self) -> Task:
         """A task for work that the driver does itself."""

@@ -56,11 +56,9 @@ class Stateful(Node):
                 for side, dataset in enumerate(datasets)
             ]
         dealt = [dataset.shuffle(step.name, width) for dataset in datasets]
-        apply = functools.partial(
-            _apply, operator, step, manifest, batch.frozen.get(self, -1), width, self._must_restate(batch)
-        )
-        partitioner = BY_HASH if operator.keeps_keys else None
-        return Narrow(f"state {step.name}", width, operator.format, dealt, apply, partitioner=partitioner)
+        apply = functools.partial(_apply, operator, step, batch.frozen.get(self, -1), width, self._must_restate(batch))
+        partitioner, parts = BY_HASH if operator.keeps_keys else None, list(enumerate(manifest.deal(width)))
+        return Narrow(f"state {step.name}", width, operator.format, dealt, apply, parts=parts, partitioner=partitioner)
 
     def needs(self, demand: Demand, side: int) -> Demand:
         return self.operator.needs(demand, side)
@@ -100,8 +98,12 @@ class Stateful(Node):
         self.operator.resume(saved["operator"])
         return self.operator.misfit(saved["operator"]) or self.operator.layout.misfit(Layout.from_json(saved["layout"]))
 
+    def is_fresh(self, batch: Batch) -> bool:
+        """Whether the step starts from nothing in this batch, so that one that mirrors its input needs all of it."""
+        return batch.values.get(self) is None
+
     def _must_restate(self, batch: Batch) -> bool:
-        has_new_mirror = any(node in batch.names and batch.values.get(node) is None for node in self._mirrors)
+        has_new_mirror = any(node in batch.names and node.is_fresh(batch) for node in self._mirrors)
         return has_new_mirror and batch.values.get(self) is not None
 
     def _reached(self, batch: Batch) -> list[int]:
@@ -115,11 +117,14 @@ class Stateful(Node):
             for mark, reached in zip(given, self._reached(batch), strict=True)
         )
         watermark = Watermark(*map(min, zip(*inputs, strict=True)))
-        return Step(batch.names[self], watermark, inputs, batch.values.get(self) is None, plan.flush, plan.finish)
+        return Step(batch.names[self], watermark, inputs, self.is_fresh(batch), plan.flush, plan.finish)
 
     def _width(self, batch: Batch, inputs: Sequence[Dataset], manifest: Manifest) -> int:
-        by_input = min(batch.engine.executor.threads, max(dataset.width for dataset in inputs))
-        return max(1, by_input, batch.width(manifest.size) if self.is_due(batch) else 1)
+        widest = max(dataset.width for dataset in inputs)
+        by_input = 1 if widest <= 1 else min(batch.engine.executor.width, widest)
+        by_state = batch.width(manifest.size) if self.is_due(batch) else 1
+        reads_all = self._must_restate(batch) or (batch.plan.finish and self.is_due(batch))
+        return max(by_input, by_state, batch.width_to_fit(manifest.size) if reads_all else 1)
 
 
 def manifest_of(value: Json) -> Manifest:
@@ -134,16 +139,15 @@ def _prepare(operator: Operator, step: Step, side: int, task: Task, index: int, 
 def _apply(
     operator: Operator,
     step: Step,
-    manifest: Manifest,
     frozen: int,
     width: int,
     restate: bool,
     task: Task,
-    index: int,
+    part: tuple[int, Manifest],
     *inputs: Any,
 ) -> Any:
-    slots = slots_of(index, width)
-    store = Store(task, operator.layout, manifest.slice(*slots), slots, frozen=frozen, merges_all=operator.buffers)
+    index, manifest = part
+    store = Store(task, operator.layout, manifest, slots_of(index, width), frozen=frozen, merges_all=operator.buffers)
     output, changes = operator.apply(task, step, inputs, store)
     if restate:
         output = operator.restate(task, step, output, store)

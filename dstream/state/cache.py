@@ -3,23 +3,39 @@
 A file's name is never reused, so an entry cannot go stale, and losing one costs only a read.
 """
 
+import contextlib
+import os
 import tempfile
 import threading
 import zlib
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from dstream.core.errors import CheckpointError
-from dstream.core.task import BatchInfo, Task
+from dstream.core.task import FILES, BatchInfo, Task
+from dstream.state.pages import Resident, checksum
 
 _MAX_FILES = 2048
 _UNMAPPED_BYTES = 32 << 10
+_SWEEP_BATCHES = 100
 
 Parse = Callable[[pa.Buffer], Any]
+
+
+class _Entry(NamedTuple):
+    """`path` is that of a local file."""
+
+    parsed: Any
+    data: pa.Buffer
+    path: str | None
+
+    @property
+    def is_mapped(self) -> bool:
+        return self.data.size >= _UNMAPPED_BYTES
 
 
 class FileCache:
@@ -27,21 +43,25 @@ class FileCache:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._entries: OrderedDict[tuple[str, str], tuple[Any, int]] = OrderedDict()
+        self._entries: OrderedDict[tuple[str, str], _Entry] = OrderedDict()
+        self._resident = Resident()
+        self._swept_at = 0
         self.size = 0
 
     def read(self, batch: BatchInfo, name: str, crc32: int, parse: Parse) -> Any:
         """The parsed content of a file that a commit names."""
         key = (batch.storage.url, name)
         with self._lock:
-            if key in self._entries:
+            if entry := self._entries.get(key):
                 self._entries.move_to_end(key)
-                return self._entries[key][0]
+                if entry.is_mapped:
+                    self._resident.use(entry.data)
+                return entry.parsed
         try:
             data = _map(batch.storage.path(name)) if batch.storage.local else _map_copy(batch.storage.read(name))
         except FileNotFoundError:
             raise _damaged(batch, name, "is missing") from None
-        if zlib.crc32(data) != crc32:
+        if checksum(data) != crc32:
             raise _damaged(batch, name, "does not match its checksum")
         return self._keep(batch, name, data, parse)
 
@@ -54,25 +74,48 @@ class FileCache:
 
     def discard(self, batch: BatchInfo, names: Iterable[str]) -> None:
         """Forget files that later batches will not read, so that deleting them frees the disk."""
-        with self._lock:
-            for name in names:
-                self.size -= self._entries.pop((batch.storage.url, name), (None, 0))[1]
+        self._forget([(batch.storage.url, name) for name in names])
 
     def clear(self) -> None:
         """Forget everything, as a new process would have."""
-        with self._lock:
-            self._entries.clear()
-            self.size = 0
+        self._forget(list(self._entries))
 
     def _keep(self, batch: BatchInfo, name: str, data: pa.Buffer, parse: Parse) -> Any:
-        parsed = parse(data)
+        entry = _Entry(parse(data), data, batch.storage.path(name) if batch.storage.local else None)
         with self._lock:
-            if (batch.storage.url, name) not in self._entries:
-                self._entries[batch.storage.url, name] = (parsed, data.size)
+            if self._entries.setdefault((batch.storage.url, name), entry) is entry:
                 self.size += data.size
+                if entry.is_mapped:
+                    self._resident.use(data)
             while self.size > batch.settings.cache_bytes or len(self._entries) > _MAX_FILES:
-                self.size -= self._entries.popitem(last=False)[1][1]
-        return parsed
+                self._drop(next(iter(self._entries)))
+            sweeps, self._swept_at = batch.number >= self._swept_at + _SWEEP_BATCHES, min(self._swept_at, batch.number)
+            if sweeps:
+                self._swept_at = batch.number
+        if sweeps:
+            self._sweep(batch)
+        return entry.parsed
+
+    def _sweep(self, batch: BatchInfo) -> None:
+        """Forget files that have been deleted. Another worker may have merged them, and a mapping holds their space."""
+        with self._lock:
+            paths = {key: entry.path for key, entry in self._entries.items()}
+        self._forget([key for key, path in paths.items() if path and not os.path.exists(path)])
+        if not batch.storage.local:
+            with contextlib.suppress(OSError):
+                there = {f"{FILES}/{name}" for name in batch.storage.list(FILES)}
+                self.discard(batch, [name for url, name in paths if url == batch.storage.url and name not in there])
+
+    def _forget(self, keys: Iterable[tuple[str, str]]) -> None:
+        with self._lock:
+            for key in keys:
+                self._drop(key)
+
+    def _drop(self, key: tuple[str, str]) -> None:
+        if entry := self._entries.pop(key, None):
+            self.size -= entry.data.size
+            if entry.is_mapped:
+                self._resident.forget(entry.data)
 
 
 CACHE = FileCache()

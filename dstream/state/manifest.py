@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from dstream.core.hashing import SLOTS, slots_of
 from dstream.state.layout import CLOCKS
 
 
@@ -77,6 +78,14 @@ class Manifest:
         """The state of the slots `[low, high)`. No file is touched."""
         inside = (run for run in self.runs if run.low < high and low < run.high)
         return Manifest(tuple(run._replace(low=max(run.low, low), high=min(run.high, high)) for run in inside))
+
+    def deal(self, width: int) -> list["Manifest"]:
+        """The slice for each of `width` partitions, at a cost that follows the size of the answer."""
+        dealt: list[list[RunRef]] = [[] for _ in range(width)]
+        for run in self.runs:
+            for index in range(run.low * width // SLOTS, (run.high - 1) * width // SLOTS + 1):
+                dealt[index].append(run)
+        return [Manifest(tuple(runs)).slice(*slots_of(index, width)) for index, runs in enumerate(dealt)]
 
     def layers(self) -> list[Layer]:
         """Oldest first. Hashes are uniform, so a slice is taken to hold its share of the file."""

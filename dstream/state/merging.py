@@ -13,10 +13,12 @@ from dstream.core.world import Ids
 from dstream.state.cache import CACHE
 from dstream.state.layout import Layout
 from dstream.state.manifest import Manifest, RunRef
+from dstream.state.pages import worker_memory
 from dstream.state.runs import Run, write_run
 
 _FAN_IN = 4
 _PIECE_BYTES = 64 << 20
+_PIECES_IN_MEMORY = 64
 
 
 @dataclass(frozen=True)
@@ -36,11 +38,13 @@ class Merge:
     def run(self, batch: BatchInfo, ids: Ids) -> list[RunRef]:
         """On a worker, perhaps twice. It works a range of hashes at a time, so memory stays bounded."""
         task = Task(f"{self.id}.{ids.draw()}", in_batch=batch)
-        pieces, written = max(1, math.ceil(self.inputs.size / _PIECE_BYTES)), []
-        for slots in (slots_of(piece, pieces) for piece in range(pieces)):
-            versions = [Run(ref, self.layout, batch).all() for ref in self.inputs.slice(*slots).runs]
+        memory = worker_memory()
+        piece_bytes = min(_PIECE_BYTES, memory // _PIECES_IN_MEMORY) if memory else _PIECE_BYTES
+        pieces, written = max(1, math.ceil(self.inputs.size / piece_bytes)), []
+        for piece, inputs in enumerate(self.inputs.deal(pieces)):
+            versions = [Run(ref, self.layout, batch).all() for ref in inputs.runs]
             if (rows := self.layout.newest(versions, tombstones=not self.is_oldest)).num_rows:
-                written.append(write_run(task, self.layout, rows, self.layer, slots))
+                written.append(write_run(task, self.layout, rows, self.layer, slots_of(piece, pieces)))
         return written
 
     def adopt(self, manifest: Manifest, written: list[RunRef], batch: BatchInfo) -> Manifest:

@@ -115,7 +115,13 @@ class Store:
         order = np.argsort(hashes_of(probe))  # Searching in order touches each page of a run once.
         probe = probe.select([*self.layout.keys, HASH]).take(order)
         bounds = [(low[order], high[order]) for low, high in bounds]
-        return self._live([Run(ref, self.layout, self._task.batch).find(probe, bounds, last) for ref in self._refs])
+        slots, found = hashes_of(probe) >> np.uint64(32), []
+        for ref in self._refs:  # A large layer is many files, each of which is asked only for its own keys.
+            start, end = np.searchsorted(slots, np.array([ref.low, ref.high], np.uint64)).tolist()
+            if start < end:
+                own = [(low[start:end], high[start:end]) for low, high in bounds]
+                found.append(Run(ref, self.layout, self._task.batch).find(probe[start:end], own, last))
+        return self._live(found)
 
     def _live(self, versions: Sequence[pa.Table]) -> pa.Table:
         return self.layout.newest(versions, tombstones=False).drop_columns([DELETED])

@@ -41,6 +41,7 @@ from dstream.graph.observer import Observer
 from dstream.graph.stateful import Stateful, manifest_of
 from dstream.state.layout import EVENT_DUE
 from dstream.state.store import Store
+from dstream.streams.sharing import Sharing
 from dstream.views.explain import explain
 from dstream.views.totals import Totals
 
@@ -59,7 +60,7 @@ class Job:
         self.clock = Clock()
         self.background: Background | None = None
         self.outputs: list[Node] = []
-        self.totals = Totals()
+        self.totals, self._sharing = Totals(), Sharing(engine.executor)
         self.observers: list[Observer] = [self.totals]
         self.on_open: list[Callable[[Driver], None]] = []
         self.on_close: list[Callable[[], None]] = []
@@ -274,27 +275,20 @@ class Job:
             tenure.hold(writer, quiet_ms)
 
         def recover() -> Driver:
-            self._check_workers_see(writer)
+            self._sharing.require_checkpoint(writer)
             parts = (graph, self.engine, writer, self.settings, self.clock, self.interval_ms, self.observers)
             resets = self._resets if earlier is None else ()
             return Driver(*parts, resets, replans=self._replans, patience=patience, background=background)
 
         try:
             self.driver = patience.keep_trying("the start", recover)
+            patience.keep_trying("the start", functools.partial(self._sharing.require_folders, graph, writer.job))
         except BaseException as error:
             tenure.end(release=isinstance(error, Exception) and not isinstance(error, Unavailable))
             raise
         for opened in self.on_open:
             patience.keep_trying("the start", functools.partial(opened, self.driver))
         return self.driver
-
-    def _check_workers_see(self, writer: Writer) -> None:
-        for worker, job in self.engine.executor.on_each_worker(writer.log.job).items():
-            if job != writer.job:
-                raise JobError(
-                    f"the worker at {worker} cannot see the checkpoint at {writer.storage.url}.",
-                    "On a cluster, the checkpoint must be on storage that every worker shares, such as NFS or S3.",
-                )
 
     def _run_live(self) -> None:
         self._driving.now = True
@@ -322,6 +316,7 @@ class Job:
         with contextlib.ExitStack() as stack:  # Last in, first out; each runs whatever the others raise.
             stack.callback(self.ended.set)
             stack.callback(self._drop_temporary)
+            stack.callback(self._sharing.close)
             stack.callback(self.engine.accumulators.end_job)
             for closed in reversed(self.on_close):
                 stack.callback(closed)

@@ -1,0 +1,96 @@
+"""The line to the scheduler. No call on it blocks, and one that has broken is replaced at the next use."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import threading
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+from distributed import Client
+from distributed.core import Status
+
+from dstream.core.errors import JobError, Unavailable
+from dstream.core.messages import log
+
+T = TypeVar("T")
+Reply = concurrent.futures.Future
+
+_CONNECT_SECONDS = 5
+
+
+class Connection:
+    """A `Client`, which it closes only if it made it. A user's client is left to reconnect by itself."""
+
+    def __init__(self, master: Any) -> None:
+        self._owned = not isinstance(master, Client)
+        try:
+            self.client = Client(master, set_as_default=False) if self._owned else master
+        except OSError as error:
+            raise JobError(f"no Dask scheduler answers at {master}: {error}") from error
+        if self.client.scheduler is None:
+            raise JobError("this Dask client has been closed.", "Pass an open one, or the scheduler's address.")
+        self.address: str = self.client.scheduler.address
+        self._cluster = self.client.cluster
+        self._lock = threading.Lock()
+        self._closed = False
+
+    @property
+    def is_up(self) -> bool:
+        """Whether the client's stream is open. The scheduler may still be mute."""
+        stream = self.client.scheduler_comm
+        return self.client.status == "running" and stream is not None and not stream.closed()
+
+    def mend(self) -> None:
+        """Connect anew if the line is down, or raise `Unavailable`."""
+        with self._lock:
+            if self.is_up:
+                return
+            if self._closed or getattr(self._cluster, "status", None) in (Status.closing, Status.closed):
+                raise JobError(f"the Dask cluster at {self.address}, or this context, has been closed.")
+            self._drop()
+            try:
+                self.client = Client(
+                    self.address, set_as_default=False, security=self.client.security, timeout=_CONNECT_SECONDS
+                )
+            except OSError as error:
+                raise self.lost() from error
+            self._owned = True
+            log.info("connected again to the Dask scheduler at %s", self.address)
+
+    def ask(self, request: Callable[[Any], Awaitable[T]]) -> Reply[T]:
+        """Start `request(client)` on the client's event loop, where its methods are coroutines."""
+        client = self.client
+
+        async def asked() -> T:
+            return await request(client)
+
+        if not self.is_up:
+            raise self.lost()
+        return asyncio.run_coroutine_threadsafe(asked(), client.loop.asyncio_loop)
+
+    def answer(self, reply: Reply[T]) -> T:
+        """The value of a reply that is done."""
+        try:
+            return reply.result()
+        except (OSError, concurrent.futures.CancelledError) as error:
+            raise self.lost() from error
+        except Exception as error:
+            if self.is_up:
+                raise
+            raise self.lost() from error  # A client that is closing fails in many ways.
+
+    def lost(self) -> Unavailable:
+        """The error for a scheduler that has gone."""
+        return Unavailable(f"the Dask scheduler at {self.address} does not answer.")
+
+    def close(self) -> None:
+        """Hang up for good."""
+        self._closed = True
+        self._drop()
+
+    def _drop(self) -> None:
+        if self._owned:
+            self._owned = False
+            with contextlib.suppress(OSError):  # Which a timeout is, too.
+                self.client.close(timeout=_CONNECT_SECONDS)

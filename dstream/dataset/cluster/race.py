@@ -1,0 +1,220 @@
+"""One graph on its way through a cluster, with any copies that are made to get round a worker that holds it up.
+
+The original is never cancelled for a copy: a worker that seems frozen may only be in a long call that holds the
+interpreter's lock. The first copy to deliver all results wins, whole. A copy repeats every task downstream of one that
+it repeats, so its results never mix two executions of a task; and if they did, their ledgers would say so.
+"""
+
+import concurrent.futures
+import math
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import dask
+
+from dstream.core.errors import Unavailable
+from dstream.core.messages import count, log
+from dstream.dataset.cluster.connection import Connection, Reply
+from dstream.dataset.cluster.roster import Roster
+from dstream.dataset.cluster.visits import SPAN
+from dstream.dataset.execution import Result, TaskKey
+from dstream.dataset.executors import Graph, Worker
+
+Key = tuple[Any, ...]
+Place = Callable[[Sequence[Worker]], tuple[dict[TaskKey, str], float | None]]
+"""Gives hints, and the seconds that the longest task should take. Without those, no task counts as a straggler."""
+
+_LOOK_SECONDS = 0.5
+_REPORT_SECONDS = 60
+
+
+class Stranded(Unavailable):
+    """The graph reads held results that are out of reach, so it must be built again without them."""
+
+
+@dataclass
+class _Copy:
+    """`keys` has Dask's key for each task. `pinned` are the workers that Dask may not replace."""
+
+    keys: dict[TaskKey, Key]
+    futures: list[Any]
+    results: Reply[list[Result]]
+    pinned: frozenset[str]
+
+
+@dataclass
+class _View:
+    """Where the newest copy's tasks are waiting or running, and who has its results and the held inputs."""
+
+    running: dict[str, list[TaskKey]]
+    holders: dict[Key, list[str]]
+
+
+class Race:
+    """Run once. Setting `unwanted` ends it early."""
+
+    straggler_seconds = 2.0
+    """The least time for which the other workers wait for a straggler."""
+
+    def __init__(
+        self, connection: Connection, roster: Roster, graph: Graph, place: Place, unwanted: threading.Event
+    ) -> None:
+        self._connection, self._roster, self._graph = connection, roster, graph
+        self._place, self._unwanted = place, unwanted
+        self._client = connection.client
+        self._copies: list[_Copy] = []
+        self._started_at = self._reported_at = time.monotonic()
+        self._lonely_at = self._idle_at = math.inf
+        self._stragglers: set[str] = set()
+        self._longest: float | None = None
+        self.stranded: list[Any] = []
+        self.pinned: frozenset[str] = frozenset()
+
+    def run(
+        self, fetch: Sequence[TaskKey], hold: Sequence[TaskKey], workers: Sequence[Worker]
+    ) -> tuple[list[Result], list[Any]]:
+        """The fetched results, and futures for the held ones."""
+        self._wanted, self._fetched = [*fetch, *hold], len(fetch)
+        try:
+            self._start({key: key for key in self._graph}, self._graph, workers)
+            winner = self._await()
+            results = self._connection.answer(winner.results)
+            if winner is not self._copies[0]:
+                for address in self._stragglers:
+                    self._roster.set_lagging(address)
+            kept, self.pinned = winner.futures[self._fetched :], winner.pinned
+            winner.futures = list(set(winner.futures).difference(kept))  # A result may be both fetched and held.
+            return results, kept
+        finally:
+            for copy in self._copies:
+                for future in copy.futures:
+                    future.release()
+
+    def _start(self, keys: dict[TaskKey, Key], tasks: Mapping[Any, Any], workers: Sequence[Worker]) -> None:
+        addresses = [worker.address for worker in workers]
+        # Dask hands tasks with mere hints to any worker that is idle, as one that is frozen or refused always is.
+        strict = len(workers) < len(self._roster.workers())
+        chosen, self._longest = self._place(workers)
+        placed = {keys[key]: [address] for key, address in chosen.items()}
+        hints = {key: placed.get(key, addresses if strict else []) for key in tasks}
+        with dask.annotate(workers=hints.get, allow_other_workers=not strict, span=SPAN):
+            futures = self._client.get(dict(tasks), [keys[key] for key in self._wanted], sync=False)
+        results = self._connection.ask(lambda client: client.gather(futures[: self._fetched], asynchronous=True))
+        pinned = frozenset(address for hint in hints.values() for address in hint) if strict else frozenset()
+        self._copies.append(_Copy(keys, list(futures), results, pinned))
+
+    def _await(self) -> _Copy:
+        looking: Reply[_View] | None = None
+        while True:
+            replies = [copy.results for copy in self._copies]
+            concurrent.futures.wait(replies, _LOOK_SECONDS, concurrent.futures.FIRST_COMPLETED)
+            if winner := next((copy for copy in self._copies if copy.results.done()), None):
+                return winner
+            if self._unwanted.is_set():
+                raise concurrent.futures.CancelledError
+            if self._client is not self._connection.client:
+                raise self._connection.lost()
+            self._roster.advance()
+            if looking and looking.done():
+                self._judge(self._connection.answer(looking))
+                looking = None
+            looking = looking or self._connection.ask(self._look)
+
+    async def _look(self, client: Any) -> _View:
+        ours = {key: task for task, key in self._copies[-1].keys.items()}
+        processing = await client.scheduler.processing(workers=None)
+        holders = await client.scheduler.who_has(keys=[*ours, *(future.key for future in self._graph.held)])
+        running = {at: [ours[key] for key in keys if key in ours] for at, keys in processing.items()}
+        return _View({at: tasks for at, tasks in running.items() if tasks}, holders)
+
+    def _judge(self, view: _View) -> None:
+        workers, now = self._roster.workers(), time.monotonic()
+        ready = [worker for worker in workers if worker.status == "ready"]
+        silent = {worker.address for worker in workers if worker.status == "silent"}
+        departed = self._copies[-1].pinned - {worker.address for worker in workers}
+        if silent or departed:
+            self._check_held(view, silent)
+        # A worker that is paused or silent may yet finish what it has; with nothing running, nothing will change.
+        self._idle_at = math.inf if ready or view.running else min(self._idle_at, now)
+        if now - self._idle_at > self._roster.silent_seconds:
+            raise Unavailable(self._roster.why_idle())
+        involved = {*view.running, *(address for holders in view.holders.values() for address in holders)}
+        if ready and (silent & involved or departed):
+            self._copy(self._graph, view, ready)
+        elif ready and (late := self._late(view, workers, ready, now)):
+            others = [worker for worker in ready if worker.address not in late]
+            tasks = [task for address in late for task in view.running[address]]
+            log.info("%s on %s fell behind; starting a copy elsewhere", count(len(tasks), "task"), ", ".join(late))
+            self._stragglers.update(late)
+            self._copy(tasks, view, others)
+        elif now - self._reported_at > _REPORT_SECONDS:
+            self._reported_at = now
+            self._report(view, ready, now)
+
+    def _check_held(self, view: _View, silent: set[str]) -> None:
+        for future in self._graph.held:
+            if not (holders := view.holders.get(future.key)) or silent.intersection(holders):
+                self.stranded.append(future)
+        if self.stranded and time.monotonic() - self._started_at > self._roster.patience_seconds:
+            raise Stranded("a worker that held earlier results has stopped answering, so they are computed again.")
+        self.stranded.clear()
+
+    def _late(self, view: _View, workers: Sequence[Worker], ready: Sequence[Worker], now: float) -> list[str]:
+        """The workers that the rest have long been waiting for. Each is given up on once."""
+        paused = {worker.address for worker in workers if worker.status == "paused"}
+        idle = sum(worker.address not in view.running for worker in ready)
+        lonely = view.running and idle >= len(view.running) and self._stragglers.isdisjoint(view.running)
+        self._lonely_at = min(self._lonely_at, now) if lonely else math.inf
+        if lonely and paused.issuperset(view.running):  # Dask starts no task there, perhaps ever again.
+            bearable = self.straggler_seconds if self._graph.repeatable else self._roster.silent_seconds
+        elif self._longest is not None and not self._stragglers:
+            bearable = max(self.straggler_seconds, 2 * self._longest, self._lonely_at - self._started_at)
+        else:
+            return []
+        return sorted(view.running) if now - self._lonely_at > bearable else []
+
+    def _copy(self, tasks: Iterable[TaskKey], view: _View, workers: Sequence[Worker]) -> None:
+        last = self._copies[-1].keys
+        to_come = _downstream(self._graph, [task for running in view.running.values() for task in running])
+        again = repeats(self._graph, tasks, {*to_come, *(task for task in last if view.holders.get(last[task]))})
+        keys = {task: (*task, len(self._copies)) if task in again else key for task, key in last.items()}
+        self._start(keys, {keys[task]: self._graph[task].substitute(keys, key=keys[task]) for task in again}, workers)
+        self._lonely_at = math.inf
+
+    def _report(self, view: _View, ready: Sequence[Worker], now: float) -> None:
+        if not ready:
+            state = self._roster.why_idle()
+        elif view.running:
+            kinds = ", ".join(sorted({task[0] for tasks in view.running.values() for task in tasks}))
+            state = f"{kinds} still to finish on {', '.join(sorted(view.running)[:3])}"
+        else:
+            state = "the scheduler has given out none of its tasks; the cluster may be busy with other work"
+        log.info("a graph has run for %d s: %s", now - self._started_at, state)
+
+
+def repeats(graph: Mapping[TaskKey, Any], tasks: Iterable[TaskKey], usable: Collection[TaskKey]) -> set[TaskKey]:
+    """What must run again if `tasks` do: all that reads a repeated task, and the inputs that are no longer `usable`."""
+    again: set[TaskKey] = set()
+    fresh = set(tasks)
+    while fresh:
+        again |= _downstream(graph, fresh)
+        inputs = {key for task in again for key in graph[task].dependencies if key in graph}
+        fresh = {key for key in inputs - again if key not in usable}
+    return again
+
+
+def _downstream(graph: Mapping[TaskKey, Any], tasks: Iterable[TaskKey]) -> set[TaskKey]:
+    readers = defaultdict(list)
+    for key, task in graph.items():
+        for dependency in task.dependencies:
+            readers[dependency].append(key)
+    reached, todo = set(), list(tasks)
+    while todo:
+        if (key := todo.pop()) not in reached:
+            reached.add(key)
+            todo += readers[key]
+    return reached

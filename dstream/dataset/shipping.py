@@ -1,0 +1,42 @@
+"""A task as a cluster's worker gets it: pickled, and with a ticket.
+
+Code is loaded inside the task, where a missing module fails the task and not the worker. A failure is returned, not
+raised: the driver reports it once, and workers would each log it with the user's rows.
+"""
+
+import contextlib
+import pickle
+import traceback
+from collections.abc import Callable
+
+from dstream.core import pickles
+from dstream.core.errors import DStreamError, UserCodeError
+from dstream.dataset.admission import Ticket, admit
+from dstream.dataset.execution import Result, TaskKey, first_failure, run_task
+
+
+def run_shipped(
+    key: TaskKey, ticket: Ticket, catalog: pickles.Catalog, program: bytes, expression: bytes, *inputs: Result
+) -> Result:
+    """Run one task."""
+    with pickles.using(catalog):
+        return first_failure(inputs) or guarded(
+            ticket, lambda at: run_task(key, pickle.loads(program), pickle.loads(expression), *inputs, worker=at)
+        )
+
+
+def guarded(ticket: Ticket, work: Callable[[str], Result]) -> Result:
+    """Call `work(this worker's address)`, if the worker is admitted."""
+    try:
+        return work(admit(ticket))
+    except Exception as error:
+        trace = error.trace if isinstance(error, UserCodeError) else "".join(traceback.format_exception(error))
+        return Result(None, {}, failure=(_portable(error), trace))
+
+
+def _portable(error: Exception) -> Exception:
+    """A copy of `error` that the driver can surely unpickle."""
+    if isinstance(error, DStreamError) or type(error).__module__ == "builtins":
+        with contextlib.suppress(Exception):
+            return pickle.loads(pickle.dumps(error))
+    return RuntimeError(f"{type(error).__name__}: {error}")
