@@ -94,6 +94,11 @@ def blame(step: str, error: Exception, row: object = NO_ROW, origin: str | None 
     raise blamed from error
 
 
+def one_line(error: BaseException) -> str:
+    """An error for use inside another message."""
+    return str(error) if isinstance(error, DStreamError) else f"{type(error).__name__}: {error}".removesuffix(": ")
+
+
 def user_trace(error: BaseException, *, chain: bool = True) -> str:
     """Format `error` without dstream's own frames; empty if there are no others."""
     summary = traceback.TracebackException.from_exception(error)

@@ -4,10 +4,9 @@ Libraries for object stores are optional, so their errors are known by HTTP stat
 """
 
 import errno
-import re
 from collections.abc import Iterator
 
-from dstream.core.errors import DStreamError, StorageRefused, Unavailable
+from dstream.core.errors import DStreamError, StorageRefused, Unavailable, one_line
 
 _ANSWERS = (FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectoryError)
 _FULL = {"ENOSPC", "EDQUOT"}
@@ -31,12 +30,12 @@ def outage(error: BaseException, where: str) -> Unavailable | None:
     status, code = response_of(error)
     numbers = {errno.errorcode.get(getattr(each, "errno", None) or 0) for each in _chain(error)}
     if status == 507 or "QuotaExceeded" in code or numbers & _FULL:
-        return Unavailable(f"{where} is full: {_text(error)}", "Free some space.")
+        return Unavailable(f"{where} is full: {one_line(error)}", "Free some space.")
     if status:
         is_away = status in (408, 429) or (status >= 500 and status != 501) or code in _AWAY_CODES
     else:
         is_away = bool(numbers & _AWAY or _classes(error) & _AWAY_CLASSES)
-    return Unavailable(f"{where} is not available: {_text(error)}") if is_away else None
+    return Unavailable(f"{where} is not available: {one_line(error)}") if is_away else None
 
 
 def storage_error(error: Exception, where: str, *, writing: bool) -> DStreamError | None:
@@ -49,16 +48,18 @@ def storage_error(error: Exception, where: str, *, writing: bool) -> DStreamErro
         return away
     if _classes(error) & _DENIED_CLASSES:
         remedy = "Check the credentials, and the right to read, write, list and delete there, on every worker too."
-        return StorageRefused(f"{where} denies access: {_text(error)}", remedy)
+        return StorageRefused(f"{where} denies access: {one_line(error)}", remedy)
     if isinstance(error, OSError):
-        return StorageRefused(f"{where} refuses a request: {_text(error)}", "Check the path and the storage options.")
+        return StorageRefused(
+            f"{where} refuses a request: {one_line(error)}", "Check the path and the storage options."
+        )
     return None
 
 
 def response_of(error: BaseException) -> tuple[int, str]:
     """The HTTP status and the error code with which an S3 server answered; 0 and nothing for any other error."""
     for each in _chain(error):
-        if isinstance(response := getattr(each, "response", None), dict):
+        if isinstance(response := getattr(each, "response", None), dict) and "Error" in response:
             return response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0), response["Error"].get("Code", "")
     return 0, ""
 
@@ -71,9 +72,3 @@ def _chain(error: BaseException) -> Iterator[BaseException]:
 
 def _classes(error: BaseException) -> set[str]:
     return {kind.__name__ for each in _chain(error) for kind in type(each).__mro__}
-
-
-def _text(error: BaseException) -> str:
-    """A URL's user and query may be secrets."""
-    text = re.sub(r"(://[^\s?\"']*)\?[^\s\"']*", r"\1", re.sub(r"(?<=://)[^/\s]*@", "", str(error)))
-    return f"{type(error).__name__}: {text}".removesuffix(": ")

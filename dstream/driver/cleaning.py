@@ -39,7 +39,7 @@ class Cleaner:
         self.settle()
         wait = max(self.every, (commit.batch - commit.oldest) // 10)
         is_due = self._cleaned_at is None or commit.batch - self._cleaned_at >= wait or commit.sealed
-        if self._work is None and (is_due or self._scratch):
+        if is_due or self._scratch:
             scratch, self._scratch = self._scratch, []
             self._cleaned_at = commit.batch if is_due else self._cleaned_at
             self._work = self._background.submit(functools.partial(self._clean, commit if is_due else None, scratch))

@@ -23,6 +23,7 @@ from dstream.core.errors import (
     StateMismatch,
     StorageRefused,
     Unavailable,
+    one_line,
 )
 from dstream.core.messages import count, log
 from dstream.core.progress import Progress
@@ -34,7 +35,7 @@ from dstream.driver import amending
 from dstream.driver.background import Background, Inline
 from dstream.driver.cleaning import Cleaner
 from dstream.driver.merges import Merges
-from dstream.driver.patience import Patience, as_outage, one_line
+from dstream.driver.patience import Patience, as_outage
 from dstream.driver.planning import Call, Occasion, make_plan, with_passive_inputs
 from dstream.driver.publishing import publish
 from dstream.driver.rate import Rate, task_memory

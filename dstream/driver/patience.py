@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from dstream.core.errors import DivergedTask, DStreamError, Unavailable, UserCodeError
+from dstream.core.errors import DivergedTask, DStreamError, Unavailable, UserCodeError, one_line
 from dstream.core.messages import log
 from dstream.core.outages import outage
 from dstream.core.progress import format_seconds
@@ -117,8 +117,3 @@ def as_outage(error: Exception) -> DStreamError | None:
     if (away := outage(error, "something that the job needs")) is not None:
         away.__cause__ = error
     return away
-
-
-def one_line(error: Exception) -> str:
-    """An error for use inside another message."""
-    return str(error) if isinstance(error, DStreamError) else f"{type(error).__name__}: {error}"

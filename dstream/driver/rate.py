@@ -18,7 +18,8 @@ EXPANSION = 8
 
 def task_memory(executor: Executor, partitions: int | None) -> int | None:
     """The memory that one batch's tasks have between them. Any task may land on the tightest worker."""
-    return None
+    threads = executor.threads
+    return executor.memory and executor.memory * min(threads, partitions or threads)
 
 
 class Rate:

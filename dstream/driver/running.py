@@ -24,6 +24,8 @@ from dstream.graph.sink import ROWS_OUT, Callback, digests
 from dstream.graph.source import ROWS_IN
 from dstream.graph.stateful import Stateful, manifest_of
 
+_MOST_STAGES = 8
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -67,6 +69,7 @@ def run_batch(graph: Graph, batch: Batch, observers: Sequence[Observer], dropped
             "rows_out": {**+rows_out, **staged},
             "rejected": {reason: sum(count for _, count in files) for reason, files in rejects.items()},
             "unmatched": unmatched,
+            "stage_ms": {stage: round(ms, 1) for stage, ms in Counter(scope.stage_ms()).most_common(_MOST_STAGES)},
         },
         digests=digests(scope),
     )

@@ -7,6 +7,7 @@ import pytest
 
 from dstream import Checkpoint, Progress
 from dstream.core.settings import Settings
+from dstream.dataset.executors import Threads
 from dstream.driver.rate import Rate
 from dstream.views.progress_line import ProgressLine
 from tests.engine.support import context
@@ -88,3 +89,14 @@ def test_a_job_that_cannot_keep_up_reports_its_lag_until_it_has_caught_up(tmp_pa
     assert told[0].startswith("the job is about 12 s behind: batch 4 began 12 s late, took 4.0 s")
     assert len(told) == 3 and told[2] == "the job has caught up"
     assert "| lag 87 s |" in screen.getvalue()
+
+
+def test_a_batch_fits_the_memory_of_the_threads_that_run_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(Threads, "memory", 8 * 5000)
+    (tmp_path / "lines.txt").write_text("123456789\n" * 9000)
+    for partitions, size in {None: 15_000, 2: 10_000}.items():
+        with context(None, "local[3]", partitions=partitions, task_size=1000) as ssc:
+            ssc.fileStream(tmp_path, "text").groupBy("value").agg("count(*) AS n").named("counts").toMemory()
+            progress = ssc.step()
+        assert progress.input_bytes == pytest.approx(size, abs=50)
+        assert progress.state_bytes["counts"] > 0 and any("state counts" in stage for stage in progress.stage_ms)
