@@ -38,13 +38,15 @@ def not_null(name: str) -> Rule:
     return Rule([name], f"{quote(name)} IS NULL", f"{name} is null, which the table does not allow")
 
 
-def in_calendar(field: pa.Field) -> list[Rule]:
-    """Dates and times are kept to the years that every reader can show."""
-    if not (pa.types.is_date(field.type) or pa.types.is_timestamp(field.type)):
-        return []
-    unfit = f"NOT ({quote(field.name)} >= '0001-01-01' AND {quote(field.name)} < '10000-01-01')"
-    in_range = getattr(field.type, "unit", "") == "ns"
-    return [] if in_range else [Rule([field.name], unfit, f"{field.name} is outside the years 1 to 9999")]
+def in_range(field: pa.Field) -> list[Rule]:
+    """Dates are kept to the years that every reader can show. A `hugeint` can have a digit more than its Arrow type."""
+    name, kind = quote(field.name), field.type
+    if pa.types.is_date(kind) or (pa.types.is_timestamp(kind) and kind.unit != "ns"):
+        unfit = f"NOT ({name} >= '0001-01-01' AND {name} < '10000-01-01')"
+        return [Rule([field.name], unfit, f"{field.name} is outside the years 1 to 9999")]
+    if kind == pa.decimal128(38, 0):
+        return [Rule([field.name], f"length(ltrim({name}::varchar, '-')) > 38", f"{field.name} has over 38 digits")]
+    return []
 
 
 class MarkedSink(CheckpointSink):

@@ -156,7 +156,7 @@ def checkSink(
 
     with Simulation(build, master=master, partitions=2) as run:
         advance("after the first batch")
-        older = run._ssc and run._ssc._job.driver
+        older = run._ssc._job.driver if run._ssc else None
         assert older is not None
         unpublished = [(node.sink, older.values[node]) for node in older.graph.of_kind(SinkNode)]
         storage = Storage(run.checkpoint)

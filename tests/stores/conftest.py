@@ -1,7 +1,9 @@
+import dataclasses
 import uuid
 
 import pytest
 
+from dstream.core import launch
 from tests.conftest import free_port, require_program
 from tests.stores import places, server
 
@@ -49,8 +51,4 @@ def place(request):
 @pytest.fixture
 def reset(monkeypatch):
     """`reset(*names)` stands for `--reset` in the runs that follow."""
-    import dataclasses
-
-    from dstream.core import launch
-
     return lambda *names: monkeypatch.setattr(launch, "current", dataclasses.replace(launch.current, resets=names))

@@ -4,6 +4,7 @@ import json
 import logging
 import math
 import pickle
+import random
 import traceback
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
@@ -77,8 +78,6 @@ def test_sqlite_rejects_what_it_would_change(sqlite, tmp_path):
 
 @pytest.mark.slow
 def test_postgres_rejects_what_it_could_never_take(postgres, tmp_path):
-    import random
-
     long = random.Random(0).randbytes(1500).hex()
     keys, lists = ["ok", "a\0", long, long[:2400], "nan", "nul"], [[1.0], [1.0], [1.0], [1.0], [math.nan], [1.0]]
     table = {"k": keys, "l": lists, "s": [{"a": "\\\0" if key == "nul" else ""} for key in keys]}

@@ -1,6 +1,7 @@
 """What is particular to Delta Lake."""
 
 import math
+import os
 import pickle
 from datetime import UTC, date, datetime
 from decimal import Decimal
@@ -40,7 +41,7 @@ def test_every_type_comes_back_unchanged(delta, merges, tmp_path):
     assert (full, set(empty)) == (list(VALUES.values()), {None})
 
 
-@pytest.mark.parametrize("sql", ["interval 1 day", "[time '10:00']", "'2024-01-01'::timestamp_ns"])
+@pytest.mark.parametrize("sql", ["interval 1 day", "[time '10:00']", "'2024-01-01'::timestamp_ns", "1::bignum"])
 def test_a_type_that_delta_lacks_is_refused(delta, sql, tmp_path):
     with context(tmp_path) as ssc, pytest.raises(JobError, match="Cast it first"):
         delta.write(ssc.tableStream([], "n int").select(f"{sql} AS x"))
@@ -95,6 +96,15 @@ def test_a_file_that_went_before_it_was_published_is_never_named(delta, tmp_path
     with pytest.raises(OutputError, match="has gone"):
         run(tmp_path, [{"n": [1]}], job)
     assert delta.read() == []
+
+
+def test_a_local_merge_is_synced_before_the_job_goes_on(delta, tmp_path, monkeypatch):
+    synced = set()
+    monkeypatch.setattr(os, "fsync", lambda descriptor: synced.add(os.fstat(descriptor).st_ino))
+    run(tmp_path, [{"k": [1]}], lambda rows: delta.write(rows.groupBy("k").agg("count(*) AS n")))
+    written = list((tmp_path / "delta").rglob("*"))
+    assert len(written) == 5
+    assert {path.stat().st_ino for path in written} <= synced
 
 
 def test_compaction_beside_a_running_job_changes_nothing(delta, tmp_path):

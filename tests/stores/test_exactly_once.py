@@ -11,6 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from dstream import Superseded
+from dstream.connectors.marked import MarkedSink
+from dstream.graph.sink import SinkNode
 from tests.stores import faults, places
 from tests.stores.faults import at_point, build, check, table
 
@@ -79,9 +81,6 @@ def test_an_older_driver_waking_at_any_point_changes_nothing(place, tmp_path):
 
 def test_drivers_that_publish_one_batch_at_once_write_it_once(place, tmp_path, monkeypatch):
     """Each has read the marker, or is waiting to, before either writes."""
-    from dstream.connectors.marked import MarkedSink
-    from dstream.graph.sink import SinkNode
-
     contexts, tables = [], [table(0)]
     for _ in range(2):
         contexts.append(build(tmp_path, place, tables))

@@ -7,7 +7,8 @@ from datetime import datetime, timedelta
 import pyarrow as pa
 import pytest
 
-from dstream import Checkpoint, JobError, OutputError, StateMismatch, session, tumbling
+from dstream import Checkpoint, CheckpointError, JobError, OutputError, StateMismatch, session, tumbling
+from tests.cli.support import dstream, write
 from tests.stores import places
 from tests.stores.places import bag, context, run
 
@@ -170,6 +171,13 @@ def test_a_key_whose_new_row_is_unfit_loses_its_old_row(place, tmp_path):
     assert (rejected.detail, rejected.record) == ("d is outside the years 1 to 9999", '{"k":1,"d":"infinity"}')
 
 
+def test_a_number_that_overflows_its_column_is_rejected(place, tmp_path):
+    most = 10**38 - 1
+    run(tmp_path, [{"n": [f"{-most}", f"{most + 1}"]}], lambda rows: place.write(rows.withColumn("n", "n::hugeint")))
+    assert [int(row["n"]) for row in place.read()] == [-most]
+    assert list(Checkpoint(tmp_path / "ckpt").rejected()["detail"]) == ["n has over 38 digits"]
+
+
 def test_names_are_only_names(place, tmp_path):
     key, value = 'a "b"; DROP TABLE t --', "100% :x ? %s `y`.Z"
     name = "t" if isinstance(place, places.Delta) else 'Order "x".y %(z)s :a'
@@ -186,8 +194,6 @@ def test_names_are_only_names(place, tmp_path):
 
 
 def test_staged_rows_are_cleaned_and_missed(sqlite, tmp_path):
-    from dstream import CheckpointError
-
     tables = [{"n": [n]} for n in range(12)]
     run(tmp_path, tables, sqlite.write)
     staged = sorted((tmp_path / "ckpt/staged").iterdir())
@@ -207,3 +213,24 @@ def test_on_a_cluster(place, client, tmp_path):
     run(tmp_path, [{"k": [1, 2, 2]}, {"k": [1, 3, 1]}], job, client, partitions=2)
     assert bag(place.read()) == bag([(1, 3), (2, 2), (3, 1)])
     assert len(place.read("rows")) == 6
+
+
+@pytest.mark.slow
+def test_a_replay_touches_no_table_and_a_savepoint_goes_on_in_a_new_one(sqlite, tmp_path):
+    job = """
+        import sys, pyarrow as pa, dstream
+        ssc = dstream.StreamingContext()
+        rows = ssc.tableStream([pa.table({"k": [k]}) for k in (1, 2, 1)][: int(sys.argv[2])])
+        rows.groupBy("k").agg("count(*) AS n").toDatabase(sys.argv[1], "t")
+        ssc.start()
+        ssc.awaitTermination()
+    """
+    write(tmp_path / "job.py", job)
+    dstream(tmp_path, "run", "job.py", "--checkpoint", "ckpt", "--until-idle", "--", "first.db", 2)
+    (tmp_path / "first.db").unlink()
+    replay = ["--from", 1, "--into", "again", "--diff"]
+    dstream(tmp_path, "replay", "job.py", "--checkpoint", "ckpt", *replay, "--", "first.db", 2)
+    assert not (tmp_path / "first.db").exists()
+    dstream(tmp_path, "savepoint", "ckpt", "copy")
+    dstream(tmp_path, "run", "job.py", "--checkpoint", "copy", "--until-idle", "--", sqlite.url, 3)
+    assert bag(sqlite.read()) == bag([(1, 2), (2, 1)])

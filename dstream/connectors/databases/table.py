@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 
 from dstream.connectors.databases.dialect import Dialect, run
-from dstream.connectors.marked import Rule, in_calendar, not_null
+from dstream.connectors.marked import Rule, in_range, not_null
 from dstream.core.errors import JobError, OutputError
 from dstream.graph.contracts import IS_DELETED
 from dstream.kernel.database import quote, quote_all
@@ -32,7 +32,7 @@ class Table:
         self.sql = ".".join(map(quote, names))
         self._dialect, self._shown, self._columns, self._key = dialect, shown, columns, key
         self._definitions = self._define(columns)
-        self.rules = [*dialect.rules(columns, key or ()), *(rule for field in columns for rule in in_calendar(field))]
+        self.rules = [*dialect.rules(columns, key or ()), *(rule for field in columns for rule in in_range(field))]
 
     def create(self, db: Any) -> None:
         """Make it."""
@@ -75,7 +75,7 @@ class Table:
 
     def upsert(self, db: Any, parts: Iterable[pa.Table]) -> None:
         """Apply changes that hold each key once. Deletions go first, to make room under the user's own constraints."""
-        key, patterns, names = self._key or (), set(), []
+        key, patterns, names = self._key or (), set[tuple[bool, ...]](), list[str]()
         for rows in parts:
             if not names:
                 names = rows.column_names[:-1]

@@ -67,9 +67,10 @@ def _stored(kind: pa.DataType, name: str) -> pa.DataType:
         return pa.string()
     if pa.types.is_timestamp(kind) and kind.unit != "ns":
         return pa.timestamp("us", kind.tz and "UTC")
-    if (pa.types.is_temporal(kind) and not pa.types.is_date32(kind)) or pa.types.is_nested(kind):
+    is_unknown = pa.types.is_nested(kind) or isinstance(kind, pa.BaseExtensionType)
+    if is_unknown or (pa.types.is_temporal(kind) and not pa.types.is_date32(kind)):
         raise JobError(
-            f"Delta has no type that holds all of {name}, which has {sql_type(kind).lower()} values.",
+            f"Delta has no type that holds all of {name}, which has values of type {kind}.",
             f"Cast it first, as in {name}::{'timestamp' if pa.types.is_timestamp(kind) else 'varchar'}.",
         )
     return _SIGNED.get(kind, kind)

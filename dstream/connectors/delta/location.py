@@ -1,11 +1,16 @@
 """Where a Delta table is. Users give fsspec's options, as everywhere else, and these are put in deltalake's words."""
 
+import json
+import os
 import re
 from collections.abc import Mapping
 from typing import Any
+from urllib.parse import unquote
 
 from dstream.core.errors import JobError
 from dstream.core.storage import Location, Storage
+
+LOG = "_delta_log"
 
 _S3_OPTIONS = {
     "key": "aws_access_key_id",
@@ -38,3 +43,18 @@ def locate(path: Location, options: Mapping[str, Any] | None) -> tuple[Storage, 
     if endpoint := translated.get("aws_endpoint_url"):
         translated = {"aws_region": "us-east-1", "aws_allow_http": str(endpoint.startswith("http:")), **translated}
     return storage, f"s3://{storage.root}", {**_PATIENCE, **translated}
+
+
+def make_durable(storage: Storage, version: int) -> None:
+    """deltalake leaves a local commit in the page cache, where a power cut could take it once the job has moved on."""
+    if not storage.local or os.name != "posix":
+        return
+    entry = f"{LOG}/{version:020}.json"
+    actions = map(json.loads, storage.read(entry).splitlines())
+    files = [*(unquote(action["add"]["path"]) for action in actions if "add" in action), entry]
+    for name in dict.fromkeys([*files, *map(os.path.dirname, files)]):
+        descriptor = os.open(storage.path(name), os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -17,8 +17,8 @@ import pyarrow as pa
 
 from dstream.checkpoint.records import Json
 from dstream.connectors.delta import columns
-from dstream.connectors.delta.location import locate
-from dstream.connectors.marked import NOTHING, MarkedSink, in_calendar
+from dstream.connectors.delta.location import LOG, locate, make_durable
+from dstream.connectors.marked import NOTHING, MarkedSink, in_range
 from dstream.core.errors import OutputError, Unavailable
 from dstream.core.extras import need
 from dstream.core.secrets import scrub
@@ -26,7 +26,6 @@ from dstream.core.storage import Location
 from dstream.core.task import Task
 from dstream.kernel.database import quote
 
-_LOG = "_delta_log"
 _MOST_RACES = 20
 _OUTAGE = re.compile(r"error sending request|timed out|status code: (5\d\d|429)|No space left", re.IGNORECASE)
 
@@ -47,7 +46,7 @@ class DeltaSink(MarkedSink):
         self._storage, self._uri, self._options = locate(path, options)
         self.origin = f"the Delta table {self._storage.url}"
         self.base = f"delta-{posixpath.basename(self._storage.root)}"
-        self.rules = self._calendar = [rule for field in schema for rule in in_calendar(field)]
+        self.rules = self._ranges = [rule for field in schema for rule in in_range(field)]
         self._table: Any = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -56,24 +55,20 @@ class DeltaSink(MarkedSink):
         return {**vars(self), "_table": None, **({"_storage": None, "_options": None} if is_needless else {})}
 
     def open(self, job: str, next_batch: int, resumed: bool) -> None:
-        from deltalake import DeltaTable
-
         with self._errors("cannot be used"):
-            if not self._storage.list(_LOG):
+            if not self._storage.list(LOG):
                 self.check_kept(job, NOTHING)
                 if names := [name for name in self._storage.list() if not name.startswith((".", "_"))]:
                     raise OutputError(
                         f"{self._storage.url} holds files, such as {names[0]}, and is not a Delta table.",
                         "Use another path: vacuuming the table would delete them.",
                     )
-            self._table = self._load() or DeltaTable.create(
-                self._uri, self.schema, mode="ignore", storage_options=self._options
-            )
+            self._table = self._load() or self._create()
             marker = self._marker(job)
             is_foreign = not resumed and marker == NOTHING and bool(self._table.file_uris())
             self.check_start(job, next_batch, marker, is_foreign=is_foreign)
             found = columns.inspect(self._table, self.schema, self.origin, writes_files=self.key is None)
-            self.rules = [*self._calendar, *found]
+            self.rules = [*self._ranges, *found]
             if self.key == () and self._table.count() > 1:
                 raise OutputError(f"{self.origin} has several rows, and this stream is a total of one.", "Use another.")
 
@@ -82,7 +77,7 @@ class DeltaSink(MarkedSink):
             return super().stage(rows, task)
         import pyarrow.parquet as pq
 
-        if not self._storage.exists(_LOG):
+        if not self._storage.exists(LOG):
             raise OutputError(
                 f"{self.origin} was removed while the job ran, or a worker sees another folder at that path.",
                 "On a cluster, the table must be on storage that every worker shares, such as S3.",
@@ -108,6 +103,7 @@ class DeltaSink(MarkedSink):
                 version = self._table.version()
                 try:
                     (self._append if self.key is None else self._merge)(receipts, marking)
+                    make_durable(self._storage, version + 1)
                     break
                 except CommitFailedError:
                     self._table.update_incremental()
@@ -152,6 +148,13 @@ class DeltaSink(MarkedSink):
             return DeltaTable(self._uri, storage_options=self._options)
         except TableNotFoundError:
             return None
+
+    def _create(self) -> Any:
+        from deltalake import DeltaTable
+
+        table = DeltaTable.create(self._uri, self.schema, mode="ignore", storage_options=self._options)
+        make_durable(self._storage, 0)
+        return table
 
     def _writer(self, job: str) -> str:
         return f"dstream-{job}-{self.name}"
