@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import shlex
 from collections import Counter
 from collections.abc import Mapping
 
@@ -80,7 +81,12 @@ def savepoint(options: argparse.Namespace) -> int:
     if commit.sealed:
         print("The job had finished by then, so it takes no more input. Choose an earlier --batch for one that does.")
     else:
-        print(f"A job started from it goes on with batch {commit.batch + 1}, and needs new places for its output.")
+        print(f"A job started from it goes on with batch {commit.batch + 1}, and refuses the old job's output.")
+    for name in (name for name, step in commit.steps.items() if step.role == "sink" and step.value):
+        print(
+            f'The old job has not stopped gracefully, so "{name}" may still owe this batch. The new job completes it.'
+        )
+        print(f"If the new job writes elsewhere, leave that to the old one with: --reset {shlex.quote(name)}")
     return 0
 
 

@@ -99,7 +99,10 @@ def without_receipts(commit: Commit) -> Commit:
 
 
 def savepoint(source: Retained, target: Storage, batch: int | None) -> Commit:
-    """Copy the job as it was after `batch`. With none, it follows a running job's newest until a copy is whole."""
+    """Copy the job as it was after `batch`. With none, it follows a running job's newest until a copy is whole.
+
+    Returns the copy's commit, which has receipts only where the batch may be unpublished.
+    """
     for _ in range(_ATTEMPTS - 1 if batch is None else 0):
         with contextlib.suppress(Cleaned):
             return _savepoint(source, target, source.commit())
@@ -122,7 +125,7 @@ def _savepoint(source: Retained, target: Storage, commit: Commit) -> Commit:
         first = without_receipts(commit) if _is_published(source, commit) else commit
         _add_pending_plan(source, copy, commit)
         copy.complete(dataclasses.replace(first, author=commit.author or source.job))
-    return commit
+    return first
 
 
 def _is_published(source: Retained, commit: Commit) -> bool:

@@ -21,16 +21,16 @@ def contents(*folders):
 
 class Shell:
     def __init__(self, capsys):
-        self._capsys = capsys
+        self.capsys = capsys
 
     def __call__(self, *arguments, status=0):
         """What `dstream` prints, on either stream, with runs of spaces as one."""
-        self._capsys.readouterr()
+        self.capsys.readouterr()
         try:
             ended = main(list(map(str, arguments)))
         except SystemExit as usage:
             ended = usage.code
-        self.printed = "".join(self._capsys.readouterr())
+        self.printed = "".join(self.capsys.readouterr())
         assert ended == status, self.printed
         return "\n".join(" ".join(line.split()) for line in self.printed.splitlines())
 

@@ -1,7 +1,9 @@
 """Savepoints, and the jobs that start from them."""
 
+import contextlib
 import itertools
 import shutil
+import sqlite3
 from pathlib import Path
 
 import dask
@@ -9,6 +11,7 @@ import pandas as pd
 import pytest
 
 from dstream import Checkpoint, CheckpointError, OutputError, StreamingContext
+from dstream.connectors.databases.sink import DatabaseSink
 from dstream.connectors.folders.sink import FileSink
 from dstream.core.storage import Storage
 from dstream.history.savepoint import Copy
@@ -90,6 +93,44 @@ def test_output_that_the_old_job_owes_appears_once(shell, numbers, monkeypatch, 
             ssc._job.open()
     run("copy", ifExists="append")
     assert totals("out") == [1, 11, 111]
+
+
+@pytest.mark.parametrize("published", [False, True])
+def test_a_database_gets_the_last_batch_once(shell, monkeypatch, published):
+    def build(ssc, **options):
+        ssc.tableStream([pd.DataFrame({"n": [n]}) for n in range(3)]).toDatabase("shop.db", "numbers", **options)
+
+    with StreamingContext(checkpoint="ckpt") as old:
+        build(old)
+        old.step()
+        with monkeypatch.context() as patch:
+            if not published:
+                patch.setattr(DatabaseSink, "publish", lambda *given: None)
+            old.step()
+            assert "may still owe this batch" in shell("savepoint", "ckpt", "copy")
+    with pytest.raises(OutputError, match="did not write"), StreamingContext(checkpoint="copy") as ssc:
+        build(ssc)
+        ssc.step()
+    with StreamingContext(checkpoint="copy") as ssc:
+        build(ssc, ifExists="append")
+        ssc.processAllAvailable()
+    with contextlib.closing(sqlite3.connect("shop.db")) as db:
+        assert db.execute("SELECT n FROM numbers").fetchall() == [(0,), (1,), (2,)]
+
+
+def test_get_or_create_does_not_set_up_again(shell):
+    def setup():
+        print("setting up")
+        ssc = StreamingContext()
+        ssc.queueStream([[1], [2]]).foreachRDD(lambda rdd: print(rdd.collect()))
+        return ssc
+
+    with StreamingContext.getOrCreate("ckpt", setup) as ssc:
+        ssc.step()
+    shell("savepoint", "ckpt", "copy")
+    with StreamingContext.getOrCreate("copy", setup) as ssc:
+        ssc.step()
+    assert shell.capsys.readouterr().out == "[2]\n"
 
 
 def test_input_that_only_a_pending_plan_has_is_kept(shell):
