@@ -34,6 +34,7 @@ class FileSource(Source):
     def __init__(self, files: Files, max_files: int | None = None, settle_ms: int = SETTLE_MS) -> None:
         self._files, self._planner = files, Planner(files, max_files, settle_ms)
         self.base, self.origin = f"files-{files.watched.title}", files.watched.url
+        self.storage = files.watched.storage
 
     def signature(self) -> Json:
         return {"format": self._files.reader_type.format}
