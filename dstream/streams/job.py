@@ -127,7 +127,7 @@ class Job:
     def step(self) -> Progress | None:
         """Run one tick now."""
         with self._by_hand() as driver:
-            return driver and driver.run(Call(Occasion.TICK))
+            return driver.run(Call(Occasion.TICK)) if driver else None
 
     def drain(self, finish: bool) -> None:
         """Use up the input that is there."""
