@@ -70,8 +70,11 @@ class Expression:
         )
 
     def mentions(self, columns: Sequence[str]) -> set[str]:
-        """Those of `columns` that it names. SQL ignores letter case."""
-        words = {name.lower() for node in walk(self.tree) for name in node.get("column_names", ())}
+        """Those of `columns` that it names. SQL ignores letter case, and parses `x.f()` as a function's path."""
+        paths = (
+            node.get("column_names") or node.get("qualified_name", {}).get("path", ())[:-1] for node in walk(self.tree)
+        )
+        words = {name.lower() for path in paths for name in path}
         return {name for name in columns if name.lower() in words}
 
     def hiding(self, columns: Sequence[str]) -> str:
