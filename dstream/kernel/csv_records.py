@@ -37,11 +37,15 @@ _QUOTED = r'"(?:[^"]|"")*"'
 
 @dataclass(frozen=True)
 class Dialect:
-    """Records of `width` fields, parted by one ASCII character and, if they are `spaced`, by spaces after it."""
+    """Records of `width` fields, parted by one ASCII character and, if they are `spaced`, by spaces after it.
+
+    A line of only delimiters is how a spreadsheet saves a blank row, so it is a record only with `null_rows`.
+    """
 
     delimiter: str
     width: int
     spaced: bool = False
+    null_rows: bool = False
 
     def bounds(self, data: bytes) -> tuple[Offsets, int | None]:
         """Where each record begins and the last one ends; and where one begins that more bytes might carry on."""
@@ -71,6 +75,10 @@ class Dialect:
     def quotes_all(self, line: bytes) -> bool:
         """Whether a line is a record with every field in quotes."""
         return bool(matches(pa.array([line]), rf"^{_QUOTED}(?:{self._parting}{_QUOTED})*\r?\n?$")[0])
+
+    def has_bare_delimiters(self, records: pa.Array) -> bool:
+        """Whether any record is a line of only delimiters."""
+        return bool(matches(records, rf"^\s*{self._mark}[\s{self._mark}]*$").any())
 
     def split(self, sieve: Sieve, places: Sequence[int], null_values: Sequence[str] = ()) -> list[pa.Array]:
         """The fields at `places` of the sound records. An empty field that is not quoted is null."""
@@ -133,7 +141,7 @@ class Dialect:
 
     @property
     def _blank(self) -> str:
-        return rf"^[\s{self._mark}]*$"
+        return r"^\s*$" if self.null_rows else rf"^[\s{self._mark}]*$"
 
     def _field(self, *, stray_quotes: bool) -> str:
         ends = rf"{self._mark}\r\n"

@@ -122,6 +122,10 @@ class Sieve:
     def __len__(self) -> int:
         return len(self.records)
 
+    def count_malformed(self) -> int:
+        """How many records have been set aside."""
+        return sum(len(offsets) for offsets, _, _ in self.malformed)
+
     def drop(self, blank: Mask) -> None:
         """Take out what holds no data."""
         if blank.any():

@@ -1,6 +1,8 @@
 """Schemas as users give them. Every stream's types are those that DuckDB returns, so a query changes none."""
 
 import functools
+import json
+import re
 from collections import Counter
 from collections.abc import Sequence
 from typing import TypeAlias
@@ -11,9 +13,11 @@ import pyarrow.compute as pc
 
 from dstream.core.columns import PREFIX
 from dstream.core.errors import JobError
-from dstream.kernel.database import SqlError, cursor, describe, query, quote
+from dstream.kernel.database import SqlError, cursor, describe, fetch, query, quote
 
 SchemaLike: TypeAlias = str | pa.Schema
+
+_FIELD_NAME = re.compile(r"""'[^']*'|"[^"]*"|([(,]\s*)(\w+)(?=\s+\w)""")
 
 
 def parse_schema(schema: SchemaLike) -> pa.Schema:
@@ -29,15 +33,28 @@ def parse_schema(schema: SchemaLike) -> pa.Schema:
             f"a schema is text or an Arrow schema, not {type(schema).__name__}.",
             'For example: "id bigint, name varchar".',
         )
+    text = _FIELD_NAME.sub(_quote_if_reserved, f"STRUCT({schema.strip().rstrip(',')}\n)")
     try:
         with cursor() as private:
-            fields = private.sqltype(f"STRUCT({schema.strip().rstrip(',')}\n)").children
+            fields = private.sqltype(text).children
         columns = ", ".join(f"NULL::{kind} AS {quote(name)}" for name, kind in fields)
         return canonical(describe(f"SELECT {columns}"))
     except SqlError as error:
         raise JobError(
-            f"cannot read the schema {schema!r}: {error}", 'Write it like "id bigint, name varchar".'
+            f"cannot read the schema {schema!r}: {error}",
+            """Write it like 'id bigint, name varchar, "unit price" double'.""",
         ) from None
+
+
+def _quote_if_reserved(found: re.Match[str]) -> str:
+    """Before a type, `end` or `order` can only be a name."""
+    return found[1] + quote(found[2]) if found[2] and found[2].lower() in _reserved_words() else found[0]
+
+
+@functools.cache
+def _reserved_words() -> frozenset[str]:
+    rows = fetch("SELECT keyword_name FROM duckdb_keywords() WHERE keyword_category IN ('reserved', 'type_function')")
+    return frozenset(word for (word,) in rows)
 
 
 def canonical(schema: pa.Schema) -> pa.Schema:
@@ -77,7 +94,14 @@ def sql_type(kind: pa.DataType) -> str:
 
 def format_schema(schema: pa.Schema, *, sql: bool = True) -> str:
     """A schema as column text, for messages."""
-    return ", ".join(f"{field.name} {sql_type(field.type).lower() if sql else field.type}" for field in schema)
+    names = (name if re.fullmatch(r"[^\W\d]\w*", name) else quote(name) for name in schema.names)
+    kinds = (sql_type(kind).lower() if sql else kind for kind in schema.types)
+    return ", ".join(f"{name} {kind}" for name, kind in zip(names, kinds, strict=True))
+
+
+def schema_option(schema: pa.Schema) -> str:
+    """The argument that gives this schema, ready to be pasted into a job."""
+    return f"schema={json.dumps(format_schema(schema), ensure_ascii=False)}"
 
 
 def find_column(schema: pa.Schema, name: str, step: str) -> str:

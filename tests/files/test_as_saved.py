@@ -140,3 +140,17 @@ def test_a_timestamp_format_keeps_the_zone(bench):
     bench.write("a", "t\n05/Jan/2024:10:00:00 +0200\n2024-01-05 08:00\n")
     rows = bench.read("csv", "t timestamp", timestampFormat="%d/%b/%Y:%H:%M:%S %z")
     assert [str(moment) for (moment,) in rows] == ["2024-01-05 08:00:00"] * 2
+
+
+def test_a_quote_that_seems_open_to_the_end_does_not_hide_the_header(bench):
+    bench.write("a", '"s","n"\n"x,""y""\n",6\n')
+    assert bench.read("csv") == [('x,"y"\n', 6)]
+
+
+def test_rows_of_only_delimiters_are_not_skipped_in_silence(bench, caplog):
+    bench.write("a", "n,s\n\n1,a\nx,b\n")
+    assert bench.read("csv", "n int, s varchar") == [(1, "a")]
+    assert "only delimiters" not in caplog.text
+    bench.write("b", "n,s\n,\n2,b\n")
+    assert bench.read("csv", "n int, s varchar") == [(1, "a"), (2, "b")]
+    assert "only delimiters" in caplog.text

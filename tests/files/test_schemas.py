@@ -1,9 +1,12 @@
 """A schema is inferred once, and a column that comes, goes or changes is never passed over in silence."""
 
+import ast
 import json
+import re
 from datetime import UTC, date, datetime
 from decimal import Decimal
 
+import pandas as pd
 import pyarrow as pa
 import pytest
 
@@ -135,3 +138,50 @@ def test_a_folder_value_that_does_not_fit_stops_the_job(bench):
     bench.write("k=x/a", "n\n1\n")
     with pytest.raises(InputError, match='folder whose k "x" does not fit integer'):
         bench.read("csv", "n int, k int")
+
+
+def test_a_row_of_nulls_that_to_files_wrote_is_read_back(bench):
+    with StreamingContext() as ssc:
+        ssc.tableStream([pa.table({"s": ["", None, "a"], "n": ["1", None, "2"]})]).toFiles(bench.folder, "csv")
+        ssc.processAllAvailable()
+    assert bench.read("csv", "s varchar, n int") == [("", 1), (None, None), ("a", 2)]
+
+
+@pytest.mark.parametrize(
+    ("step", "wanted"),
+    [
+        (lambda rows: rows.select("s.upper()"), ["A", "B"]),
+        (lambda rows: rows.select("u.x.abs().sqrt()"), [2, 3]),
+        (lambda rows: rows.where("S.starts_with('b')").select("n"), [2]),
+    ],
+)
+def test_a_column_that_is_used_only_as_in_a_method_call_is_parsed(bench, step, wanted):
+    bench.write("a", '{"n": 1, "s": "a", "u": {"x": -4}}\n{"n": 2, "s": "b", "u": {"x": 9}}\n')
+    bench.read("json", then=step)
+    assert bench.values() == wanted
+
+
+def test_a_reserved_word_can_name_a_column_or_a_field():
+    schema = parse_schema(
+        "at timestamp with time zone, End double precision, u struct(order int, \"a, from b\" int), e enum('x, to y')"
+    )
+    assert schema.names == ["at", "End", "u", "e"]
+    assert schema.field("u").type.names == ["order", "a, from b"]
+
+
+def test_the_schema_that_an_error_offers_can_be_pasted(bench):
+    bench.write("1", "Order ID,end\n1,2\n")
+    bench.read("csv")
+    bench.write("2", "Order ID,end,new\n3,4,5\n")
+    with pytest.raises(InputError) as raised:
+        bench.read("csv")
+    offered = ast.literal_eval(re.search(r'schema=(".*"), with', str(raised.value))[1])
+    assert bench.read("csv", offered) == [(1, 2), (3, 4)]
+
+
+def test_the_unnamed_index_of_a_pandas_frame_is_no_column(bench):
+    frame = pd.DataFrame({"n": [1, 2, 3, 4]})
+    for name in "12":
+        bench.write(name, frame[frame["n"] != 2].to_parquet())
+        bench.read("parquet")
+    assert bench.rows() == [(1,), (3,), (4,)] * 2

@@ -73,15 +73,19 @@ def find_header(head: bytes, start: int, options: Options, utf8: Callable[[bytes
 
 def _records(head: bytes, start: int, delimiter: str, utf8: Callable[[bytes], bytes]) -> Iterator[_Record]:
     """The first records that are not blank."""
+
+    def decode(line: bytes) -> str:
+        return utf8(line).decode(errors="replace")
+
     lines, found = io.BytesIO(head), 0
     while found < _MAX_RECORDS and start < len(head):
         lines.seek(start)
-        texts = (utf8(line).decode(errors="replace") for line in lines)
         try:
-            record = _Record(next(csv.reader(texts, delimiter=delimiter, strict=True)), start, lines.tell())
+            fields = next(csv.reader(map(decode, lines), delimiter=delimiter, strict=True))
         except csv.Error:  # A stray quote costs one line.
             lines.seek(start)
-            record = _Record([next(texts)], start, lines.tell())
+            fields = [decode(lines.readline())]
+        record = _Record(fields, start, lines.tell())
         if record.filled:
             found += 1
             yield record

@@ -3,6 +3,7 @@
 import contextlib
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 
 import pyarrow as pa
@@ -12,8 +13,10 @@ from dstream.connectors.files.content import SMALL_BYTES, Unreadable
 from dstream.connectors.files.csv_header import Header, find_header
 from dstream.connectors.files.line_reader import LineReader
 from dstream.connectors.files.reader import Ending
+from dstream.connectors.folders.formats import PUBLISHED
 from dstream.core.messages import log
 from dstream.core.task import Task
+from dstream.graph.rejects import warn
 from dstream.kernel.csv_records import Dialect, read_field
 from dstream.kernel.inference import lone_text, text_type
 from dstream.kernel.records import Offsets, Sieve, fault_where, mask, matches
@@ -57,7 +60,12 @@ class CsvReader(LineReader):
             line = self._utf8(self._bytes(header.start, header.end))
             repeats = mask(pc.equal(sieve.records.view(pa.binary()), line))
             sieve.set_aside(fault_where(repeats, "the line repeats the header"))
-        return self._typed(sieve, wanted)
+        records, rejected = sieve.records, sieve.count_malformed()
+        columns = self._typed(sieve, wanted)
+        has_blanks = len(sieve) + sieve.count_malformed() < len(records) + rejected
+        if has_blanks and not header.dialect.null_rows and header.dialect.has_bare_delimiters(records):
+            warn(task, f"lines of only delimiters at {self.content.watched.url} are skipped, as blank rows")
+        return columns
 
     def _typed(self, sieve: Sieve, wanted: pa.Schema) -> dict[str, pa.Array]:
         places = self._header.places
@@ -71,7 +79,14 @@ class CsvReader(LineReader):
         header = find_header(head, super()._data_start(), self.options, self._utf8)
         if len(head) == SMALL_BYTES and (header is None or header.end == len(head)):
             raise Unreadable(f"has no header within its first {SMALL_BYTES:,} bytes.", "Remove what comes before it.")
+        if header and self._is_own:
+            return replace(header, dialect=replace(header.dialect, null_rows=True))
         return header or Header(Dialect(",", 1), [], {}, len(head), len(head))
+
+    @property
+    def _is_own(self) -> bool:
+        """Whether `toFiles` wrote it, so that an empty field is a null and nothing else is."""
+        return PUBLISHED.search(self.content.label) is not None
 
     def _data_start(self) -> int:
         return self._header.end
@@ -103,14 +118,14 @@ class CsvReader(LineReader):
         sieve = Sieve(data, self._bounds(data))
         with contextlib.suppress(Ambiguous):  # That is for the task to say, if the column is in use.
             self._typed(sieve, self.options.schema)
-        return len(sieve), sum(len(offsets) for offsets, _, _ in sieve.malformed)
+        return len(sieve), sieve.count_malformed()
 
     @cached_property
     def _nulls(self) -> tuple[str, ...]:
         """A writer that quotes even numbers has no other way to spell a null than as an empty text."""
         first = self._bytes(self._start, self._start + _LINE_BYTES).partition(b"\n")[0]
         numbered = any(is_number(self.options.schema.field(name).type) for name in self._header.places)
-        quotes_all = numbered and first.startswith(b'"') and self._header.dialect.quotes_all(first)
+        quotes_all = numbered and not self._is_own and first.startswith(b'"') and self._header.dialect.quotes_all(first)
         return (*self.options.null_values, "") if quotes_all else self.options.null_values
 
     @cached_property

@@ -1,6 +1,7 @@
 """Parquet files. An offset counts row groups, and a file is whole once its footer can be read."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,6 +20,9 @@ from dstream.kernel.typed_values import Misfit, convert
 
 MAX_ROW_GROUP_BYTES = 4 << 30
 
+_ROW_LABELS = re.compile(r"__index_level_\d+__")
+"""An unnamed index, which pandas saves only if it is not a range: so in some files of a job, and not in others."""
+
 
 class ParquetReader(Reader):
     """A malformed record is a row with a value that its column's type cannot hold."""
@@ -28,7 +32,7 @@ class ParquetReader(Reader):
 
     def infer(self) -> list[pa.Field]:
         with self._file() as file:
-            return list(file.schema_arrow)
+            return [field for field in file.schema_arrow if not _ROW_LABELS.fullmatch(field.name)]
 
     def cut(self, entry: Entry | None, room: Room) -> Cut:
         with self._file() as file:
@@ -82,7 +86,8 @@ class ParquetReader(Reader):
             if alike:
                 own[column] = alike[0]
         known = {name.lower() for name in self.options.schema.names}
-        self._check_columns(task, wanted, own, [name for name in names if name.lower() not in known], closed)
+        others = [name for name in names if name.lower() not in known and not _ROW_LABELS.fullmatch(name)]
+        self._check_columns(task, wanted, own, others, closed)
         return own
 
     def _convert(self, column: pa.ChunkedArray, field: pa.Field, closed: bool) -> list[Values]:

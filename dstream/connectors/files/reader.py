@@ -17,7 +17,7 @@ from dstream.core.messages import count
 from dstream.core.task import Task
 from dstream.graph.rejects import Form, reject, warn
 from dstream.graph.source import ROWS_IN
-from dstream.kernel.schemas import format_schema
+from dstream.kernel.schemas import schema_option
 
 UNFINISHED = (
     "its last record may be unfinished. That is read once it is ended, or when the job is finished "
@@ -150,7 +150,7 @@ class Reader(ABC):
         if closed and others:
             raise Unreadable(
                 f"has the column {others[0]!r}, which was not there when the schema was inferred.",
-                f'Pass schema="{format_schema(self.options.schema)}", with the new column added or left out.',
+                f"Pass {schema_option(self.options.schema)}, with the new column added or left out.",
             )
         missing = [name for name in wanted.names if name not in found and name.lower() not in self.folders]
         if missing and not self.options.allow_missing:

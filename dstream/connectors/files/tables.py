@@ -17,7 +17,7 @@ from dstream.dataset.dataset import Dataset, Leaf
 from dstream.dataset.formats import TABLES
 from dstream.graph.contracts import Demand
 from dstream.kernel.csv_records import read_field
-from dstream.kernel.schemas import format_schema
+from dstream.kernel.schemas import schema_option
 from dstream.kernel.spelling import PLAIN
 
 
@@ -40,7 +40,7 @@ class TableSource(FileSource):
         before = saved_schema(saved)
         if before is None or before == self.schema:
             return None
-        return f'now infers other columns than it has read; to keep those, pass schema="{format_schema(before)}"'
+        return f"now infers other columns than it has read; to keep those, pass {schema_option(before)}"
 
     def read(self, range: Json, columns: Demand, width: Callable[[int], int]) -> Dataset:
         return Leaf("fileStream", TABLES, self._deal(range, width), functools.partial(_read, self._files, columns))

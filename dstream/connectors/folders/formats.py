@@ -1,5 +1,6 @@
 """A table as the bytes of a Parquet, CSV, JSON-lines or text file."""
 
+import re
 from abc import ABC, abstractmethod
 
 import pyarrow as pa
@@ -8,6 +9,9 @@ import pyarrow.compute as pc
 from dstream.core.errors import JobError
 from dstream.kernel.database import query, quote, quote_all
 from dstream.kernel.schemas import format_schema
+
+PUBLISHED = re.compile(r"/part-[0-9a-f]{16}-\d{10}-\d{5}-[^/]+$")
+"""How the path of a file that `toFiles` has published ends."""
 
 
 class FileFormat(ABC):
