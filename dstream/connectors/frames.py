@@ -78,6 +78,7 @@ def _common_schema(tables: Sequence[pa.Table]) -> pa.Schema:
     for table in tables:
         for name, column in zip(table.column_names, table.columns, strict=True):
             kind = column.type.value_type if pa.types.is_dictionary(column.type) else column.type
+            kind = pa.timestamp(kind.unit, "UTC") if pa.types.is_timestamp(kind) and kind.tz else kind
             types.setdefault(name, []).append((column.null_count < len(column), kind))
     if not types:
         raise JobError("tableStream has no frame to take its columns from.", 'Pass schema="name type, ...".')

@@ -9,7 +9,7 @@ from typing import Any
 
 from dstream.core.errors import JobError
 from dstream.kernel.database import fetch
-from dstream.kernel.syntax import Expression, Tree, parse_one, unparse, walk
+from dstream.kernel.syntax import Expression, Tree, is_aggregate, parse_one, unparse, walk
 
 _LOCATION = ("query_location", "query_location_length")
 
@@ -124,6 +124,18 @@ def respell(tree: Tree, columns: Sequence[str]) -> Tree:
         return None
 
     return rewrite(tree, replace)
+
+
+def with_results(item: Expression, columns: Sequence[str]) -> Expression:
+    """Read an aggregate such as `count(*)` as the column that `agg` has named after it, if there is one."""
+
+    def replace(node: Tree) -> Tree | None:
+        if not is_aggregate(node):
+            return None
+        return next((reference(name) for name in columns if name.lower() == bare(node).lower()), None)
+
+    tree = rewrite(item.tree, replace)
+    return item if tree == item.tree else Expression(unparse(tree), tree)
 
 
 def expand_macro(node: Tree) -> Tree | None:

@@ -12,28 +12,56 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from dstream.checkpoint.records import Json
-from dstream.core.columns import TIME
-from dstream.core.hashing import HASH, Indices, with_hash
+from dstream.core.columns import PREFIX, TIME
+from dstream.core.hashing import HASH, Indices, hashable, with_hash
 from dstream.core.matching import Mask, bisect, column, expand, group_rows, match
 from dstream.core.task import Task
 from dstream.dataset.formats import settle
 from dstream.graph.contracts import Demand, Operator, Step
+from dstream.kernel.database import quote
+from dstream.kernel.pipeline import ROWS, then
+from dstream.kernel.schemas import sql_type
+from dstream.operators.grouping import text_sql
 from dstream.operators.lateness import without_late
 from dstream.state.layout import EVENT_DUE, Layout
 from dstream.state.store import Store
 
 
-class Distinct(Operator):
+class _ByKey(Operator):
+    """A column that cannot be hashed, such as a list, is stood in for by a digest, named after it and its type."""
+
+    def __init__(self, columns: pa.Schema) -> None:
+        self.base, self._columns = f"distinct-{'-'.join(columns.names)}", frozenset(columns.names)
+        self._texts = {
+            f"{PREFIX}{field.name} {sql_type(field.type).lower()}": text_sql(quote(field.name), field.type)
+            for field in columns
+            if not hashable(field.type)
+        }
+        plain = [field for field in columns if hashable(field.type)]
+        self._keys = pa.schema([*plain, *((name, pa.binary()) for name in self._texts)])
+
+    def _keyed(self, task: Task, data: Any) -> pa.Table:
+        if self._texts:
+            digests = ", ".join(f"unhex(sha256({sql})) AS {quote(name)}" for name, sql in self._texts.items())
+            data = then(data, task, "dropDuplicates", f"SELECT *, {digests} FROM {ROWS}")
+        return with_hash(settle(data), self._keys.names)
+
+    def _unkeyed(self, rows: pa.Table) -> pa.Table:
+        return rows.drop_columns([HASH, *self._texts])
+
+
+class Distinct(_ByKey):
     """Keeps the first row of each key. Its state is the keys."""
 
-    def __init__(self, keys: pa.Schema) -> None:
-        self.base, self.layout = f"distinct-{'-'.join(keys.names)}", Layout(keys, tuple(keys.names))
+    def __init__(self, columns: pa.Schema) -> None:
+        super().__init__(columns)
+        self.layout = Layout(self._keys, tuple(self._keys.names))
 
     def needs(self, demand: Demand, side: int) -> Demand:
-        return None if demand is None else demand | frozenset(self.layout.keys)
+        return None if demand is None else demand | self._columns
 
     def prepare(self, task: Task, step: Step, side: int, data: Any) -> pa.Table:
-        return with_hash(settle(data), self.layout.keys)
+        return self._keyed(task, data)
 
     def apply(self, task: Task, step: Step, inputs: Sequence[Any], store: Store) -> tuple[Any, pa.Table | None]:
         [rows], keys = inputs, self.layout.keys
@@ -42,22 +70,23 @@ class Distinct(Operator):
         probe = rows.select([*keys, HASH]).take(firsts)
         new = np.ones(len(firsts), bool)
         new[match(store.get(probe), probe, keys)[0]] = False
-        return rows.take(np.sort(firsts[new])).drop_columns([HASH]), self.layout.changes(put=[probe.filter(new)])
+        return self._unkeyed(rows.take(np.sort(firsts[new]))), self.layout.changes(put=[probe.filter(new)])
 
 
-class DistinctWithin(Operator):
+class DistinctWithin(_ByKey):
     """Keeps a row unless a kept one with its key is at most `within_us` from it. Its state is their keys and times."""
 
     owes_output = False
 
-    def __init__(self, keys: pa.Schema, within_us: int) -> None:
-        self.base, self._within_us = f"distinct-{'-'.join(keys.names)}", within_us
+    def __init__(self, columns: pa.Schema, within_us: int) -> None:
+        super().__init__(columns)
+        keys, self._within_us = self._keys, within_us
         self.layout = Layout(
             pa.schema([*keys, (TIME, pa.int64()), (EVENT_DUE, pa.int64())]), tuple(keys.names), (TIME,)
         )
 
     def prepare(self, task: Task, step: Step, side: int, data: Any) -> pa.Table:
-        return with_hash(without_late(task, step, settle(data)), self.layout.keys)
+        return self._keyed(task, without_late(task, step, settle(data)))
 
     def apply(self, task: Task, step: Step, inputs: Sequence[Any], store: Store) -> tuple[Any, pa.Table | None]:
         [rows], identity = inputs, [*self.layout.keys, TIME, HASH]
@@ -67,7 +96,7 @@ class DistinctWithin(Operator):
         held = pa.concat_tables([due, kept.select(identity)])
         held = held.append_column(EVENT_DUE, pc.add(held[TIME], self._within_us + 1))
         live = held.filter(pc.greater(held[EVENT_DUE], step.watermark.end))
-        return kept.drop_columns([HASH]), self.layout.changes(put=[live], delete=[due])
+        return self._unkeyed(kept), self.layout.changes(put=[live], delete=[due])
 
     def view(self) -> Json:
         shown = "time" if "time" not in map(str.lower, self.layout.keys) else "_time"

@@ -11,7 +11,8 @@ from dstream.core.columns import key_column, visible
 from dstream.core.errors import JobError
 from dstream.core.hashing import Indices, hashable
 from dstream.kernel.calls import bare, has, respell
-from dstream.kernel.database import literal
+from dstream.kernel.database import literal, quote
+from dstream.kernel.nested import is_sequence
 from dstream.kernel.schemas import canonical, find_column, sql_type
 from dstream.kernel.syntax import Expression, is_aggregate, walk
 from dstream.operators.projection import bind
@@ -95,11 +96,29 @@ def normal(value: str, kind: pa.DataType) -> str:
     return f"(CASE WHEN {value} = 0 THEN 0 WHEN isnan({value}) THEN 'nan' ELSE {value} END)::{sql_type(kind)}"
 
 
+def text_sql(value: str, kind: pa.DataType) -> str:
+    """SQL for a text that is equal exactly when values of this type group together, at any depth. State holds it."""
+    if pa.types.is_map(kind):
+        return text_sql(f"map_entries({value})", pa.list_(pa.struct({"key": kind.key_type, "value": kind.item_type})))
+    if pa.types.is_struct(kind):
+        parts = (text_sql(f"({value}).{quote(field.name)}", field.type) for field in kind)
+        return f"CASE WHEN {value} IS NOT NULL THEN concat({', '.join(map(_framed, parts))}) END"
+    if is_sequence(kind):
+        items = f"list_transform({value}, lambda _ds_item: {_framed(text_sql('_ds_item', kind.value_type))})"
+        return f"array_to_string({items}, '')"
+    if pa.types.is_interval(kind):
+        return f"normalized_interval({value})::VARCHAR"
+    return f"hex({value})" if pa.types.is_binary(kind) else f"{normal(value, kind)}::VARCHAR"
+
+
+def _framed(text: str) -> str:
+    """A part that cannot run into the next. It names `text` once, so that the SQL for a deep type stays small."""
+    return f"coalesce(sha256({text}), '-')"
+
+
 def digest_sql(salt: str, values: Sequence[tuple[str, pa.DataType]]) -> str:
     """SQL for a SHA-256 that is equal exactly when the values group together. Saved subkeys hold it."""
-    texts = [
-        f"hex({value})" if pa.types.is_binary(kind) else f"{normal(value, kind)}::VARCHAR" for value, kind in values
-    ]
+    texts = [text_sql(value, kind) for value, kind in values]
     parts = [f"coalesce(strlen({text}) || ':' || {text}, '-')" for text in texts]
     return f"unhex(sha256(concat({', '.join([literal(salt), *parts])})))"
 

@@ -37,6 +37,7 @@ class IntervalJoin(StreamJoin):
         self._grace_us = [max(0, self.reach[side][1]) for side in (LEFT, RIGHT)]
         self._wait_us = [self.reach[side][1] + self._grace_us[1 - side] for side in (LEFT, RIGHT)]
         self._timed_by = {"right": [RIGHT], "full": [LEFT, RIGHT]}.get(pairing.how, [LEFT])
+        self.owes_output = any(map(pairing.keeps_unmatched, (LEFT, RIGHT)))
 
     def signature(self) -> Json:
         return {**super().signature(), "how": self.pairing.how}

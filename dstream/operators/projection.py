@@ -1,5 +1,6 @@
 """`where` and `select` as SQL that is checked when the job is built, and that carries hidden columns along."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,10 +11,13 @@ from dstream.core.columns import PAIR, hidden, visible
 from dstream.core.errors import JobError
 from dstream.core.task import Task
 from dstream.graph.contracts import Demand
-from dstream.kernel.database import SqlError, describe, quote
+from dstream.kernel.database import SqlError, describe, query, quote
 from dstream.kernel.pipeline import ROWS, then
 from dstream.kernel.schemas import check_names, format_schema
 from dstream.kernel.syntax import Expression, is_aggregate, walk
+
+_LOSSY_TYPE = re.compile(r"\b(UHUGEINT|BIGNUM|BIT|VARIANT|TIME WITH TIME ZONE)(?=$|[,)\[])|\bUNION(?=\()")
+"""Arrow has no such type, and would get another value or DuckDB's own bytes."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,7 @@ def selecting(schema: pa.Schema, items: Sequence[Expression], label: str) -> Pro
     _check(schema, items, label)
     output, carried = bind(schema, items, label), hidden(schema)
     check_names([*output.names])
+    _check_types(schema, items, label)
     listed = ", ".join([*(item.hiding(carried) for item in items), *map(quote, carried)])
     sql, result = f"SELECT {listed} FROM {ROWS}", pa.schema([*output, *map(schema.field, carried)])
     if _describe(sql, schema, label).types != result.types:
@@ -87,6 +92,16 @@ def _check(schema: pa.Schema, items: Sequence[Expression], label: str) -> None:
             raise JobError(
                 f"{label} cannot follow an updating stream, where a key must give one row, the same at any time.",
                 "Call changes() first, to get an appending stream.",
+            )
+
+
+def _check_types(schema: pa.Schema, items: Sequence[Expression], label: str) -> None:
+    sql = f"SELECT column_name, column_type FROM (DESCRIBE SELECT {', '.join(item.sql for item in items)} FROM {ROWS})"
+    for name, kind in zip(*query(sql, **{ROWS: visible(schema).empty_table()}).to_pydict().values(), strict=True):
+        if lossy := _LOSSY_TYPE.search(kind):
+            raise JobError(
+                f"{label} gives {name} the type {lossy[0].lower()}, which a stream cannot hold without loss.",
+                "Cast it to another type, such as varchar.",
             )
 
 

@@ -4,6 +4,7 @@ import copyreg
 import functools
 from collections import namedtuple
 from collections.abc import Iterator, Sequence
+from operator import itemgetter
 from typing import Any
 
 import pyarrow as pa
@@ -37,4 +38,6 @@ copyreg.pickle(pa.MonthDayNano, lambda interval: (make_interval, tuple(interval)
 @functools.cache
 def _row_type(columns: tuple[str, ...]) -> Any:
     fields = namedtuple("Row", columns, rename=True)  # type: ignore[misc]
-    return type("Row", (fields,), {"__slots__": (), "__reduce__": lambda row: (make_row, (columns, tuple(row)))})
+    marks = {name: property(itemgetter(at)) for at, name in enumerate(columns) if name in ("_batch", "_deleted")}
+    pickling = {"__slots__": (), "__reduce__": lambda row: (make_row, (columns, tuple(row)))}
+    return type("Row", (fields,), marks | pickling)

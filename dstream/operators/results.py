@@ -31,18 +31,22 @@ def as_table(result: Any) -> pa.Table:
 
 @dataclass(frozen=True)
 class Results:
-    """The visible `columns` of a function's output. `time_column` is the one that gives its event time, if any."""
+    """The visible `columns` of a function's output. `time_column` is the one that gives its event time, if any.
+
+    If that is a window's end, the event time lies `before_us` earlier.
+    """
 
     columns: pa.Schema
     time_column: str | None
+    before_us: int = 0
 
     @classmethod
-    def of(cls, columns: pa.Schema, input_time_column: str | None) -> "Results":
+    def of(cls, columns: pa.Schema, input_time_column: str | None, before_us: int = 0) -> "Results":
         """Event time carries on through a column of the same name, if that still holds times."""
         for field in columns if input_time_column else ():
             is_time = pa.types.is_timestamp(field.type) or pa.types.is_date32(field.type)
             if is_time and field.name.lower() == str(input_time_column).lower():
-                return cls(columns, field.name)
+                return cls(columns, field.name, before_us)
         return cls(columns, None)
 
     @property
@@ -62,7 +66,7 @@ class Results:
         rows = pa.concat_tables(fitted).combine_chunks() if fitted else self.columns.empty_table()
         if self.time_column is None:
             return rows
-        rows = rows.append_column(TIME, to_microseconds(rows[self.time_column]))
+        rows = rows.append_column(TIME, pc.subtract(to_microseconds(rows[self.time_column]), self.before_us))
         timed = pc.fill_null(pc.less(pc.abs(rows[TIME]), LATEST // 2), False)
         if pc.all(timed, min_count=0).as_py():
             return rows

@@ -32,20 +32,34 @@ _FRONT, _BEHIND, _COUNTER = 0, 1, -1
 """Slots. A group has a counter only while it has rows behind its front."""
 
 _COUNT = "_ds_behind"
+_OF_FORM = ", of the form "
 
 
 class Top(Operator):
-    """`order` is an ORDER BY list. With `expires`, each group is a window, forgotten once the watermark passes it."""
+    """`order` is an ORDER BY list. With `expires`, each group is a window, forgotten once the watermark passes it.
+
+    `form` stands for the steps that made saved rows which cannot be made again. After an edit of those steps, old rows
+    would be ranked against new ones.
+    """
 
     owes_output = False
 
     def __init__(
-        self, schema: pa.Schema, n: int, order: str, per: Sequence[Key], rank: str, label: str, *, expires: bool
+        self,
+        schema: pa.Schema,
+        n: int,
+        order: str,
+        per: Sequence[Key],
+        rank: str,
+        label: str,
+        *,
+        expires: bool,
+        form: str | None,
     ) -> None:
         self._columns, self._n, self._order, self._per = visible(schema), n, order, list(per)
         self._rank, self._label, self._expires, self._falls = rank, label, expires, PAIR in schema.names
         self.mirrors, self.restates_all = self._falls, not expires
-        self._keys = [key.column for key in per]
+        self._keys, self._form = [key.column for key in per], form
         self._ranking = f"{order}, {quote_all(self._columns.names)}"  # So that no tie depends on arrival.
         self.base, self.width = base_name("top", per), None if per else 1
         numbers = [(name, pa.int64()) for name in (SLOT, HIGH, LOW, _COUNT, EVENT_DUE)]
@@ -68,10 +82,13 @@ class Top(Operator):
         per = f" per ({', '.join(key.expression.text for key in self._per)})" if self._per else ""
         per += ", until it closes," if self._expires else ""
         rows = f"{'updating' if self._falls else 'appended'} rows of ({', '.join(self._columns.names)})"
-        return f"the top {self._n}{per} by {self._order} among {rows}"
+        return f"the top {self._n}{per} by {self._order} among {rows}{_OF_FORM + self._form if self._form else ''}"
 
     def misfit(self, saved: Json) -> str | None:
-        return None if saved == self.signature() else f"now keeps {self.signature()}, but its saved state has {saved}"
+        now, before = (text.partition(_OF_FORM)[0] for text in (self.signature(), saved))
+        if now != before:
+            return f"now keeps {now}, but its saved state has {before}"
+        return None if saved == self.signature() else "has saved rows that were worked out or filtered in another way"
 
     def view(self) -> Json:
         groups = f"PARTITION BY {', '.join(self._keys)} " if self._keys else ""

@@ -97,6 +97,24 @@ def test_a_view_and_a_top_follow_an_edit_between_them_and_their_aggregate(tmp_pa
     assert [view.toArrow()["k"].to_pylist() for view in views] == [["b", "c", "d"], ["b", "c"]]
 
 
+@pytest.mark.parametrize("edited", [("sum(v) / 100 AS n", "n > 0"), ("sum(v) AS n", "n > 5")])
+def test_a_top_never_ranks_windows_of_an_old_form_against_new_ones(edited, tmp_path):
+    def run(aggregate, condition, resets=()):
+        with context(tmp_path) as ssc:
+            ssc._job._resets = resets
+            totals = tens(ssc.tableStream([TABLE]).withWatermark("t", "1h"), aggregate=aggregate, emit="updates")
+            totals = totals.withColumn("n", "n::double").where(condition)
+            totals.top(99, by="n", per="window_start").named("best").toMemory()
+            ssc.processAllAvailable()
+        return pa.table({"n": Checkpoint(tmp_path).state("best")["n"]})
+
+    assert run("sum(v) AS n", "n > 0") == run("sum(v) AS n", "n > 0")
+    with pytest.raises(StateMismatch, match=r"(?s)worked out or filtered in another way.*--reset best"):
+        run(*edited)
+    wanted = f"SELECT {edited[0]} FROM {sliding_sql(10, 10)} GROUP BY window_start, lower(k) HAVING {edited[1]}"
+    assert_same(run(*edited, resets=("best",)), sql(wanted, t=TABLE))
+
+
 def test_a_changed_top_stops_the_start(tmp_path):
     with pytest.raises(StateMismatch, match="now keeps the top 3 by v DESC"):
         edit(tmp_path, lambda t: t.top(2, by="v"), lambda t: t.top(3, by="v"))

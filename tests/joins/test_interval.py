@@ -189,3 +189,10 @@ def test_what_cannot_work_is_refused_when_the_job_is_built(tmp_path, build, mess
         plain = ssc.tableStream([], "k bigint, t timestamp")
         with pytest.raises(JobError, match=message):
             build(plain.withWatermark("t", 0), plain)
+
+
+@pytest.mark.parametrize(("how", "is_owed"), [("inner", False), ("left", True)])
+def test_only_a_join_that_owes_rows_advises_finishing_the_job(tmp_path, caplog, how, is_owed):
+    with script(tmp_path, joining(how)) as job, caplog.at_level("INFO", "dstream"):
+        job.feed(left=[("x", 100)])
+    assert ("still open" in caplog.text) == is_owed

@@ -7,6 +7,7 @@ import pytest
 from dstream import JobError
 from dstream.state.runs import Run
 from tests.keyed.conftest import finished, tuples
+from tests.oracle import sql
 
 
 def minutes(ssc, *batches, delay=0):
@@ -88,10 +89,30 @@ def test_a_small_batch_reads_little_of_a_large_state(ssc, monkeypatch, within):
 def test_what_cannot_be_right_is_refused_when_the_job_is_built(ssc):
     rows = ssc.tableStream([pa.table({"k": [1], "tags": [["a"]]})])
     for build, message in [
-        (lambda: rows.dropDuplicates(), "to_json"),
         (lambda: rows.dropDuplicates("id"), "no column 'id'"),
         (lambda: rows.dropDuplicates("k", within="1m"), "withWatermark"),
         (lambda: rows.groupBy("k").agg("count(*) AS n").dropDuplicates("n"), r"changes\(\)"),
     ]:
         with pytest.raises(JobError, match=message):
             build()
+
+
+NESTED = {
+    "varchar[]": "['a', 'b']; ['ab']; ['a, b']; ['']; [NULL]; ['-']; []; NULL",
+    "double[][]": "[[0.0]]; [['-0.0'::double]]; [['nan'::double]]; [[1], [2]]; [[1, 2]]; [[]]; [NULL]; []",
+    "struct(a varchar, b decimal(30, 0))": f"('x', {10**25}); ('x', {10**25 + 1}); (NULL, NULL); NULL",
+    "map(varchar, blob)": "MAP {'a': 'b'}; MAP {'b': 'a'}; MAP {'a': NULL}; MAP {}; NULL",
+    "interval": "'1 day'; '24 hours'; '25 hours'; NULL",
+}
+
+
+@pytest.mark.parametrize(("kind", "within"), [*((kind, None) for kind in NESTED), ("varchar[]", "1m")])
+def test_nested_values_are_duplicates_as_in_sql(context, kind, within):
+    values = ", ".join(f"({item})::{kind}" for item in NESTED[kind].split("; "))
+    table = sql(f"SELECT unnest([{values}]) AS x, timestamp '2020-01-01' AS t")
+    for frames in ([table], [table, table]):
+        with context() as ssc:
+            view = ssc.tableStream(frames).withWatermark("t", 0).dropDuplicates(within=within).toMemory()
+            ssc.processAllAvailable()
+    assert view.toArrow().num_rows == sql("SELECT DISTINCT * FROM t", t=table).num_rows
+    assert not sql("FROM t EXCEPT FROM kept", t=table, kept=view.toArrow()).num_rows

@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 import pytest
 
 from dstream import BatchFailed, JobError, tumbling
+from dstream.core.errors import DStreamError, Unavailable
 from dstream.kernel.database import query
 from tests.keyed.conftest import finished
 
@@ -155,3 +156,12 @@ def test_what_cannot_be_right_is_refused_when_the_job_is_built(ssc):
         numbers(ssc, 1).mapArrow(lambda table: table, onError="skip")
     with pytest.raises(JobError, match="needs a function"):
         numbers(ssc, 1).mapArrow("n + 1")
+
+
+def test_an_outage_inside_a_function_rejects_no_row(context, saved):
+    def away(table):
+        raise Unavailable("the store is away")
+
+    with context(**{"outage-timeout": 0}) as ssc, pytest.raises(DStreamError, match="the store is away"):
+        finished(numbers(ssc, 2).mapArrow(away, "n bigint", onError="reject"))
+    assert saved().rejected().empty

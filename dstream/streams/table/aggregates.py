@@ -10,8 +10,9 @@ from dstream.core.errors import JobError
 from dstream.core.ordering import inputs_first
 from dstream.core.settings import whole
 from dstream.graph.event_time import EventTime
+from dstream.graph.graph import digest
 from dstream.graph.stateful import Stateful
-from dstream.kernel.calls import parse_orders
+from dstream.kernel.calls import parse_orders, with_results
 from dstream.kernel.database import quote
 from dstream.kernel.schemas import SchemaLike, check_names
 from dstream.kernel.syntax import Expression, parse
@@ -28,7 +29,7 @@ from dstream.operators.grouping import Key, bind_keys, bind_orders
 from dstream.operators.top import Top
 from dstream.streams.table import keyed
 from dstream.streams.table.base import Shape
-from dstream.streams.table.rows import RowSteps
+from dstream.streams.table.rows import RowSteps, listed
 
 S = TypeVar("S", bound=RowSteps)
 
@@ -42,7 +43,7 @@ class GroupedStream(Generic[S]):
     def __repr__(self) -> str:
         return f"<{self._label}: call agg() or process()>"
 
-    def agg(self, *sql: str, emit: str | None = None) -> S:
+    def agg(self, *sql: str | Sequence[str], emit: str | None = None) -> S:
         """A row for each group: its window's bounds, its keys, then these SQL aggregates.
 
         A window's row is appended once, when it closes. With `emit="updates"`, with `trailing`, or with no window,
@@ -54,10 +55,10 @@ class GroupedStream(Generic[S]):
         """
         stream, window = self._stream, self._window
         stream._require_appending("agg")
-        if not sql:
+        if not (texts := listed(*sql)):
             raise JobError("agg needs at least one aggregate.", 'For example: agg("count(*) AS n").')
-        items = [item for text in sql for item in parse(text, "agg")]
-        label, updates = f"{self._label}.agg({', '.join(sql)})", self._updates(emit)
+        items = [item for text in texts for item in parse(text, "agg")]
+        label, updates = f"{self._label}.agg({', '.join(texts)})", self._updates(emit)
         # Where groups overlap or merge, a value that is new to one may be known to another.
         tallies = updates and not isinstance(window, windows.SlidingWindow | windows.SessionWindow)
         plan = Plan(stream._shape.schema, self._keys, items, label, tallies=tallies)
@@ -130,7 +131,7 @@ class GroupedStream(Generic[S]):
 class Aggregates(RowSteps):
     """Each gives what one SQL query would give over all the rows so far."""
 
-    def groupBy(self, *keys: str, window: windows.Window | None = None) -> GroupedStream[Self]:
+    def groupBy(self, *keys: str | Sequence[str], window: windows.Window | None = None) -> GroupedStream[Self]:
         """Group by columns or SQL expressions, and by a window if one is given. With neither, all rows are one group.
 
         >>> rows(stream(name=["Tea", "tea"]).groupBy("lower(name) AS item").agg("count(*) AS n"))
@@ -145,8 +146,7 @@ class Aggregates(RowSteps):
         if window is not None and not isinstance(window, windows.CountedWindow):
             self._require_time(window.text)
         items = self._items(keys, "groupBy")
-        given = [text for key in keys for text in _listed(key)]
-        label = f"groupBy({', '.join([*given, *([window.text] if window else [])])})"
+        label = f"groupBy({', '.join([*listed(*keys), *([window.text] if window else [])])})"
         return GroupedStream(self, bind_keys(self._shape.schema, items, label), window, label)
 
     def top(
@@ -165,20 +165,25 @@ class Aggregates(RowSteps):
         if not isinstance(rank, str) or rank.lower() in map(str.lower, self.columns):
             raise JobError(f"top cannot add a column named {rank!r}.", 'Give it a new name, as in rank="place".')
         check_names([rank])
-        texts = [quote(text) if text in self.columns else text for text in _listed(by)]
-        orders, groups = [order for text in texts for order in parse_orders(text, "top")], self._items([per], "top")
-        label = f"top({n}, by={', '.join(_listed(by))}{''.join(f', per={text}' for text in _listed(per))})"
+        texts = [quote(text) if text in self.columns else text for text in listed(by)]
+        orders = [(with_results(item, self.columns), way) for text in texts for item, way in parse_orders(text, "top")]
+        groups = self._items([per], "top")
+        label = f"top({n}, by={', '.join(listed(by))}{''.join(f', per={text}' for text in listed(per))})"
         schema = self._shape.schema
         keys = bind_keys(schema, groups, label)
         order = bind_orders(schema, orders, keys, label)
         expires = any(key.expression.column in self._shape.window_columns for key in keys)
-        operator = Top(schema, n, order, keys, rank, label, expires=expires)
+        operator = Top(schema, n, order, keys, rank, label, expires=expires, form=self._form())
         identity = (*(key.expression.column if key.expression.column in self.columns else None for key in keys), rank)
         return self._derive(Stateful(label, [self._node], operator), Shape(operator.schema, key=identity))
 
     def _items(self, texts: Sequence[Any], step: str) -> list[Expression]:
-        return [item for given in texts for text in _listed(given) for item in self._column_or_sql(text, step)]
+        return [item for text in listed(*texts) for item in self._column_or_sql(text, step)]
 
-
-def _listed(given: Any) -> list[Any]:
-    return [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+    def _form(self) -> str | None:
+        """A digest of the steps that make an updating stream's rows, unless its state can give them all again."""
+        if not self._shape.updates:
+            return None
+        steps = inputs_first([self._node], lambda node: () if isinstance(node, Stateful) else node.parents)
+        restates = any(isinstance(node, Stateful) and node.operator.restates_all for node in steps)
+        return None if restates else digest(*(node.trait for node in steps))

@@ -20,6 +20,8 @@ class Bridge(TableBase):
     def toDStream(self) -> "DStream[Any]":
         """A stream of named tuples. A column whose name cannot be a field's is called by its position, such as `_1`.
 
+        The `_batch` and `_deleted` of `changes()` can be read by name all the same.
+
         >>> batches(stream(word=["a"], n=[1]).toDStream())
         [[Row(word='a', n=1)]]
         """

@@ -8,6 +8,7 @@ import pyarrow as pa
 from dstream.core.errors import JobError
 from dstream.dataset.functions import fingerprint, step_name
 from dstream.kernel.schemas import SchemaLike, parse_schema
+from dstream.operators.aggregate.results import WINDOW_END
 from dstream.operators.mapping import Function, Mapping
 from dstream.operators.results import Results
 from dstream.streams.table.base import Shape, TableBase
@@ -51,7 +52,8 @@ class FunctionSteps(TableBase):
             raise JobError(f'onError must be "fail" or "reject", not {on_error!r}.')
         function = Function(step_name(method, fn), fn, on_pandas=method == "mapPandas")
         columns = function.infer(self.schema) if schema is None else parse_schema(schema)
-        results = Results.of(columns, self._shape.time_column)
+        by_window = WINDOW_END in self._shape.window_columns
+        results = Results.of(columns, WINDOW_END, 1) if by_window else Results.of(columns, self._shape.time_column)
         step = Mapping(function, results, inferred=schema is None, rejects=on_error == "reject")
-        mapping, shape = keeping_lanes(self, step, Shape(results.schema, results.time_column))
+        mapping, shape = keeping_lanes(self, step, Shape(results.schema, None if by_window else results.time_column))
         return self._map(function.label, mapping, shape, trait=fingerprint(fn))

@@ -7,15 +7,15 @@ import pyarrow as pa
 
 from dstream.core.durations import Duration, to_us
 from dstream.core.errors import JobError
-from dstream.core.hashing import hashable
 from dstream.dataset.functions import fingerprint, step_name
 from dstream.graph.stateful import Stateful
-from dstream.kernel.schemas import SchemaLike, find_column, parse_schema, sql_type
+from dstream.kernel.schemas import SchemaLike, find_column, parse_schema
 from dstream.operators.deduplication import Distinct, DistinctWithin
 from dstream.operators.key_state import Rules
 from dstream.operators.processing import Process
 from dstream.operators.results import Results
 from dstream.streams.table.base import Shape, TableBase
+from dstream.streams.table.rows import listed
 
 S = TypeVar("S", bound=TableBase)
 
@@ -33,9 +33,7 @@ class KeyedSteps(TableBase):
         [{'id': 1, 'n': 10}, {'id': 2, 'n': 20}]
         """
         self._require_appending("dropDuplicates")
-        lists: list[Any] = [given if isinstance(given, list | tuple) else [given] for given in columns]
-        names = [name for given in lists for name in given]
-        keys = _key_schema(self.schema, names or self.columns, "dropDuplicates")
+        keys = _key_schema(self.schema, listed(*columns) or self.columns, "dropDuplicates")
         keys = pa.schema(sorted(keys, key=lambda field: field.name))  # Their order means nothing, so it may be edited.
         if within is not None:
             self._require_time("dropDuplicates with within")
@@ -63,11 +61,4 @@ def process(stream: S, keys: list[str], processor: Any, schema: SchemaLike, ttl:
 
 
 def _key_schema(schema: pa.Schema, names: Sequence[str], step: str) -> pa.Schema:
-    fields = [schema.field(name) for name in dict.fromkeys(find_column(schema, name, step) for name in names)]
-    for field in fields:
-        if not hashable(field.type):
-            raise JobError(
-                f"{step} cannot have {field.name} as a key, since it is {sql_type(field.type).lower()}.",
-                f'Name other columns, or make a key of it with withColumn("key", "to_json({field.name})::varchar").',
-            )
-    return pa.schema(fields)
+    return pa.schema(map(schema.field, dict.fromkeys(find_column(schema, name, step) for name in names)))

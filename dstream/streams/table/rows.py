@@ -1,6 +1,7 @@
 """The methods of `TableStream` that work on each row alone."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any, Self
 
 import pyarrow as pa
@@ -13,6 +14,7 @@ from dstream.dataset.dataset import union
 from dstream.dataset.formats import settle
 from dstream.graph.event_time import EventTime
 from dstream.graph.nodes import Transform
+from dstream.kernel.calls import with_results
 from dstream.kernel.database import SqlError, describe, quote, quote_all
 from dstream.kernel.pipeline import ROWS
 from dstream.kernel.schemas import check_names, find_column, format_schema, sql_type
@@ -32,19 +34,19 @@ class RowSteps(TableBase):
         >>> rows(stream(n=[1, 2]).where("n > 1"))
         [{'n': 2}]
         """
-        step = filtering(self._shape.schema, parse_one(sql, "where"), f"where({sql})")
+        step = filtering(self._shape.schema, with_results(parse_one(sql, "where"), self.columns), f"where({sql})")
         return self._map(step.label, step, self._shape, step.needs)
 
-    def select(self, *sql: str) -> Self:
+    def select(self, *sql: str | Sequence[str]) -> Self:
         """Replace the columns by these expressions.
 
         >>> rows(stream(line=["a b"]).select("unnest(string_split(line, ' ')) AS word"))
         [{'word': 'a'}, {'word': 'b'}]
         """
-        if not sql:
+        if not (texts := listed(*sql)):
             raise JobError("select needs at least one expression.")
-        items = [item for text in sql for item in self._column_or_sql(text, "select")]
-        return self._project(items, f"select({', '.join(sql)})")
+        items = [item for text in texts for item in self._column_or_sql(text, "select")]
+        return self._project(items, f"select({', '.join(texts)})")
 
     def withColumn(self, name: str, sql: str) -> Self:
         """Add a column, or replace the one of that name.
@@ -111,6 +113,7 @@ class RowSteps(TableBase):
         return self._map("changes", functools.partial(_changes, schema, self._shape.updates), Shape(schema))
 
     def _project(self, items: list[Expression], label: str) -> Self:
+        items = [with_results(item, self.columns) for item in items]
         step = selecting(self._shape.schema, items, label)
         windows = frozenset(filter(None, (_follow(column, items, step) for column in self._shape.window_columns)))
         key = tuple(_follow(column, items, step) for column in self._shape.key)
@@ -123,6 +126,12 @@ class RowSteps(TableBase):
         casts = ", ".join(f"{quote(field.name)}::{sql_type(field.type)} AS {quote(field.name)}" for field in schema)
         step = Projection("union", f"SELECT {casts} FROM {ROWS}", schema, frozenset(self.columns), frozenset())
         return self._map("cast", step, Shape(schema), step.needs)
+
+
+def listed(*arguments: Any) -> list[Any]:
+    """Arguments that may come one by one or in lists, as one list."""
+    lists = (given if isinstance(given, list | tuple) else [given] for given in arguments if given is not None)
+    return [item for given in lists for item in given]
 
 
 def _follow(column: str | None, items: list[Expression], step: Projection) -> str | None:
