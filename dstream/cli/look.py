@@ -119,16 +119,16 @@ def _show_batches(batches: pa.Table, newest: Commit) -> None:
 
 def _show_batch(retained: Retained, commit: Commit, as_json: bool) -> None:
     with retained.reading(commit.batch):
-        plan = retained.plan(commit.batch)  # A savepoint's first batch has none.
-    progress, inputs = Progress.from_json(commit.progress), plan.inputs if plan else {}
+        inputs = retained.log.plan(commit.batch).inputs
+    progress = Progress.from_json(commit.progress)
     if as_json:
-        print(json.dumps({**vars(progress), "inputs": inputs, "resets": plan.resets if plan else []}))
+        print(json.dumps({**vars(progress), "inputs": inputs, "resets": commit.resets}))
         return
     print(f"Batch {commit.batch}, at {_time(commit)} UTC, took {progress.duration_ms:,.0f} ms.")
     if progress.watermark_us is not None:
         print(f"Its watermark was {format_time(progress.watermark_us)}.")
-    if plan and plan.resets:
-        print(f"It started these steps afresh: {', '.join(plan.resets)}")
+    if commit.resets:
+        print(f"It started these steps afresh: {', '.join(commit.resets)}")
     for name, entry in inputs.items():
         done = (
             "gave up a range of" if name in commit.dropped else f"read {count(progress.rows_in.get(name, 0), 'row')} of"

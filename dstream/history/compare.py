@@ -137,7 +137,7 @@ def _firsts(groups: Indices, wanted: Indices) -> Indices:
 
 def _recalled(sink: Sink, side: Side, digest: Json) -> Any:
     try:
-        rows = sink.recall(side.commit.batch, side.value)
+        rows = sink.recall(side.commit.batch, side.value) if side.value else None  # A savepoint drops receipts.
     except (OSError, ValueError, SqlError, pa.ArrowException):  # Output is its reader's to move, rewrite or delete.
         return None
     return rows if not isinstance(rows, pa.Table) or agree(digest_of(rows), digest) else None

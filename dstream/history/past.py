@@ -29,11 +29,6 @@ class PastBatch:
         self.inputs = {node: entry for node in graph.of_kind(SourceNode) if (entry := self._input(node))}
 
     @property
-    def resets(self) -> set[str]:
-        """The steps that it started afresh, by their names in the commit before."""
-        return {*self.plan.resets, *self.commit.resets}
-
-    @property
     def files(self) -> set[str]:
         """The checkpoint files that its input needs, and the positions after it."""
         positions = (self.commit.steps[self.was[node]].files for node in self.inputs)

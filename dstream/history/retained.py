@@ -89,7 +89,7 @@ class Retained:
 
 def first_replayable(newest: Commit) -> int:
     """The oldest batch that is retained along with the state before it."""
-    return 0 if newest.oldest == 0 and not newest.author else newest.oldest + 1
+    return newest.oldest + 1 if newest.oldest else 0
 
 
 def files_in(value: Json) -> set[str]:

@@ -114,6 +114,9 @@ def _savepoint(source: Retained, target: Storage, commit: Commit) -> Commit:
     with copy.undone_on_error():
         with source.reading(commit.batch):
             copy.add(commit.files - {commit.pool})
+            plan = source.log.plan(commit.batch)
+            copy.add(() if commit.batch else files_in(plan.inputs))  # Batch 0 can be replayed with no commit before it.
+            copy.write(entry(PLANS, plan.batch), encode(plan))
         for file in rejected_files(source, commit):
             copy.write(f"{REJECTED}/{file.name}", file.data)
         with contextlib.suppress(FileNotFoundError):

@@ -4,6 +4,7 @@ An ordinary driver runs them on a copy of the state before the first. It is give
 the steps have now, and stand-ins for the sources and sinks. The real checkpoint is only read.
 """
 
+import contextlib
 import dataclasses
 import sys
 from collections.abc import Collection, Generator
@@ -11,7 +12,7 @@ from collections.abc import Collection, Generator
 from dstream.checkpoint.records import Commit
 from dstream.checkpoint.writer import Writer
 from dstream.core.durations import format_us
-from dstream.core.errors import JobError, OutputError, StateMismatch
+from dstream.core.errors import InputError, JobError, OutputError, StateMismatch
 from dstream.core.messages import log
 from dstream.core.progress import Progress
 from dstream.core.settings import Retention
@@ -30,6 +31,7 @@ from dstream.history.retained import Retained, first_replayable
 from dstream.history.savepoint import Copy, is_within, require_unused, without_receipts
 from dstream.history.stand_ins import CALLBACK, CHECKPOINT, PastSource, Recorder, replayed, with_recorders
 from dstream.streams.job import Job
+from dstream.streams.sharing import Sharing
 
 
 class Replay:
@@ -57,28 +59,31 @@ class Replay:
     def run(self, numbers: range) -> Generator[tuple[PastBatch, Commit, dict[Node, str]], None, None]:
         """Each batch as it was committed, and as it has just been replayed, with the name of each step."""
         past, before = PastBatch(self._live, numbers[0], self._graph), self._commit_before(numbers[0])
-        resets = sorted(name for name in {*self._resets, *past.resets} if before and name in before.steps)
+        resets = sorted(name for name in {*self._resets, *past.commit.resets} if before and name in before.steps)
         self._check(past, before, resets)
         copy = Copy(self._live, self.storage)
         with copy.undone_on_error(), self._live.reading(max(numbers[0] - 1, 0)):
             copy.add(before.files if before else ())
             copy.complete(before and without_receipts(before))
-        driver, last_plan = self._start(resets), self._live.plan(numbers[0] - 1) if before else None
-        try:
+        with contextlib.ExitStack() as stack:
+            driver, last_plan = self._start(stack, resets), self._live.plan(numbers[0] - 1) if before else None
             for number in numbers:
                 if number > past.plan.batch:
                     was, last_plan, past = past.was, past.plan, PastBatch(self._live, number, self._graph)
-                    resets = sorted(driver.names[node] for node, name in was.items() if name in past.resets)
+                    resets = sorted(driver.names[node] for node, name in was.items() if name in past.commit.resets)
                     past.require_readers(self._resets)
                 with self._live.reading(number):
                     copy.add(past.files)
                 for node, stand_in in self._sources.items():
                     stand_in.position = past.position(node)
-                driver.rerun(past.replanned(self._draft(driver, past), resets, self._resets, last_plan))
+                plan = past.replanned(self._draft(driver, past), resets, self._resets, last_plan)
+                try:
+                    driver.rerun(plan)
+                except InputError as error:  # The ways for a job to go on without that input are none for a replay.
+                    cause = str(error).partition("\n")[0]
+                    raise InputError(f"batch {number}: {cause}", "A replay needs its input as it was.") from None
                 assert driver.commit is not None
                 yield past, driver.commit, driver.names
-        finally:
-            driver.close()
 
     def _stand_ins(self, node: Node, callbacks: bool) -> list[Node]:
         if isinstance(node, Callback):
@@ -119,12 +124,13 @@ class Replay:
             elif node not in past.was:
                 log.info('source "%s" was not in batch %d, so that has no input for it', names[node], past.plan.batch)
 
-    def _start(self, resets: list[str]) -> Driver:
+    def _start(self, stack: contextlib.ExitStack, resets: list[str]) -> Driver:
         job = self._job
         writer = Writer(self.storage, job.engine.executor.ids)
-        job._check_workers_see(writer)
+        stack.enter_context(contextlib.closing(Sharing(job.engine.executor))).require_checkpoint(writer)
         settings = dataclasses.replace(job.settings, retain=Retention(batches=sys.maxsize))
-        return Driver(self._graph, job.engine, writer, settings, job.clock, job.interval_ms, resets=resets)
+        driver = Driver(self._graph, job.engine, writer, settings, job.clock, job.interval_ms, resets=resets)
+        return stack.enter_context(contextlib.closing(driver))
 
     def _draft(self, driver: Driver, past: PastBatch) -> Batch:
         info = BatchInfo(driver.writer.job, past.plan.batch, past.plan.time_ms, self.storage, driver.settings)

@@ -7,7 +7,7 @@ import dask
 import pandas as pd
 import pytest
 
-from dstream import Checkpoint, StreamingContext
+from dstream import BatchFailed, Checkpoint, OutputError, StreamingContext
 from dstream.history.past import PastBatch
 from tests.history.conftest import contents
 
@@ -28,6 +28,12 @@ def sell(shell, days=DAYS, job=SALES, first=0):
     if job:
         shell.job(job)
     shell.run()
+
+
+def fail_a_batch(shell):
+    shell.job(SALES.replace("ssc.start()", "sales.foreachBatch(lambda *_: 1 / 0); ssc.start()"), "bad.py")
+    with dask.config.set({"dstream.retries": 0}), pytest.raises(BatchFailed, match="division"):
+        shell.run(path="bad.py")
 
 
 def test_an_unchanged_job_gives_its_output_again_and_touches_nothing(shell):
@@ -115,9 +121,7 @@ def test_a_batch_that_reset_a_step_does_so_again(shell, after_a_failure):
     sell(shell, DAYS[:1])
     shell.write("in/1.csv", f"item,price,t\n{DAYS[1]}\n")
     if after_a_failure:
-        shell.job(SALES.replace("ssc.start()", "sales.foreachBatch(lambda *_: 1 / 0); ssc.start()"), "bad.py")
-        with dask.config.set({"dstream.retries": 0}), pytest.raises(Exception, match="division"):
-            shell.run(path="bad.py")
+        fail_a_batch(shell)
     shell.run(resets=["totals"])
     assert Checkpoint("ckpt").state("totals")["total"].tolist() == [3]
     assert "No difference" in shell.replay()
@@ -187,9 +191,28 @@ def test_what_cannot_be_replayed_is_refused_before_anything_is_written(shell):
 def test_input_that_is_elsewhere_or_gone_is_an_error(shell):
     sell(shell)
     Path("in/1.csv").unlink()
-    assert "1.csv has vanished" in shell.replay(status=1)
+    shown = shell.replay(status=1)
+    assert "1.csv has vanished" in shown and "--replan" not in shown
     shell.edit('"in"', '"other"')
     assert "which this job does not read" in shell.replay(status=1)
+
+
+def test_input_that_a_batch_gave_up_is_not_asked_for(shell):
+    sell(shell, DAYS[:1])
+    shell.write("in/1.csv", f"item,price,t\n{DAYS[1]}\n")
+    fail_a_batch(shell)
+    Path("in/1.csv").unlink()
+    shell.run(replans=[("files-in", 1)])
+    assert "No difference" in shell.replay()
+    assert "nothing was written" in shell("rejected", "ckpt", "--export", "mend")
+
+
+def test_a_job_that_began_at_a_savepoint_is_replayed_across_it(shell):
+    sell(shell)
+    shell("savepoint", "ckpt", "copy", "--batch", 0)
+    shell.edit('"out"', '"new"')
+    shell.run(checkpoint="copy")
+    assert "No difference" in shell.replay(checkpoint="copy")
 
 
 def test_a_script_cannot_hide_the_outcome(shell):
@@ -235,6 +258,6 @@ def test_a_job_started_from_a_replay_never_gets_its_receipts(shell):
     sell(shell, DAYS[:2])
     shell.replay(into="again")
     before = contents("out")
-    with pytest.raises(Exception, match="holds output that this job did not write"):
+    with pytest.raises(OutputError, match="holds output that this job did not write"):
         shell.run(checkpoint="again/checkpoint")
     assert contents("out") == before
