@@ -20,6 +20,8 @@ class _Console(logging.Handler):
 
 def _mask(record: logging.LogRecord) -> bool:
     record.msg, record.args = scrub(record.getMessage()), None
+    if record.exc_info:
+        record.exc_text, record.exc_info = scrub(logging.Formatter().formatException(record.exc_info)), None
     return True
 
 

@@ -14,7 +14,7 @@ _SHORTEST = 4
 
 _WORDS = r"passw(?:or)?d|pwd|secret|token|credential|signature|\bsig|(?:access|account|api|private)[-_.]?key(?:_id)?"
 _SECRET_OPTION = re.compile(rf"{_WORDS}|^key$|connection.string|key.pem|jaas", re.IGNORECASE)
-_IN_URL = re.compile(r"(://[^\s/:]{0,256}:)([^\s/]{1,1024})(?=@)")
+_IN_URL = re.compile(r"(://[^\s/:\[]{0,256}:)(?!\d{0,5}/)((?:(?!://)\S){1,1024})(?=@)")  # Not a port or a drive.
 _ASSIGNED = re.compile(
     rf"""((?:{_WORDS})(?:(?:["']:|["']\] ?=| =|=) ?(?=["'])|=))"""
     r"""("[^"\n]{0,4096}"|'[^'\n]{0,4096}'|[^\s&;,"')]+)""",

@@ -11,6 +11,7 @@ from dstream.core.task import BatchInfo
 from dstream.dataset.dataset import Dataset, Leaf, union
 from dstream.dataset.engine import Engine
 from dstream.dataset.formats import ROWS, TABLES
+from dstream.dataset.stages import Outline
 from dstream.graph.batch import Batch
 from dstream.graph.graph import Graph
 from dstream.graph.nodes import Node, Transform
@@ -43,7 +44,7 @@ def explain(graph: Graph, names: dict[Node, str], engine: Engine, settings: Sett
     )
 
 
-def outline(graph: Graph, names: dict[Node, str], engine: Engine, settings: Settings) -> list[Any]:
+def outline(graph: Graph, names: dict[Node, str], engine: Engine, settings: Settings) -> list[Outline]:
     """The same stages, as data."""
     return engine.outline(_stand_in_batch(graph, names, engine, settings)[1])
 

@@ -17,7 +17,7 @@ _CHARTS = {
     ),
     "Batch time, ms": ("0,0", {"duration_ms": ("batch", _BLUE), "interval_ms": ("interval", _GREY)}),
     "Lag, ms": ("0,0", {"lag_ms": ("lag", _BLUE)}),
-    "State": ("0.[0] b", {"state_bytes": ("bytes", _BLUE)}),
+    "State, bytes": ("0.[0]a", {"state_bytes": ("state", _BLUE)}),
 }
 _COLUMNS = ["batch", "started_ms", *(column for _, lines in _CHARTS.values() for column in lines)]
 

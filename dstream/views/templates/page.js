@@ -3,13 +3,13 @@
 "use strict";
 
 const ended = document.getElementById("ended");
-const sources = embedCharts();
 const events = new EventSource(`events${location.search}`);
+const items = fetch("charts").then((response) => response.json());
+let sources;
 let saidGoodbye = false;
 
 async function embedCharts() {
-  const items = await (await fetch("charts")).json();
-  for (const item of items) {
+  for (const item of await items) {
     await Bokeh.embed.embed_item(item, document.getElementById("charts").appendChild(document.createElement("div")));
   }
   return Bokeh.documents.map((chart) => chart.get_model_by_name("batches"));
@@ -33,7 +33,9 @@ events.onmessage = async (event) => {
     saidGoodbye = true;
     announce(goodbye);
   }
-  if (columns) for (const source of await sources) source.data = columns;
+  if (!columns) return;
+  document.getElementById("recent").hidden = !columns.batch.length;
+  if (columns.batch.length) for (const source of await (sources ??= embedCharts())) source.data = columns;
 };
 
 events.onerror = () => {

@@ -1,0 +1,49 @@
+"""A real kernel and a real browser. Both use loopback only."""
+
+import pytest
+
+from tests.conftest import require_program
+from tests.views.support import FrontEnd
+
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+
+
+@pytest.fixture(scope="module")
+def jupyter_home(tmp_path_factory):
+    """Keeps the user's own kernels, profiles and history out of it."""
+    home = tmp_path_factory.mktemp("jupyter")
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("JUPYTER_DATA_DIR", "JUPYTER_CONFIG_DIR", "IPYTHONDIR", "TMPDIR"):
+            patch.setenv(name, str(home))
+        yield home
+
+
+@pytest.fixture(scope="module")
+def _kernel(jupyter_home):
+    from jupyter_client.manager import start_new_kernel
+
+    manager, client = start_new_kernel(startup_timeout=120, cwd=jupyter_home)
+    try:
+        yield FrontEnd(manager, client)
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel(now=True)
+
+
+@pytest.fixture
+def notebook(_kernel):
+    _kernel.run("imports", "import pandas as pd, queue, threading\nfrom dstream import StreamingContext")
+    yield _kernel
+    _kernel.run("cleanup", "while active := StreamingContext.getActive(): active.stop()")
+
+
+@pytest.fixture(scope="module")
+def browser():
+    """Playwright runs an event loop on this thread, so it must be gone before other modules' tests."""
+    from playwright.sync_api import sync_playwright
+
+    program = require_program("chromium")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=program, args=QUIET, timeout=120_000)
+        yield browser
+        browser.close()
