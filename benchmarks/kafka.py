@@ -6,7 +6,8 @@ It fills a topic on librdkafka's mock cluster, in another process, or on the bro
 Each side is timed from making its consumer or context to closing it, and must arrive at the same totals.
 
 - The bare loop has one consumer, with the fetch settings that dstream uses, assigned to every partition. It calls
-  `consume(10000)`, checks each message for an error, and adds up the lengths of the values. It keeps no offsets.
+  `consume(300)`, checks each message for an error, and adds up the lengths of the values. It keeps no offsets.
+  That is its fastest size: from about 700 messages a call, Python's cycle collector halves its speed.
 - dstream runs a whole job with default settings: plans, commits to a checkpoint on disk, and an aggregate.
 - For json, the loop calls `json.loads` on each value and adds up a field. dstream parses and uses all four fields.
 """
@@ -43,12 +44,13 @@ def fill(kafka, messages):
 
 
 def bare(kafka, topic, messages, format, threads):
-    consumer = Consumer({**kafka.settings, **TUNING, "group.id": "bare", "enable.auto.commit": False})
+    no_offsets = {"group.id": "bare", "enable.auto.commit": False, "enable.auto.offset.store": False}
+    consumer = Consumer({**kafka.settings, **TUNING, **no_offsets})
     consumer.list_topics(topic)
     consumer.assign([TopicPartition(topic, partition, 0) for partition in range(kafka.made[topic])])
     count, total, loads = 0, 0, json.loads
     while count < messages:
-        batch = consumer.consume(min(10_000, messages - count), 1)
+        batch = consumer.consume(min(300, messages - count), 1)
         count += len(batch)
         if format == "bytes":
             for message in batch:

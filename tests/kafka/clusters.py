@@ -49,7 +49,7 @@ class Cluster:
     def send(self, topic, values, partition=0, keys=None, **fields):
         """Values are bytes, text or `None`, or else are sent as JSON."""
         if self._producer is None:
-            self._producer = Producer({**self.settings, "linger.ms": 1, "message.max.bytes": 10**8})
+            self._producer = Producer({**self.settings, "linger.ms": 1000, "message.max.bytes": 10**8})
         failures = []
         self._producer.list_topics(topic, DEADLINE_S)  # Or it would wait a second to look the topic up.
         for at, value in enumerate(values):

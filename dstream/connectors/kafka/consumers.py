@@ -28,8 +28,9 @@ KEPT_S = 300.0
 TUNING = {
     # A range is known to be there, and a fetch that waits for more holds up the next one on its connection.
     "fetch.wait.max.ms": 5,
-    "fetch.queue.backoff.ms": 5,
-    "queued.min.messages": 1_000_000,
+    # What is fetched past the end of a range is thrown away, so the queue is short, and refilled at once.
+    "queued.max.messages.kbytes": 4096,
+    "fetch.queue.backoff.ms": 1,
 }
 
 

@@ -7,7 +7,7 @@ gaps. No error is read past, since the library may skip the messages that caused
 import itertools
 import operator
 import time
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,8 +23,10 @@ from dstream.core.errors import InputError, Unavailable
 HEADERS = pa.map_(pa.string(), pa.binary())
 TIMESTAMP = pa.timestamp("us", "UTC")
 
-_CHUNK_MESSAGES = 10_000
-_CHUNK_BYTES = 8 << 20
+_CHUNK_MESSAGES = 600
+"""With more alive at once, Python's cycle collector runs over them, which doubles the cost of reading."""
+
+_RUN_BYTES = 1 << 20
 _WAIT_S = 0.02
 _YEAR_10000_MS = 253_402_300_800_000
 _PERMANENT = ("TOPIC_AUTHORIZATION_FAILED", "_BAD_COMPRESSION", "_BAD_MSG", "_NOT_IMPLEMENTED", "MSG_SIZE_TOO_LARGE")
@@ -53,72 +55,97 @@ class Fetcher:
                 raise Unavailable(f"{self.access} could not be read: {self.access.say(error)}") from None
 
 
+class _Run:
+    """Messages of one span that came one after another. Only C code visits each one."""
+
+    def __init__(self, kind: Any, number: int, fields: Collection[str]) -> None:
+        self.number, self.count = number, 0
+        self._offsets: list[Any] = []
+        self._getters = {field: getattr(kind, field) for field in _COLUMNS if field == "value" or field in fields}
+        self._values: dict[str, list[Any]] = {field: [] for field in self._getters}
+
+    def add(self, messages: list[Any], at: Any) -> None:
+        self._offsets.append(at)
+        self.count += len(messages)
+        for field, getter in self._getters.items():
+            found = map(getter, messages)
+            self._values[field] += map(operator.itemgetter(1), found) if field == "timestamp" else found
+
+    def table(self) -> pa.Table:
+        places = {"span": np.full(self.count, self.number, np.int32), "offset": np.concatenate(self._offsets)}
+        return pa.table({**places, **{field: _COLUMNS[field](values) for field, values in self._values.items()}})
+
+
 class _Fetch:
     def __init__(self, fetcher: Fetcher, lease: Lease, spans: list[Span]) -> None:
         self._fetcher, self._access, self._kafka = fetcher, fetcher.access, fetcher.access.library()
         self._consumer, self._trouble, self._spans = lease.consumer, lease.trouble, spans
         self._numbers = {(span.topic, span.partition): number for number, span in enumerate(spans)}
-        self._topics = {topic: number for number, topic in enumerate({span.topic for span in spans})}
+        self._one_topic = len({span.topic for span in spans}) == 1
+        self._most = max(1, _RUN_BYTES // max(span.message_bytes for span in spans))
         self._next = {number: span.start for number, span in enumerate(spans)}
+        self._left = sum(span.end - span.start for span in spans)
+        self._run: _Run | None = None
         self._found: list[list[pa.Table]] = [[] for _ in spans]
 
     def run(self) -> list[pa.Table]:
         self._consumer.assign([self._kafka.TopicPartition(*span[:3]) for span in self._spans])
-        most = max(1, min(_CHUNK_MESSAGES, _CHUNK_BYTES // max(span.message_bytes for span in self._spans)))
         deadline = time.monotonic() + self._access.timeout_s
-        while self._next:
-            before = dict(self._next)
+        while before := self._left:
             # The call returns early only once it has as many messages as it was asked for.
-            wanted = min(most, sum(self._spans[number].end - at for number, at in before.items()))
-            messages = self._consumer.consume(wanted, _WAIT_S)
-            errors = list(map(self._kafka.Message.error, messages))
-            self._take(list(itertools.compress(messages, map(operator.not_, errors))) if any(errors) else messages)
-            for event in itertools.compress(messages, errors):
-                self._hear(event)
-            if done := [self._spans[number] for number in before if number not in self._next]:
-                self._consumer.incremental_unassign([self._kafka.TopicPartition(*span[:2]) for span in done])
-            if self._next != before:
+            self._sort(self._consumer.consume(min(_CHUNK_MESSAGES, self._most, before), _WAIT_S))
+            if self._left < before:
                 deadline = time.monotonic() + self._access.timeout_s
             elif time.monotonic() > deadline:
                 raise self._trouble.silence(f"send {offsets.describe(map(self._rest, self._next))}")
             else:
                 self._trouble.check()
+        self._end_run()
         return [table for tables in self._found for table in tables]
 
-    def _take(self, messages: list[Any]) -> None:
-        """Messages come in runs, each from one partition. Only C code visits each one."""
-        if not messages:
-            return
-        kind, count = self._kafka.Message, len(messages)
-        places, at = (_integers(map(field, messages), count) for field in (kind.partition, kind.offset))
-        if len(self._topics) > 1:
-            places += _integers(map(self._topics.__getitem__, map(kind.topic, messages)), count) << 32
-        table = pa.table({"offset": at, **dict(self._columns(messages))})
-        for first, last in itertools.pairwise([0, *(np.flatnonzero(np.diff(places)) + 1), count]):
-            number = self._numbers[messages[first].topic(), messages[first].partition()]
-            if number in self._next:
-                start, end = first + np.searchsorted(at[first:last], [self._next[number], self._spans[number].end])
-                if end > start:
-                    numbers = pa.array(np.full(end - start, number, np.int32))
-                    self._found[number].append(table.slice(start, end - start).append_column("span", numbers))
-                self._reach(number, int(at[last - 1]) + 1)
+    def _sort(self, messages: list[Any]) -> None:
+        kind, events = self._kafka.Message, []
+        if any(map(kind.error, messages)):
+            messages, events = list(itertools.filterfalse(kind.error, messages)), list(filter(kind.error, messages))
+        if self._one_topic and len(set(map(kind.partition, messages))) == 1:
+            self._take(messages)
+        else:
+            for _, of_topic in itertools.groupby(messages, kind.topic):
+                for _, of_partition in itertools.groupby(of_topic, kind.partition):
+                    self._take(list(of_partition))
+        for event in events:
+            self._hear(event)
 
-    def _columns(self, messages: list[Any]) -> Iterator[tuple[str, pa.Array]]:
-        kind, fields = self._kafka.Message, self._fetcher.fields
-        yield "value", pa.array(list(map(kind.value, messages)), pa.binary())
-        if "key" in fields:
-            yield "key", pa.array(list(map(kind.key, messages)), pa.binary())
-        if "timestamp" in fields:
-            ms = _integers(map(operator.itemgetter(1), map(kind.timestamp, messages)), len(messages))
-            yield "timestamp", pa.array(ms * 1000, TIMESTAMP, mask=(ms < 0) | (ms >= _YEAR_10000_MS))
-        if "headers" in fields:  # A name may be repeated, and a map's key may not.
-            yield "headers", pa.array([dict(pairs or ()) for pairs in map(kind.headers, messages)], HEADERS)
+    def _take(self, messages: list[Any]) -> None:
+        number = self._numbers[messages[0].topic(), messages[0].partition()]
+        if number not in self._next:
+            return
+        first, last, kind = messages[0].offset(), messages[-1].offset(), self._kafka.Message
+        if last - first == len(messages) - 1:
+            at = np.arange(first, last + 1, dtype=np.int64)
+        else:
+            at = np.fromiter(map(kind.offset, messages), np.int64, len(messages))
+        if first < self._next[number] or last >= self._spans[number].end:
+            wanted = slice(*np.searchsorted(at, [self._next[number], self._spans[number].end]))
+            messages, at = messages[wanted], at[wanted]
+        if messages:
+            if self._run is None or self._run.number != number or self._run.count >= self._most:
+                self._end_run()
+                self._run = _Run(kind, number, self._fetcher.fields)
+            self._run.add(messages, at)
+        self._reach(number, last + 1)
+
+    def _end_run(self) -> None:
+        if self._run:
+            self._found[self._run.number].append(self._run.table())
 
     def _reach(self, number: int, offset: int) -> None:
-        if offset >= self._spans[number].end:
+        span, before = self._spans[number], self._next[number]
+        self._next[number] = reached = min(max(before, offset), span.end)
+        self._left -= reached - before
+        if reached == span.end:
             del self._next[number]
-        else:
-            self._next[number] = max(self._next[number], offset)
+            self._consumer.incremental_unassign([self._kafka.TopicPartition(span.topic, span.partition)])
 
     def _rest(self, number: int) -> Span:
         return self._spans[number]._replace(start=self._next[number])
@@ -140,5 +167,19 @@ class _Fetch:
         raise kind(f"{self._access} could not send {what}: {self._access.say(event.error())}")
 
 
-def _integers(values: Iterable[int], count: int) -> Any:
-    return np.fromiter(values, np.int64, count)
+def _bytes(values: list[bytes | None]) -> pa.Array:
+    return pa.array(values, pa.binary())
+
+
+def _timestamps(values: list[int]) -> pa.Array:
+    ms = np.array(values, np.int64)
+    return pa.array(ms * 1000, TIMESTAMP, mask=(ms < 0) | (ms >= _YEAR_10000_MS))
+
+
+def _headers(values: list[Any]) -> pa.Array:
+    return pa.array(
+        [dict(pairs or ()) for pairs in values], HEADERS
+    )  # A name may be repeated, and a map's key may not.
+
+
+_COLUMNS = {"value": _bytes, "key": _bytes, "timestamp": _timestamps, "headers": _headers}

@@ -109,7 +109,8 @@ class Parser:
 
     def parse(self, task: Task, tables: list[pa.Table], spans: list[Span], columns: Demand) -> pa.Table:
         """The rows of what was fetched."""
-        parsed = [self._parse_block(task, block, spans, columns) for block in _blocks(tables)]
+        least = _BLOCK_BYTES // 32 if self.format == "bytes" else _BLOCK_BYTES  # With no parsing, a copy is the cost.
+        parsed = [self._parse_block(task, block, spans, columns) for block in _blocks(tables, least)]
         return pa.concat_tables(parsed) if parsed else self.schema.empty_table()
 
     def _type(self, field: str) -> pa.DataType:
@@ -213,12 +214,12 @@ def _of_spans(messages: pa.Table, values: list[Any], kind: pa.DataType) -> pa.Ar
     return pa.array(values, kind).take(as_array(messages["span"]))
 
 
-def _blocks(tables: list[pa.Table]) -> Iterator[pa.Table]:
+def _blocks(tables: list[pa.Table], least_bytes: int) -> Iterator[pa.Table]:
     """Tables joined into blocks that are large enough to parse quickly. Each is let go as it is used."""
     tables.reverse()
     while tables:
         block, size = [], 0
-        while tables and size < _BLOCK_BYTES:
+        while tables and size <= least_bytes:
             block.append(tables.pop())
             size += block[-1].nbytes
         yield pa.concat_tables(block).combine_chunks()

@@ -160,7 +160,7 @@ class _Sender:
             # The timeout includes a message's wait in the queue, so a long queue could outlast it on a slow link.
             "queue.buffering.max.kbytes": max(4096, limit_bytes // 512),
             "delivery.report.only.error": True,
-            "on_delivery": lambda error, message: error and failures.append(error),
+            "on_delivery": lambda error, message: failures.append(error),
         }
         self._producer = access.connect(self._kafka.Producer, self._trouble, settings)
         for _ in range(2):  # The second answer comes from a broker that can give it its id, which spares it a back-off.
