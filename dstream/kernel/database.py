@@ -75,6 +75,11 @@ def query(sql: str, time_ms: int = 0, /, **tables: pa.Table) -> pa.Table:
         return private.sql(sql).to_arrow_table()
 
 
+def json_lines(table: pa.Table) -> pa.ChunkedArray:
+    """Each row as a JSON object."""
+    return query(f"SELECT to_json(struct_pack({quote_all(table.column_names)}))::varchar FROM t", t=table)[0]
+
+
 def describe(sql: str, /, **schemas: pa.Schema) -> pa.Schema:
     """The schema of a query's result, given those of its tables."""
     return query(sql, **{name: schema.empty_table() for name, schema in schemas.items()}).schema

@@ -56,9 +56,20 @@ class Expression:
         return any(node["class"] == "STAR" for node in walk(self.tree))
 
     @property
+    def is_plain_star(self) -> bool:
+        """Whether it is the input's own `*`, which renames nothing. `u.*` gives the fields of a struct instead."""
+        tree = self.tree
+        return tree["class"] == "STAR" and not (tree["columns"] or tree["rename_list"] or tree["relation_name"])
+
+    @property
     def functions(self) -> set[str]:
         """The functions that it calls."""
         return {node["function_name"].lower() for node in walk(self.tree) if node["class"] == "FUNCTION"}
+
+    @property
+    def makes_rows(self) -> bool:
+        """Whether it may turn one row into several."""
+        return bool(self.functions & {"unnest", "unlist", "generate_subscripts", "regexp_split_to_table"})
 
     @property
     def varies(self) -> bool:
@@ -83,7 +94,7 @@ class Expression:
             return self.sql
         tree = copy.deepcopy(self.tree)
         for node in walk(tree):
-            if node["class"] == "STAR" and not node.get("expr"):
+            if node["class"] == "STAR" and not (node.get("expr") or node["relation_name"]):
                 node["exclude_list"] = [*node["exclude_list"], *columns]
         return unparse(tree)
 

@@ -17,9 +17,6 @@ from dstream.kernel.schemas import canonical, find_column, sql_type
 from dstream.kernel.syntax import Expression, is_aggregate, walk
 from dstream.operators.projection import bind
 
-ROW_MAKERS = frozenset(["unnest", "unlist", "generate_subscripts", "regexp_split_to_table"])
-"""The functions that turn one row into several."""
-
 
 @dataclass(frozen=True)
 class Key:
@@ -82,7 +79,7 @@ def base_name(kind: str, keys: Sequence[Key], window: str | None = None) -> str:
 
 def require_scalar(item: Expression, label: str) -> None:
     """Refuse what would not give one value for each row."""
-    if has(item.tree, "STAR", "POSITIONAL_REFERENCE") or item.functions & ROW_MAKERS:
+    if has(item.tree, "STAR", "POSITIONAL_REFERENCE") or item.makes_rows:
         raise JobError(
             f"{label} needs one value from named columns, and {item.text!r} may give more.",
             "Name each column, and do any unnest in a select() of its own.",

@@ -15,6 +15,7 @@ from dstream.core.frames import to_pandas
 from dstream.core.task import Task
 from dstream.dataset.formats import settle
 from dstream.graph.rejects import reject_rows
+from dstream.kernel.nested import is_sequence
 from dstream.kernel.schemas import canonical, format_schema
 from dstream.operators.results import BadResult, Results, as_table
 
@@ -136,7 +137,7 @@ def _kind(kind: pa.DataType) -> object:
         return _kind(kind.value_type)
     if pa.types.is_integer(kind) or pa.types.is_float64(kind):
         return "number"
-    if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
+    if is_sequence(kind):
         return "list", _kind(kind.value_type)
     if pa.types.is_struct(kind):
         return [(field.name, _kind(field.type)) for field in kind]

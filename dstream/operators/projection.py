@@ -60,7 +60,7 @@ def selecting(schema: pa.Schema, items: Sequence[Expression], label: str) -> Pro
     if _describe(sql, schema, label).types != result.types:
         raise JobError(f"{label} has a COLUMNS pattern that is too broad.", "List the columns, or use COLUMNS(*).")
     columns = visible(schema).names
-    plain = [item for item in items if (item.column and not item.alias) or _is_plain_star(item)]
+    plain = [item for item in items if (item.column and not item.alias) or item.is_plain_star]
     passed = _reads(plain, columns) & set(output.names)
     replacements = [part for item in plain if item.has_star for part in item.tree["replace_list"]]
     computed = [item for item in items if item not in plain] + [Expression("", part["value"]) for part in replacements]
@@ -86,9 +86,7 @@ def _check(schema: pa.Schema, items: Sequence[Expression], label: str) -> None:
                 f"{label} has an aggregate, which would cover only the rows that share a batch.",
                 "Use groupBy(...).agg(...), with no keys for a total.",
             )
-        if PAIR in schema.names and (
-            item.varies or item.functions & {"unnest", "unlist", "generate_subscripts", "regexp_split_to_table"}
-        ):
+        if PAIR in schema.names and (item.varies or item.makes_rows):
             raise JobError(
                 f"{label} cannot follow an updating stream, where a key must give one row, the same at any time.",
                 "Call changes() first, to get an appending stream.",
@@ -103,11 +101,6 @@ def _check_types(schema: pa.Schema, items: Sequence[Expression], label: str) -> 
                 f"{label} gives {name} the type {lossy[0].lower()}, which a stream cannot hold without loss.",
                 "Cast it to another type, such as varchar.",
             )
-
-
-def _is_plain_star(item: Expression) -> bool:
-    tree = item.tree
-    return tree["class"] == "STAR" and not (tree["columns"] or tree["rename_list"])
 
 
 def _reads(items: Sequence[Expression], columns: Sequence[str]) -> frozenset[str]:

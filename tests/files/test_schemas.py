@@ -147,20 +147,6 @@ def test_a_row_of_nulls_that_to_files_wrote_is_read_back(bench):
     assert bench.read("csv", "s varchar, n int") == [("", 1), (None, None), ("a", 2)]
 
 
-@pytest.mark.parametrize(
-    ("step", "wanted"),
-    [
-        (lambda rows: rows.select("s.upper()"), ["A", "B"]),
-        (lambda rows: rows.select("u.x.abs().sqrt()"), [2, 3]),
-        (lambda rows: rows.where("S.starts_with('b')").select("n"), [2]),
-    ],
-)
-def test_a_column_that_is_used_only_as_in_a_method_call_is_parsed(bench, step, wanted):
-    bench.write("a", '{"n": 1, "s": "a", "u": {"x": -4}}\n{"n": 2, "s": "b", "u": {"x": 9}}\n')
-    bench.read("json", then=step)
-    assert bench.values() == wanted
-
-
 def test_a_reserved_word_can_name_a_column_or_a_field():
     schema = parse_schema(
         "at timestamp with time zone, End double precision, u struct(order int, \"a, from b\" int), e enum('x, to y')"

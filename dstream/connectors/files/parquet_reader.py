@@ -13,7 +13,7 @@ from dstream.connectors.files.ledger import Entry
 from dstream.connectors.files.reader import Cut, Piece, Reader, Room, Rows
 from dstream.core.task import Task
 from dstream.graph.rejects import Form
-from dstream.kernel.database import SqlError, query, quote_all
+from dstream.kernel.database import SqlError, json_lines
 from dstream.kernel.records import Values, as_array, concat, first_fault, mask, printable, within
 from dstream.kernel.schemas import sql_type
 from dstream.kernel.typed_values import Misfit, convert
@@ -131,5 +131,4 @@ def _as_json(rows: pa.Table) -> pa.Array:
     columns = [column.combine_chunks() for column in rows.columns]
     texts = (pa.types.is_string, pa.types.is_large_string)
     columns = [printable(c.cast(pa.binary())) if any(is_text(c.type) for is_text in texts) else c for c in columns]
-    sql = f"SELECT to_json(struct_pack({quote_all(rows.column_names)}))::varchar FROM t"
-    return as_array(query(sql, t=pa.table(columns, rows.column_names))[0])
+    return as_array(json_lines(pa.table(columns, rows.column_names)))

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dstream.core.errors import JobError
-from dstream.kernel.database import query, quote, quote_all
+from dstream.kernel.database import json_lines, query, quote
 from dstream.kernel.schemas import format_schema
 
 PUBLISHED = re.compile(r"/part-[0-9a-f]{16}-\d{10}-\d{5}-[^/]+$")
@@ -97,7 +97,7 @@ class Json(Lines):
     extension = "json"
 
     def render(self, rows: pa.Table) -> pa.Table:
-        return query(f"SELECT to_json(struct_pack({quote_all(rows.column_names)}))::varchar FROM t", t=rows)
+        return pa.table({"line": json_lines(rows)})
 
 
 class Text(Lines):

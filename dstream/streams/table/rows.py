@@ -139,7 +139,7 @@ def _follow(column: str | None, items: list[Expression], step: Projection) -> st
     for item in items if column else ():
         if item.column and item.column.lower() == str(column).lower():
             return item.alias or column
-    stars = [item.tree for item in items if item.tree["class"] == "STAR" and not item.tree["qualified_exclude_list"]]
+    stars = [item.tree for item in items if item.is_plain_star and not item.tree["qualified_exclude_list"]]
     changed = ([*star["exclude_list"], *(part["key"] for part in star["replace_list"])] for star in stars)
     starred = any(str(column).lower() not in map(str.lower, names) for names in changed)
     return column if starred and column in step.passes else None
