@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pyarrow as pa
 
 from dstream.core.errors import JobError
@@ -37,4 +38,20 @@ def to_pandas(table: pa.Table) -> "pd.DataFrame":
             return pd.BooleanDtype()
         return pd.ArrowDtype(kind) if pa.types.is_nested(kind) else None
 
+    for at, field in enumerate(table.schema):
+        if pa.types.is_interval(field.type):
+            table = table.set_column(at, field.name, _as_durations(table[at].combine_chunks()))
     return table.to_pandas(types_mapper=dtype, use_threads=False)
+
+
+def _as_durations(intervals: pa.Array) -> pa.Array:
+    """Intervals as what pandas can compute with. A month has no one length, so a column with months stays as it is."""
+    if not len(intervals):
+        return pa.array([], pa.duration("us"))
+    layout = np.dtype([("months", "i4"), ("days", "i4"), ("nanos", "i8")])
+    parts = np.frombuffer(intervals.buffers()[1], layout, intervals.offset + len(intervals))[intervals.offset :]
+    nulls = intervals.is_null().to_numpy(zero_copy_only=False)
+    if ((parts["months"] != 0) | (np.abs(parts["days"]) > 10**8))[~nulls].any():
+        return intervals
+    micros = parts["days"].astype(np.int64) * 86_400_000_000 + parts["nanos"] // 1000
+    return pa.array(micros, pa.duration("us"), mask=nulls)

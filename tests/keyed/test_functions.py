@@ -165,3 +165,10 @@ def test_an_outage_inside_a_function_rejects_no_row(context, saved):
     with context(**{"outage-timeout": 0}) as ssc, pytest.raises(DStreamError, match="the store is away"):
         finished(numbers(ssc, 2).mapArrow(away, "n bigint", onError="reject"))
     assert saved().rejected().empty
+
+
+def test_a_difference_of_times_is_a_timedelta_in_pandas(ssc):
+    frame = pd.DataFrame({"t": pd.to_datetime(["2024-01-03 00:00:01.5", None])})
+    waits = ssc.tableStream([frame]).select("t - timestamp '2024-01-01' AS wait")
+    seconds = waits.mapPandas(lambda frame: frame.assign(s=frame["wait"].dt.total_seconds()))
+    assert finished(seconds.select("epoch(wait)", "s")) == [(172_801.5, 172_801.5), (None, None)]
