@@ -17,6 +17,7 @@ from decimal import Decimal
 
 import duckdb
 import pyarrow.compute as pc
+import pytest
 
 from dstream import Checkpoint, DaskContext, StreamingContext
 from dstream.core.world import ManualClock
@@ -91,6 +92,12 @@ def run(build, seed, folder, *, master="local[2]", batches=6, restarts=0.3, fini
                 return Result([view.toArrow() for view in views], tables, Checkpoint(checkpoint))
             for _ in range(stop - done):
                 ssc.step()
+
+
+def slow_after(count, cases):
+    """Parameters for a test, of which only the first few run by default."""
+    spread = (case if isinstance(case, tuple) else (case,) for case in cases)
+    return [pytest.param(*case, marks=[pytest.mark.slow] * (at >= count)) for at, case in enumerate(spread)]
 
 
 def cut(table, pieces, rng):

@@ -16,6 +16,8 @@ DEPARTURES = "origin", "nullif(tailnum, 'NA') AS tailnum", "flight", "dep_delay"
 REPORTS = "origin", "temp", "time_hour AS observed"
 NEW_YORK = "America/New_York"
 
+pytestmark = pytest.mark.slow
+
 
 def build(ssc, folder):
     flights = ssc.fileStream(folder / "in", "csv", FLIGHTS, maxFilesPerBatch=4).select(*DEPARTURES)

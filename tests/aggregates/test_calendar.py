@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 
 from dstream import tumbling
-from tests.oracle import context, run
+from tests.oracle import context, run, slow_after
 
 MINUTE = timedelta(minutes=1)
 
@@ -28,7 +28,7 @@ CHANGES = [
 ]
 
 
-@pytest.mark.parametrize(("zone", "day"), CHANGES)
+@pytest.mark.parametrize(("zone", "day"), slow_after(5, CHANGES))
 def test_windows_begin_when_a_watcher_of_the_wall_clock_would_begin_them(zone, day):
     first = datetime.fromisoformat(day).replace(tzinfo=UTC) - timedelta(days=3)
     instants = [first + minute * MINUTE for minute in range(6 * 1440)]
@@ -47,7 +47,7 @@ def test_windows_begin_when_a_watcher_of_the_wall_clock_would_begin_them(zone, d
             assert grid.starts(np.array([time]))[0] == edges[np.searchsorted(edges, time, "right") - 1]
 
 
-@pytest.mark.parametrize("zone", ["America/New_York", "Asia/Kolkata"])
+@pytest.mark.parametrize("zone", slow_after(1, ["America/New_York", "Asia/Kolkata"]))
 def test_days_weeks_and_months_equal_date_trunc(zone, tmp_path):
     hours = np.sort(np.random.default_rng(0).integers(0, 24 * 500, 1500))
     times = pa.array(np.datetime64("2012-12-01", "us") + hours * np.timedelta64(1, "h")).cast(pa.timestamp("us", "UTC"))

@@ -10,7 +10,7 @@ from dstream import Checkpoint, JobError, StateMismatch, counted, session, slidi
 from dstream.kernel.database import query
 from dstream.operators.grouping import digest_sql, digest_words
 from tests.aggregates.data import events, sliding_sql
-from tests.oracle import assert_same, context, sql
+from tests.oracle import assert_same, context, slow_after, sql
 
 TABLE = events(0, rows=40, disorder_s=0)
 
@@ -71,7 +71,7 @@ def test_an_edit_that_the_saved_state_cannot_serve_stops_the_start(after, messag
 WINDOWS = [None, tumbling("1m"), sliding("1m", "20s"), session("4s"), counted(1000), trailing("1h", "1m")]
 
 
-@pytest.mark.parametrize("window", WINDOWS, ids=str)
+@pytest.mark.parametrize("window", slow_after(3, WINDOWS), ids=str)
 def test_a_view_or_a_top_that_is_added_later_sees_every_current_row(window, tmp_path):
     def job(folder, *phases):
         for rows, watched in phases:

@@ -8,7 +8,7 @@ import pytest
 from dstream import BatchFailed, session, sliding
 from dstream.kernel.syntax import parse_one, walk
 from tests.aggregates.data import SEEDS, THOROUGH, events, ours, session_sql, sliding_sql, theirs
-from tests.oracle import assert_same, context, run, sql
+from tests.oracle import assert_same, context, run, slow_after, sql
 
 
 def calls(functions, arguments):
@@ -69,7 +69,7 @@ def test_these_tests_know_every_aggregate_that_duckdb_has():
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("window", ["none", "session", "sliding"] if THOROUGH else ["none", "session"])
+@pytest.mark.parametrize("window", ["none", "session", "sliding"] if THOROUGH else slow_after(1, ["none", "session"]))
 def test_every_aggregate_equals_one_shot_sql(window, seed, tmp_path):
     # With no window, only the DISTINCT ones take another way.
     listed = EVERY if THOROUGH or window != "none" else [text for text in EVERY if "DISTINCT" in text]

@@ -18,7 +18,7 @@ from tests.aggregates.data import (
     theirs,
     timed,
 )
-from tests.oracle import assert_same, run, sql
+from tests.oracle import assert_same, run, slow_after, sql
 
 WINDOWS = {
     "tumbling": (tumbling("10s"), sliding_sql(10, 10)),
@@ -29,8 +29,8 @@ WINDOWS = {
 }
 CASES = [(kind, mix) for kind in WINDOWS for mix in MIXES]
 if not THOROUGH:  # Each way through each operator, once.
-    CASES = [(kind, "all") for kind in WINDOWS if kind != "sliding"] + [("sliding", "merged"), ("tumbling", "distinct")]
-    CASES += [("session", "merged")]
+    CASES = [("sliding", "merged"), ("tumbling", "distinct"), ("session", "merged")]
+    CASES = slow_after(4, CASES + [(kind, "all") for kind in reversed(WINDOWS) if kind != "sliding"])
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -52,7 +52,7 @@ def test_a_window_equals_one_shot_sql_as_final_rows_and_as_updates(kind, mix, se
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("mix", MIXES if THOROUGH else ["distinct", "all"])
+@pytest.mark.parametrize("mix", MIXES if THOROUGH else slow_after(1, ["distinct", "all"]))
 def test_without_event_time_order_is_that_of_arrival(mix, seed, tmp_path):
     def build(ssc, t):
         groupings = [t.groupBy("k"), t.groupBy(), t.groupBy("k", window=counted(7))]
@@ -67,7 +67,7 @@ def test_without_event_time_order_is_that_of_arrival(mix, seed, tmp_path):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("mix", MIXES if THOROUGH else ["distinct", "all"])
+@pytest.mark.parametrize("mix", MIXES if THOROUGH else slow_after(1, ["distinct", "all"]))
 def test_trailing_equals_sql_over_the_panes_that_the_watermark_has_not_left(mix, seed, tmp_path):
     def build(ssc, t):
         return t.withWatermark("t", "3s").groupBy("k", window=trailing("30s", "4s")).agg(*ours(MIXES[mix]))

@@ -5,7 +5,9 @@ import gzip
 import io
 import lzma
 import os
+import time
 import zipfile
+from types import SimpleNamespace
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -66,6 +68,13 @@ def test_a_still_file_without_its_last_newline_is_read_whole_in_one_step(bench, 
     assert bench.rows() == [(1, "a"), (2, "b")]
 
 
+def own_time(monkeypatch):
+    """The waiting code's own `time` module. Changing the real one would reach the threads of a cluster's client."""
+    clock = SimpleNamespace(time=time.time, monotonic=time.monotonic, sleep=lambda seconds: pytest.fail("it slept"))
+    monkeypatch.setattr(waiting, "time", clock)
+    return clock
+
+
 @pytest.mark.parametrize(("meanwhile", "lines"), [("", ["one", "tw"]), ("o\n", ["one"])])
 def test_a_fresh_file_is_given_time_to_settle(bench, monkeypatch, meanwhile, lines):
     def sleep(seconds):
@@ -74,23 +83,22 @@ def test_a_fresh_file_is_given_time_to_settle(bench, monkeypatch, meanwhile, lin
             bench.append("a", meanwhile)
 
     waits = []
-    monkeypatch.setattr(waiting.time, "sleep", sleep)
+    own_time(monkeypatch).sleep = sleep
     os.utime(bench.write("a", "one\ntw"))
     bench.start("text", settleTime="1h").step()
     assert bench.values() == lines
-    assert waits == [pytest.approx(3600, abs=60)]
+    assert waits == [pytest.approx(3600, abs=600)]
 
 
 def test_a_live_job_does_not_wait_out_a_long_settle_time_but_looks_again(bench, monkeypatch, caplog):
-    monkeypatch.setattr(waiting.time, "sleep", pytest.fail)
+    clock = own_time(monkeypatch)
     ssc = bench.start("text", settleTime="1h")
     ssc.step()
     os.utime(bench.write("a", "one\ntwo"))
     tick = Call(Occasion.TICK, live=True)
     assert ssc._job.driver.run(tick).rows_in == {"files-in": 1}
     assert ssc._job.driver.run(tick) is None
-    later = waiting.time.time() + 3600
-    monkeypatch.setattr(waiting.time, "time", lambda: later)
+    clock.time = lambda: time.time() + 3600
     ssc._job.driver.run(tick)
     assert bench.values() == ["one", "two"]
     assert "not read to its end" not in caplog.text

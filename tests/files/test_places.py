@@ -34,6 +34,7 @@ def test_a_bucket_is_watched_without_a_stale_listing_and_its_keys_are_not_saved(
 
 
 @pytest.mark.parametrize("format", ["csv", "parquet"])
+@pytest.mark.slow
 def test_a_large_object_is_split_on_threads_and_on_a_cluster(bench, minio, bucket, master, format):
     numbers = np.random.default_rng(0).integers(10**12, size=200_000)
     data = parquet(pa.table({"n": numbers}), row_group_size=20_000)

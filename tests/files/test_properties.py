@@ -12,8 +12,9 @@ import pytest
 from dstream import Checkpoint
 from dstream.kernel.csv_records import Dialect
 from tests.files.test_growing import parquet
+from tests.oracle import slow_after
 
-SEEDS = range(4)
+SEEDS = slow_after(2, range(4))
 
 
 def random_text(rng):

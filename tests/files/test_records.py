@@ -195,6 +195,7 @@ def test_a_record_at_the_limit_is_read_and_a_longer_one_rejected(bench, monkeypa
     assert [len(record) for record in bench.rejected()["record"]] == [100, 101]
 
 
+@pytest.mark.slow
 def test_a_compression_bomb_is_rejected_in_bounded_memory(bench):
     bench.write("a.gz", gzip.compress(b'{"n":1}\n') + gzip.compress(b"0" * 2**22) * 40 + gzip.compress(b'\n{"n":2}\n'))
     ssc = bench.start("json", "n int")

@@ -118,7 +118,8 @@ def test_metadata_and_reading_do_not_grow_with_the_files_already_read(bench, mon
 
     fetched, fetch = [], Content._fetch
     monkeypatch.setattr(Content, "_fetch", lambda self, *span: fetched.append(self.name) or fetch(self, *span))
-    ssc = bench.start("text", then=lambda stream: stream.where("false"))
+    # With a fixed number of files, how the backlog is cut does not follow the machine's speed.
+    ssc = bench.start("text", maxFilesPerBatch=2000, then=lambda stream: stream.where("false"))
     assert commit_bytes_after(0, 10) + 100 > commit_bytes_after(10, 1500)
     fetched.clear()
     assert bench.start("text", then=lambda stream: stream.where("false")).step() is None

@@ -13,6 +13,7 @@ import pytest
 from dstream import Checkpoint, tumbling
 from dstream.core import hashing
 from tests import oracle
+from tests.oracle import slow_after
 
 KINDS = ["inner", "left", "right", "full", "semi", "anti"]
 SCHEMA = pa.schema({"id": pa.int64(), "k": pa.string(), "n": pa.int32(), "t": pa.timestamp("us"), "v": pa.int64()})
@@ -129,12 +130,12 @@ def check_asof(case, master="local[2]"):
     assert case.unmatched() == got["id_right"].null_count
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", slow_after(6, range(12)))
 def test_an_interval_join_equals_sql(tmp_path, seed):
     check_interval(Case(seed, tmp_path), KINDS[seed % 6])
 
 
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", slow_after(2, range(5)))
 def test_an_asof_join_equals_sql(tmp_path, seed):
     check_asof(Case(seed, tmp_path))
 
@@ -144,6 +145,7 @@ def test_both_equal_sql_on_a_cluster(tmp_path, client):
     check_asof(Case(100, tmp_path / "asof"), client)
 
 
+@pytest.mark.slow
 def test_keys_that_share_a_hash_stay_apart(tmp_path, monkeypatch):
     monkeypatch.setattr(hashing, "hash_columns", lambda columns, rows: np.zeros(rows, np.uint64))
     check_interval(Case(0, tmp_path / "interval"), "full")
@@ -159,7 +161,7 @@ def test_a_stream_joined_with_itself_equals_sql(tmp_path, seed):
     assert counted(got) == case.sql(f"SELECT {case.columns(how)} FROM l {how} JOIN l AS r ON {condition}")
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", slow_after(1, range(4)))
 def test_a_join_after_a_join_finds_no_row_late(tmp_path, seed):
     case, how, reach = Case(seed, tmp_path), KINDS[seed % 4], int(seed % 5 == 3)
     even = "coalesce(id, id_right) % 2 = 0"
@@ -175,7 +177,7 @@ def test_a_join_after_a_join_finds_no_row_late(tmp_path, seed):
     )
 
 
-@pytest.mark.parametrize("seed", [1, 2, 3])
+@pytest.mark.parametrize("seed", slow_after(1, [1, 2, 3]))
 def test_a_window_after_a_join_finds_no_row_late(tmp_path, seed):
     case, how = Case(seed, tmp_path), KINDS[seed % 4]
 

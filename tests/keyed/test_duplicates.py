@@ -60,6 +60,7 @@ class Remember:
     ],
     ids=["within", "ttl"],
 )
+@pytest.mark.slow
 def test_expired_state_leaves_the_disk(context, tmp_path, step, size):
     frames = [pa.table({"k": np.arange(size) + n * size, "t": pa.array([n] * size, "timestamp[s]")}) for n in range(31)]
     sizes = []

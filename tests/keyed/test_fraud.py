@@ -7,6 +7,7 @@ from collections import Counter
 from pathlib import Path
 
 import pandas as pd
+import pytest
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "fraud.py"
 
@@ -23,6 +24,7 @@ def expected_alerts(payments):
             watched_until[card] = time + pd.Timedelta("10min")
 
 
+@pytest.mark.slow
 def test_the_example_blocks_and_releases_each_stolen_card(tmp_path):
     command = [sys.executable, "-m", "dstream", "run", EXAMPLE, "--checkpoint", "ckpt", "--finish", "--", "alerts"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)

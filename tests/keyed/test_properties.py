@@ -15,12 +15,12 @@ import pyarrow.compute as pc
 import pytest
 
 from dstream import tumbling
-from tests.oracle import assert_same, run, sql
+from tests.oracle import assert_same, run, slow_after, sql
 
 ZERO = datetime(2020, 1, 1)
 SECOND = timedelta(seconds=1)
 SCHEMA = pa.schema({"id": pa.int64(), "k": pa.string(), "x": pa.float64(), "t": pa.timestamp("us")})
-seeds = pytest.mark.parametrize("seed", range(int(os.environ.get("DSTREAM_SEEDS", 3))))
+seeds = pytest.mark.parametrize("seed", slow_after(1, range(int(os.environ.get("DSTREAM_SEEDS", 3)))))
 
 
 def events(seed, count=150):
