@@ -123,8 +123,9 @@ class Stateful(Node):
         widest = max(dataset.width for dataset in inputs)
         by_input = 1 if widest <= 1 else min(batch.engine.executor.width, widest)
         by_state = batch.width(manifest.size) if self.is_due(batch) else 1
-        reads_all = self._must_restate(batch) or (batch.plan.finish and self.is_due(batch))
-        return max(by_input, by_state, batch.width_to_fit(manifest.size) if reads_all else 1)
+        clocks = self.operator.clocks(self._step(batch), batch.time_ms * 1000).items()
+        read = manifest.size if self._must_restate(batch) else sum(manifest.due_size(*clock) for clock in clocks)
+        return max(by_input, by_state, batch.width_to_fit(read))
 
 
 def manifest_of(value: Json) -> Manifest:

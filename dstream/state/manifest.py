@@ -13,7 +13,11 @@ from dstream.state.layout import CLOCKS
 
 
 class RunRef(NamedTuple):
-    """The slots `[low, high)` of one run. `span`, `rows`, `dead` and `size` describe the whole file."""
+    """The slots `[low, high)` of one run. `span`, `rows`, `dead` and `size` describe the whole file.
+
+    For each clock, `due` is the earliest time that has not been handled, and `bulk` the time by which a notable share
+    of the file's rows will have fallen due at once, unless some are handled first.
+    """
 
     name: str
     layer: int
@@ -26,14 +30,22 @@ class RunRef(NamedTuple):
     crc32: int
     event_due: int | None
     batch_due: int | None
+    event_bulk: int | None = None
+    batch_bulk: int | None = None
 
     def due(self, clock: str) -> int | None:
-        """The earliest due time in the run that has not been handled."""
+        """That clock's `due`."""
         return self.event_due if clock == CLOCKS[0] else self.batch_due
 
-    def with_due(self, clock: str, due: int | None) -> "RunRef":
-        """A copy with that time moved on."""
-        return self._replace(event_due=due) if clock == CLOCKS[0] else self._replace(batch_due=due)
+    def bulk(self, clock: str) -> int | None:
+        """That clock's `bulk`."""
+        return self.event_bulk if clock == CLOCKS[0] else self.batch_bulk
+
+    def with_due(self, clock: str, due: int | None, bulk: int | None) -> "RunRef":
+        """A copy with those times moved on."""
+        if clock == CLOCKS[0]:
+            return self._replace(event_due=due, event_bulk=bulk)
+        return self._replace(batch_due=due, batch_bulk=bulk)
 
 
 class Layer(NamedTuple):
@@ -59,7 +71,8 @@ class Manifest:
         for run in sorted(runs, key=lambda run: (run.layer, run.low)):
             if joined and (last := joined[-1]).name == run.name and last.high == run.low:
                 for clock in CLOCKS:
-                    last = last.with_due(clock, _earliest([last.due(clock), run.due(clock)]))
+                    due = _earliest([last.due(clock), run.due(clock)])
+                    last = last.with_due(clock, due, _earliest([last.bulk(clock), run.bulk(clock)]))
                 joined[-1] = last._replace(high=run.high)
             else:
                 joined.append(run)
@@ -104,6 +117,10 @@ class Manifest:
     def next_due(self, clock: str) -> int | None:
         """No row falls due on `clock` before this; `None` if none ever does."""
         return _earliest(run.due(clock) for run in self.runs)
+
+    def due_size(self, clock: str, until: int) -> int:
+        """The bytes of the runs of which much has fallen due, as it does when a long window closes."""
+        return Manifest(tuple(r for r in self.runs if (bulk := r.bulk(clock)) is not None and bulk <= until)).size
 
     @property
     def files(self) -> list[str]:

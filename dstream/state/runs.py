@@ -16,12 +16,13 @@ from dstream.core.hashing import SLOTS, Indices
 from dstream.core.matching import bisect, column, expand, hash_ranges, hashes_of, same_keys
 from dstream.core.task import BatchInfo, Task
 from dstream.state.cache import CACHE
-from dstream.state.layout import CLOCKS, Layout
+from dstream.state.layout import Layout
 from dstream.state.manifest import RunRef
 
 Bounds = tuple[NDArray[np.int64], NDArray[np.int64]]
 
 _NEVER = np.iinfo(np.int64).max
+_BULK_PARTS = 32
 
 
 class Run:
@@ -55,12 +56,12 @@ class Run:
         asked, found = expand(starts, ends)
         return self._take(found[same_keys(probe, asked, self._file, found, self._layout.keys)])
 
-    def due(self, clock: str, until: int) -> tuple[pa.Table, int | None]:
-        """The rows that have fallen due since the last call, and when the next one does."""
+    def due(self, clock: str, until: int) -> tuple[pa.Table, RunRef]:
+        """The rows that have fallen due since the last call, and the reference with its times moved on."""
         times = column(self._file, f"{clock}_at")
         first, last = np.searchsorted(times, self._ref.due(clock) or 0), np.searchsorted(times, until, "right")
         rows = column(self._file, f"{clock}_row")[first:last]
-        following = int(times[last]) if last < len(times) and times[last] != _NEVER else None
+        following = self._ref.with_due(clock, *_next_times(times, int(last)))
         return self._take(np.sort(rows[(self._start <= rows) & (rows < self._end)])), following
 
     def _take(self, rows: Indices) -> pa.Table:
@@ -70,18 +71,28 @@ class Run:
 
 def write_run(task: Task, layout: Layout, rows: pa.Table, layer: int, slots: tuple[int, int]) -> RunRef:
     """Write sorted, distinct rows of the layout's `stored` columns."""
-    dead, first_due = pc.sum(rows[DELETED]).as_py(), dict.fromkeys(CLOCKS)
+    dead, next_times = pc.sum(rows[DELETED]).as_py(), {}
     for clock in layout.clocks:
         times = pc.fill_null(rows[clock], _NEVER).to_numpy()
         order = np.argsort(times, kind="stable")
         rows = rows.append_column(f"{clock}_at", pa.array(times[order])).append_column(f"{clock}_row", pa.array(order))
-        first_due[clock] = pc.min(rows[clock]).as_py()
+        next_times[clock] = _next_times(times[order], 0)
     sink = pa.BufferOutputStream()
     with pa.ipc.new_file(sink, rows.schema) as writer:
         writer.write_table(rows.combine_chunks())
     data = sink.getvalue()
     name, crc32 = CACHE.write(task, "arrow", data, _parse)
-    return RunRef(name, layer, *slots, slots[1] - slots[0], rows.num_rows, dead, data.size, crc32, *first_due.values())
+    ref = RunRef(name, layer, *slots, slots[1] - slots[0], rows.num_rows, dead, data.size, crc32, None, None)
+    for clock, (due, bulk) in next_times.items():
+        ref = ref.with_due(clock, due, bulk)
+    return ref
+
+
+def _next_times(times: NDArray[np.int64], handled: int) -> tuple[int | None, int | None]:
+    """A reference's `due` and `bulk`, once the first of its sorted times have been `handled`."""
+    places = (handled, handled + len(times) // _BULK_PARTS)
+    due, bulk = (int(times[at]) if at < len(times) and times[at] != _NEVER else None for at in places)
+    return due, bulk
 
 
 def _parse(data: pa.Buffer) -> pa.Table:

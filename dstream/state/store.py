@@ -70,9 +70,8 @@ class Store:
         candidates = []
         for at, ref in enumerate(self._refs):
             if (first := ref.due(clock)) is not None and first <= until:
-                rows, following = Run(ref, self.layout, self._task.batch).due(clock, until)
+                rows, self._refs[at] = Run(ref, self.layout, self._task.batch).due(clock, until)
                 candidates.append(rows)
-                self._refs[at] = ref.with_due(clock, following)
         if not candidates:
             return self._live([])
         current = self.get_exact(pa.concat_tables(candidates))  # A newer run may have moved or deleted the row.
