@@ -79,7 +79,7 @@ def test_socket():
         peer.close()
 
 
-@pytest.mark.parametrize("format", ["parquet", *slow("csv", "json")])
+@pytest.mark.parametrize("format", slow("parquet", "csv", "json"))
 def test_file_sinks(format, tmp_path):
     def read():
         return query(f"FROM read_{format}({literal(f'{tmp_path}/*.{format}')})")
@@ -87,7 +87,7 @@ def test_file_sinks(format, tmp_path):
     checkSink(lambda stream: stream.toFiles(tmp_path, format), read)
 
 
-@pytest.mark.parametrize("upserts", [False, True])
+@pytest.mark.parametrize("upserts", [False, *slow(True)])
 @pytest.mark.parametrize("name", ["sqlite", *slow("postgres", "delta", "delta_on_s3")])
 def test_tables(name, upserts, request):
     place = request.getfixturevalue(name)

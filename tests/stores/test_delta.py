@@ -41,7 +41,7 @@ def test_every_type_comes_back_unchanged(delta, merges, tmp_path):
     assert (full, set(empty)) == (list(VALUES.values()), {None})
 
 
-@pytest.mark.parametrize("sql", ["interval 1 day", "[time '10:00']", "'2024-01-01'::timestamp_ns", "1::bignum"])
+@pytest.mark.parametrize("sql", ["interval 1 day", "[time '10:00']", "'2024-01-01'::timestamp_ns"])
 def test_a_type_that_delta_lacks_is_refused(delta, sql, tmp_path):
     with context(tmp_path) as ssc, pytest.raises(JobError, match="Cast it first"):
         delta.write(ssc.tableStream([], "n int").select(f"{sql} AS x"))

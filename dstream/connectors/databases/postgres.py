@@ -155,12 +155,14 @@ class Postgres(Dialect):
                 copy.write(memoryview(buffer.getvalue()))
 
     def _text(self, field: pa.Field) -> str:
-        """SQL for what Arrow's CSV writer does not spell as PostgreSQL reads it."""
+        """SQL for what Arrow's CSV writer does not spell as PostgreSQL reads it, or spells slowly."""
         name, kind = quote(field.name), field.type
         if pa.types.is_nested(kind):
             return f"to_json({name})::varchar"
         if pa.types.is_binary(kind):
             return rf"'\x' || hex({name})"
+        if pa.types.is_date(kind) or (pa.types.is_timestamp(kind) and kind.tz is None):
+            return name
         return f"{name}::varchar" if pa.types.is_temporal(kind) or kind != _plain(kind) else name
 
 
