@@ -22,7 +22,7 @@ from dstream.history.rejected import Choice, newest_rejected, rejected_tables
 from dstream.history.retained import Retained, first_replayable
 from dstream.history.savepoint import savepoint as make_savepoint
 from dstream.history.states import SavedState
-from dstream.kernel.database import query, quote_all
+from dstream.kernel.database import json_lines, query
 
 _BATCHES, _ROWS, _REJECTED = 20, 40, 10
 """How many are shown unless `--limit` says."""
@@ -43,8 +43,9 @@ def inspect(options: argparse.Namespace) -> int:
     elif newest is None:
         print(f"Job {retained.job} has not committed a batch yet.")
     else:
+        commits = list(retained.commits(options.since, options.limit or _BATCHES))  # Before a running job moves on.
         _show_job(retained, newest)
-        _show_batches(batch_table(retained.commits(options.since, options.limit or _BATCHES)), newest)
+        _show_batches(batch_table(commits), newest)
     return 0
 
 
@@ -194,8 +195,7 @@ def _show_export(written: Mapping[str, int], target: Storage) -> None:
 
 def _print_json_lines(rows: pa.Table) -> None:
     for part in rows.to_batches(10_000) if rows.num_rows else ():
-        lines = query(f"SELECT to_json(struct_pack({quote_all(rows.column_names)}))::varchar FROM t", t=pa.table(part))
-        print(*lines[0].to_pylist(), sep="\n")
+        print(*json_lines(pa.table(part)).to_pylist(), sep="\n")
 
 
 def _time(commit: Commit) -> str:

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from dstream.core.columns import visible
 from dstream.core.task import Task
-from dstream.kernel.database import query, quote_all
+from dstream.kernel.database import json_lines
 
 REJECTS = "rejects"
 WARNINGS = "warnings"
@@ -70,7 +70,7 @@ def reject_rows(task: Task, reason: str, step: str, detail: Texts, rows: pa.Tabl
     """Keep rows of a table, each as a line of JSON."""
     if rows.num_rows:
         columns = rows.select(visible(rows.schema).names)
-        records = query(f"SELECT to_json(struct_pack({quote_all(columns.column_names)}))::varchar FROM t", t=columns)[0]
+        records = json_lines(columns)
         origin = f"{task.origin}, at step {step}" if task.origin else f"step {step}"
         form = Form("json", step, schema=base64.b64encode(columns.schema.serialize()).decode())
         reject(task, reason, origin, detail, records, form)

@@ -1,6 +1,7 @@
 """One step's saved state as users see it, read without the job, a range of keys at a time."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from dstream.checkpoint.records import Commit
 from dstream.core import pickles
 from dstream.core.columns import visible
 from dstream.core.errors import JobError
-from dstream.core.hashing import HASH, SLOTS, hashable, slots_of
+from dstream.core.hashing import HASH, hashable, slots_of
 from dstream.core.matching import group_rows
 from dstream.core.settings import Settings
 from dstream.core.storage import Storage
@@ -24,6 +25,7 @@ from dstream.state.runs import Run
 from dstream.state.store import Store
 
 SLICE_BYTES = 32 << 20
+_ORDERED = re.compile(r"ORDER BY [^()]*$")
 
 Slots = tuple[int, int]
 
@@ -49,16 +51,17 @@ class SavedState:
         self.pickled: dict[str, str] = self.view.get("pickled", {})
         self._task = Task("", in_batch=BatchInfo("", commit.batch, commit.time_ms, storage, Settings.load()))
 
-    def rows(self, slots: Slots = (0, SLOTS), keys: pa.Table | None = None) -> pa.Table:
+    def rows(self, slots: Slots, keys: pa.Table | None = None, *, ordered: bool = False) -> pa.Table:
         """The rows in a range of keys; or of those, only the ones with the given `keys`."""
         store = Store(self._task, self.layout, self.manifest.slice(*slots), slots)
         rows = (store.scan() if keys is None else store.get(keys)).select(self.layout.schema.names)
-        if "sql" in self.view:
-            rows = query(self.view["sql"], self._task.batch.time_ms, state=rows)
-        elif self.pickled:  # The other columns only identify what is pickled.
-            rows = in_order(rows).select(list(self.pickled.values()))
-        else:
+        if sql := self.view.get("sql"):
+            rows = query(sql, self._task.batch.time_ms, state=rows)
+        # Rows come in the order of their subkeys, but that of their keys' hashes means nothing to a reader.
+        if ordered and self.layout.keys and not (sql and _ORDERED.search(sql)):
             rows = in_order(rows)
+        if self.pickled and not sql:  # The other columns only identify what is pickled.
+            rows = rows.select(list(self.pickled.values()))
         plain = {name: rows[name] for name in visible(rows.schema).names if name not in self.pickled.values()}
         return pa.table({**plain, **{shown: rows[column] for shown, column in self.pickled.items()}})
 
@@ -78,7 +81,7 @@ class SavedState:
     def matching(self, where: str | None) -> Iterator[pa.Table]:
         """All rows that meet an SQL condition, in at least one table. It sees a pickled value as its `str`."""
         for slots in slices(self.manifest.size):
-            rows = self.rows(slots)
+            rows = self.rows(slots, ordered=True)
             if where is not None:
                 try:
                     meets = query(f"SELECT ({where}\n)::boolean FROM state", state=self.as_text(rows))[0]

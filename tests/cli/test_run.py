@@ -144,7 +144,8 @@ def test_a_checkpoint_can_be_looked_into(tmp_path, capsys):
     assert shown("state", "takings").split() == ["item", "takings", "tea", "5", "1", "row"]
     assert r"tea,\x1b[2J," in shown("rejected")
     shown("rejected", "--export", tmp_path / "export")
-    assert json.loads((tmp_path / "export/rejected.jsonl").read_text())["record"] == "tea,\x1b[2J,"
+    [exported] = (tmp_path / "export/malformed/in").iterdir()
+    assert exported.read_text() == "item,price,note\ntea,\x1b[2J,\n"
     shown("rejected", "--export", tmp_path / "export", status=1)
 
 

@@ -71,6 +71,7 @@ def test_late_rows_come_in_the_format_of_their_source(shell, format):
     assert read("mend/late/days", format, schema, "second") == read("in/1", format, schema, "third")
 
 
+@pytest.mark.slow
 def test_many_records_are_written_a_part_at_a_time(shell, monkeypatch):
     for number in range(6):
         shell.write(f"in/{number}.csv", ("a,b\n" if number % 2 else "b,a\n") + "x,y\n" * 50)

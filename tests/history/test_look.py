@@ -44,9 +44,10 @@ def test_inspect_finds_batches_by_time(shell):
 
 def test_large_state_is_read_a_slice_at_a_time(shell, monkeypatch):
     count_keys([pd.DataFrame({"k": range(3000)}), pd.DataFrame({"k": [5, 2999]})])
+    assert shell("state", "ckpt", "counts", "--limit", 2).startswith("k n\n0 1\n1 1\n")
     sizes, rows = [], SavedState.rows
     monkeypatch.setattr("dstream.history.states.SLICE_BYTES", 10_000)
-    monkeypatch.setattr(SavedState, "rows", lambda *given: sizes.append(len(found := rows(*given))) or found)
+    monkeypatch.setattr(SavedState, "rows", lambda *a, **k: sizes.append(len(found := rows(*a, **k))) or found)
     assert shell("state", "ckpt", "counts", "--limit", 2).startswith("k n\n0 1\n1 1\n3,000 rows; these are the first 2")
     assert max(sizes) < 600
     assert shell("state", "ckpt", "counts", "--where", "n > 1") == "k n\n5 2\n2999 2\n2 rows"
@@ -92,6 +93,7 @@ def test_the_newest_rejected_rows_are_found_without_the_others(shell):
     assert "is damaged" in shell("rejected", "ckpt", status=1)
 
 
+@pytest.mark.slow
 def test_a_batch_that_is_cleaned_while_it_is_read_is_not_called_damage(shell, monkeypatch):
     with dask.config.set({"dstream.retain": 2}), StreamingContext(checkpoint="ckpt") as ssc:
         frames = [pd.DataFrame({"k": [1]})] * 30
@@ -99,9 +101,9 @@ def test_a_batch_that_is_cleaned_while_it_is_read_is_not_called_damage(shell, mo
         ssc.step()
         rows = SavedState.rows
 
-        def later(*given):
+        def later(*given, **how):
             ssc.processAllAvailable()
-            return rows(*given)
+            return rows(*given, **how)
 
         monkeypatch.setattr(SavedState, "rows", later)
         with pytest.raises(Exception, match="is running, and has cleaned batch 0"):

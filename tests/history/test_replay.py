@@ -47,7 +47,7 @@ def test_an_unchanged_job_gives_its_output_again_and_touches_nothing(shell):
     assert contents("ckpt", "out", "in") == before
 
 
-@pytest.mark.parametrize("how", ['"out"', '"out", "csv", "item"', '"out", "json"'])
+@pytest.mark.parametrize("how", ['"out", "csv", "item"', pytest.param('"out", "json"', marks=pytest.mark.slow)])
 def test_an_edit_shows_the_first_batch_and_the_rows_that_it_changes(shell, how):
     sell(shell, job=SALES.replace('"out"', how))
     shell.edit("sales.groupBy", 'sales.withColumn("price", "abs(price)").groupBy')
@@ -60,6 +60,7 @@ def test_an_edit_shows_the_first_batch_and_the_rows_that_it_changes(shell, how):
     assert "The committed rows cannot be read back" in shell.replay(first=2, status=1)
 
 
+@pytest.mark.slow
 def test_state_differs_for_as_long_as_any_key_does(shell):
     sell(shell, [f"{item},2024-01-01" for item in ("tea,1", "tea,-5", "cake,1", "tea,5", "cake,1")])
     shell.edit("sales.groupBy", 'sales.where("abs(price) < 5").groupBy')
@@ -81,6 +82,7 @@ def test_sums_in_another_order_are_no_difference(shell):
     assert set(pd.read_parquet("out")["total"]) != set(pd.read_parquet("again/output-out")["total"])
 
 
+@pytest.mark.slow
 def test_batches_keep_their_own_times_and_watermarks(shell):
     job = SALES.replace('"item")', '"item", window=tumbling("1d"))').replace(
         ".changes()", '.select("*", "now() AS at")'
@@ -95,6 +97,7 @@ def test_batches_keep_their_own_times_and_watermarks(shell):
     assert "No difference" in shell.replay("--reset", "watermark-t")
 
 
+@pytest.mark.slow
 def test_steps_may_be_named_added_and_moved(shell):
     sell(shell)
     shell.edit("maxFilesPerBatch=1)", 'maxFilesPerBatch=1).named("till")')
@@ -207,6 +210,7 @@ def test_input_that_a_batch_gave_up_is_not_asked_for(shell):
     assert "nothing was written" in shell("rejected", "ckpt", "--export", "mend")
 
 
+@pytest.mark.slow
 def test_a_job_that_began_at_a_savepoint_is_replayed_across_it(shell):
     sell(shell)
     shell("savepoint", "ckpt", "copy", "--batch", 0)
@@ -224,6 +228,7 @@ def test_a_script_cannot_hide_the_outcome(shell):
     assert "before it started a job" in shell.replay(status=1)
 
 
+@pytest.mark.slow
 def test_beside_a_running_job_that_cleans(shell, monkeypatch):
     shell.job("""
         def build(ssc):

@@ -71,6 +71,7 @@ def test_state_of_the_jobs_own_classes_needs_the_job(shell):
 
 
 @pytest.mark.parametrize(("retain", "first"), [(100, 0), (3, 10)])
+@pytest.mark.slow
 def test_logged_input_is_replayed_with_no_connection(shell, retain, first):
     with socket.create_server(("127.0.0.1", 0)) as server:
         shell.job(f"""

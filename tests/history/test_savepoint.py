@@ -184,6 +184,7 @@ def test_a_destination_in_use_is_refused(shell, numbers):
 
 
 @pytest.mark.parametrize("batch", [None, 1])
+@pytest.mark.slow
 def test_beside_a_job_that_cleans_what_is_being_copied(shell, monkeypatch, batch):
     for number in range(25):
         shell.write(f"in/{number}.csv", "n\n1\n")
