@@ -16,6 +16,12 @@ def kafka():
         yield cluster
 
 
+@pytest.fixture(params=["threads", pytest.param("cluster", marks=pytest.mark.slow)])
+def master(request):
+    """As in other tests, but each worker must first import the client and connect."""
+    return "local[2]" if request.param == "threads" else request.getfixturevalue("client")
+
+
 @pytest.fixture
 def growing(request):
     """A cluster on which `add_partition` works."""

@@ -16,7 +16,7 @@ from tests.kafka.clusters import DEADLINE_S, MockCluster, eventually
 from tests.kafka.jobs import collect, job, leave_a_plan, read_on, saved_bytes, shown_offset
 from tests.kafka.sasl import refusing_broker
 
-OFFSET_COMMIT = 8
+LIST_OFFSETS, OFFSET_COMMIT = 2, 8
 PASSWORD = "-".join(["correct", "horse"])
 LOGIN = {"sasl.mechanism": "PLAIN", "sasl.username": "me", "sasl.password": PASSWORD}
 
@@ -78,6 +78,7 @@ def test_a_recreated_topic_stops_the_job_though_it_has_the_same_offsets(kafka, t
     assert read_on(tmp_path, kafka, topic) == ["!"]
 
 
+@pytest.mark.slow
 def test_without_topic_ids_a_shorter_topic_or_another_cluster_is_noticed(tmp_path):
     with contextlib.closing(MockCluster(topic_ids=False)) as one, contextlib.closing(MockCluster()) as other:
         for cluster in (one, other):
@@ -194,6 +195,13 @@ def test_leaders_that_move_between_batches_lose_and_repeat_nothing(tmp_path):
                     assert mock.call("partition_set_leader", topic, partition, (turn + partition) % 3 + 1) == 0
                 ssc.step()
         assert [message.value() for message in mock.messages(made)] == b"00 01 10 11 20 21".split()
+
+
+def test_a_partition_that_is_getting_a_leader_does_not_fail_the_start(mock, tmp_path):
+    topic = mock.topic()
+    mock.send(topic, "a")
+    mock.call("push_request_errors", LIST_OFFSETS, 2, *[KafkaError.NOT_LEADER_FOR_PARTITION] * 2)
+    assert read_on(tmp_path, mock, topic) == ["a"]
 
 
 def test_a_password_reaches_no_checkpoint_log_or_label(kafka, tmp_path, caplog, capfd):

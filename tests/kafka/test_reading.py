@@ -91,7 +91,8 @@ def test_a_plan_gives_the_same_rows_when_it_is_run_again(kafka, tmp_path):
     assert read_on(tmp_path, kafka, topic) == [*first, "later"]
 
 
-def test_gaps_in_offsets_and_ranges_without_messages_are_read_past(kafka, tmp_path):
+def with_gaps(kafka):
+    """A topic of four messages, and three markers that end their transactions."""
     topic = kafka.topic()
     producer = Producer({**kafka.settings, "transactional.id": topic})
     producer.init_transactions(DEADLINE_S)
@@ -102,11 +103,24 @@ def test_gaps_in_offsets_and_ranges_without_messages_are_read_past(kafka, tmp_pa
         producer.commit_transaction(DEADLINE_S)
     with kafka.consumer() as consumer:
         eventually(lambda: consumer.get_watermark_offsets(TopicPartition(topic, 0))[1] == 7)
+    return topic
+
+
+def test_gaps_in_offsets_and_ranges_without_messages_are_read_past(kafka, tmp_path):
+    topic = with_gaps(kafka)
     with job(tmp_path, batch_bytes=1) as ssc:
         rows = collect(ssc.kafkaStream(kafka.servers, topic, "text", metadata=["offset"]))
         ssc.processAllAvailable()
     assert [(row["offset"], row["value"]) for row in rows] == [(0, "a"), (1, "b"), (3, "c"), (5, "d")]
     assert len(Checkpoint(tmp_path).batches()) == 7
+
+
+def test_a_damaged_stretch_of_the_log_is_not_read_past(mock, tmp_path):
+    """The mock writes its markers without a checksum, and the library goes on after reporting each."""
+    topic = with_gaps(mock)
+    mock.send(topic, "e" * 20)
+    with pytest.raises(InputError, match=r"offsets 2 to 26 .* failed CRC32C check"):
+        read_on(tmp_path, mock, topic, options={"check.crcs": True})
 
 
 @pytest.mark.skipif(not os.environ.get("DSTREAM_TEST_KAFKA"), reason="the mock cluster ignores read_committed")
@@ -225,6 +239,7 @@ def test_a_process_keeps_only_so_many_consumers(kafka, tmp_path, monkeypatch):
         assert (consumers.kept_count(), reads) == (2, [[{"value": "a"}]] * 4)
 
 
+@pytest.mark.slow
 def test_workers_close_their_consumers_when_the_job_stops(kafka, client, tmp_path):
     topic = kafka.topic()
     kafka.send(topic, ["a"])

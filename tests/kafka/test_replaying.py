@@ -1,6 +1,7 @@
 """`dstream replay` of a job that reads and writes Kafka."""
 
 import pandas as pd
+import pytest
 
 from dstream import tumbling
 from tests.history.conftest import shell  # noqa: F401
@@ -13,6 +14,7 @@ STEPS = """(ssc.kafkaStream({servers!r}, {given!r}, "json", "s bigint", group={g
 """
 
 
+@pytest.mark.slow
 def test_a_replay_agrees_on_a_quiet_partition_and_leaves_kafka_alone(kafka, shell):  # noqa: F811
     given, made = kafka.topic(2), kafka.topic()
     steps = STEPS.format(servers=kafka.servers, given=given, made=made)

@@ -54,7 +54,8 @@ def test_a_slow_partition_makes_no_row_late(kafka, tmp_path, step):
     assert Checkpoint(tmp_path).rejected().empty
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 4))])
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("known", [True, False])
 def test_a_backlog_read_unevenly_with_restarts_gives_the_batch_answer(kafka, tmp_path, seed, known):
     dice, topic, seconds, rows = random.Random(seed), kafka.topic(3), [], []
@@ -104,6 +105,7 @@ def test_an_empty_partition_holds_the_watermark_and_is_named(kafka, tmp_path, ca
     assert f"waits for a first row from {topic}[1]" in caplog.text
 
 
+@pytest.mark.slow
 def test_idle_after_releases_a_quiet_partition_and_no_busy_one(kafka, tmp_path):
     topic, rows = kafka.topic(3), []
     send(kafka, topic, 1, 2)

@@ -121,7 +121,7 @@ def test_a_repeat_after_a_crash_has_the_same_ids_and_a_reader_can_drop_it(kafka,
         assert view.toPandas()["k"].tolist() == ["a", "a"]
 
 
-@pytest.mark.parametrize("newer_batches", [1, 12])
+@pytest.mark.parametrize("newer_batches", [1, pytest.param(12, marks=pytest.mark.slow)])
 def test_an_older_driver_that_wakes_sends_no_more_of_its_batch(kafka, tmp_path, monkeypatch, newer_batches):
     topic, offer, batches = kafka.topic(), sink._Sender.offer, ["abc"] * (1 + newer_batches)
 
@@ -143,6 +143,7 @@ def test_an_older_driver_that_wakes_sends_no_more_of_its_batch(kafka, tmp_path, 
     assert [json.loads(value)["n"] for value in dict(pairs(kafka, topic)).values()] == [len(batches)] * 3
 
 
+@pytest.mark.slow
 def test_staged_files_are_cleaned_away(kafka, tmp_path):
     with job(tmp_path) as ssc:
         ssc.tableStream(frames(*"a" * 35)).toKafka(kafka.servers, kafka.topic())

@@ -104,17 +104,23 @@ class _Fetch:
         return [table for tables in self._found for table in tables]
 
     def _sort(self, messages: list[Any]) -> None:
-        kind, events = self._kafka.Message, []
-        if any(map(kind.error, messages)):
-            messages, events = list(itertools.filterfalse(kind.error, messages)), list(filter(kind.error, messages))
+        """In order, since an error counts unless its span was done before it."""
+        start = 0
+        if any(map(error_of := self._kafka.Message.error, messages)):
+            for at in itertools.compress(itertools.count(), map(error_of, messages)):
+                self._part(messages[start:at])
+                self._hear(messages[at])
+                start = at + 1
+        self._part(messages[start:] if start else messages)
+
+    def _part(self, messages: list[Any]) -> None:
+        kind = self._kafka.Message
         if self._one_topic and len(set(map(kind.partition, messages))) == 1:
             self._take(messages)
-        else:
-            for _, of_topic in itertools.groupby(messages, kind.topic):
-                for _, of_partition in itertools.groupby(of_topic, kind.partition):
-                    self._take(list(of_partition))
-        for event in events:
-            self._hear(event)
+            return
+        for _, of_topic in itertools.groupby(messages, kind.topic):
+            for _, of_partition in itertools.groupby(of_topic, kind.partition):
+                self._take(list(of_partition))
 
     def _take(self, messages: list[Any]) -> None:
         number = self._numbers[messages[0].topic(), messages[0].partition()]

@@ -7,7 +7,7 @@ import concurrent.futures
 import contextlib
 import difflib
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from dstream.connectors.kafka.access import Access, Trouble
@@ -15,6 +15,8 @@ from dstream.core.errors import DStreamError, Unavailable
 
 _NO_ID = "AAAAAAAAAAAAAAAAAAAAAA"
 _POLL_S = 0.1
+_PASSING = ("NOT_LEADER_FOR_PARTITION", "LEADER_NOT_AVAILABLE", "OFFSET_NOT_AVAILABLE", "UNKNOWN_TOPIC_OR_PART")
+"""What brokers say of a topic that exists, while a partition of it is getting a leader."""
 
 
 class Extent(NamedTuple):
@@ -32,6 +34,7 @@ class Surveyor:
     def __init__(self, access: Access) -> None:
         self._access, self._trouble, self._deadline = access, Trouble(access), 0.0
         self._admin: Any = None
+        self._wait_s = _POLL_S
 
     def close(self) -> None:
         """Drop the connection."""
@@ -45,11 +48,11 @@ class Surveyor:
             places = [kafka.TopicPartition(topic, n) for topic, count in counts.items() for n in range(count)]
             level, offsets = kafka.IsolationLevel.READ_COMMITTED, []
             for end in (admin.OffsetSpec.earliest(), admin.OffsetSpec.latest()):
-                answers = self._await(self._admin.list_offsets(dict.fromkeys(places, end), isolation_level=level))
+                answers = self._ask(self._admin.list_offsets, dict.fromkeys(places, end), isolation_level=level)
                 offsets.append({(place.topic, place.partition): info.offset for place, info in answers.items()})
             metadata, ids = found[topics[0]], {}
             if metadata.controller_id in metadata.brokers:  # The library asks no other broker for ids.
-                described = self._await(self._admin.describe_topics(kafka.TopicCollection(list(topics))))
+                described = self._ask(self._admin.describe_topics, kafka.TopicCollection(list(topics)))
                 ids = {topic: str(one.topic_id) for topic, one in described.items() if str(one.topic_id) != _NO_ID}
         return {
             topic: Extent(
@@ -65,7 +68,7 @@ class Surveyor:
             if metadata.controller_id not in metadata.brokers:
                 return {}
             try:
-                [found] = self._await(self._admin.describe_configs([admin.ConfigResource("topic", topic)])).values()
+                [found] = self._ask(self._admin.describe_configs, [admin.ConfigResource("topic", topic)]).values()
             except kafka.KafkaException as error:
                 codes = kafka.KafkaError
                 if error.args[0].code() in (codes._UNSUPPORTED_FEATURE, codes.TOPIC_AUTHORIZATION_FAILED):
@@ -78,7 +81,7 @@ class Surveyor:
         access, self._deadline = self._access, time.monotonic() + self._access.timeout_s
         kafka, admin = access.library(), access.library("confluent_kafka.admin")
         if self._admin is None:
-            self._trouble = Trouble(access)
+            self._trouble, self._wait_s = Trouble(access), _POLL_S
             self._admin = access.connect(admin.AdminClient, self._trouble)
         try:
             yield kafka, admin
@@ -91,12 +94,13 @@ class Surveyor:
         self._trouble.forget()
 
     def _metadata(self, topic: str) -> Any:
-        kafka, wait_s = self._access.library(), _POLL_S
+        kafka = self._access.library()
         while True:
             try:
-                metadata = self._admin.list_topics(topic, timeout=min(wait_s, self._left_s()))
+                metadata = self._admin.list_topics(topic, timeout=min(self._wait_s, self._left_s()))
             except kafka.KafkaException:
-                wait_s *= 2  # The call hears of no refused login, so it is short at first; but a link may be slow.
+                # The call hears of no refused login, so it is short at first; but a link may be slow.
+                self._wait_s *= 2
                 continue
             error = metadata.topics[topic].error
             if error is None and metadata.topics[topic].partitions:
@@ -112,10 +116,17 @@ class Surveyor:
         remedy = f'Did you mean "{alike[0]}"?' if alike else "Correct the name, or create the topic."
         return Unavailable(f'{self._access} has no topic "{topic}".', remedy)
 
-    def _await(self, futures: Mapping[Any, Any]) -> dict[Any, Any]:
-        while concurrent.futures.wait(futures.values(), _POLL_S).not_done:
-            self._left_s()
-        return {key: future.result() for key, future in futures.items()}
+    def _ask(self, request: Callable[..., Mapping[Any, Any]], *given: Any, **named: Any) -> dict[Any, Any]:
+        while True:
+            futures = request(*given, **named)
+            while concurrent.futures.wait(futures.values(), _POLL_S).not_done:
+                self._left_s()
+            try:
+                return {key: future.result() for key, future in futures.items()}
+            except self._access.library().KafkaException as error:
+                if error.args[0].name() not in _PASSING or time.monotonic() + _POLL_S >= self._deadline:
+                    raise
+            time.sleep(_POLL_S)
 
     def _left_s(self) -> float:
         self._admin.poll(0)
