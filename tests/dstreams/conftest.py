@@ -1,9 +1,25 @@
 import contextlib
+import fcntl
 import socket
+import termios
+import time
 
 import pytest
 
+from dstream.connectors import receiver
 from tests.rdd.conftest import master  # noqa: F401
+
+PATIENCE_S = 120
+
+
+def deliver(connection, data):
+    """Send, and wait until the other end's system has it all, which even loopback may put off on a busy machine."""
+    connection.sendall(data)
+    deadline = time.monotonic() + PATIENCE_S
+    with contextlib.suppress(OSError):  # Only Linux tells.
+        while any(fcntl.ioctl(connection, termios.TIOCOUTQ, bytes(4))):
+            assert time.monotonic() < deadline
+            time.sleep(0.002)
 
 
 class Server:
@@ -12,7 +28,7 @@ class Server:
     def __init__(self):
         self.listener = socket.socket()
         self.listener.bind(("127.0.0.1", 0))
-        self.listener.settimeout(30)
+        self.listener.settimeout(PATIENCE_S)
         self.address = self.listener.getsockname()
         self.stack = contextlib.ExitStack()
         self.stack.enter_context(self.listener)
@@ -24,8 +40,9 @@ class Server:
 
 
 @pytest.fixture
-def deaf_server():
+def deaf_server(monkeypatch):
     """It has its port, and refuses connections until `listener.listen()`."""
+    monkeypatch.setattr(receiver, "_CONNECT_S", PATIENCE_S)
     server = Server()
     with server.stack:
         yield server

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from dstream import StreamingContext
+from tests.dstreams.conftest import PATIENCE_S, deliver
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -21,7 +22,7 @@ def test_an_example_counts_words(name, line, server, tmp_path, monkeypatch, caps
     def by_hand(ssc):
         with ssc:
             ssc.step()
-            server.accept().sendall(b"the cat cat\n")
+            deliver(server.accept(), b"the cat cat\n")
             ssc.step()
 
     monkeypatch.setattr(StreamingContext, "start", by_hand)
@@ -39,7 +40,7 @@ def test_the_recoverable_example_goes_on_after_a_kill(server, tmp_path):
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as job:
             try:
                 server.accept().sendall(b"the cat cat\n")
-                deadline = time.monotonic() + 60
+                deadline = time.monotonic() + PATIENCE_S
                 while len(list(tmp_path.glob("out/counts-*/part-*"))) < run and time.monotonic() < deadline:
                     time.sleep(0.05)
             finally:

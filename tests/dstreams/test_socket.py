@@ -2,6 +2,7 @@ import random
 import socket
 import struct
 import threading
+import time
 
 import pytest
 
@@ -9,6 +10,7 @@ from dstream import BatchFailed, Checkpoint, DaskContext, JobError, StreamingCon
 from dstream.checkpoint.writer import Writer
 from dstream.connectors import receiver
 from dstream.testing import Simulation
+from tests.dstreams.conftest import PATIENCE_S, deliver
 
 
 def collecting(server, **options):
@@ -18,11 +20,10 @@ def collecting(server, **options):
 
 
 def step_until(ssc, done):
-    for _ in range(3000):
+    deadline = time.monotonic() + PATIENCE_S
+    while not done():
+        assert time.monotonic() < deadline, "it never happened"
         ssc.step()
-        if done():
-            return
-    raise AssertionError("it never happened")
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -42,10 +43,12 @@ def test_whole_lines_arrive_and_half_a_line_waits(server, master):
     with Simulation(lambda ssc: ssc.socketTextStream(*server.address), master=master) as run:
         assert run.step() == []
         sender = server.accept()
-        sender.sendall("é\r\n\nbad \n".encode()[:-1] + b"\xff\nhal")
+        deliver(sender, "é\r\n\nbad \n".encode()[:-1] + b"\xff\nhal")
         assert run.step() == ["é", "", "bad \ufffd"]
         sender.sendall(b"f\nlast")
-        sender.close()
+        sender.shutdown(socket.SHUT_WR)
+        sender.settimeout(PATIENCE_S)
+        assert sender.recv(1) == b""  # The job has read to the end, and hung up.
         assert run.step() == ["half", "last"]
 
 
@@ -65,7 +68,7 @@ def test_it_connects_once_the_server_is_up_and_again_after_losing_it(deaf_server
         ssc.step()
         deaf_server.listener.listen()
         first = deaf_server.accept()
-        first.sendall(b"one\ncut sh")
+        deliver(first, b"one\ncut sh")
         step_until(ssc, lambda: lines)
         first.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))  # Closing now resets.
         first.close()
@@ -111,10 +114,10 @@ def test_a_stop_commits_what_has_arrived(server):
     with ssc:
         ssc.processAllAvailable()
         sender = server.accept()
-        sender.sendall(b"one\n")
+        deliver(sender, b"one\n")
         ssc.processAllAvailable()
         assert lines == ["one"]
-        sender.sendall(b"two\n")
+        deliver(sender, b"two\n")
     assert lines == ["one", "two"]
 
 
@@ -132,7 +135,7 @@ def test_a_sender_that_never_pauses_cannot_put_off_a_stop(server):
 
     thread = threading.Thread(target=flood)
     thread.start()
-    assert flowing.wait(30)
+    assert flowing.wait(PATIENCE_S)
     ssc.stop()
     thread.join()
     assert list(map(int, lines)) == list(range(len(lines)))
@@ -142,7 +145,7 @@ def test_a_plan_that_could_not_be_written_loses_nothing(server, monkeypatch):
     ssc, lines = collecting(server)
     with ssc:
         ssc.step()
-        server.accept().sendall(b"one\n")
+        deliver(server.accept(), b"one\n")
         create_plan, faults = Writer.create_plan, [OSError("the disk is full")]
 
         def failing(writer, plan):
@@ -160,7 +163,7 @@ def test_the_lines_of_a_failed_batch_outlive_the_process_and_the_address(server,
     with DaskContext(conf={"dstream.retries": 0}) as sc, StreamingContext(sc, checkpoint=tmp_path) as ssc:
         ssc.socketTextStream(*server.address).map(int).foreachRDD(lambda rdd: None)
         ssc.step()
-        server.accept().sendall(b"1\nx\n")
+        deliver(server.accept(), b"1\nx\n")
         with pytest.raises(BatchFailed, match="socket 127"):
             ssc.step()
     with socket.create_server(("127.0.0.1", 0)) as moved:

@@ -274,7 +274,7 @@ def test_a_scripts_classes_and_modules_reach_a_cluster(client, tmp_path):
     (tmp_path / "shapes.py").write_text(SHAPES)
     (tmp_path / "job.py").write_text(SCRIPT)
     command = [sys.executable, "job.py", client.scheduler.address]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
     assert done.stdout.splitlines() == [
         "[(None, Size(sides=2)), (Shape(name='triangle'), Size(sides=4))] True",
         "[True, False, True]",
