@@ -69,7 +69,7 @@ def test_the_page_follows_a_job_to_its_failure_and_obeys_nothing_in_it(tab, serv
     await_text(tab, "#heading b", HOSTILE)
     await_text(tab, "#graph text", "Stage 2")
     assert "<script>" in tab.locator("#graph").text_content()
-    await_text(tab, "#times td", "ms")
+    await_text(tab, "#times b", "1")
     await_text(tab, "#workers", "2 threads")
     charted = "Bokeh.documents.map(chart => chart.get_model_by_name('batches').data.rows_in[0]).join()"
     eventually(lambda: tab.evaluate(charted) == "2,2,2,2")
