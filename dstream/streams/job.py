@@ -281,14 +281,18 @@ class Job:
             return Driver(*parts, resets, replans=self._replans, patience=patience, background=background)
 
         try:
-            self.driver = patience.keep_trying("the start", recover)
-            patience.keep_trying("the start", functools.partial(self._sharing.require_folders, graph, writer.job))
+            with contextlib.ExitStack() as on_failure:
+                driver = patience.keep_trying("the start", recover)
+                on_failure.callback(driver.close)
+                patience.keep_trying("the start", functools.partial(self._sharing.require_folders, graph, writer.job))
+                on_failure.pop_all()
         except BaseException as error:
             tenure.end(release=isinstance(error, Exception) and not isinstance(error, Unavailable))
             raise
+        self.driver = driver
         for opened in self.on_open:
-            patience.keep_trying("the start", functools.partial(opened, self.driver))
-        return self.driver
+            patience.keep_trying("the start", functools.partial(opened, driver))
+        return driver
 
     def _run_live(self) -> None:
         self._driving.now = True
