@@ -89,6 +89,7 @@ def test_one_row_dated_far_ahead_is_rejected_and_makes_no_other_late(tmp_path):
     assert Checkpoint(tmp_path).rejected()["reason"].tolist() == ["future", "no time"]
 
 
+@pytest.mark.slow
 def test_restarting_after_every_batch_equals_one_unbroken_run(tmp_path):
     def build(ssc, t):
         rows = t.withWatermark("t", "1s")

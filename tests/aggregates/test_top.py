@@ -27,6 +27,7 @@ def test_top_of_appended_rows(seed, tmp_path):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.slow
 def test_top_of_windows_and_of_trailing_totals(seed, tmp_path):
     def build(ssc, t):
         rows = t.withWatermark("t", "15s")

@@ -56,7 +56,7 @@ def local(tmp_path):
     return Place(str(tmp_path / "out"), None, tmp_path)
 
 
-@pytest.fixture(params=["local", "s3"])
+@pytest.fixture(params=["local", pytest.param("s3", marks=pytest.mark.slow)])
 def place(request, local, tmp_path):
     if request.param == "local":
         return local
