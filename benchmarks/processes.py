@@ -32,14 +32,14 @@ class Processes:
         for process in self._started:
             self.kill(process)
 
-    def start_scheduler(self):
-        self.scheduler = self._start("scheduler", ["--port", str(self._port), *_QUIET], {})
+    def start_scheduler(self, **how):
+        self.scheduler = self._start("scheduler", "scheduler", ["--port", str(self._port), *_QUIET], **how)
 
-    def start_worker(self, name, *, memory="0", nanny=False, threads=1, env=None):
+    def start_worker(self, name, *, memory="0", nanny=False, **how):
         """Without a nanny, the process is the worker itself."""
-        options = ["--name", name, "--nthreads", str(threads), "--memory-limit", memory, *_QUIET]
+        options = ["--name", name, "--nthreads", "1", "--memory-limit", memory, *_QUIET]
         options += ["--local-directory", str(self.folder), "--nanny" if nanny else "--no-nanny"]
-        return self._start("worker", [self.address, *options], env or {}, name)
+        return self._start("worker", name, [self.address, *options], **how)
 
     def await_workers(self, *names):
         """The addresses of these workers, once they have joined."""
@@ -67,9 +67,9 @@ class Processes:
                     member.kill()
             process.wait()
 
-    def _start(self, role, options, env, name=None):
-        with open(self.folder / f"{name or role}.log", "a") as log:
-            command = [sys.executable, "-m", f"distributed.cli.dask_{role}", *options]
-            process = subprocess.Popen(command, stdout=log, stderr=log, env={**os.environ, **env}, cwd=self.folder)
+    def _start(self, role, name, options, env=(), cwd=None):
+        command, env = [sys.executable, "-m", f"distributed.cli.dask_{role}", *options], {**os.environ, **dict(env)}
+        with open(self.folder / f"{name}.log", "a") as log:
+            process = subprocess.Popen(command, stdout=log, stderr=log, env=env, cwd=cwd or self.folder)
         self._started.append(process)
         return process

@@ -8,12 +8,14 @@ from collections.abc import Callable
 
 from dstream.checkpoint.log import EPOCHS, Log, entry
 from dstream.checkpoint.writer import Writer
+from dstream.connectors.files.source import FileSource
 from dstream.connectors.folders.staging import OPENED, StagedSink, staging
 from dstream.core.errors import Unavailable
 from dstream.core.storage import Storage
 from dstream.dataset.executors import Check, Executor
 from dstream.graph.graph import Graph
 from dstream.graph.sink import SinkNode
+from dstream.graph.source import SourceNode
 
 _WITNESSES = 8
 
@@ -31,7 +33,7 @@ class Sharing:
 
     def require_folders(self, graph: Graph, job: str) -> None:
         """Once the sinks have been opened."""
-        inputs: list[Storage] = []
+        inputs = [n.source.storage for n in graph.of_kind(SourceNode) if isinstance(n.source, FileSource)]
         outputs = [n.sink.storage for n in graph.of_kind(SinkNode) if isinstance(n.sink, StagedSink)]
 
         def prepare() -> Check:

@@ -97,6 +97,8 @@ class Roster:
         with self._lock:
             self._checks.pop(name, None)
             if prepare is None:
+                for member in self._members.values():  # It may have been the only check that some worker failed.
+                    member.edition = -1 if member.refusal else member.edition
                 return
             self._checks[name] = prepare
             self.ticket = self.ticket._replace(edition=self.ticket.edition + 1)
@@ -120,7 +122,7 @@ class Roster:
                         if member.refusal:
                             kind = Unavailable if isinstance(member.refusal, visits.Outage) else JobError
                             raise kind(f"the worker at {at} {member.refusal}")
-                    self._refuses_aloud = self._refuses_aloud or bool(members)
+                    self._refuses_aloud = not starting or any(member.checked >= 0 for member in members.values())
                     return
             self.pause()
 
