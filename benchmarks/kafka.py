@@ -5,15 +5,18 @@
 It fills a topic on librdkafka's mock cluster, in another process, or on the broker that DSTREAM_TEST_KAFKA names.
 Each side is timed from making its consumer or context to closing it, and must arrive at the same totals.
 
-- The bare loop has one consumer, with the fetch settings that dstream uses, assigned to every partition. It calls
-  `consume(300)`, checks each message for an error, and adds up the lengths of the values. It keeps no offsets.
-  That is its fastest size: from about 700 messages a call, Python's cycle collector halves its speed.
+- A bare loop has one consumer, with the fetch settings that dstream uses, assigned to every partition. It checks each
+  message for an error and adds up the lengths of the values. It keeps neither messages nor offsets.
+- `consume(300)` is the fastest bare loop found, and the one to judge by. `poll()` and `consume(10000)` are the usual
+  ones. They are slower: the first makes a call for each message, and the second sets off Python's cycle collector.
 - dstream runs a whole job with default settings: plans, commits to a checkpoint on disk, and an aggregate.
-- For json, the loop calls `json.loads` on each value and adds up a field. dstream parses and uses all four fields.
+- For json, a loop calls `json.loads` on each value and adds up a field. dstream parses and uses all four fields.
 """
 
 import argparse
 import contextlib
+import functools
+import itertools
 import json
 import os
 import statistics
@@ -28,6 +31,7 @@ from tests.kafka.clusters import Cluster, MockCluster
 
 PER_PARTITION = 40_000  # The mock keeps 5 MiB of each.
 SCHEMA = "id bigint, user_id varchar, page varchar, ms bigint"
+LOOPS = {"bytes": {"consume(300)": 300, "consume(10000)": 10_000, "poll()": None}, "json": {"consume(300)": 300}}
 TOTALS = {
     "bytes": ["count(*)", "sum(octet_length(value))"],
     "json": ["count(*)", "sum(ms)", "max(id)", "max(user_id)", "max(page)"],
@@ -43,15 +47,16 @@ def fill(kafka, messages):
     return topic
 
 
-def bare(kafka, topic, messages, format, threads):
+def bare(chunk, kafka, topic, messages, format, threads):
     no_offsets = {"group.id": "bare", "enable.auto.commit": False, "enable.auto.offset.store": False}
     consumer = Consumer({**kafka.settings, **TUNING, **no_offsets})
     consumer.list_topics(topic)
     consumer.assign([TopicPartition(topic, partition, 0) for partition in range(kafka.made[topic])])
     count, total, loads = 0, 0, json.loads
     while count < messages:
-        batch = consumer.consume(min(300, messages - count), 1)
-        count += len(batch)
+        size = min(chunk or messages, messages - count)
+        batch = consumer.consume(size, 1) if chunk else map(consumer.poll, itertools.repeat(60, size))
+        count += len(batch) if chunk else size
         if format == "bytes":
             for message in batch:
                 if message.error():
@@ -79,7 +84,7 @@ def job(kafka, topic, messages, format, threads):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--messages", type=int, default=3_000_000)
+    parser.add_argument("--messages", type=int, default=2_000_000)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     given, servers = parser.parse_args(), os.environ.get("DSTREAM_TEST_KAFKA")
@@ -88,19 +93,22 @@ def main():
         topic = fill(kafka, given.messages)
         print(f"{given.messages:,} messages in {kafka.made[topic]} partitions; dstream on {given.threads} threads")
         for format in TOTALS:
-            rates = {bare: [], job: []}
-            for side in rates:  # Imports are not timed.
+            sides = {"dstream": job, **{name: functools.partial(bare, chunk) for name, chunk in LOOPS[format].items()}}
+            rates = {name: [] for name in sides}
+            for side in sides.values():  # Imports are not timed.
                 side(kafka, small, 1000, format, given.threads)
             for _ in range(given.rounds):
                 answers = set()
-                for side, own in rates.items():
+                for name, side in sides.items():
                     began = time.perf_counter()
                     answers.add(side(kafka, topic, given.messages, format, given.threads))
-                    own.append(given.messages / (time.perf_counter() - began))
+                    rates[name].append(given.messages / (time.perf_counter() - began))
                 assert len(answers) == 1, answers
-            theirs, ours = map(statistics.median, rates.values())
-            each = ", ".join(f"{b / a:.0%}" for a, b in zip(*rates.values(), strict=True))
-            print(f"{format:5}  bare {theirs:,.0f}/s  dstream {ours:,.0f}/s  {ours / theirs:.0%} (rounds: {each})")
+            ours = statistics.median(rates["dstream"])
+            for name, own in rates.items():
+                rate, spread = statistics.median(own), f"{min(own):,.0f} to {max(own):,.0f}"
+                share = "" if name == "dstream" else f"; dstream is at {ours / rate:.0%}"
+                print(f"{format:5}  {name:14} {rate:>9,.0f} messages/s ({spread}){share}")
 
 
 if __name__ == "__main__":

@@ -26,7 +26,7 @@ class Cluster:
     """A real cluster, on which tests may create and delete topics of their own."""
 
     def __init__(self, servers):
-        self.servers, self.made, self._producer = servers, {}, None
+        self.servers, self.made, self._producer, self._failures = servers, {}, None, []
         self.settings = {"bootstrap.servers": servers, "log_level": 0}
 
     def topic(self, partitions=1, name=None):
@@ -49,14 +49,14 @@ class Cluster:
     def send(self, topic, values, partition=0, keys=None, **fields):
         """Values are bytes, text or `None`, or else are sent as JSON."""
         if self._producer is None:
-            self._producer = Producer({**self.settings, "linger.ms": 1000, "message.max.bytes": 10**8})
-        failures = []
+            reports = {"delivery.report.only.error": True, "on_delivery": lambda error, _: self._failures.append(error)}
+            self._producer = Producer({**self.settings, "linger.ms": 1000, **reports})
         self._producer.list_topics(topic, DEADLINE_S)  # Or it would wait a second to look the topic up.
         for at, value in enumerate(values):
             value = value if isinstance(value, bytes | str | None) else json.dumps(value)
             key = keys[at] if keys else None
-            self._producer.produce(topic, value, key, partition, lambda e, _: e and failures.append(e), **fields)
-        assert (self._producer.flush(DEADLINE_S), failures) == (0, [])
+            self._producer.produce(topic, value, key, partition, **fields)
+        assert (self._producer.flush(DEADLINE_S), self._failures) == (0, [])
 
     def messages(self, topic):
         """All that the topic holds, in order within each partition."""
