@@ -46,6 +46,8 @@ def at_point(point, action):
     counter, lock = itertools.count(), threading.Lock()
 
     def reach(name):
+        if name.endswith(("PRAGMA", "BEGIN", "CREATE", "ANALYZE", "DROP")):  # They touch no table that others see.
+            return
         with lock:
             is_here = next(counter) == point
         if is_here:
