@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -70,7 +71,7 @@ def test_checkpoint_output_savepoint_and_replay_on_s3(shell, minio, bucket):
     assert files.cat([f"{bucket}/ckpt", f"{bucket}/out"], recursive=True, on_error="omit") == before
 
 
-def test_each_command_in_the_manual_prints_what_it_says(tmp_path):
+def test_each_command_in_the_manual_prints_what_it_says(shell, tmp_path):
     manual = MANUAL.read_text()
     (tmp_path / "job.py").write_text(re.search(r"```python\n(.*?)```", manual, re.S)[1])
     session = "".join(re.findall(r"```console\n(.*?)```", manual, re.S))
@@ -78,10 +79,12 @@ def test_each_command_in_the_manual_prints_what_it_says(tmp_path):
     environment = {**os.environ, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     assert len(commands) > 15
     for command, promised in commands:
-        done = subprocess.run(command, shell=True, cwd=tmp_path, env=environment, capture_output=True, text=True)
-        assert done.returncode == ("Differences in" in promised), done.stderr
+        if not promised:
+            subprocess.run(command, shell=True, env=environment, check=True)
+            continue
+        shown = shell(*shlex.split(command)[1:], status=int("Differences in" in promised))
         pattern = ".*".join(map(re.escape, _steady(promised).split("...")))
-        assert not promised or re.fullmatch(pattern, _steady(done.stdout), re.S), done.stdout
+        assert re.fullmatch(pattern, _steady(f"{shown}\n"), re.S), shown
 
 
 def _steady(text):
