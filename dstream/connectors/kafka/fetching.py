@@ -7,7 +7,7 @@ gaps. No error is read past, since the library may skip the messages that caused
 import itertools
 import operator
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -188,4 +188,9 @@ def _headers(values: list[Any]) -> pa.Array:
     )  # A name may be repeated, and a map's key may not.
 
 
-_COLUMNS = {"value": _bytes, "key": _bytes, "timestamp": _timestamps, "headers": _headers}
+_COLUMNS: dict[str, Callable[[list[Any]], pa.Array]] = {
+    "value": _bytes,
+    "key": _bytes,
+    "timestamp": _timestamps,
+    "headers": _headers,
+}
