@@ -4,12 +4,15 @@ import threading
 
 from dstream.driver.background import Background
 
+THREAD = "simulated"
+
 
 class Interleaved(Background):
     """Each piece of work has a thread, which runs only while the driver's own thread waits in `switch`."""
 
-    def __init__(self, rng, fired):
+    def __init__(self, rng, fired, renews):
         self.rng, self.fired, self.pace = rng, fired, rng.choice([0.03, 0.3, 0.8])
+        self.renews = renews
         self.works, self.repeated, self.running = [], [], None
 
     def submit(self, work):
@@ -17,11 +20,12 @@ class Interleaved(Background):
         return self.works[-1]
 
     def every(self, ms, method, until):
-        if method.__name__ == "_renew":  # The other one only reports how much real time has passed.
+        if self.renews and method.__name__ == "_renew":  # The other one only reports how much real time has passed.
             self.repeated.append((method, until))
 
     def switch(self):
         """Before each request, on any of these threads."""
+        assert threading.current_thread().name == THREAD, "a thread that the simulation does not control made a request"
         if self.running:
             self.running.hand_back()
             return
@@ -42,7 +46,7 @@ class _Work:
     def __init__(self, owner, work):
         self.owner, self.error = owner, None
         self.turn, self.handed_back = threading.Semaphore(0), threading.Semaphore(0)
-        threading.Thread(target=self._main, args=[work], daemon=True).start()
+        threading.Thread(target=self._main, args=[work], name=THREAD, daemon=True).start()
 
     def advance(self):
         self.owner.running = self

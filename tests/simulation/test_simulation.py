@@ -29,9 +29,9 @@ def test_a_crash_before_or_after_any_write_changes_no_result(seed):
     """The driver that recovers crashes too, at each of its first writes in turn."""
     places = simulate(seed, Faults(), batches=2).processes[0].places
     assert places > 40
-    for place in range(places):
-        fired = simulate(seed, Faults(crashes_at=(place, place % 11)), batches=2).fired
-        assert fired["crash"] == 2 or (fired["crash"] == 1 and place > places - 20), place
+    crashes = [simulate(seed, Faults(crashes_at=(at, at % 11)), batches=2).fired["crash"] for at in range(places)]
+    # A driver that finds the job finished writes too little to reach some of those places.
+    assert min(crashes) == 1 and crashes.count(1) < 12
 
 
 @pytest.mark.parametrize(

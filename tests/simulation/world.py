@@ -14,7 +14,7 @@ import fsspec
 from dstream import DaskContext, StreamingContext, Superseded, Unavailable
 from dstream.core.world import CountedIds, ManualClock
 from dstream.state.cache import CACHE
-from tests.simulation.background import Interleaved
+from tests.simulation.background import THREAD, Interleaved
 from tests.simulation.disk import Disk
 from tests.simulation.executor import Unreliable
 
@@ -118,10 +118,10 @@ class _Process:
     def __init__(self, world, number):
         self.world, self.turn = world, threading.Semaphore(0)
         self.crash_at = (*world.faults.crashes_at, None)[min(number, len(world.faults.crashes_at))]
-        self.places, self.background = 0, Interleaved(world.rng, world.fired)
+        self.places, self.background = 0, Interleaved(world.rng, world.fired, renews=world.faults.budget > 0)
         self.crashed = self.ended = self.finished = self.overtaken = self.impatient = False
         self.failure = None
-        threading.Thread(target=self._main, daemon=True).start()
+        threading.Thread(target=self._main, name=THREAD, daemon=True).start()
 
     def _main(self):
         self.turn.acquire()
