@@ -21,7 +21,7 @@ MB = 1 << 20
 
 @pytest.mark.skipif(not psutil.LINUX, reason="needs the resident size of each mapping")
 def test_pages_are_given_back_and_can_be_read_again(tmp_path, monkeypatch):
-    monkeypatch.setattr(pages, "worker_memory", lambda: 16 * MB)
+    monkeypatch.setattr(pages, "worker_memory", lambda: 32 * MB)
     cache, task = FileCache(), Task("t", in_batch=BatchInfo("job", 0, 0, Storage(tmp_path), Settings()))
     contents = [os.urandom(MB) for _ in range(8)]
     files = [cache.write(task, "bin", pa.py_buffer(content), memoryview) for content in contents]
@@ -42,7 +42,7 @@ def test_files_that_another_process_deleted_leave_the_cache(tmp_path, local):
 
 
 class Small(Threads):
-    memory = 4 * MB
+    memory = 2 * MB
 
 
 def test_only_the_batch_that_closes_a_large_window_is_cut_to_fit_memory():

@@ -38,11 +38,12 @@ class Stranded(Unavailable):
 
 @dataclass
 class _Copy:
-    """`keys` has Dask's key for each task. `pinned` are the workers that Dask may not replace."""
+    """`keys` has Dask's key for each task. `pinned` are the `hinted` workers if Dask may not replace them."""
 
     keys: dict[TaskKey, Key]
     futures: list[Any]
     results: Reply[list[Result]]
+    hinted: frozenset[str]
     pinned: frozenset[str]
 
 
@@ -104,8 +105,8 @@ class Race:
         with dask.annotate(workers=hints.get, allow_other_workers=not strict, span=SPAN):
             futures = self._client.get(dict(tasks), [keys[key] for key in self._wanted], sync=False)
         results = self._connection.ask(lambda client: client.gather(futures[: self._fetched], asynchronous=True))
-        pinned = frozenset(address for hint in hints.values() for address in hint) if strict else frozenset()
-        self._copies.append(_Copy(keys, list(futures), results, pinned))
+        hinted = frozenset(address for hint in hints.values() for address in hint)
+        self._copies.append(_Copy(keys, list(futures), results, hinted, hinted if strict else frozenset()))
 
     def _await(self) -> _Copy:
         looking: Reply[_View] | None = None
@@ -135,9 +136,11 @@ class Race:
         workers, now = self._roster.workers(), time.monotonic()
         ready = [worker for worker in workers if worker.status == "ready"]
         silent = {worker.address for worker in workers if worker.status == "silent"}
-        departed = self._copies[-1].pinned - {worker.address for worker in workers}
-        if silent or departed:
-            self._check_held(view, silent)
+        # Tasks that were once left with no worker at all wait for the one in their hint, however loose that is.
+        needed = self._copies[-1].pinned if view.running else self._copies[-1].hinted
+        departed = needed - {worker.address for worker in workers}
+        if (silent or departed or not view.running) and self._is_stranded(view, silent):
+            return
         # A worker that is paused or silent may yet finish what it has; with nothing running, nothing will change.
         self._idle_at = math.inf if ready or view.running else min(self._idle_at, now)
         if now - self._idle_at > self._roster.silent_seconds:
@@ -155,13 +158,13 @@ class Race:
             self._reported_at = now
             self._report(view, ready, now)
 
-    def _check_held(self, view: _View, silent: set[str]) -> None:
-        for future in self._graph.held:
-            if not (holders := view.holders.get(future.key)) or silent.intersection(holders):
-                self.stranded.append(future)
+    def _is_stranded(self, view: _View, silent: set[str]) -> bool:
+        """Whether some held input is out of reach, which no copy would mend."""
+        holders = ((future, view.holders.get(future.key)) for future in self._graph.held)
+        self.stranded = [future for future, addresses in holders if not addresses or silent.intersection(addresses)]
         if self.stranded and time.monotonic() - self._started_at > self._roster.patience_seconds:
-            raise Stranded("a worker that held earlier results has stopped answering, so they are computed again.")
-        self.stranded.clear()
+            raise Stranded("earlier results were on a worker that has died or frozen, so they are computed again.")
+        return bool(self.stranded)
 
     def _late(self, view: _View, workers: Sequence[Worker], ready: Sequence[Worker], now: float) -> list[str]:
         """The workers that the rest have long been waiting for. Each is given up on once."""
