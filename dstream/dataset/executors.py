@@ -88,7 +88,7 @@ class Executor(ABC):
 
     @property
     def memory(self) -> int | None:
-        """The bytes of memory for each thread, where they are scarcest."""
+        """The bytes of memory that each thread's task may use, where they are scarcest."""
         return None
 
     @property

@@ -6,8 +6,11 @@ raised: the driver reports it once, and workers would each log it with the user'
 
 import contextlib
 import pickle
+import sys
 import traceback
 from collections.abc import Callable
+
+import pyarrow as pa
 
 from dstream.core import pickles
 from dstream.core.errors import DStreamError, UserCodeError
@@ -32,6 +35,15 @@ def guarded(ticket: Ticket, work: Callable[[str], Result]) -> Result:
     except Exception as error:
         trace = error.trace if isinstance(error, UserCodeError) else "".join(traceback.format_exception(error))
         return Result(None, {}, failure=(_portable(error), trace))
+    finally:
+        _trim()
+
+
+def _trim() -> None:
+    """Arrow's allocator keeps what tasks have freed, and Dask would pause the worker for it."""
+    worker = sys.modules["distributed"].get_worker()
+    if (limit := worker.memory_manager.memory_limit) and worker.monitor.get_process_memory() > limit / 2:
+        pa.default_memory_pool().release_unused()
 
 
 def _portable(error: Exception) -> Exception:

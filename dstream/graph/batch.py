@@ -13,7 +13,7 @@ from dstream.graph.contracts import Demand, Watermark
 if TYPE_CHECKING:
     from dstream.graph.nodes import Node
 
-_COPIES = 32
+_COPIES = 16
 
 
 @dataclass(frozen=True)

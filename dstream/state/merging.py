@@ -13,12 +13,11 @@ from dstream.core.world import Ids
 from dstream.state.cache import CACHE
 from dstream.state.layout import Layout
 from dstream.state.manifest import Manifest, RunRef
-from dstream.state.pages import worker_memory
+from dstream.state.pages import mergeable_bytes
 from dstream.state.runs import Run, write_run
 
 _FAN_IN = 4
 _PIECE_BYTES = 64 << 20
-_PIECES_IN_MEMORY = 64
 
 
 @dataclass(frozen=True)
@@ -38,9 +37,7 @@ class Merge:
     def run(self, batch: BatchInfo, ids: Ids) -> list[RunRef]:
         """On a worker, perhaps twice. It works a range of hashes at a time, so memory stays bounded."""
         task = Task(f"{self.id}.{ids.draw()}", in_batch=batch)
-        memory = worker_memory()
-        piece_bytes = min(_PIECE_BYTES, memory // _PIECES_IN_MEMORY) if memory else _PIECE_BYTES
-        pieces, written = max(1, math.ceil(self.inputs.size / piece_bytes)), []
+        pieces, written = max(1, math.ceil(self.inputs.size / min(_PIECE_BYTES, mergeable_bytes()))), []
         for piece, inputs in enumerate(self.inputs.deal(pieces)):
             versions = [Run(ref, self.layout, batch).all() for ref in inputs.runs]
             if (rows := self.layout.newest(versions, tombstones=not self.is_oldest)).num_rows:

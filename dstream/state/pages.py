@@ -7,6 +7,7 @@ mapping stays valid for every thread that is reading it.
 
 import ctypes
 import functools
+import math
 import mmap
 import sys
 import threading
@@ -16,7 +17,8 @@ from typing import Any
 
 import pyarrow as pa
 
-_SHARE_OF_MEMORY = 8
+_SHARE_OF_MEMORY = 16
+_PIECES_IN_MEMORY = 64
 _CHUNK_BYTES = 8 << 20
 
 
@@ -26,6 +28,11 @@ def worker_memory() -> int | None:
         return sys.modules["distributed"].get_worker().memory_manager.memory_limit or None
     except (KeyError, ValueError):
         return None
+
+
+def mergeable_bytes() -> float:
+    """The most state that a task here should rewrite at once, which takes several copies of it."""
+    return (worker_memory() or math.inf) / _PIECES_IN_MEMORY
 
 
 class Resident:

@@ -18,11 +18,13 @@ from dstream.core.task import BatchInfo, Task
 from dstream.state.cache import CACHE
 from dstream.state.layout import Layout
 from dstream.state.manifest import RunRef
+from dstream.state.pages import worker_memory
 
 Bounds = tuple[NDArray[np.int64], NDArray[np.int64]]
 
 _NEVER = np.iinfo(np.int64).max
 _BULK_PARTS = 32
+_LARGE_BYTES = 1 << 20
 
 
 class Run:
@@ -38,6 +40,9 @@ class Run:
 
     def all(self) -> pa.Table:
         """Every row."""
+        if worker_memory() and self._ref.size > _LARGE_BYTES:
+            # A reader of slices of many files would have them all resident, in pages of up to 2 MB for each column.
+            return self._take(np.arange(self._start, self._end))
         return self._layout.conform(self._file.slice(self._start, self._end - self._start))
 
     def find(self, probe: pa.Table, bounds: Sequence[Bounds], last: bool) -> pa.Table:
@@ -77,10 +82,7 @@ def write_run(task: Task, layout: Layout, rows: pa.Table, layer: int, slots: tup
         order = np.argsort(times, kind="stable")
         rows = rows.append_column(f"{clock}_at", pa.array(times[order])).append_column(f"{clock}_row", pa.array(order))
         next_times[clock] = _next_times(times[order], 0)
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_file(sink, rows.schema) as writer:
-        writer.write_table(rows.combine_chunks())
-    data = sink.getvalue()
+    data = _serialise(rows.combine_chunks())
     name, crc32 = CACHE.write(task, "arrow", data, _parse)
     ref = RunRef(name, layer, *slots, slots[1] - slots[0], rows.num_rows, dead, data.size, crc32, None, None)
     for clock, (due, bulk) in next_times.items():
@@ -93,6 +95,19 @@ def _next_times(times: NDArray[np.int64], handled: int) -> tuple[int | None, int
     places = (handled, handled + len(times) // _BULK_PARTS)
     due, bulk = (int(times[at]) if at < len(times) and times[at] != _NEVER else None for at in places)
     return due, bulk
+
+
+def _serialise(rows: pa.Table) -> pa.Buffer:
+    """Measured first, since a buffer that grew as it was written would take up to three times the memory."""
+
+    def write(sink: pa.NativeFile) -> pa.NativeFile:
+        with pa.ipc.new_file(sink, rows.schema) as writer:
+            writer.write_table(rows)
+        return sink
+
+    data = pa.allocate_buffer(write(pa.MockOutputStream()).size())
+    write(pa.FixedSizeBufferWriter(data))
+    return data
 
 
 def _parse(data: pa.Buffer) -> pa.Table:

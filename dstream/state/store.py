@@ -18,6 +18,7 @@ from dstream.core.task import Task
 from dstream.state.cache import CACHE
 from dstream.state.layout import Layout
 from dstream.state.manifest import Manifest, RunRef
+from dstream.state.pages import mergeable_bytes
 from dstream.state.runs import Bounds, Run, write_run
 
 
@@ -94,6 +95,8 @@ class Store:
         # A row's run grows by at least half at each merge, so it is rewritten a logarithmic number of times.
         while layers and layers[-1].number > self._frozen and layers[-1].rows <= 2 * rows:
             if size + layers[-1].size > small and rows + layers[-1].rows > 4 * changes.num_rows:
+                break
+            if size + layers[-1].size > max(small, mergeable_bytes()):
                 break
             layer = layers.pop()
             absorbed[:0], rows, size = layer.runs, rows + layer.rows, size + layer.size

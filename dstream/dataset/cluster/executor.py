@@ -29,6 +29,7 @@ from dstream.dataset.executors import Check, Executor, Graph, Pending, Worker
 from dstream.dataset.shipping import guarded
 
 _WORKER_WAIT_SECONDS = 5
+_IDLE_WORKER_BYTES = 200 << 20
 
 
 class Cluster(Executor):
@@ -64,7 +65,7 @@ class Cluster(Executor):
 
     @property
     def memory(self) -> int | None:
-        return min((w.memory_bytes // w.threads for w in self._usable() if w.memory_bytes), default=None)
+        return min((_room(worker) for worker in self._usable() if worker.memory_bytes), default=None)
 
     @property
     def dashboard_link(self) -> str | None:
@@ -195,6 +196,11 @@ class _Background(concurrent.futures.Future[Any]):
     def cancel(self) -> bool:
         self.unwanted.set()
         return super().cancel()
+
+
+def _room(worker: Worker) -> int:
+    """For each thread: what is left below the level at which Dask pauses a worker, once its libraries are loaded."""
+    return max(worker.memory_bytes * 4 // 5 - _IDLE_WORKER_BYTES, worker.memory_bytes // 8) // worker.threads
 
 
 def _run_aside(ticket: Ticket, fn: Callable[..., Any], *args: Any) -> Result:

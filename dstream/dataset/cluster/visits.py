@@ -69,8 +69,7 @@ def tidy(dask_scheduler: Any) -> None:
         span.groups.difference_update(ended[:-1])  # A span with no group cannot say when it stopped.
         span._metadata = None
         for computation in dask_scheduler.computations:
-            if len(computation.groups) > 100:
-                computation.groups.difference_update(ended[:-1])
+            computation.groups.difference_update(ended[:-1])
 
 
 def _mismatch(found: Mapping[str, str] | Exception, names: Collection[str] = ()) -> str | None:
