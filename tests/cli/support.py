@@ -7,7 +7,12 @@ import textwrap
 import time
 from pathlib import Path
 
+import pytest
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
+THREADS_AND_WORKERS = pytest.mark.parametrize(
+    "where", [pytest.param((), id="threads"), pytest.param(("--workers", "2"), id="workers", marks=pytest.mark.slow)]
+)
 
 
 def launch(folder, *arguments, **environment):

@@ -9,7 +9,7 @@ import time
 import duckdb
 import pytest
 
-from tests.cli.support import EXAMPLES, await_file, dstream, finish, launch, write
+from tests.cli.support import EXAMPLES, THREADS_AND_WORKERS, await_file, dstream, finish, launch, write
 
 KILLS = 20
 FLIGHT_DELAYS = ("run", EXAMPLES / "flight_delays.py", "--checkpoint", "ckpt", "--finish")
@@ -66,7 +66,7 @@ def run_through_kills(folder, arguments, seed):
     return finish(launch(folder, *arguments, PYTHONHASHSEED="0"))
 
 
-@pytest.mark.parametrize("where", [(), ("--workers", "2")], ids=["threads", "workers"])
+@THREADS_AND_WORKERS
 def test_the_demo_equals_sql(tmp_path, flights, where):
     output, messages = dstream(tmp_path, *FLIGHT_DELAYS, *where, "--", flights, "delays")
     assert "19,486 airport-hours and 336,776 flights" in output
@@ -75,6 +75,7 @@ def test_the_demo_equals_sql(tmp_path, flights, where):
     assert_delays_equal_sql(flights, tmp_path)
 
 
+@pytest.mark.slow
 def test_the_demo_equals_sql_through_kills(tmp_path, flights):
     (tmp_path / "in").mkdir()
     for month in flights.iterdir():  # More batches than months, so that the job outlives every kill.
@@ -86,6 +87,7 @@ def test_the_demo_equals_sql_through_kills(tmp_path, flights):
     assert_delays_equal_sql(flights, tmp_path)
 
 
+@pytest.mark.slow
 def test_a_stateful_word_count_equals_brute_force_through_kills(tmp_path):
     rng = random.Random(0)
     words = [f"w{rng.randrange(300):03}" for _ in range(40_000)]

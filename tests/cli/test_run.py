@@ -9,7 +9,7 @@ import pytest
 
 from dstream import Checkpoint
 from dstream.cli.main import main
-from tests.cli.support import await_file, dstream, finish, launch, write
+from tests.cli.support import THREADS_AND_WORKERS, await_file, dstream, finish, launch, write
 
 PARSING = """
     from dataclasses import dataclass
@@ -64,7 +64,7 @@ TABLES = """
 """
 
 
-@pytest.mark.parametrize("where", [(), ("--workers", "2")], ids=["threads", "workers"])
+@THREADS_AND_WORKERS
 def test_an_error_in_user_code_is_shown_and_the_mended_job_goes_on(tmp_path, where):
     command = ("run", "jobs/sales.py", "--until-idle", "--checkpoint", "ckpt", *where, "--", "--mine")
     write(tmp_path / "jobs/sales.py", SALES)
@@ -90,7 +90,9 @@ def test_sibling_modules_reach_workers_that_cannot_import_them(tmp_path, client)
         assert output == f"[] {expected}\n"
 
 
-@pytest.mark.parametrize(("number", "where"), [(signal.SIGTERM, ()), (signal.SIGINT, ("--workers", "1"))])
+@pytest.mark.parametrize(
+    ("number", "where"), [(signal.SIGTERM, ()), pytest.param(signal.SIGINT, ("--workers", "1"), marks=pytest.mark.slow)]
+)
 def test_a_signal_lets_the_batch_commit(tmp_path, number, where):
     write(tmp_path / "job.py", GATED)
     process = launch(tmp_path, "run", "job.py", *where)

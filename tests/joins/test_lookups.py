@@ -2,6 +2,7 @@
 
 import functools
 import pickle
+import types
 
 import pandas as pd
 import pytest
@@ -24,6 +25,12 @@ class Prices:
     def __call__(self):
         self.calls += 1
         return pd.DataFrame({"item": ["tea"], "price": [self.calls]})
+
+
+@pytest.fixture(autouse=True)
+def _a_start_that_takes_no_time(monkeypatch):
+    """The rows that were loaded to find the schema age by the machine's clock, and a cluster may be slow to start."""
+    monkeypatch.setattr("dstream.connectors.snapshots.time", types.SimpleNamespace(monotonic=lambda: 0))
 
 
 def priced(ssc, loader, batches, refresh="3s", **options):

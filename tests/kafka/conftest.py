@@ -8,6 +8,13 @@ import pytest
 from tests.kafka.clusters import Cluster, MockCluster
 
 
+def pytest_collection_modifyitems(config, items):
+    """The mock cluster ignores `read_committed`, so a test of that belongs only to a run against a real broker."""
+    if not os.environ.get("DSTREAM_TEST_KAFKA"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("real_kafka")])
+        items[:] = [item for item in items if not item.get_closest_marker("real_kafka")]
+
+
 @pytest.fixture(scope="session")
 def kafka():
     """The broker that DSTREAM_TEST_KAFKA names, as host:port, or else librdkafka's mock cluster."""

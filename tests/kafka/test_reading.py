@@ -1,6 +1,5 @@
 """Offsets, ranges and consumers."""
 
-import os
 import random
 import subprocess
 import sys
@@ -123,7 +122,7 @@ def test_a_damaged_stretch_of_the_log_is_not_read_past(mock, tmp_path):
         read_on(tmp_path, mock, topic, options={"check.crcs": True})
 
 
-@pytest.mark.skipif(not os.environ.get("DSTREAM_TEST_KAFKA"), reason="the mock cluster ignores read_committed")
+@pytest.mark.real_kafka
 def test_open_and_aborted_transactions_are_not_read(kafka, tmp_path):
     topic = kafka.topic()
     producer = Producer({**kafka.settings, "transactional.id": topic})

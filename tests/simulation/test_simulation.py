@@ -13,7 +13,7 @@ FAULTS = {"crash", "lost request", "lost reply", "pause", "older driver woke"}
 FAULTS |= {"task run twice", "straggler", "background merge", "background request", "lease renewed", "standby"}
 
 
-@pytest.mark.parametrize("first", [0, 15])
+@pytest.mark.parametrize("first", [0, pytest.param(15, marks=pytest.mark.slow)])
 def test_random_faults_change_no_result(first):
     fired = sum((simulate(seed).fired for seed in range(first, first + 15)), collections.Counter())
     assert set(fired) == FAULTS
@@ -24,6 +24,7 @@ def test_a_seed_replays_the_same_run():
     assert (first.fired, sorted(first.files)) == (second.fired, sorted(second.files))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [0, 1], ids=["rows", "tables"])
 def test_a_crash_before_or_after_any_write_changes_no_result(seed):
     """The driver that recovers crashes too, at each of its first writes in turn."""
@@ -34,6 +35,7 @@ def test_a_crash_before_or_after_any_write_changes_no_result(seed):
     assert min(crashes) == 1 and crashes.count(1) < 12
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "mutate", [pytest.param(mutate, id=f"{rule}: {mutate.__name__}") for rule in MUTANTS for mutate in MUTANTS[rule]]
 )
