@@ -7,13 +7,15 @@ Its result holds the same rows, so adopting it changes no answer.
 import math
 from dataclasses import dataclass
 
+import pyarrow as pa
+
 from dstream.core.hashing import slots_of
 from dstream.core.task import BatchInfo, Task
 from dstream.core.world import Ids
 from dstream.state.cache import CACHE
 from dstream.state.layout import Layout
 from dstream.state.manifest import Manifest, RunRef
-from dstream.state.pages import mergeable_bytes
+from dstream.state.pages import mergeable_bytes, worker_memory
 from dstream.state.runs import Run, write_run
 
 _FAN_IN = 4
@@ -42,6 +44,8 @@ class Merge:
             versions = [Run(ref, self.layout, batch).all() for ref in inputs.runs]
             if (rows := self.layout.newest(versions, tombstones=not self.is_oldest)).num_rows:
                 written.append(write_run(task, self.layout, rows, self.layer, slots_of(piece, pieces)))
+            if worker_memory():  # Or the allocator keeps what each piece has freed, while batches need it.
+                pa.default_memory_pool().release_unused()
         return written
 
     def adopt(self, manifest: Manifest, written: list[RunRef], batch: BatchInfo) -> Manifest:
