@@ -7,7 +7,11 @@ import pyarrow as pa
 import pytest
 
 from dstream import Checkpoint, CheckpointError
+from dstream.checkpoint.pool import Pool
+from dstream.checkpoint.records import Commit, Saved
+from dstream.core.settings import Settings
 from dstream.core.storage import Storage
+from dstream.core.task import BatchInfo, Task
 from dstream.core.world import Clock
 from dstream.state.cache import CACHE
 from tests.engine.support import Store, context, eventually, totals
@@ -41,6 +45,19 @@ def test_a_commit_does_not_repeat_the_runs_of_idle_steps(monkeypatch):
     del store.files[pool]
     with pytest.raises(CheckpointError, match="pool file"):
         run(1)
+
+
+def test_a_pool_is_not_used_after_a_commit_that_does_not_name_it(tmp_path, monkeypatch):
+    """Another driver's commit may have won, and the cleaner then takes the pool for garbage."""
+    monkeypatch.setattr("dstream.checkpoint.pool._LEAST_BYTES", 1)
+    pool, task = Pool(), Task("id", in_batch=BatchInfo("", 0, 0, Storage(tmp_path), Settings()))
+    commit = Commit(
+        0, 0, 0, 1, 0, False, {"step": Saved("state", "", [], [], None, None, ["run"], False)}, {}, [], [], {}
+    )
+    pool.pack(commit, None, task)
+    first, _ = pool.pack(commit, commit, task)
+    assert first.pool in first.files and pool.pack(commit, first, task)[0].pool == first.pool
+    assert pool.pack(commit, commit, task)[0].pool not in (None, first.pool)
 
 
 def test_batches_go_on_while_cleaning_is_stuck_and_sinks_publish_at_once():

@@ -5,8 +5,6 @@ import itertools
 import threading
 
 from dstream.checkpoint.log import EPOCHS
-from dstream.checkpoint.pool import Pool
-from dstream.checkpoint.records import Commit
 from dstream.checkpoint.writer import Writer
 from dstream.core.storage import Storage
 from dstream.core.task import FILES, Task
@@ -85,20 +83,6 @@ def clean_takes_a_pending_merge(patch):
     patch.setattr(Writer, "clean", lambda self, commit: clean(self, dataclasses.replace(commit, merges=[])))
 
 
-def clean_takes_the_pool(patch):
-    files = Commit.files.fget
-    patch.setattr(Commit, "files", property(lambda commit: files(commit) - {commit.pool}))
-
-
-def a_pool_outlives_a_commit_that_does_not_name_it(patch):
-    pack = Pool.pack
-
-    def replacement(self, commit, previous, task):
-        return pack(self, commit, previous and dataclasses.replace(previous, pool=self._name), task)
-
-    patch.setattr(Pool, "pack", replacement)
-
-
 def publish_is_not_completed_before_the_next_plan(patch):
     publish = Driver._publish
     patch.setattr(Driver, "_publish", lambda self, c: c and c.epoch == self.writer.epoch and publish(self, c))
@@ -130,8 +114,7 @@ MUTANTS = {
     "Recover": [recover_is_skipped_when_the_commit_exists],
     "Retention": [retention_may_decrease],
     "Names": [names_are_shared_by_executions_of_a_task],
-    "Clean": [clean_takes_newer_files_too, clean_takes_a_pending_merge, clean_takes_the_pool],
-    "Pool": [a_pool_outlives_a_commit_that_does_not_name_it],
+    "Clean": [clean_takes_newer_files_too, clean_takes_a_pending_merge],
     "Publish": [publish_is_not_completed_before_the_next_plan, publish_chooses_the_final_name],
     "Tokens": [tokens_are_not_compared],
 }
