@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dstream import Checkpoint, tumbling
+from dstream.core.task import running
 from tests.simulation.world import CHECKPOINT
 
 SECOND_US = 1_000_000
@@ -89,7 +90,8 @@ class Lottery:
 
         def draw(ticket):
             drawn.add(1)
-            return rng.randrange(40), ticket
+            # A generator in the closure would be copied for each task, and give every execution the same numbers.
+            return random.Random(f"{running.get().token} {ticket}").randrange(40), ticket
 
         tickets = ssc.queueStream([sc.parallelize(batch, 2) for batch in self.batches]).map(draw)
         tickets.groupByKey(2).flatMapValues(list).toTable("k int, ticket int").changes().toFiles(
