@@ -7,6 +7,7 @@ it, so that all of it is read at once. The exit status is 1 if any key's result 
 
 import argparse
 import logging
+import math
 import sys
 import tempfile
 import time
@@ -20,11 +21,11 @@ from dstream import DaskContext, Source, SparkConf, StreamingContext, tumbling
 from dstream.graph.stateful import Stateful, manifest_of
 
 TEXT, ROW_BYTES = "repeat(md5(k::varchar), 32)", 1024
-BATCH_ROWS, UPDATES, STRIDE = 16_000, 10, 7919
+PIECE_ROWS, PIECES, UPDATES, STRIDE = 8_000, 2, 20, 7919
 
 
 class Keys(Source):
-    """Positions are batches. The last has one row, of a later day."""
+    """Positions are pieces, of which a batch has one for each worker. The last has one row, of a later day."""
 
     name, schema, end = "keys", "k bigint, t timestamp", 0
 
@@ -37,9 +38,9 @@ class Keys(Source):
     def split(self, start, end):
         return range(start + 1, end)
 
-    def keys(self, batch):
-        numbers = np.arange(batch * BATCH_ROWS, (batch + 1) * BATCH_ROWS)
-        return numbers if batch < self.filling else numbers * STRIDE % (self.filling * BATCH_ROWS)
+    def keys(self, piece):
+        numbers = np.arange(piece * PIECE_ROWS, (piece + 1) * PIECE_ROWS)
+        return numbers if piece < self.filling else numbers * STRIDE % (self.filling * PIECE_ROWS)
 
     def read(self, start, end):
         keys, day = (self.keys(start), 0) if start < self.filling + UPDATES else ([0], 5)
@@ -48,7 +49,7 @@ class Keys(Source):
 
 def run(address, checkpoint, filling):
     """The bytes of state, the most that a worker was seen to use, and the number of keys with a wrong result."""
-    source, counts, peak = Keys(filling), np.zeros(filling * BATCH_ROWS, np.int64), 0
+    source, counts, peak = Keys(filling), np.zeros(filling * PIECE_ROWS, np.int64), 0
 
     def tally(frame, batch):
         np.add.at(counts, frame["k"].to_numpy(np.int64), frame["n"].to_numpy(np.int64))
@@ -60,13 +61,13 @@ def run(address, checkpoint, filling):
         rows = ssc.sourceStream(source).withWatermark("t", "1m").select("k", "t", f"{TEXT} AS text")
         days = rows.groupBy("k", window=tumbling("1 day")).agg("count(*) AS n", "max(text) AS text")
         days.where(f"text = {TEXT}").select("k", "n").foreachBatch(tally)
-        for source.end in range(1, filling + UPDATES + 1):
+        for source.end in range(PIECES, filling + UPDATES + 1, PIECES):
             ssc.step()
             peak = max(peak, *(worker.used_bytes for worker in sc.engine.executor.workers()))
         size = sum(manifest_of(v).size for node, v in ssc._job.driver.values.items() if isinstance(node, Stateful))
         source.end += 1
         ssc.processAllAvailable()
-    wanted = np.bincount(np.concatenate([source.keys(batch) for batch in range(filling + UPDATES)]))
+    wanted = np.bincount(np.concatenate([source.keys(piece) for piece in range(filling + UPDATES)]))
     return size, peak, np.count_nonzero(counts != wanted)
 
 
@@ -77,7 +78,7 @@ def main():
     options = parser.parse_args()
     logging.getLogger("dstream").setLevel(logging.WARNING)
     limit, started = parse_bytes(options.memory), time.perf_counter()
-    filling = int(options.times * 2 * limit / ROW_BYTES / BATCH_ROWS) + 1
+    filling = PIECES * math.ceil(options.times * 2 * limit / ROW_BYTES / PIECE_ROWS / PIECES)
     with tempfile.TemporaryDirectory() as folder, Processes(folder) as cluster:
         names = ["one", "two"]
         for name in names:
@@ -87,7 +88,7 @@ def main():
         pauses, restarts = (sum(cluster.log(n).count(text) for n in names) for text in ("Pausing", "Restarting worker"))
     print(f"state            {size / 1e6:,.0f} MB, {size / 2 / limit:.1f} times the workers' combined limit")
     print(f"largest worker   {peak / 1e6:,.0f} MB between batches; {pauses} pauses, {restarts} restarts")
-    print(f"keys             {filling * BATCH_ROWS:,}, of which {wrong:,} are wrong")
+    print(f"keys             {filling * PIECE_ROWS:,}, of which {wrong:,} are wrong")
     print(f"elapsed          {time.perf_counter() - started:.0f} s")
     sys.exit(bool(wrong or restarts))
 
