@@ -37,7 +37,7 @@ class Timing:
 
     def wait_ms(self, now_ms: int) -> int:
         """How long a live job waits for its next tick. One that is ahead of the clock waits an interval at most."""
-        if self.last_ms is not None and self.next_tick(now_ms) <= now_ms:
+        if (self.last_ms is not None or not self.ticks) and self.next_tick(now_ms) <= now_ms:
             return 0
         return self.interval_ms - now_ms % self.interval_ms
 
