@@ -9,6 +9,7 @@ import pickle
 import sys
 import traceback
 from collections.abc import Callable
+from typing import Any
 
 import pyarrow as pa
 
@@ -16,6 +17,7 @@ from dstream.core import pickles
 from dstream.core.errors import DStreamError, UserCodeError
 from dstream.dataset.admission import Ticket, admit
 from dstream.dataset.execution import Result, TaskKey, first_failure, run_task
+from dstream.dataset.tidying import tidy_when_due
 
 
 def run_shipped(
@@ -36,12 +38,13 @@ def guarded(ticket: Ticket, work: Callable[[str], Result]) -> Result:
         trace = error.trace if isinstance(error, UserCodeError) else "".join(traceback.format_exception(error))
         return Result(None, {}, failure=(_portable(error), trace))
     finally:
-        _trim()
+        worker = sys.modules["distributed"].get_worker()
+        _trim(worker)
+        tidy_when_due(worker)
 
 
-def _trim() -> None:
+def _trim(worker: Any) -> None:
     """Arrow's allocator keeps what tasks have freed, and Dask would pause the worker for it."""
-    worker = sys.modules["distributed"].get_worker()
     if (limit := worker.memory_manager.memory_limit) and worker.monitor.get_process_memory() > limit / 2:
         pa.default_memory_pool().release_unused()
 

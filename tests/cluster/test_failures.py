@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from dstream import DaskContext
-from dstream.dataset.cluster import visits
+from dstream.dataset import tidying
 from dstream.dataset.cluster.roster import Roster
 from tests.cluster.jobs import Counting, Trap, statuses, until
 
@@ -95,7 +95,7 @@ def test_the_scheduler_keeps_no_record_of_each_graph(cluster):
             until(lambda: not client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks)))
             sc.range(1).count()
         assert client.run_on_scheduler(records)[0] > 5
-        client.run_on_scheduler(visits.tidy)
+        client.run_on_scheduler(tidying.tidy_scheduler)
         groups, later_prefixes = client.run_on_scheduler(records)
         assert (groups <= 2, later_prefixes) == (True, prefixes)
 

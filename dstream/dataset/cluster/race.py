@@ -20,9 +20,9 @@ from dstream.core.errors import Unavailable
 from dstream.core.messages import count, log
 from dstream.dataset.cluster.connection import Connection, Reply
 from dstream.dataset.cluster.roster import Roster
-from dstream.dataset.cluster.visits import SPAN
 from dstream.dataset.execution import Result, TaskKey
 from dstream.dataset.executors import Graph, Worker
+from dstream.dataset.tidying import SPAN
 
 Key = tuple[Any, ...]
 Place = Callable[[Sequence[Worker]], tuple[dict[TaskKey, str], float | None]]

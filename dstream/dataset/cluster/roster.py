@@ -17,7 +17,7 @@ from typing import Any
 
 from dstream.core.errors import JobError, Unavailable
 from dstream.core.messages import log
-from dstream.dataset import admission
+from dstream.dataset import admission, tidying
 from dstream.dataset.admission import Ticket
 from dstream.dataset.cluster import visits
 from dstream.dataset.cluster.connection import Connection, Reply
@@ -224,7 +224,7 @@ class Roster:
         if time.monotonic() - self._tidied_at > _TIDY_SECONDS:
             self._tidied_at = time.monotonic()
             try:
-                await client.run_on_scheduler(visits.tidy)
+                await client.run_on_scheduler(tidying.tidy_scheduler)
             except (AttributeError, ValueError):  # Another Dask's records, or a blocked handler.
                 log.debug("could not tidy the scheduler's records", exc_info=True)
         return {**identity, "at": time.monotonic()}

@@ -12,9 +12,6 @@ from dstream.core.errors import JobError, Unavailable
 from dstream.dataset import admission
 from dstream.dataset.admission import Ticket
 
-SPAN = {"name": ("dstream",), "ids": ("dstream",)}
-"""All of dstream's tasks are in this span, so that tidying it touches nobody else's records."""
-
 _VERSIONS = f"{admission.__name__}:VERSIONS"
 
 
@@ -59,17 +56,6 @@ async def visit_workers(
             else:
                 verdicts[address] = f"could not be checked: {reply!r}" if isinstance(reply, Exception) else reply
     return verdicts
-
-
-def tidy(dask_scheduler: Any) -> None:
-    """On the scheduler, which would keep a record of each of our graphs for ever: drop those that have ended."""
-    spans = dask_scheduler.extensions.get("spans")
-    if span := spans and spans.spans.get(SPAN["ids"][0]):
-        ended = sorted((group for group in span.groups if group.done), key=lambda group: group.stop)
-        span.groups.difference_update(ended[:-1])  # A span with no group cannot say when it stopped.
-        span._metadata = None
-        for computation in dask_scheduler.computations:
-            computation.groups.difference_update(ended[:-1])
 
 
 def _mismatch(found: Mapping[str, str] | Exception, names: Collection[str] = ()) -> str | None:
