@@ -1,4 +1,4 @@
-"""This process's one DuckDB database. Each query gets its own cursor and runs on the calling thread alone."""
+"""This process's one DuckDB database. A query has a cursor to itself, and runs on the calling thread alone."""
 
 import contextlib
 import functools
@@ -6,13 +6,15 @@ import os
 import re
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import duckdb
 import pyarrow as pa
 
 _lock = threading.Lock()
+_IDLE_STATEMENTS = 128
 
 # Macros hide the built-in functions of the same name, so that a retried batch sees the same time.
 _BATCH_TIME = "getvariable('batch_time')::timestamptz"
@@ -51,14 +53,8 @@ def literal(text: str) -> str:
 @contextlib.contextmanager
 def cursor() -> Iterator[duckdb.DuckDBPyConnection]:
     """A private cursor, whose errors become `SqlError`."""
-    with _lock:
-        private = _database(os.getpid()).cursor()
-    try:
+    with _as_sql_error(), contextlib.closing(_new_cursor()) as private:
         yield private
-    except duckdb.Error as error:
-        raise SqlError(re.sub(r"\s*\nLINE \d+:.*", "", str(error), flags=re.DOTALL).strip()) from None
-    finally:
-        private.close()
 
 
 def query(sql: str, time_ms: int = 0, /, **tables: pa.Table) -> pa.Table:
@@ -67,12 +63,17 @@ def query(sql: str, time_ms: int = 0, /, **tables: pa.Table) -> pa.Table:
     >>> query("SELECT sum(v)::bigint AS total FROM t", t=pa.table({"v": [1, 2]})).to_pydict()
     {'total': [3]}
     """
-    with cursor() as private:
-        if _MENTIONS_CLOCK.search(sql):
-            private.execute(f"SET VARIABLE batch_time = make_timestamptz({int(time_ms) * 1000}::bigint)").fetchall()
-        for name, table in tables.items():
-            private.register(name, _Scannable(table))
-        return private.sql(sql).to_arrow_table()
+    key = (os.getpid(), sql, *((name, table.schema.serialize().to_pybytes()) for name, table in tables.items()))
+    with _lock:
+        at = next((at for at, (known, _) in enumerate(_idle) if known == key), None)
+        statement = None if at is None else _idle.pop(at)[1]
+    with _as_sql_error():
+        statement = statement or _Statement(sql)
+        result = statement.run(time_ms, tables)
+    with _lock:
+        _idle.insert(0, (key, statement))
+        del _idle[_IDLE_STATEMENTS:]
+    return result
 
 
 def json_lines(table: pa.Table) -> pa.ChunkedArray:
@@ -94,11 +95,52 @@ def fetch(sql: str, parameters: Sequence[Any] | Mapping[str, Any] = ()) -> list[
 class _Scannable:
     """Shows DuckDB a plain stream. Given a table, it would load `pyarrow.dataset` and filter through that."""
 
-    def __init__(self, table: pa.Table) -> None:
-        self._table = table
+    table: pa.Table = None
 
     def __arrow_c_stream__(self, requested_schema: Any = None) -> Any:
-        return self._table.__arrow_c_stream__(requested_schema)
+        return self.table.__arrow_c_stream__(requested_schema)
+
+
+class _Statement:
+    """A query to run again on other rows of the same schemas. Setting one up costs as much as a small run does."""
+
+    def __init__(self, sql: str) -> None:
+        self._sql, self._cursor, self._reads_clock = sql, _new_cursor(), bool(_MENTIONS_CLOCK.search(sql))
+        self._inputs: defaultdict[str, _Scannable] = defaultdict(_Scannable)
+        self._relation: Any = None
+
+    def run(self, time_ms: int, tables: Mapping[str, pa.Table]) -> pa.Table:
+        if self._reads_clock:
+            micros = int(time_ms) * 1000
+            self._cursor.execute(f"SET VARIABLE batch_time = make_timestamptz({micros}::bigint)").fetchall()
+        for name, table in tables.items():
+            self._inputs[name].table = table
+        try:
+            if self._relation is None:
+                for name, scannable in self._inputs.items():
+                    self._cursor.register(name, scannable)
+                self._relation = self._cursor.sql(self._sql)
+            return self._relation.to_arrow_table()
+        finally:
+            for scannable in self._inputs.values():
+                scannable.table = None
+
+
+_idle: list[tuple[Hashable, _Statement]] = []
+"""Statements that no thread is running, the last used first."""
+
+
+@contextlib.contextmanager
+def _as_sql_error() -> Iterator[None]:
+    try:
+        yield
+    except duckdb.Error as error:
+        raise SqlError(re.sub(r"\s*\nLINE \d+:.*", "", str(error), flags=re.DOTALL).strip()) from None
+
+
+def _new_cursor() -> duckdb.DuckDBPyConnection:
+    with _lock:
+        return _database(os.getpid()).cursor()
 
 
 @functools.cache
