@@ -9,13 +9,11 @@ import pickle
 import sys
 import traceback
 from collections.abc import Callable
-from typing import Any
-
-import pyarrow as pa
 
 from dstream.core import pickles
 from dstream.core.errors import DStreamError, UserCodeError
 from dstream.dataset.admission import Ticket, admit
+from dstream.dataset.allocators import ALLOCATORS
 from dstream.dataset.execution import Result, TaskKey, first_failure, run_task
 from dstream.dataset.tidying import tidy_when_due
 
@@ -39,14 +37,8 @@ def guarded(ticket: Ticket, work: Callable[[str], Result]) -> Result:
         return Result(None, {}, failure=(_portable(error), trace))
     finally:
         worker = sys.modules["distributed"].get_worker()
-        _trim(worker)
+        ALLOCATORS.after_task(worker)
         tidy_when_due(worker)
-
-
-def _trim(worker: Any) -> None:
-    """Arrow's allocator keeps what tasks have freed, and Dask would pause the worker for it."""
-    if (limit := worker.memory_manager.memory_limit) and worker.monitor.get_process_memory() > limit / 2:
-        pa.default_memory_pool().release_unused()
 
 
 def _portable(error: Exception) -> Exception:
