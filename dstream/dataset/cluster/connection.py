@@ -4,9 +4,12 @@ import asyncio
 import concurrent.futures
 import contextlib
 import threading
-from collections.abc import Awaitable, Callable
+import uuid
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
+import dask
+from dask.base import normalize_token
 from distributed import Client
 from distributed.core import Status
 
@@ -58,6 +61,19 @@ class Connection:
             self._owned = True
             log.info("connected again to the Dask scheduler at %s", self.address)
 
+    def submit(
+        self, tasks: Mapping[Any, Any], wanted: Sequence[Any], fetched: int, **annotations: Any
+    ) -> tuple[list[Any], Reply[list[Any]]]:
+        """Send a graph at once. Returns futures for `wanted`, and the values of the first `fetched` of them."""
+        with dask.annotate(**annotations):
+            futures = list(self.client.get(_Tasks(tasks), list(wanted), sync=False))
+
+        def gather(client: Any) -> Awaitable[list[Any]]:
+            _flush(client.scheduler_comm)
+            return client.gather(futures[:fetched], asynchronous=True)
+
+        return futures, self.ask(gather)
+
     def ask(self, request: Callable[[Any], Awaitable[T]]) -> Reply[T]:
         """Start `request(client)` on the client's event loop, where its methods are coroutines."""
         client = self.client
@@ -94,3 +110,20 @@ class Connection:
             self._owned = False
             with contextlib.suppress(OSError):  # Which a timeout is, too.
                 self.client.close(timeout=_CONNECT_SECONDS)
+
+
+class _Tasks(dict[Any, Any]):
+    """A graph with a random name. Dask would otherwise name it by a hash, pickling each task over again for that."""
+
+    def __reduce__(self) -> Any:
+        return dict, (dict(self),)
+
+
+normalize_token.register(_Tasks, lambda tasks: uuid.uuid4().hex)
+
+
+def _flush(stream: Any) -> None:
+    """A client writes at most every 10 ms, so a graph would wait behind the release of the last one's results."""
+    with contextlib.suppress(AttributeError):
+        stream.waker.set()
+        stream.next_deadline = None

@@ -14,8 +14,6 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import dask
-
 from dstream.core.errors import Unavailable
 from dstream.core.messages import count, log
 from dstream.dataset.cluster.connection import Connection, Reply
@@ -102,11 +100,14 @@ class Race:
         chosen, self._longest = self._place(workers)
         placed = {keys[key]: [address] for key, address in chosen.items()}
         hints = {key: placed.get(key, addresses if strict else []) for key in tasks}
-        with dask.annotate(workers=hints.get, allow_other_workers=not strict, span=SPAN):
-            futures = self._client.get(dict(tasks), [keys[key] for key in self._wanted], sync=False)
-        results = self._connection.ask(lambda client: client.gather(futures[: self._fetched], asynchronous=True))
+        if self._client is not self._connection.client:
+            raise self._connection.lost()
+        wanted = [keys[key] for key in self._wanted]
+        futures, results = self._connection.submit(
+            tasks, wanted, self._fetched, workers=hints.get, allow_other_workers=not strict, span=SPAN
+        )
         hinted = frozenset(address for hint in hints.values() for address in hint)
-        self._copies.append(_Copy(keys, list(futures), results, hinted, hinted if strict else frozenset()))
+        self._copies.append(_Copy(keys, futures, results, hinted, hinted if strict else frozenset()))
 
     def _await(self) -> _Copy:
         looking: Reply[_View] | None = None
