@@ -58,6 +58,19 @@ def test_a_worker_that_recovers_gets_its_share_back():
     assert [seconds for seconds, _ in batches({"a": 1, "b": 1}, 100, placement=placement)][-1] <= 1.25 * 5
 
 
+def test_a_stall_is_forgotten_though_later_tasks_are_too_short_to_judge():
+    placement, workers, stage = Placement(), [worker("a"), worker("b")], shape(2)
+    list(batches({"a": 1, "b": 0.2}, 10, placement=placement))
+    used = []
+    for _ in range(150):
+        placed = placement.place([stage], workers)
+        timings = [Timing("state", key[1], address, 0.01) for key, address in placed.items()]
+        placement.learn(stage, timings)
+        placement.warmed(timings)
+        used.append(set(placed.values()))
+    assert (used[0], used[-1], placement.width(workers)) == ({"a"}, {"a", "b"}, 2)
+
+
 def test_a_worker_that_joins_takes_partitions_and_the_rest_stay():
     placement, workers, stage = Placement(), [worker("a"), worker("b")], shape(12)
     before = placement.place([stage], workers)

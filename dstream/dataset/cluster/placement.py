@@ -45,6 +45,7 @@ class Placement:
     def __init__(self) -> None:
         self._log_speeds: dict[str, float] = {}
         self._warm: set[str] = set()
+        self._has_compared = False
         self._stages: OrderedDict[str, _Past] = OrderedDict()
 
     def speed(self, address: str) -> float:
@@ -116,12 +117,19 @@ class Placement:
         warm = [timing for timing in timings if timing.worker in self._warm]
         if len(warm) > 1 and statistics.fmean(timing.seconds for timing in warm) > _TELLING_SECONDS:
             self._compare(past, warm)
+            self._has_compared = True
         past.seconds = statistics.fmean(
             t.seconds * self.speed(t.worker) / math.exp(past.log_shares[t.partition]) for t in warm or timings
         )
 
     def warmed(self, timings: Sequence[Timing]) -> None:
-        """Note the workers that have now run a graph."""
+        """Note the workers that have now run a graph. Speeds fade while graphs say nothing of them.
+
+        Otherwise one stall, in a job of short tasks, would cost a worker its share for good.
+        """
+        if timings and not self._has_compared:
+            self._log_speeds = {worker: value * (1 - _DRIFT) for worker, value in self._log_speeds.items()}
+        self._has_compared = False
         self._warm.update(timing.worker for timing in timings if timing.worker in self._log_speeds)
 
     def _compare(self, past: _Past, timings: Sequence[Timing]) -> None:
