@@ -119,10 +119,11 @@ class Executor(ABC):
     def succeeded(self) -> None:  # noqa: B027
         """A whole batch, or an action outside any, has gone through."""
 
-    def require(self, name: str, prepare: Callable[[], Check] | None) -> None:  # noqa: B027
+    def require(self, name: str, prepare: Callable[[], Check] | None, *, lenient: bool = False) -> None:  # noqa: B027
         """Have each worker pass the check that `prepare` makes, before it runs any more tasks; `None` withdraws it.
 
-        Raises `JobError` if a present worker fails. One that joins later and fails is given no work.
+        Raises `JobError` if a present worker fails; if `lenient`, only if they all do. Any other that fails is named
+        in the log, and given no work.
         """
 
     @abstractmethod

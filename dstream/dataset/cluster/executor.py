@@ -1,4 +1,4 @@
-"""The executor for a Dask cluster. It changes none of the cluster's settings, as others may be using it.
+"""The executor for a Dask cluster. It changes none of Dask's settings, as others may be using it.
 
 No call waits long for a cluster that is away: it raises `Unavailable` with the cause, and the next call tries afresh.
 """
@@ -118,8 +118,8 @@ class Cluster(Executor):
             raise Unavailable(f"some worker of the cluster at {self._connection.address} does not answer.")
         return self._connection.answer(reply)
 
-    def require(self, name: str, prepare: Callable[[], Check] | None) -> None:
-        self._roster.require(name, prepare)
+    def require(self, name: str, prepare: Callable[[], Check] | None, *, lenient: bool = False) -> None:
+        self._roster.require(name, prepare, lenient=lenient)
 
     def share(self, name: str, value: Any) -> None:
         self._roster.share(name, pickles.dumps_code(value))

@@ -41,7 +41,13 @@ class _Member:
     parcels: frozenset[str] = field(default_factory=frozenset)
     visited_at: float = -math.inf
     refusal: str | None = None
+    told: str | None = None
     lagging_since: float = -math.inf
+
+    def tell_refusal(self, address: str) -> None:
+        if self.refusal and self.refusal != self.told:
+            log.warning("no work goes to the worker at %s, which %s", address, self.refusal)
+        self.told = self.refusal
 
 
 @dataclass
@@ -73,7 +79,7 @@ class Roster:
         self._listed_at = self._asked_at = -math.inf
         self._tidied_at = time.monotonic()
         self._client, self._scheduler = connection.client, None
-        self._refuses_aloud = False
+        self._refuses_aloud = self._lenient = False
 
     def workers(self) -> list[Worker]:
         """As last seen, in a steady order."""
@@ -92,8 +98,8 @@ class Roster:
                 self._parcels[name] = pickled
                 self.ticket = self.ticket._replace(edition=self.ticket.edition + 1)
 
-    def require(self, name: str, prepare: Callable[[], Check] | None) -> None:
-        """Add a check, which every present worker must pass now; or withdraw it."""
+    def require(self, name: str, prepare: Callable[[], Check] | None, *, lenient: bool = False) -> None:
+        """Add a check, which every present worker must pass now, or if `lenient` some worker; or withdraw it."""
         with self._lock:
             self._checks.pop(name, None)
             if prepare is None:
@@ -102,7 +108,7 @@ class Roster:
                 return
             self._checks[name] = prepare
             self.ticket = self.ticket._replace(edition=self.ticket.edition + 1)
-            self._checks_edition, self._refuses_aloud = self.ticket.edition, False
+            self._checks_edition, self._refuses_aloud, self._lenient = self.ticket.edition, False, lenient
         try:
             self.settle()
         except JobError:
@@ -118,11 +124,8 @@ class Roster:
                 starting, members = not self._refuses_aloud, self._members
                 awaited = (member for member in members.values() if starting or self._status(member) == "ready")
                 if self._is_fresh() and not any(map(self._is_behind, awaited)):
-                    for at, member in members.items() if starting else ():
-                        if member.refusal:
-                            kind = Unavailable if isinstance(member.refusal, visits.Outage) else JobError
-                            raise kind(f"the worker at {at} {member.refusal}")
-                    self._refuses_aloud = not starting or any(member.checked >= 0 for member in members.values())
+                    if starting:
+                        self._judge_start()
                     return
             self.pause()
 
@@ -181,6 +184,15 @@ class Roster:
                 lambda client: client.run(admission.leave, self.ticket.driver, workers=held, on_error="ignore")
             )
             concurrent.futures.wait([leave], 2)
+
+    def _judge_start(self) -> None:
+        some_fit = any(member.checked >= 0 for member in self._members.values())
+        for address, member in self._members.items():
+            if member.refusal and not (self._lenient and some_fit):
+                kind = Unavailable if isinstance(member.refusal, visits.Outage) else JobError
+                raise kind(f"the worker at {address} {member.refusal}")
+            member.tell_refusal(address)
+        self._refuses_aloud = some_fit or self._lenient
 
     def _status(self, member: _Member) -> str:
         if member.quiet_seconds > self.silent_seconds:
@@ -262,10 +274,10 @@ class Roster:
             self._visits.remove(visit)
             for address, refusal in self._connection.answer(visit.reply).items():
                 member = visit.members[address]
-                if refusal and refusal != member.refusal and self._refuses_aloud:
-                    log.warning("no work goes to the worker at %s, which %s", address, refusal)
                 member.edition, member.parcels, member.refusal = visit.edition, visit.parcels, refusal
                 member.checked, member.visited_at = -1 if refusal else visit.checked, time.monotonic()
+                if self._refuses_aloud:
+                    member.tell_refusal(address)
 
     def _start_visits(self) -> None:
         busy, now = {address for visit in self._visits for address in visit.members}, time.monotonic()
