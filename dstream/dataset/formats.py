@@ -16,6 +16,9 @@ from dstream.core import pickles
 from dstream.core.hashing import Indices, partition_of
 from dstream.core.keys import hash_keys
 from dstream.core.matching import hashes_of
+from dstream.dataset.counts import Counts
+
+_NO_ROWS: Iterator[Any] = iter(())
 
 
 class Format(ABC):
@@ -65,6 +68,16 @@ class Buckets(Sequence[pa.Table]):
         return self.table.slice(self.edges[index], self.edges[index + 1] - self.edges[index])
 
 
+class Pairs:
+    """A bucket of `(key, value)` rows as two lists, which pickle faster than tuples do, and come back as the rows."""
+
+    def __init__(self, keys: list[Any], values: list[Any]) -> None:
+        self.keys, self.values = keys, values
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return zip, (self.keys, self.values)
+
+
 class Rows(Format):
     """An iterable of Python objects, to be read once. Keyed rows are `(key, value)` pairs."""
 
@@ -72,18 +85,23 @@ class Rows(Format):
         rows = data if type(data) is list else list(data)
         return pickles.dumps(rows) if rows else b""
 
-    def decode(self, encoded: bytes) -> Iterator[Any]:
-        return iter(pickles.loads(encoded) if len(encoded) else ())
+    def encode_buckets(self, buckets: Sequence[Any]) -> list[bytes]:
+        return [pickles.dumps(rows) if type(rows) in (Pairs, Counts) else self.encode(rows) for rows in buckets]
 
-    def concat(self, parts: Sequence[Iterable[Any]]) -> Iterator[Any]:
-        return itertools.chain.from_iterable(parts)
+    def decode(self, encoded: bytes) -> Iterable[Any]:
+        rows = pickles.loads(encoded) if len(encoded) else _NO_ROWS
+        return rows if type(rows) is Counts else iter(rows)
+
+    def concat(self, parts: Sequence[Iterable[Any]]) -> Iterable[Any]:
+        filled: list[Any] = [part for part in parts if part is not _NO_ROWS]
+        return Counts.concat(filled) if set(map(type, filled)) == {Counts} else itertools.chain.from_iterable(filled)
 
     def split(self, data: Iterable[Any], width: int) -> list[Any]:
         rows = list(data)
         if width == 1:
             return [rows]
         targets = partition_of(hash_keys([row[0] for row in rows]), width)
-        return [[rows[i] for i in members.tolist()] for members in members_of(targets, width)]
+        return [pick(rows, members) for members in members_of(targets, width)]
 
 
 class Tables(Format):
@@ -140,6 +158,11 @@ def members_of(targets: Indices, width: int) -> list[Indices]:
     """For each of `width` partitions, the rows whose target it is, in order."""
     order, ends = _by_target(targets, width)
     return np.split(order, ends[:-1])
+
+
+def pick(items: list[Any], indices: Indices) -> list[Any]:
+    """The items at `indices`."""
+    return [items[at] for at in indices.tolist()]
 
 
 def _by_target(targets: Indices, width: int) -> tuple[Indices, Indices]:

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -19,6 +19,7 @@ from dstream.core.storage import Location
 from dstream.core.task import Task
 from dstream.dataset.dataset import Dataset, Leaf
 from dstream.dataset.formats import ROWS
+from dstream.dataset.text import Text
 from dstream.graph.contracts import Demand
 from dstream.kernel.records import MAX_RECORD_BYTES
 
@@ -59,10 +60,12 @@ class FixedRecordSource(_RowSource):
         return f"now reads records of {length} bytes, and has read records of {saved['length']}"
 
 
-def _read(files: Files, task: Task, shares: Sequence[Share]) -> Iterator[Any]:
-    def lists() -> Iterator[list[Any]]:
+def _read(files: Files, task: Task, shares: Sequence[Share]) -> Iterable[Any]:
+    def arrays() -> Iterator[pa.Array]:
         for reader, rows in read_shares(files, task, shares, files.options.schema):
             task.origin = reader.content.label
-            yield rows.columns["value"].to_numpy(zero_copy_only=False).tolist()
+            yield rows.columns["value"]
 
-    return itertools.chain.from_iterable(lists())
+    if files.options.schema.types == [pa.string()]:
+        return Text(arrays())
+    return itertools.chain.from_iterable(array.to_pylist() for array in arrays())

@@ -1,15 +1,19 @@
 """The loops that run users' functions over a partition, on a worker.
 
-Each guards only the call, so an error names the step and the row that raised it, and a `StopIteration` from user code
-is an error like any other. A `try` costs nothing until it catches, so these are as fast as unguarded loops.
+An error names the step and the row that raised it, and a `StopIteration` from user code is an error like any other.
+A row step only adds itself to a `Chain`, which becomes one loop when something reads it.
 """
 
-import itertools
-from collections.abc import Callable, Iterable, Iterator
+import operator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from dstream.core.errors import NO_ROW, blame
 from dstream.core.task import Task
+from dstream.dataset.counts import Counts
+from dstream.dataset.rdd import bytecode
+from dstream.dataset.rdd.fusion import Chain, Kind, Step, drawn
+from dstream.dataset.rdd.tally import tally
 
 Rows = Iterable[Any]
 Function = Callable[..., Any]
@@ -23,99 +27,60 @@ def call(task: Task, step: str, fn: Function, *args: Any) -> Rows:
         rows = fn(*args)
     except Exception as error:
         blame(step, error, origin=task.origin)
-    return rows if type(rows) is list else _drawn(task, step, rows, NO_ROW)
+    return rows if type(rows) is list else drawn(task, step, rows, NO_ROW)
 
 
-def mapped(task: Task, step: str, index: int, rows: Rows, fn: Function) -> Iterator[Any]:
+def mapped(task: Task, step: str, index: int, rows: Rows, fn: Function) -> Rows:
     """`fn(row)` for each row."""
-    for row in rows:
-        try:
-            yield fn(row)
-        except Exception as error:
-            blame(step, error, row, task.origin)
+    match bytecode.operations(fn):
+        case [bytecode.Pair(value)]:  # It cannot fail and has no effects, so nothing shows that it is not called.
+            return Chain.of(task, rows).then(Step(Kind.PAIR, step, value))
+    return Chain.of(task, rows).then(Step(Kind.MAP, step, fn))
 
 
-def filtered(task: Task, step: str, index: int, rows: Rows, fn: Function) -> Iterator[Any]:
+def filtered(task: Task, step: str, index: int, rows: Rows, fn: Function) -> Rows:
     """The rows for which `fn` is true."""
-    for row in rows:
-        try:
-            if fn(row):
-                yield row
-        except Exception as error:
-            blame(step, error, row, task.origin)
+    return Chain.of(task, rows).then(Step(Kind.FILTER, step, fn))
 
 
-def flattened(task: Task, step: str, index: int, rows: Rows, fn: Function) -> Iterator[Any]:
-    """The rows of each `fn(row)`. A list cannot fail as it is read, so no Python code touches its items."""
-
-    def groups() -> Iterator[Rows]:
-        for row in rows:
-            try:
-                group = fn(row)
-            except Exception as error:
-                blame(step, error, row, task.origin)
-            yield group if type(group) is list else _drawn(task, step, group, row)
-
-    return itertools.chain.from_iterable(groups())
+def flattened(task: Task, step: str, index: int, rows: Rows, fn: Function) -> Rows:
+    """The rows of each `fn(row)`."""
+    return Chain.of(task, rows).then(Step(Kind.FLAT_MAP, step, fn))
 
 
-def keyed(task: Task, step: str, index: int, rows: Rows, fn: Function) -> Iterator[Any]:
+def keyed(task: Task, step: str, index: int, rows: Rows, fn: Function) -> Rows:
     """`(fn(row), row)` for each row."""
-    for row in rows:
-        try:
-            yield fn(row), row
-        except Exception as error:
-            blame(step, error, row, task.origin)
+    return Chain.of(task, rows).then(Step(Kind.KEY_BY, step, fn))
 
 
-def values_mapped(task: Task, step: str, index: int, rows: Rows, fn: Function) -> Iterator[Any]:
+def values_mapped(task: Task, step: str, index: int, rows: Rows, fn: Function) -> Rows:
     """`(key, fn(value))` for each row."""
-    for row in rows:
-        try:
-            yield row[0], fn(row[1])
-        except Exception as error:
-            blame(step, error, row, task.origin)
+    return Chain.of(task, rows).then(Step(Kind.MAP_VALUES, step, fn))
 
 
-def values_flattened(task: Task, step: str, index: int, rows: Rows, fn: Function) -> Iterator[Any]:
+def values_flattened(task: Task, step: str, index: int, rows: Rows, fn: Function) -> Rows:
     """`(key, item)` for each item of each `fn(value)`."""
-    for row in rows:
-        try:
-            for item in fn(row[1]):
-                yield row[0], item
-        except Exception as error:
-            blame(step, error, row, task.origin)
+    return Chain.of(task, rows).then(Step(Kind.FLAT_MAP_VALUES, step, fn))
 
 
 def combined(task: Task, step: str, index: int, rows: Rows, merge: Function, create: Function | None = None) -> Rows:
     """A pair for each key, in order of first appearance. Without `create`, a key's first value starts its total."""
-    totals: dict[Any, Any] = {}
-    find, absent = totals.get, _ABSENT
-    for row in rows:
-        try:
-            key, value = row
-            total = find(key, absent)
-            if total is not absent:
-                totals[key] = merge(total, value)
-            else:
-                totals[key] = value if create is None else create(value)
-        except Exception as error:
-            blame(step, error, row, task.origin)
+    chain, totals = Chain.of(task, rows), dict[Any, Any]()
+    if create is None and bytecode.adds(merge):
+        if type(rows) is Counts and rows.is_summable:
+            return rows.summed()
+        counted, rest = tally(chain)
+        if rest is None:
+            return counted
+        chain, totals = rest, dict(counted)
+    chain.fill(totals, Step(Kind.ADD if merge is operator.add else Kind.COMBINE, step, merge), create)
     return totals.items()
 
 
 def grouped(task: Task, step: str, index: int, rows: Rows) -> Rows:
     """`(key, list of values)` for each key, both in order of appearance."""
     groups: dict[Any, list[Any]] = {}
-    for row in rows:
-        try:
-            key, value = row
-            if key in groups:
-                groups[key].append(value)
-            else:
-                groups[key] = [value]
-        except Exception as error:
-            blame(step, error, row, task.origin)
+    Chain.of(task, rows).fill(groups, Step(Kind.GROUP, step))
     return groups.items()
 
 
@@ -129,10 +94,3 @@ def folded(task: Task, step: str, index: int, rows: Rows, fn: Function, start: F
         except Exception as error:
             blame(step, error, row, task.origin)
     return [] if total is _ABSENT else [total]
-
-
-def _drawn(task: Task, step: str, rows: Rows, source: object) -> Iterator[Any]:
-    try:
-        yield from rows
-    except Exception as error:
-        blame(step, error, source, task.origin)
