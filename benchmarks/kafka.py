@@ -1,14 +1,15 @@
 """How fast kafkaStream reads, against a bare confluent-kafka loop over the same messages.
 
-    python -m benchmarks.kafka [--messages N] [--rounds N] [--threads N]
+    python -m benchmarks.kafka [--messages N] [--rounds N] [--threads N] [--format bytes|json]
 
 It fills a topic on librdkafka's mock cluster, in another process, or on the broker that DSTREAM_TEST_KAFKA names.
 Each side is timed from making its consumer or context to closing it, and must arrive at the same totals.
 
 - A bare loop has one consumer, with the fetch settings that dstream uses, assigned to every partition. It checks each
-  message for an error and adds up the lengths of the values. It keeps neither messages nor offsets.
-- `consume(300)` is the fastest bare loop found, and the one to judge by. `poll()` and `consume(10000)` are the usual
-  ones. They are slower: the first makes a call for each message, and the second sets off Python's cycle collector.
+  message for an error and adds up the lengths of the values. It keeps neither messages nor offsets. As it has no range
+  to stop at, it refills its queue early, except in the loop marked `late`, which refills it as dstream does.
+- `consume(300)` is the fastest bare loop found: judge by the faster of the two. `poll()` and `consume(10000)` are the
+  usual ones. They are slower: the first makes a call for each message, and the second sets off the cycle collector.
 - dstream runs a whole job with default settings: plans, commits to a checkpoint on disk, and an aggregate.
 - For json, a loop calls `json.loads` on each value and adds up a field. dstream parses and uses all four fields.
 """
@@ -31,7 +32,9 @@ from tests.kafka.clusters import Cluster, MockCluster
 
 PER_PARTITION = 40_000  # The mock keeps 5 MiB of each.
 SCHEMA = "id bigint, user_id varchar, page varchar, ms bigint"
-LOOPS = {"bytes": {"consume(300)": 300, "consume(10000)": 10_000, "poll()": None}, "json": {"consume(300)": 300}}
+EARLY = {**TUNING, "queued.min.messages": 100_000}  # The library's default.
+FASTEST = {"consume(300)": (300, EARLY), "consume(300), late": (300, TUNING)}
+LOOPS = {"bytes": {**FASTEST, "consume(10000)": (10_000, EARLY), "poll()": (None, EARLY)}, "json": FASTEST}
 TOTALS = {
     "bytes": ["count(*)", "sum(octet_length(value))"],
     "json": ["count(*)", "sum(ms)", "max(id)", "max(user_id)", "max(page)"],
@@ -47,9 +50,9 @@ def fill(kafka, messages):
     return topic
 
 
-def bare(chunk, kafka, topic, messages, format, threads):
+def bare(chunk, tuning, kafka, topic, messages, format, threads):
     no_offsets = {"group.id": "bare", "enable.auto.commit": False, "enable.auto.offset.store": False}
-    consumer = Consumer({**kafka.settings, **TUNING, **no_offsets})
+    consumer = Consumer({**kafka.settings, **tuning, **no_offsets})
     consumer.list_topics(topic)
     consumer.assign([TopicPartition(topic, partition, 0) for partition in range(kafka.made[topic])])
     count, total, loads = 0, 0, json.loads
@@ -87,13 +90,14 @@ def main():
     parser.add_argument("--messages", type=int, default=2_000_000)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=os.cpu_count())
+    parser.add_argument("--format", choices=TOTALS)
     given, servers = parser.parse_args(), os.environ.get("DSTREAM_TEST_KAFKA")
     with contextlib.closing(Cluster(servers) if servers else MockCluster()) as kafka:
         small = fill(kafka, 1000)
         topic = fill(kafka, given.messages)
         print(f"{given.messages:,} messages in {kafka.made[topic]} partitions; dstream on {given.threads} threads")
-        for format in TOTALS:
-            sides = {"dstream": job, **{name: functools.partial(bare, chunk) for name, chunk in LOOPS[format].items()}}
+        for format in [given.format] if given.format else TOTALS:
+            sides = {"dstream": job, **{name: functools.partial(bare, *loop) for name, loop in LOOPS[format].items()}}
             rates = {name: [] for name in sides}
             for side in sides.values():  # Imports are not timed.
                 side(kafka, small, 1000, format, given.threads)
@@ -108,7 +112,7 @@ def main():
             for name, own in rates.items():
                 rate, spread = statistics.median(own), f"{min(own):,.0f} to {max(own):,.0f}"
                 share = "" if name == "dstream" else f"; dstream is at {ours / rate:.0%}"
-                print(f"{format:5}  {name:14} {rate:>9,.0f} messages/s ({spread}){share}")
+                print(f"{format:5}  {name:18} {rate:>9,.0f} messages/s ({spread}){share}")
 
 
 if __name__ == "__main__":

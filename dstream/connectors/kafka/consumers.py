@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from dstream.connectors.kafka.access import Access, Trouble
+from dstream.connectors.kafka.offsets import Span
+from dstream.connectors.kafka.surplus import Surplus
 
 FIXED = {
     "isolation.level": "read_committed",
@@ -28,18 +30,20 @@ KEPT_S = 300.0
 TUNING = {
     # A range is known to be there, and a fetch that waits for more holds up the next one on its connection.
     "fetch.wait.max.ms": 5,
-    # What is fetched past the end of a range is thrown away, so the queue is short, and refilled at once.
+    # A fetch that goes out before a range is seen to end is thrown away, so the queue is refilled late, and at once.
     "queued.max.messages.kbytes": 4096,
     "fetch.queue.backoff.ms": 1,
+    "queued.min.messages": 2000,
 }
 
 
 class Lease(NamedTuple):
-    """A consumer, and what has gone wrong with its connections, and the topics that it has looked up."""
+    """A consumer, what has gone wrong with its connections, the topics that it has looked up, and its surplus."""
 
     consumer: Any
     trouble: Trouble
     known: set[str]
+    surplus: Surplus
 
 
 class _Kept(NamedTuple):
@@ -58,14 +62,15 @@ def connect(access: Access, group: str | None) -> Lease:
     """A new consumer. It never joins its group, though the library wants one named."""
     trouble = Trouble(access)
     settings = {**TUNING, "group.id": group or "dstream"}
-    return Lease(access.connect(access.library().Consumer, trouble, settings), trouble, set())
+    return Lease(access.connect(access.library().Consumer, trouble, settings), trouble, set(), Surplus())
 
 
 @contextlib.contextmanager
-def borrow(access: Access, group: str | None, topics: str) -> Iterator[Lease]:
+def borrow(access: Access, group: str | None, topics: str, spans: list[Span]) -> Iterator[Lease]:
     """`topics` has their ids and partition counts, so that no consumer is used on what it knew of an older topic."""
     with _lock:
-        found = next((kept for kept in reversed(_kept) if kept[:2] == (access.name, topics)), None)
+        fitting = (kept for kept in reversed(_kept) if kept[:2] == (access.name, topics))
+        found = max(fitting, key=lambda kept: kept.lease.surplus.worth(spans), default=None)
         if found:
             _kept.remove(found)
     lease = found.lease if found else connect(access, group)
@@ -77,11 +82,11 @@ def borrow(access: Access, group: str | None, topics: str) -> Iterator[Lease]:
     lease.trouble.forget()
     with _lock:
         _kept.append(_Kept(access.name, topics, lease, time.monotonic()))
-        surplus = _kept[:-MOST_KEPT]
+        oldest = _kept[:-MOST_KEPT]
         if not _reaping.is_set():
             _reaping.set()
             threading.Thread(target=_reap, name="dstream-kafka-consumers", daemon=True).start()
-    _close(surplus.__contains__)
+    _close(oldest.__contains__)
 
 
 def release(owner: str) -> None:

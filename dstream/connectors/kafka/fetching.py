@@ -2,13 +2,16 @@
 
 A span is done once its last offset, a later one or the partition's end has come: never by a count, as offsets have
 gaps. No error is read past, since the library may skip the messages that caused it.
+Where a backlog follows a span, the rest of the broker's answer for that partition is kept as the consumer's surplus.
 """
 
+import contextlib
 import itertools
-import operator
+import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Iterator
 from dataclasses import dataclass
+from operator import countOf
 from typing import Any
 
 import numpy as np
@@ -18,18 +21,19 @@ from dstream.connectors.kafka import consumers, offsets
 from dstream.connectors.kafka.access import Access
 from dstream.connectors.kafka.consumers import Lease
 from dstream.connectors.kafka.offsets import Span
+from dstream.connectors.kafka.runs import Run
+from dstream.connectors.kafka.surplus import Stretch
 from dstream.core.errors import InputError, Unavailable
 
-HEADERS = pa.map_(pa.string(), pa.binary())
-TIMESTAMP = pa.timestamp("us", "UTC")
-
-_CHUNK_MESSAGES = 600
-"""With more alive at once, Python's cycle collector runs over them, which doubles the cost of reading."""
+_CHUNK_MESSAGES = 500
+"""With over 700 alive at once, Python's cycle collector runs over them, which doubles the cost of reading."""
 
 _RUN_BYTES = 1 << 20
 _WAIT_S = 0.02
-_YEAR_10000_MS = 253_402_300_800_000
+_TURN_S = 0.05
 _PERMANENT = ("TOPIC_AUTHORIZATION_FAILED", "_BAD_COMPRESSION", "_BAD_MSG", "_NOT_IMPLEMENTED", "MSG_SIZE_TOO_LARGE")
+
+_turns = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -40,12 +44,12 @@ class Fetcher:
     group: str | None
     topics: str
     batch: int
-    fields: Collection[str] = ()
+    fields: frozenset[str]
 
     def fetch(self, spans: list[Span]) -> list[pa.Table]:
         """Tables that each hold messages of one span. No two spans may be of one partition."""
         kafka = self.access.library()
-        with consumers.borrow(self.access, self.group, self.topics) as lease:
+        with consumers.borrow(self.access, self.group, self.topics, spans) as lease:
             for topic in {span.topic for span in spans} - lease.known:
                 self.access.introduce(lease.consumer, topic)
                 lease.known.add(topic)
@@ -55,53 +59,55 @@ class Fetcher:
                 raise Unavailable(f"{self.access} could not be read: {self.access.say(error)}") from None
 
 
-class _Run:
-    """Messages of one span that came one after another. Only C code visits each one."""
-
-    def __init__(self, kind: Any, number: int, fields: Collection[str]) -> None:
-        self.number, self.count = number, 0
-        self._offsets: list[Any] = []
-        self._getters = {field: getattr(kind, field) for field in _COLUMNS if field == "value" or field in fields}
-        self._values: dict[str, list[Any]] = {field: [] for field in self._getters}
-
-    def add(self, messages: list[Any], at: Any) -> None:
-        self._offsets.append(at)
-        self.count += len(messages)
-        for field, getter in self._getters.items():
-            found = map(getter, messages)
-            self._values[field] += map(operator.itemgetter(1), found) if field == "timestamp" else found
-
-    def table(self) -> pa.Table:
-        places = {"span": np.full(self.count, self.number, np.int32), "offset": np.concatenate(self._offsets)}
-        return pa.table({**places, **{field: _COLUMNS[field](values) for field, values in self._values.items()}})
-
-
 class _Fetch:
+    """`_next` has the spans that are assigned: those not done, and one that is `_lingering` past its end."""
+
     def __init__(self, fetcher: Fetcher, lease: Lease, spans: list[Span]) -> None:
         self._fetcher, self._access, self._kafka = fetcher, fetcher.access, fetcher.access.library()
         self._consumer, self._trouble, self._spans = lease.consumer, lease.trouble, spans
         self._numbers = {(span.topic, span.partition): number for number, span in enumerate(spans)}
         self._one_topic = len({span.topic for span in spans}) == 1
         self._most = max(1, _RUN_BYTES // max(span.message_bytes for span in spans))
-        self._next = {number: span.start for number, span in enumerate(spans)}
-        self._left = sum(span.end - span.start for span in spans)
-        self._run: _Run | None = None
-        self._found: list[list[pa.Table]] = [[] for _ in spans]
+        self._runs: list[Run] = []
+        self._lingering: int | None = None
+        self._surplus = lease.surplus
+        had = self._surplus.take(spans, fetcher.batch, fetcher.fields)
+        self._next = {number: stretch.end for number, stretch in enumerate(had) if stretch.end < spans[number].end}
+        self._left = sum(spans[number].end - start for number, start in self._next.items())
+        halves = [stretch.split(span.end) for stretch, span in zip(had, spans, strict=True)]
+        self._found, self._beyond = zip(*halves, strict=True)
+        self._surplus.charge(itertools.chain(*self._beyond))
 
     def run(self) -> list[pa.Table]:
-        self._consumer.assign([self._kafka.TopicPartition(*span[:3]) for span in self._spans])
+        self._consumer.assign([self._kafka.TopicPartition(*self._rest(number)[:3]) for number in self._next])
         deadline = time.monotonic() + self._access.timeout_s
         while before := self._left:
-            # The call returns early only once it has as many messages as it was asked for.
-            self._sort(self._consumer.consume(min(_CHUNK_MESSAGES, self._most, before), _WAIT_S))
+            if self._consume(_WAIT_S):
+                with _turn():
+                    while self._consume(0):
+                        pass
+            self._finish_runs()
             if self._left < before:
                 deadline = time.monotonic() + self._access.timeout_s
             elif time.monotonic() > deadline:
                 raise self._trouble.silence(f"send {offsets.describe(map(self._rest, self._next))}")
             else:
                 self._trouble.check()
-        self._end_run()
-        return [table for tables in self._found for table in tables]
+        self._stop_lingering()
+        for span, tables in zip(self._spans, self._beyond, strict=True):
+            if tables and span.more:
+                self._surplus.keep(span, self._fetcher.batch, Stretch(tables[-1]["offset"][-1].as_py() + 1, tables))
+        return [
+            table.append_column("span", pa.array(np.full(len(table), number, np.int32)))
+            for number, tables in enumerate(self._found)
+            for table in tables
+        ]
+
+    def _consume(self, wait_s: float) -> bool:
+        """Whether more may be waiting. The library returns early only once it has as many as it was asked for."""
+        wanted = min(_CHUNK_MESSAGES, self._most, self._left if self._lingering is None else _CHUNK_MESSAGES)
+        self._sort(messages := self._consumer.consume(wanted, wait_s))
+        return len(messages) == wanted and self._left > 0
 
     def _sort(self, messages: list[Any]) -> None:
         """In order, since an error counts unless its span was done before it."""
@@ -114,8 +120,8 @@ class _Fetch:
         self._part(messages[start:] if start else messages)
 
     def _part(self, messages: list[Any]) -> None:
-        kind = self._kafka.Message
-        if self._one_topic and len(set(map(kind.partition, messages))) == 1:
+        kind, count = self._kafka.Message, len(messages)
+        if count and self._one_topic and countOf(map(kind.partition, messages), messages[0].partition()) == count:
             self._take(messages)
             return
         for _, of_topic in itertools.groupby(messages, kind.topic):
@@ -126,42 +132,65 @@ class _Fetch:
         number = self._numbers[messages[0].topic(), messages[0].partition()]
         if number not in self._next:
             return
+        if number != self._lingering:
+            self._stop_lingering()
         first, last, kind = messages[0].offset(), messages[-1].offset(), self._kafka.Message
         if last - first == len(messages) - 1:
             at = np.arange(first, last + 1, dtype=np.int64)
         else:
             at = np.fromiter(map(kind.offset, messages), np.int64, len(messages))
-        if first < self._next[number] or last >= self._spans[number].end:
-            wanted = slice(*np.searchsorted(at, [self._next[number], self._spans[number].end]))
-            messages, at = messages[wanted], at[wanted]
+        span, start = self._spans[number], self._next[number]
+        if start <= first and last < span.end:
+            self._add(number, messages, at, is_surplus=False)
+        else:
+            low, high = np.searchsorted(at, [start, max(start, span.end)])
+            self._add(number, messages[low:high], at[low:high], is_surplus=False)
+            if span.more and self._surplus.room_bytes > 0:
+                self._add(number, messages[high:], at[high:], is_surplus=True)
+        self._reach(number, last + 1, linger=span.more and self._surplus.room_bytes > 0)
+
+    def _add(self, number: int, messages: list[Any], at: Any, *, is_surplus: bool) -> None:
         if messages:
-            if self._run is None or self._run.number != number or self._run.count >= self._most:
-                self._end_run()
-                self._run = _Run(kind, number, self._fetcher.fields)
-            self._run.add(messages, at)
-        self._reach(number, last + 1)
+            into = (self._beyond if is_surplus else self._found)[number]
+            if not self._runs or self._runs[-1].into is not into or self._runs[-1].size >= _RUN_BYTES:
+                self._runs.append(Run(self._kafka.Message, self._fetcher.fields, into))
+            size = self._runs[-1].add(messages, at)
+            self._surplus.room_bytes -= size if is_surplus else 0
 
-    def _end_run(self) -> None:
-        if self._run:
-            self._found[self._run.number].append(self._run.table())
+    def _finish_runs(self) -> None:
+        for run in self._runs:
+            run.finish()
+        self._runs = []
 
-    def _reach(self, number: int, offset: int) -> None:
-        span, before = self._spans[number], self._next[number]
-        self._next[number] = reached = min(max(before, offset), span.end)
-        self._left -= reached - before
-        if reached == span.end:
-            del self._next[number]
-            self._consumer.incremental_unassign([self._kafka.TopicPartition(span.topic, span.partition)])
+    def _reach(self, number: int, offset: int, *, linger: bool) -> None:
+        end, before = self._spans[number].end, self._next[number]
+        self._next[number] = reached = max(before, offset)
+        self._left -= min(reached, end) - min(before, end)
+        if reached >= end and linger:
+            self._lingering = number
+        elif reached >= end:
+            self._unassign(number)
+
+    def _stop_lingering(self) -> None:
+        if self._lingering is not None:
+            self._unassign(self._lingering)
+
+    def _unassign(self, number: int) -> None:
+        """The library drops what it still holds of that partition."""
+        del self._next[number]
+        self._lingering = None if number == self._lingering else self._lingering
+        self._consumer.incremental_unassign([self._kafka.TopicPartition(*self._spans[number][:2])])
 
     def _rest(self, number: int) -> Span:
         return self._spans[number]._replace(start=self._next[number])
 
     def _hear(self, event: Any) -> None:
         name, number = event.error().name(), self._numbers.get((event.topic(), event.partition()))
+        self._stop_lingering()  # A surplus must have no hole.
         if name == "GROUP_AUTHORIZATION_FAILED" or (number is not None and number not in self._next):
             return  # Reading needs no group, and what lies past a span is a later batch's concern.
         if name == "_PARTITION_EOF" and number is not None:
-            self._reach(number, event.offset())
+            self._reach(number, event.offset(), linger=False)
             return
         if name == "_AUTO_OFFSET_RESET" and number is not None:
             place = self._kafka.TopicPartition(event.topic(), event.partition())
@@ -173,24 +202,15 @@ class _Fetch:
         raise kind(f"{self._access} could not send {what}: {self._access.say(event.error())}")
 
 
-def _bytes(values: list[bytes | None]) -> pa.Array:
-    return pa.array(values, pa.binary())
+@contextlib.contextmanager
+def _turn() -> Iterator[None]:
+    """Threads that all have messages waiting take turns, as handing the interpreter over at each call costs more.
 
-
-def _timestamps(values: list[int]) -> pa.Array:
-    ms = np.array(values, np.int64)
-    return pa.array(ms * 1000, TIMESTAMP, mask=(ms < 0) | (ms >= _YEAR_10000_MS))
-
-
-def _headers(values: list[Any]) -> pa.Array:
-    return pa.array(
-        [dict(pairs or ()) for pairs in values], HEADERS
-    )  # A name may be repeated, and a map's key may not.
-
-
-_COLUMNS: dict[str, Callable[[list[Any]], pa.Array]] = {
-    "value": _bytes,
-    "key": _bytes,
-    "timestamp": _timestamps,
-    "headers": _headers,
-}
+    It is only for speed, so none waits long.
+    """
+    has_turn = _turns.acquire(timeout=_TURN_S)
+    try:
+        yield
+    finally:
+        if has_turn:
+            _turns.release()

@@ -22,7 +22,10 @@ _MOST_NAMED = 5
 
 
 class Span(NamedTuple):
-    """The offsets from `start` up to `end` of one partition, which is that `lane` of its range."""
+    """The offsets from `start` up to `end` of one partition, which is that `lane` of its range.
+
+    With `more`, the partition has a backlog, so the next batch will start at `end`.
+    """
 
     topic: str
     partition: int
@@ -30,6 +33,7 @@ class Span(NamedTuple):
     end: int
     lane: int = 0
     message_bytes: int = 1
+    more: bool = False
 
     def __str__(self) -> str:
         return f"offsets {self.start} to {self.end - 1} of {self.topic}[{self.partition}]"
@@ -129,8 +133,9 @@ def spans_of(range: Json) -> list[Span]:
     """A span for every partition, empty ones included."""
     lanes = itertools.count()
     return [
-        Span(topic, partition, start, end, next(lanes), taken["message_bytes"])
+        Span(topic, partition, start, end, next(lanes), taken["message_bytes"], partition in behind)
         for topic, taken in sorted(range["topics"].items())
+        for behind in [set(taken["behind"])]
         for partition, (start, end) in enumerate(zip(taken["starts"], taken["ends"], strict=True))
     ]
 
@@ -143,7 +148,8 @@ def deal(spans: list[Span], width: Callable[[int], int]) -> list[list[Span]]:
         start = span.start
         while start < span.end:
             end = min(span.end, start + math.ceil((share_bytes - before % share_bytes) / span.message_bytes))
-            shares.setdefault(before // share_bytes, []).append(span._replace(start=start, end=end))
+            piece = span._replace(start=start, end=end, more=span.more and end == span.end)
+            shares.setdefault(before // share_bytes, []).append(piece)
             before, start = before + (end - start) * span.message_bytes, end
     return list(shares.values()) or [[]]
 

@@ -12,8 +12,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dstream.connectors.files.reader import Options
-from dstream.connectors.kafka.fetching import HEADERS, TIMESTAMP
 from dstream.connectors.kafka.offsets import Span
+from dstream.connectors.kafka.runs import HEADERS, TIMESTAMP
 from dstream.core.errors import InputError, JobError
 from dstream.core.messages import count
 from dstream.core.task import Task

@@ -59,6 +59,12 @@ class KafkaSource(LanedSource):
     def open(self) -> None:
         self._extents, self._just_planned = {}, None
 
+    def check(self, position: Json) -> None:
+        with at_start(InputError):
+            extents = self._surveyor.extents(self._topics)
+        for topic in set(self._topics) - set(position["topics"] if position else ()):
+            offsets.first_place(topic, extents[topic], self._start)
+
     def begin(self, position: Json, task: Task) -> None:
         with at_start(InputError):
             self._extents = self._surveyor.extents(self._topics)
@@ -119,9 +125,8 @@ class KafkaSource(LanedSource):
             self._mirror.show({t: place["offsets"] for t, place in position["topics"].items() if t in self._topics})
 
     def lanes(self, range: Json) -> list[Lane]:
-        behind = {(topic, partition) for topic, taken in range["topics"].items() for partition in taken["behind"]}
         spans = offsets.spans_of(range)
-        return [Lane(f"{span.topic}[{span.partition}]", span.end > span.start, span[:2] in behind) for span in spans]
+        return [Lane(f"{span.topic}[{span.partition}]", span.end > span.start, span.more) for span in spans]
 
     def describe(self, range: Json) -> str:
         return offsets.describe(offsets.spans_of(range))
@@ -194,7 +199,7 @@ class KafkaSource(LanedSource):
         return math.ceil(size / messages)
 
     def _fetcher(self, ids: dict[str, Json], batch: int, fields: set[str]) -> Fetcher:
-        return Fetcher(self.access, self._group, str(sorted(ids.items())), batch, fields)
+        return Fetcher(self.access, self._group, str(sorted(ids.items())), batch, frozenset(fields))
 
 
 class KafkaNode(LanedNode):
