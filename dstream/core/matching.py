@@ -14,6 +14,9 @@ from dstream.core.hashing import HASH, Hashes, Indices
 
 Mask = NDArray[np.bool_]
 
+_FEW, _FEW_RUNS = 1000, 16
+_CACHED_HASHES = 1 << 19
+
 
 def column(table: pa.Table, name: str) -> NDArray[np.int64]:
     """A null-free numeric column as a NumPy array, without a copy when it is one chunk."""
@@ -29,6 +32,8 @@ def hashes_of(table: pa.Table) -> Hashes:
 def expand(starts: Indices, ends: Indices) -> tuple[Indices, Indices]:
     """List every position in each range `[start, end)`, with the index of its range: `(ranges, positions)`."""
     counts = np.maximum(ends - starts, 0)
+    if (counts == 1).all():
+        return np.arange(len(counts)), starts.copy()
     ranges = np.repeat(np.arange(len(counts)), counts)
     return ranges, np.arange(len(ranges)) + (starts - (np.cumsum(counts) - counts))[ranges]
 
@@ -46,26 +51,56 @@ def bisect(values: NDArray[np.int64], starts: Indices, ends: Indices, targets: N
     return low
 
 
-def hash_ranges(stored: Hashes, wanted: Hashes) -> tuple[Indices, Indices]:
-    """The range of sorted `stored` that holds each wanted hash."""
-    starts = np.searchsorted(stored, wanted)
+def by_hash(hashes: Hashes) -> Indices:
+    """The stable order of hashes."""
+    if len(hashes) < _FEW or np.count_nonzero(hashes[1:] < hashes[:-1]) < _FEW_RUNS:
+        return np.argsort(hashes, kind="stable")  # Near linear for a few sorted runs.
+    # Sorting values is several times faster than sorting places, so each place goes in its hash's lowest bits.
+    low = np.uint64((1 << len(hashes).bit_length()) - 1)
+    order = hashes & ~low
+    order |= np.arange(len(hashes), dtype=np.uint64)
+    order.sort()
+    order &= low
+    places = order.view(np.int64)
+    nearly = hashes.take(places)
+    return places.take(np.argsort(nearly, kind="stable")) if (nearly[1:] < nearly[:-1]).any() else places
+
+
+def hash_ranges(stored: Hashes, wanted: Hashes) -> tuple[Indices, Indices, Indices]:
+    """Which of the wanted hashes sorted `stored` holds, and the range that holds each: `(asked, starts, ends)`."""
     if not len(stored):
-        return starts, starts
-    # Most keys are absent or have one row, which spares them the second search.
-    last = len(stored) - 1
-    ends = starts + (stored[np.minimum(starts, last)] == wanted)
-    longer = np.flatnonzero((ends > starts) & (ends <= last) & (stored[np.minimum(ends, last)] == wanted))
+        return (np.zeros(0, np.int64),) * 3
+    starts = _search(stored, wanted)
+    asked = np.flatnonzero(stored.take(starts, mode="clip") == wanted)
+    if len(asked) < len(wanted):
+        starts, wanted = starts.take(asked), wanted.take(asked)
+    ends = starts + 1
+    # Most keys have one row, which spares them the second search.
+    longer = np.flatnonzero(stored.take(ends, mode="clip") == wanted)
     ends[longer] = np.searchsorted(stored, wanted[longer], "right")
-    return starts, ends
+    return asked, starts, ends
 
 
-def same_keys(left: pa.Table, left_rows: Indices, right: pa.Table, right_rows: Indices, keys: Sequence[str]) -> Mask:
-    """Whether each pair of rows agrees in all of `keys`."""
+def _search(stored: Hashes, wanted: Hashes) -> Indices:
+    """`searchsorted`. Past the size of the CPU's cache, the searches go in step, so that their misses overlap."""
+    if (left := len(stored)) < _CACHED_HASHES or len(wanted) < _FEW:
+        return np.searchsorted(stored, wanted)
+    places = np.zeros(len(wanted), np.int64)
+    while half := left >> 1:
+        places += (stored[half - 1 :].take(places) < wanted) * half
+        left -= half
+    return places + (stored.take(places) < wanted)
+
+
+def same_keys(
+    left: pa.Table, left_rows: Indices, right: pa.Table, right_rows: Indices | None, keys: Sequence[str]
+) -> Mask:
+    """Whether each pair of rows agrees in all of `keys`. With no `right_rows`, it is each row of `right` in turn."""
     same = np.ones(len(left_rows), bool)
     for key in keys if len(left_rows) else ():
-        if pa.types.is_null(left[key].type):
+        ours, theirs = left[key].take(left_rows), right[key] if right_rows is None else right[key].take(right_rows)
+        if pa.types.is_null(ours.type):
             continue
-        ours, theirs = left[key].take(left_rows), right[key].take(right_rows)
         equal = pc.equal(ours, theirs)
         if pa.types.is_floating(ours.type):
             equal = pc.or_(equal, pc.and_(pc.is_nan(ours), pc.is_nan(theirs)))
@@ -77,7 +112,9 @@ def same_keys(left: pa.Table, left_rows: Indices, right: pa.Table, right_rows: I
 
 def match(stored: pa.Table, probe: pa.Table, keys: Sequence[str]) -> tuple[Indices, Indices]:
     """All pairs `(probe rows, stored rows)` with equal keys, in probe order. `stored` is sorted by `HASH`."""
-    asked, found = expand(*hash_ranges(hashes_of(stored), hashes_of(probe)))
+    held, starts, ends = hash_ranges(hashes_of(stored), hashes_of(probe))
+    ranges, found = expand(starts, ends)
+    asked = held[ranges]
     same = same_keys(probe, asked, stored, found, keys)
     return asked[same], found[same]
 
@@ -89,7 +126,7 @@ def group_rows(table: pa.Table, keys: Sequence[str], subkeys: Sequence[str] = ()
     """
     ranks = [hashes_of(table).view(np.int64), *(column(table, name) for name in subkeys)]
     hashes = hashes_of(table)
-    order = np.argsort(hashes, kind="stable")  # Near linear when the rows are a few sorted runs.
+    order = by_hash(hashes)
     if subkeys and len(order):
         repeats = np.append(np.diff(hashes[order]) == 0, False)
         tied = np.flatnonzero(repeats | np.roll(repeats, 1))

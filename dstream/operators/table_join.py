@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from dstream.core.columns import hidden
 from dstream.core.hashing import Indices, with_hash
-from dstream.core.matching import expand, hashes_of, match
+from dstream.core.matching import by_hash, expand, hashes_of, match
 from dstream.core.task import Task
 from dstream.dataset.formats import settle
 from dstream.graph.contracts import Demand
@@ -24,13 +24,13 @@ class Index:
     """A table's `rows`, and their keys in order of hash."""
 
     def __init__(self, rows: pa.Table, pairing: Pairing) -> None:
-        self.rows = rows.select(list(pairing.renamed)).combine_chunks()  # Each `take` would join the chunks again.
+        self.rows = rows.select(pairing.reads).combine_chunks()  # Each `take` would join the chunks again.
         keys = pairing.keys(rows, RIGHT)
         usable = np.flatnonzero(complete(keys))
-        if not pairing.gives_pairs and len(usable):
+        if not (pairing.gives_pairs or pairing.condition) and len(usable):
             usable = usable[_distinct(keys.take(usable))[0]]
         hashed = with_hash(keys.take(usable), keys.column_names)
-        order = np.argsort(hashes_of(hashed), kind="stable")
+        order = by_hash(hashes_of(hashed))
         self._keys, self._places = hashed.take(order).combine_chunks(), usable[order]
 
     def find(self, keys: pa.Table) -> tuple[Indices, Indices, Indices]:
@@ -63,6 +63,11 @@ class TableJoin:
             return schema.empty_table()
         index = self.table.index(task, pairing)
         starts, counts, places = index.find(pairing.keys(rows, LEFT))
+        if test := pairing.condition:
+            tested = rows.select(test.lefts), index.rows.select(list(test.rights))
+            owners, places = test.sift(*tested, starts, starts + counts, places)
+            counts = np.bincount(owners, minlength=rows.num_rows)
+            starts = np.cumsum(counts) - counts
         if unmatched := int(np.count_nonzero(counts == 0)):
             task.note(UNMATCHED, pairing.label, unmatched)
         if not pairing.gives_pairs:

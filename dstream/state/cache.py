@@ -4,24 +4,28 @@ A file's name is never reused, so an entry cannot go stale, and losing one costs
 """
 
 import contextlib
+import functools
 import os
 import tempfile
 import threading
 import zlib
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from dstream.core.errors import CheckpointError
-from dstream.core.task import FILES, BatchInfo, Task
+from dstream.core.task import FILES, BatchInfo, Task, running
 from dstream.state.pages import Resident, checksum
 
 _MAX_FILES = 2048
 _UNMAPPED_BYTES = 32 << 10
 _SWEEP_BATCHES = 100
+_BEHIND_BYTES = 8 << 20
+_WRITTEN = "written"
 
 Parse = Callable[[pa.Buffer], Any]
 
@@ -65,11 +69,24 @@ class FileCache:
             raise _damaged(batch, name, "does not match its checksum")
         return self._keep(batch, name, data, parse)
 
-    def write(self, task: Task, extension: str, data: pa.Buffer, parse: Parse) -> tuple[str, int]:
-        """Write a new file and keep it, since the next batch will read it. Returns its name and checksum."""
-        name, storage = task.write(extension, memoryview(data)), task.batch.storage
-        mapped = data if data.size < _UNMAPPED_BYTES else _map(storage.path(name)) if storage.local else _map_copy(data)
-        self._keep(task.batch, name, mapped, parse)
+    def write(
+        self, task: Task, extension: str, data: pa.Buffer, parse: Parse, *, behind: bool = False
+    ) -> tuple[str, int]:
+        """Write a new file and keep it, since the next batch will read it. Returns its name and checksum.
+
+        A file that the task itself will not read may be written `behind` its later steps. It ends only once that is done.
+        """
+        name, storage = f"{FILES}/{task.unique_name(extension)}", task.batch.storage
+
+        def write() -> None:
+            storage.write(name, memoryview(data))
+            is_shared = storage.local and data.size >= _UNMAPPED_BYTES
+            self._keep(task.batch, name, _map(storage.path(name)) if is_shared else _map_copy(data), parse)
+
+        if behind and running.get() is task and data.size <= _BEHIND_BYTES and (storage.local or storage.on_s3):
+            task.note(_WRITTEN, None, _writers(os.getpid()).submit(write).result)
+        else:
+            write()
         return name, zlib.crc32(data)
 
     def discard(self, batch: BatchInfo, names: Iterable[str]) -> None:
@@ -119,6 +136,11 @@ class FileCache:
 
 
 CACHE = FileCache()
+
+
+@functools.cache
+def _writers(pid: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(thread_name_prefix="dstream-write")
 
 
 def _map(path: str) -> pa.Buffer:

@@ -33,6 +33,11 @@ class Layout:
         """The columns of a run."""
         return pa.schema([*self.schema, (HASH, pa.uint64()), (DELETED, pa.bool_())])
 
+    @cached_property
+    def empty(self) -> pa.Table:
+        """A run with no rows."""
+        return self.stored.empty_table()
+
     @property
     def clocks(self) -> list[str]:
         """The due columns in use."""
@@ -46,7 +51,7 @@ class Layout:
         identity = [*self.keys, *self.subkeys, HASH]
         removed = [rows.select([name for name in identity if name in rows.column_names]) for rows in delete]
         parts = [self._mark(rows, True) for rows in removed] + [self._mark(rows, False) for rows in put]
-        return pa.concat_tables(parts) if parts else self.stored.empty_table()
+        return pa.concat_tables(parts) if parts else self.empty
 
     def conform(self, rows: pa.Table) -> pa.Table:
         """Give rows exactly the `stored` columns. A run may have been written under an earlier, compatible layout."""
@@ -61,12 +66,14 @@ class Layout:
 
     def newest(self, versions: Sequence[pa.Table], *, tombstones: bool) -> pa.Table:
         """The last version of each row among tables of `stored` columns, in run order."""
-        rows = pa.concat_tables(versions) if versions else self.stored.empty_table()
+        if not any(map(len, versions)):
+            return self.empty
+        rows = pa.concat_tables(versions)
         order, begins = group_rows(rows, self.keys, self.subkeys)
-        last = order[np.roll(begins, -1)]
+        last = order if begins.all() else order[np.append(begins[1:], True)]
         if not tombstones:
             last = last[~rows[DELETED].to_numpy()[last]]
-        return rows.take(last)
+        return rows if np.array_equal(last, np.arange(rows.num_rows)) else rows.take(last)
 
     def to_json(self) -> dict[str, Any]:
         """The layout, for a commit."""

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from dstream.core.columns import DELETED
-from dstream.core.hashing import SLOTS, Indices
+from dstream.core.hashing import SLOTS, Hashes, Indices
 from dstream.core.matching import bisect, column, expand, hash_ranges, hashes_of, same_keys
 from dstream.core.task import BatchInfo, Task
 from dstream.state.cache import CACHE
@@ -24,7 +24,7 @@ Bounds = tuple[NDArray[np.int64], NDArray[np.int64]]
 
 _NEVER = np.iinfo(np.int64).max
 _BULK_PARTS = 32
-_LARGE_BYTES = 1 << 20
+_SMALL_BYTES, _LARGE_BYTES = 16 << 10, 1 << 20
 
 
 class Run:
@@ -34,7 +34,7 @@ class Run:
         self._file: pa.Table = CACHE.read(batch, ref.name, ref.crc32, _parse)
         self._layout, self._ref = layout, ref
         hashes = hashes_of(self._file)
-        self._start = int(np.searchsorted(hashes, np.uint64(ref.low << 32)))
+        self._start = int(np.searchsorted(hashes, np.uint64(ref.low << 32))) if ref.low else 0
         self._end = len(hashes) if ref.high == SLOTS else int(np.searchsorted(hashes, np.uint64(ref.high << 32)))
         self._hashes = hashes[self._start : self._end]
 
@@ -42,24 +42,26 @@ class Run:
         """Every row."""
         if worker_memory() and self._ref.size > _LARGE_BYTES:
             # A reader of slices of many files would have them all resident, in pages of up to 2 MB for each column.
-            return self._take(np.arange(self._start, self._end))
+            return self.take(np.arange(self._start, self._end))
         return self._layout.conform(self._file.slice(self._start, self._end - self._start))
 
-    def find(self, probe: pa.Table, bounds: Sequence[Bounds], last: bool) -> pa.Table:
-        """The rows with the keys of some row of `probe`, and leading subkeys within that row's inclusive bounds.
+    def find(self, hashes: Hashes, bounds: Sequence[Bounds], last_of: pa.Table | None) -> tuple[Indices, Indices]:
+        """Each pair of one of `hashes` and a row that has it, with leading subkeys within its inclusive bounds.
 
-        Only the last of `bounds` may be wider than one value. With `last`, all but the last row found may be left out.
+        Only the last of `bounds` may be wider than one value. Given the keys as `last_of`, all but the last row of
+        each may be left out.
         """
-        starts, ends = (edge + self._start for edge in hash_ranges(self._hashes, hashes_of(probe)))
+        asked, starts, ends = hash_ranges(self._hashes, hashes)
+        starts, ends = starts + self._start, ends + self._start
         for name, (low, high) in zip(self._layout.subkeys, bounds, strict=False):
             subkeys = column(self._file, name)
-            starts, ends = bisect(subkeys, starts, ends, low), bisect(subkeys, starts, ends, high + 1)
-        if last:  # Where the last row is another key's, of the same hash, the whole range is searched.
+            starts, ends = bisect(subkeys, starts, ends, low[asked]), bisect(subkeys, starts, ends, high[asked] + 1)
+        if last_of is not None:  # Where the last row is another key's, of the same hash, the whole range is searched.
             filled = np.flatnonzero(starts < ends)
-            own = filled[same_keys(probe, filled, self._file, ends[filled] - 1, self._layout.keys)]
+            own = filled[same_keys(last_of, asked[filled], self._file, ends[filled] - 1, self._layout.keys)]
             starts[own] = ends[own] - 1
-        asked, found = expand(starts, ends)
-        return self._take(found[same_keys(probe, asked, self._file, found, self._layout.keys)])
+        ranges, found = expand(starts, ends)
+        return asked[ranges], found
 
     def due(self, clock: str, until: int) -> tuple[pa.Table, RunRef]:
         """The rows that have fallen due since the last call, and the reference with its times moved on."""
@@ -67,23 +69,25 @@ class Run:
         first, last = np.searchsorted(times, self._ref.due(clock) or 0), np.searchsorted(times, until, "right")
         rows = column(self._file, f"{clock}_row")[first:last]
         following = self._ref.with_due(clock, *_next_times(times, int(last)))
-        return self._take(np.sort(rows[(self._start <= rows) & (rows < self._end)])), following
+        return self.take(np.sort(rows[(self._start <= rows) & (rows < self._end)])), following
 
-    def _take(self, rows: Indices) -> pa.Table:
-        wanted = [name for name in self._layout.stored.names if name in self._file.column_names]
+    def take(self, rows: Indices) -> pa.Table:
+        """The rows at these places in the file."""
+        names = self._file.schema.names
+        wanted = [name for name in self._layout.stored.names if name in names]
         return self._layout.conform(self._file.select(wanted).take(rows))
 
 
 def write_run(task: Task, layout: Layout, rows: pa.Table, layer: int, slots: tuple[int, int]) -> RunRef:
     """Write sorted, distinct rows of the layout's `stored` columns."""
-    dead, next_times = pc.sum(rows[DELETED]).as_py(), {}
+    dead, next_times = sum(chunk.true_count for chunk in rows[DELETED].chunks), {}
     for clock in layout.clocks:
         times = pc.fill_null(rows[clock], _NEVER).to_numpy()
         order = np.argsort(times, kind="stable")
         rows = rows.append_column(f"{clock}_at", pa.array(times[order])).append_column(f"{clock}_row", pa.array(order))
         next_times[clock] = _next_times(times[order], 0)
     data = _serialise(rows.combine_chunks())
-    name, crc32 = CACHE.write(task, "arrow", data, _parse)
+    name, crc32 = CACHE.write(task, "arrow", data, _parse, behind=True)
     ref = RunRef(name, layer, *slots, slots[1] - slots[0], rows.num_rows, dead, data.size, crc32, None, None)
     for clock, (due, bulk) in next_times.items():
         ref = ref.with_due(clock, due, bulk)
@@ -105,6 +109,8 @@ def _serialise(rows: pa.Table) -> pa.Buffer:
             writer.write_table(rows)
         return sink
 
+    if rows.get_total_buffer_size() < _SMALL_BYTES:
+        return write(pa.BufferOutputStream()).getvalue()
     data = pa.allocate_buffer(write(pa.MockOutputStream()).size())
     write(pa.FixedSizeBufferWriter(data))
     return data

@@ -12,8 +12,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dstream.core.columns import DELETED
-from dstream.core.hashing import HASH, SLOTS, with_hash
-from dstream.core.matching import column, hashes_of
+from dstream.core.hashing import HASH, SLOTS, Indices, with_hash
+from dstream.core.matching import by_hash, column, hashes_of, same_keys
 from dstream.core.task import Task
 from dstream.state.cache import CACHE
 from dstream.state.layout import Layout
@@ -56,8 +56,16 @@ class Store:
 
     def get_exact(self, rows: pa.Table) -> pa.Table:
         """The rows with the given keys and subkeys."""
-        subkeys = [column(rows, name) for name in self.layout.subkeys]
-        return self._find(rows, [(values, values) for values in subkeys])
+        return self._find(rows, self._exactly(rows))
+
+    def get_each(self, rows: pa.Table) -> tuple[Indices, pa.Table]:
+        """Which of `rows` have a saved row with their keys and subkeys, and those saved rows, in that order."""
+        asked, versions = self._versions(rows, self._exactly(rows))
+        newest = np.full(rows.num_rows, -1)
+        np.maximum.at(newest, asked, np.arange(len(asked)))
+        held = np.flatnonzero(newest >= 0)
+        held = held[~versions[DELETED].to_numpy()[newest[held]]]
+        return held, versions.drop_columns([DELETED]).take(newest[held])
 
     def scan(self) -> pa.Table:
         """Every row."""
@@ -109,21 +117,34 @@ class Store:
         CACHE.discard(batch, (ref.name for ref in absorbed if ref.high - ref.low == ref.span))
         return Manifest(tuple(kept))
 
+    def _exactly(self, rows: pa.Table) -> list[Bounds]:
+        return [(column(rows, name),) * 2 for name in self.layout.subkeys]
+
     def _find(self, probe: pa.Table, bounds: Sequence[Bounds], last: bool = False) -> pa.Table:
+        return self._live([self._versions(probe, bounds, last)[1]])
+
+    def _versions(self, probe: pa.Table, bounds: Sequence[Bounds], last: bool = False) -> tuple[Indices, pa.Table]:
+        """Every version of the matching rows, the oldest runs first; and which row of `probe` each matches."""
         if not probe.num_rows or not self._refs:
-            return self._live([])
-        if HASH not in probe.column_names:
-            probe = with_hash(probe, self.layout.keys)
-        order = np.argsort(hashes_of(probe))  # Searching in order touches each page of a run once.
-        probe = probe.select([*self.layout.keys, HASH]).take(order)
-        bounds = [(low[order], high[order]) for low, high in bounds]
-        slots, found = hashes_of(probe) >> np.uint64(32), []
-        for ref in self._refs:  # A large layer is many files, each of which is asked only for its own keys.
-            start, end = np.searchsorted(slots, np.array([ref.low, ref.high], np.uint64)).tolist()
+            return np.zeros(0, np.int64), self.layout.empty
+        keys = self.layout.keys
+        hashes = hashes_of(probe if HASH in probe.column_names else with_hash(probe, keys))
+        order = by_hash(hashes)  # Searching in order touches each page of a run once.
+        hashes, bounds = hashes.take(order), [(low[order], high[order]) for low, high in bounds]
+        edges = np.array([(ref.low, ref.high) for ref in self._refs], np.uint64)
+        owners, found = [order[:0]], []
+        # A large layer is many files, each of which is asked only for its own keys.
+        for ref, (start, end) in zip(self._refs, np.searchsorted(hashes >> 32, edges).tolist(), strict=True):
             if start < end:
                 own = [(low[start:end], high[start:end]) for low, high in bounds]
-                found.append(Run(ref, self.layout, self._task.batch).find(probe[start:end], own, last))
-        return self._live(found)
+                run = Run(ref, self.layout, self._task.batch)
+                asked, places = run.find(hashes[start:end], own, probe.take(order[start:end]) if last else None)
+                if len(places):
+                    owners.append(order[start:end].take(asked))
+                    found.append(run.take(places))
+        asked, rows = np.concatenate(owners), pa.concat_tables(found or [self.layout.empty])
+        same = same_keys(probe, asked, rows, None, keys)
+        return (asked, rows) if same.all() else (asked[same], rows.filter(same))
 
     def _live(self, versions: Sequence[pa.Table]) -> pa.Table:
         return self.layout.newest(versions, tombstones=False).drop_columns([DELETED])

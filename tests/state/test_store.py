@@ -82,6 +82,10 @@ def test_the_store_equals_a_dict(seed, tmp_path, monkeypatch):
         assert as_dict(store.get(probe) for store in stores) == {at: v for at, v in model.items() if at[0] in asked}
         within = {(k, s): v for (k, s), v in model.items() if k in asked and low <= s <= low + 2}
         assert as_dict(store.get(probe, bounds) for store in stores) == within
+        exact = [(key, rng.randrange(-2, 6)) for key in rng.choices(keys, k=30)]
+        each = [store.get_each(table(exact)) for store in stores]
+        saved = {at: v for held, rows in each for at, v in zip(held, rows["v"].to_pylist(), strict=True)}
+        assert saved == {at: model[row][0] for at, row in enumerate(exact) if row in model}
         due = {at: value for at, value in model.items() if value[1] is not None and value[1] <= now}
         first_due = state.manifest.next_due(EVENT_DUE)
         assert not due or first_due <= now

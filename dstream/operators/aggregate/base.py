@@ -21,7 +21,7 @@ from dstream.operators.aggregate.combining import Combiner
 from dstream.operators.aggregate.merging import Merger
 from dstream.operators.aggregate.plan import Plan
 from dstream.operators.aggregate.results import WINDOW_START, Results
-from dstream.operators.aggregate.rows import assign, locate, numbered
+from dstream.operators.aggregate.rows import assign, headed, locate
 from dstream.operators.grouping import base_name
 from dstream.operators.updates import pair_up, paired, restated, updating_schema
 from dstream.state.layout import EVENT_DUE, Layout
@@ -136,7 +136,7 @@ class Aggregate(Operator):
         for table in tables:
             table = assign(table, {name: 0 for name in self.layout.subkeys if name not in table.column_names})
             parts.append(self.layout.conform(table if HASH in table.column_names else with_hash(table, self.keys)))
-        return pa.concat_tables(parts or [self.layout.stored.empty_table()]).drop_columns([DELETED])
+        return pa.concat_tables(parts or [self.layout.empty]).drop_columns([DELETED])
 
     def unpack(self, task: Task, rows: pa.Table) -> tuple[pa.Table, pa.Table]:
         """The summaries and the values of a partition's input. Kept rows are numbered in order of arrival."""
@@ -152,14 +152,16 @@ class Aggregate(Operator):
 
     def absorb(self, store: Store, fresh: pa.Table, values: pa.Table) -> Absorbed:
         """Merge a batch's summaries into the saved ones of the same key and slot."""
-        old, tallied = store.get_exact(fresh), []
         if self.plan.sets and values.num_rows:
             known = store.get_exact(values) if self.plan.is_tallied else values[:0]
             values = self.unseen(known, values)
-            tallied = [assign(values, {SLOT: column(values, SLOT) - BAND})] if self.plan.is_tallied else []
-        rows = pa.concat_tables([old, fresh, *tallied])
-        order, begins = group_rows(rows, self.keys, self.layout.subkeys[:1])
-        return Absorbed(old, self.merger.fold(rows, order, begins), numbered(order, begins)[: old.num_rows], values)
+            if self.plan.is_tallied:
+                fresh = pa.concat_tables([fresh, assign(values, {SLOT: column(values, SLOT) - BAND})])
+        order, begins = group_rows(fresh, self.keys, self.layout.subkeys[:1])
+        starts = np.flatnonzero(begins)
+        partners, old = store.get_each(fresh.select([*self.keys, *self.layout.subkeys, HASH]).take(order[starts]))
+        order, begins = headed(order, starts, partners)
+        return Absorbed(old, self.merger.fold(pa.concat_tables([old, fresh]), order, begins), partners, values)
 
     def unseen(self, known: pa.Table, rows: pa.Table) -> pa.Table:
         """The first of `rows` with each key and subkeys that `known` lacks."""

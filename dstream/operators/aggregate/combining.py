@@ -1,6 +1,6 @@
 """From a partition of input to summaries and values: the map side of an aggregate."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
@@ -13,6 +13,9 @@ from dstream.kernel.schemas import sql_type
 from dstream.operators.aggregate.columns import DIGEST, END, HIGH, KEPT, LOW, PANE, ROW, START
 from dstream.operators.aggregate.plan import Members, Plan
 from dstream.operators.grouping import digest_sql, digest_words
+
+_FEW_ROWS, _FEW_TEXTS = 1 << 14, 1 << 11
+"""Up to about these many rows, by their kind of key, hashing and sorting each costs less than a query."""
 
 
 class Combiner:
@@ -30,6 +33,14 @@ class Combiner:
         self._summaries = f"SELECT {', '.join(listed or ['count(*)'])} FROM {numbered} GROUP BY ({', '.join(self._by)})"
         self._sets = [self._members_sql(members) for members in plan.sets.values()]
         self._kept = plan.kept if plan.over_rows else None
+        self._singly = None if spans else _Singly.of(plan, paned)
+
+    def summarise(self, task: Task, data: Any, *, even_empty: bool = False) -> tuple[pa.Table, list[pa.Table]]:
+        """`combine` for input that is not yet `keyed`. A key may have several summaries."""
+        if self._singly and isinstance(data, pa.Table) and data.num_rows <= self._singly.most_rows:
+            return self._singly.summaries(data), []
+        panes = [PANE] if PANE in self._by else []
+        return self.combine(task, self.keyed(task, data, *panes), even_empty=even_empty)
 
     def keyed(self, task: Task, data: Any, *more: str) -> Any:
         """Input cut down to the keys, what the calls read, and `more` hidden columns."""
@@ -63,3 +74,36 @@ class Combiner:
         ]
         by = ", ".join([*self._by, value])
         return f"SELECT {', '.join(listed)} FROM {ROWS} WHERE {members.condition or 'true'} GROUP BY {by}"
+
+
+class _Singly(NamedTuple):
+    """Counts and sums of plain columns by plain keys, for which each row of a small batch serves as a summary."""
+
+    keys: dict[str, str]
+    partials: dict[str, tuple[str, str, pa.DataType]]
+    most_rows: int
+
+    @classmethod
+    def of(cls, plan: Plan, paned: bool) -> "_Singly | None":
+        types = {field.name: field.type for field in plan.input}
+        keys, partials = {PANE: PANE} if paned else {}, {}
+        for key in plan.keys:
+            name = key.expression.column or ""
+            if types.get(name) != key.field.type or pa.types.is_floating(key.field.type):  # SQL would respell it.
+                return None
+            keys[key.column] = name
+        for column, partial in plan.partials.items():
+            function, name = partial.simply or ("", "")
+            is_summable = name in types and (pa.types.is_integer(types[name]) or pa.types.is_float64(types[name]))
+            if not ((function == "sum" and is_summable) or (function == "count" and (name == "*") != (name in types))):
+                return None
+            partials[column] = function, name, plan.saved[column][1]
+        is_fixed = all(pa.types.is_primitive(key.field.type) for key in plan.keys)
+        return cls(keys, partials, _FEW_ROWS if is_fixed else _FEW_TEXTS) if keys and not plan.has_values else None
+
+    def summaries(self, rows: pa.Table) -> pa.Table:
+        columns = {column: rows[name] for column, name in self.keys.items()}
+        for column, (function, name, kind) in self.partials.items():
+            values = rows[name] if function == "sum" else rows[name].is_valid() if name != "*" else None
+            columns[column] = pa.repeat(1, rows.num_rows) if values is None else values.cast(kind)
+        return pa.table(columns)

@@ -74,19 +74,32 @@ def _add(values: pa.Array, order: Indices, starts: Indices, meaning: str) -> pa.
         values = pc.fill_null(values, pa.scalar(0, values.type))
     if pa.types.is_decimal(values.type):
         sums = _add_decimals(values, order, starts, meaning)
+    elif pa.types.is_int64(values.type):
+        sums = pa.array(_add_integers(values.to_numpy().take(order), starts))
     else:
         with np.errstate(all="ignore"):
             sums = pa.array(np.add.reduceat(values.to_numpy()[order], starts))
     return sums if present is None else pc.if_else(present, sums, None)
 
 
+def _add_integers(values: Indices, starts: Indices) -> Indices:
+    """Faster than `reduceat` on short stretches. A running total that wraps still gives the right differences."""
+    totals = np.cumsum(values).take(np.append(starts[1:], len(values)) - 1)
+    totals[1:] -= totals[:-1].copy()
+    return totals
+
+
 def _add_decimals(values: pa.Array, order: Indices, starts: Indices, meaning: str) -> pa.Array:
     """Add 128-bit integers a 32-bit word at a time, which leaves room for the carries."""
+    low, high = np.frombuffer(values.buffers()[1], "<i8", 2 * len(values), 16 * values.offset).reshape(-1, 2).T
+    if (high == low >> 63).all() and max(int(low.max()), -int(low.min())) * len(order) < 2**63:  # Nothing carries.
+        small = _add_integers(low.take(order), starts)
+        return pa.Array.from_buffers(values.type, len(starts), [None, pa.py_buffer(np.stack([small, small >> 63], 1))])
     words = np.frombuffer(values.buffers()[1], "<u4", 4 * len(values), 16 * values.offset).reshape(-1, 4)
     sums, total = np.empty((len(starts), 4), "<u4"), np.zeros(len(starts), np.int64)
     for at in range(4):
         addends = words[:, at].view("<i4") if at == 3 else words[:, at]
-        total = (total >> 32) + np.add.reduceat(addends[order].astype(np.int64), starts)
+        total = (total >> 32) + _add_integers(addends[order].astype(np.int64), starts)
         sums[:, at] = total & 0xFFFFFFFF
     if (np.abs(total) >= _TOP_WORD_LIMIT).any():
         raise OverflowError(f"{meaning} has outgrown 38 digits; cast its argument to double")

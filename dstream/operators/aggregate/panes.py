@@ -44,7 +44,7 @@ class Tumbling(Aggregate):
         rows = assign(rows, {PANE: panes})
         if self._first_ends(panes.min(keepdims=True))[0] <= step.watermark.start:
             rows = self.on_time(task, step, rows, self._first_ends(panes) <= step.watermark.start)
-        summaries, values = self.combiner.combine(task, self.combiner.keyed(task, rows, PANE))
+        summaries, values = self.combiner.summarise(task, rows)
         starts = column(summaries, PANE)
         due = self._last_ends(starts) if self.updates else self._first_ends(starts)
         return self.pack(

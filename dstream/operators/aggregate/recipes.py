@@ -9,16 +9,21 @@ from dataclasses import dataclass
 
 from dstream.core.columns import TIME
 from dstream.kernel.calls import Call
+from dstream.kernel.syntax import Expression
 from dstream.operators.aggregate.columns import ROW, saved_as
 
 
 @dataclass(frozen=True)
 class Partial:
-    """`start` aggregates input rows, and `merge` aggregates the column itself. Without `merge`, it is added up."""
+    """`start` aggregates input rows, and `merge` aggregates the column itself. Without `merge`, it is added up.
+
+    If `start` is no more than a function of one column or of `*`, `simply` names those two.
+    """
 
     meaning: str
     start: str
     merge: str | None = None
+    simply: tuple[str, str] | None = None
 
     @property
     def column(self) -> str:
@@ -150,7 +155,9 @@ def _itself(partial: Partial) -> Recipe:
 
 def _plain(call: Call, function: str, *arguments: str, merge: Callable[[str], str] | None = None) -> Partial:
     sql = f"{function}({', '.join(arguments)}){filter_clause(call.condition)}"
-    return Partial(sql, sql, merge(saved_as(sql)) if merge else None)
+    given = [Expression("", part["expression"]).column for part in call.expression.tree["arguments"]] or ["*"]
+    simply = (function, given[0]) if len(given) == 1 and given[0] and not call.condition else None
+    return Partial(sql, sql, merge(saved_as(sql)) if merge else None, simply)
 
 
 def _picking(

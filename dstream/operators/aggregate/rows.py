@@ -34,6 +34,21 @@ def numbered(order: Indices, begins: Mask) -> Indices:
     return numbers
 
 
+def headed(order: Indices, starts: Indices, groups: Indices) -> tuple[Indices, Mask]:
+    """Put a row at the head of each of these rising `groups`, which begin at `starts` in `order`.
+
+    Returns the new order, in which those rows count first, and which positions in it begin a group.
+    """
+    added = np.zeros(len(starts), np.int64)
+    added[groups] = 1
+    starts = starts + np.cumsum(added) - added
+    longer, begins = np.empty(len(order) + len(groups), np.int64), np.zeros(len(order) + len(groups), bool)
+    begins[heads := starts[groups]] = True
+    longer[np.flatnonzero(~begins)], longer[heads] = order + len(groups), np.arange(len(groups))
+    begins[starts] = True
+    return longer, begins
+
+
 def by_key(rows: pa.Table, keys: Sequence[str], *ranks: Indices) -> tuple[Indices, Mask]:
     """Order rows by key and then by `ranks`. Returns the order, and which positions in it begin a key."""
     [numbers] = key_numbers(keys, rows)

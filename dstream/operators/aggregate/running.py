@@ -26,7 +26,7 @@ class Running(Aggregate):
     def prepare(self, task: Task, step: Step, side: int, data: Any) -> pa.Table:
         if isinstance(data, pa.Table) and not data.num_rows and not step.fresh:
             return self.pack()
-        summaries, values = self.combiner.combine(task, self.combiner.keyed(task, data), even_empty=step.fresh)
+        summaries, values = self.combiner.summarise(task, data, even_empty=step.fresh)
         return self.pack(summaries, *(assign(rows, {SLOT: BAND}) for rows in values))
 
     def apply(self, task: Task, step: Step, inputs: Sequence[Any], store: Store) -> tuple[Any, pa.Table | None]:

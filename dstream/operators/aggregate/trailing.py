@@ -42,7 +42,7 @@ class Trailing(Aggregate):
             return self.pack()
         expiries = (column(rows, TIME) // self._every_us + 1) * self._every_us + self._size_us
         rows = self.on_time(task, step, assign(rows, {PANE: expiries}), expiries <= step.watermark.start)
-        summaries, values = self.combiner.combine(task, self.combiner.keyed(task, rows, PANE))
+        summaries, values = self.combiner.summarise(task, rows)
         return self.pack(
             assign(summaries, {SLOT: summaries[PANE], EVENT_DUE: summaries[PANE]}),
             *(assign(table, {SLOT: BAND, EVENT_DUE: table[PANE]}) for table in values),
