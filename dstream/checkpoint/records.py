@@ -11,7 +11,7 @@ from typing import Any
 
 from dstream.core.errors import CheckpointError
 
-FORMAT = 1
+FORMAT = 2
 
 Json = Any
 

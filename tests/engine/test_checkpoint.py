@@ -59,15 +59,15 @@ def rewrite(path, change):
     path.write_bytes(change(path.read_bytes()))
 
 
-def as_format_2(record):
+def as_a_later_format(record):
     body = record.partition(b"\n")[2]
-    return b"dstream 2 %08x\n" % zlib.crc32(body) + body
+    return b"dstream 99 %08x\n" % zlib.crc32(body) + body
 
 
 DAMAGE = {
     "a truncated commit": (lambda c: rewrite(newest(c / "commits"), lambda data: data[:-9]), "does not match"),
     "an empty commit": (lambda c: newest(c / "commits").write_bytes(b""), "does not match"),
-    "a newer format": (lambda c: rewrite(newest(c / "commits"), as_format_2), "format 2.*\n.*Upgrade"),
+    "a newer format": (lambda c: rewrite(newest(c / "commits"), as_a_later_format), "format 99.*\n.*Upgrade"),
     "no commits": (lambda c: shutil.rmtree(c / "commits"), "is missing"),
     "no log": (lambda c: [shutil.rmtree(c / name) for name in ("commits", "plans", "published")], "is missing"),
     "no newest commit": (lambda c: newest(c / "commits").unlink(), "commits/0000000003 is missing"),

@@ -3,7 +3,7 @@
 The files that one look finds are a cohort, which is used up before the next look counts. If that takes several
 batches, the cohort is written to the checkpoint, so that a restart cuts the same batches under the same watermarks.
 
-A position is `{"ledger": manifest, "cohort": cursor}`, and a range is `{"files": [[name, entry, pieces]], "cohort":
+A position is the ledger's parts and `"cohort": cursor`, and a range is `{"files": [[name, entry, pieces]], "cohort":
 cursor, "first": whether it begins a cohort}`. A cursor is `[file, crc32, index of the next member, whether that one
 is begun]`, or null between cohorts.
 """
@@ -61,16 +61,16 @@ class Planner:
 
     def plan(self, position: Json, request: Request) -> Slice | None:
         """The next pieces of the cohort in hand, or else of a new one."""
-        saved, cursor = (position["ledger"], position["cohort"]) if position else ([], None)
+        cursor = position["cohort"] if position else None
         self._owes_look |= request.look
         if cursor and cursor != self._spent:
             cohort = CACHE.read(request.task.batch, cursor[0], cursor[1], _parse_cohort)
-            if taken := self._take(cohort, cursor, saved, request):
+            if taken := self._take(cohort, cursor, position, request):
                 return taken
             self._spent = cursor  # It stays in the position until there is another batch.
         if not self._owes_look:
             return None
-        taken = self._take(self._look(saved, request), None, saved, request)
+        taken = self._take(self._look(position, request), None, position, request)
         self._owes_look = taken is not None
         return taken
 
@@ -81,10 +81,7 @@ class Planner:
             if entry.offset == entry.length:
                 self._rest(name, Stat(entry.size, int(entry.stamp) if self._watched.storage.local else entry.stamp))
         self._owes_look &= not range["first"]
-        return {
-            "ledger": ledger.record(task, position["ledger"] if position else [], entries),
-            "cohort": range["cohort"],
-        }
+        return {**ledger.record(task, position, entries), "cohort": range["cohort"]}
 
     def _rest(self, name: str, stat: Stat) -> None:
         self._done[name] = stat

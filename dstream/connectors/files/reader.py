@@ -108,6 +108,10 @@ class Reader(ABC):
     def read(self, task: Task, piece: Piece, wanted: pa.Schema, closed: bool) -> Rows:
         """On a worker: the sound records. If `closed`, every column is in use, and no other may be passed over."""
 
+    def joined(self, pieces: list[Piece]) -> list[Piece]:
+        """Neighbouring pieces as they are best read, which gives the same rows."""
+        return pieces
+
     def infer(self) -> list[pa.Field]:
         """The file's columns. One that has no value has the null type."""
         return []

@@ -55,7 +55,7 @@ class FileSource(Source):
         return self._planner.advance(position, range, task)
 
     def files(self, position: Json) -> list[str]:
-        return [*ledger.files(position["ledger"]), *(position["cohort"] or [])[:1]]
+        return [*ledger.files(position), *(position["cohort"] or [])[:1]]
 
     def describe(self, range: Json) -> str:
         return describe(self._files, [name for name, _, _ in range["files"]])
@@ -93,7 +93,7 @@ def read_shares(
         with files.blaming(share.name):
             reader, _ = fetch()
             try:
-                pieces = [reader.read(task, piece, wanted, closed) for piece in share.pieces]
+                pieces = [reader.read(task, piece, wanted, closed) for piece in reader.joined(share.pieces)]
             finally:  # Other bytes could cause any error.
                 files.verify(reader, share.entry)
         yield from ((reader, rows) for rows in pieces if rows.count)
