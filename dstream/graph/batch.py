@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from dstream.graph.nodes import Node
 
 _COPIES = 16
+_MOST_TASK_SIZES = 8
 
 
 @dataclass(frozen=True)
@@ -45,10 +46,16 @@ class Batch:
         return node.period_ms is None or (self.plan.tick and (self.time_ms - self.plan.zero_ms) % node.period_ms == 0)
 
     def width(self, size: int) -> int:
-        """The number of partitions for `size` bytes."""
+        """The number of partitions for `size` bytes: one for each thread, and further rounds once those grow large.
+
+        So the memory that a batch's input takes at any moment follows the threads, and not the batch.
+        """
         settings = self.info.settings
         worthwhile = math.ceil(size / settings.task_bytes)
-        return settings.partitions or (1 if worthwhile <= 1 else min(self.engine.executor.width, worthwhile))
+        if settings.partitions or worthwhile <= 1:
+            return settings.partitions or 1
+        at_once = self.engine.executor.width
+        return min(worthwhile, at_once * math.ceil(worthwhile / (at_once * _MOST_TASK_SIZES)))
 
     def width_to_fit(self, size: int) -> int:
         """The fewest partitions in which tasks can hold `size` bytes of state, with the copies that they make."""

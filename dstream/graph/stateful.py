@@ -122,7 +122,7 @@ class Stateful(Node):
     def _width(self, batch: Batch, inputs: Sequence[Dataset], manifest: Manifest) -> int:
         widest = max(dataset.width for dataset in inputs)
         by_input = 1 if widest <= 1 else min(batch.engine.executor.width, widest)
-        by_state = batch.width(manifest.size) if self.is_due(batch) else 1
+        by_state = min(batch.engine.executor.width, batch.width(manifest.size)) if self.is_due(batch) else 1
         clocks = self.operator.clocks(self._step(batch), batch.time_ms * 1000).items()
         read = manifest.size if self._must_restate(batch) else sum(manifest.due_size(*clock) for clock in clocks)
         return max(by_input, by_state, batch.width_to_fit(read))

@@ -15,6 +15,7 @@ Offsets = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 
 MAX_RECORD_BYTES = 16 << 20
+_CACHED_BYTES = 1 << 19
 
 _UTF8 = (
     r"^(?:[\x00-\x7f]|[\xc2-\xdf][\x80-\xbf]|(?:\xe0[\xa0-\xbf]|[\xe1-\xec\xee\xef][\x80-\xbf]|\xed[\x80-\x9f])"
@@ -35,8 +36,9 @@ def line_bounds(data: bytes) -> Offsets:
     >>> line_bounds(b"a\\n\\nbc").tolist()
     [0, 2, 3, 5]
     """
-    ends = np.flatnonzero(np.frombuffer(data, np.uint8) == 10) + 1
-    return np.concatenate([[0], ends, np.array([len(data)] if data[-1:] not in (b"", b"\n") else [], np.int64)])
+    view, blocks = np.frombuffer(data, np.uint8), range(0, len(data), _CACHED_BYTES)
+    ends = (np.flatnonzero(view[at : at + _CACHED_BYTES] == 10) + (at + 1) for at in blocks)
+    return np.concatenate([[0], *ends, np.array([len(data)] if data[-1:] not in (b"", b"\n") else [], np.int64)])
 
 
 def slices(data: bytes, bounds: Offsets) -> pa.Array:
@@ -114,7 +116,7 @@ class Sieve:
     def __init__(self, data: bytes, bounds: Offsets, encoding: str = "utf-8") -> None:
         self.records, self._starts = slices(data, bounds), bounds[:-1]
         self.malformed: list[tuple[Offsets, pa.Array, pa.Array]] = []
-        if not data.isascii():
+        if np.frombuffer(data, np.uint8).max(initial=0) > 127:  # Unlike `isascii`, it lets other threads run.
             reason = f"the record is not {encoding} text. If the file is in another encoding, pass it as encoding=..."
             self.set_aside(fault_where(not_utf8(self.records), reason))
         self.records = self.records.view(pa.string())

@@ -53,6 +53,8 @@ def read_values(texts: pa.Array, kind: pa.DataType, spelling: Spelling) -> Value
 
 def without_null_words(texts: pa.Array, kind: pa.DataType) -> pa.Array:
     """Make `NA` and the like null."""
+    if (pc.min(pc.binary_length(texts)).as_py() or 0) > max(map(len, _NULL_WORDS)):
+        return texts
     words = pc.is_in(texts, pa.array(_NULL_WORDS if pa.types.is_floating(kind) else _NULL_WORDS + _NANS))
     return pc.if_else(words, None, texts) if words.true_count else texts
 
@@ -65,7 +67,7 @@ def try_cast(values: pa.Array, kind: pa.DataType) -> pa.Array:
 def _cast_clean(texts: pa.Array, kind: pa.DataType, spelling: Spelling) -> pa.Array | None:
     routes = [kind]
     if pa.types.is_integer(kind):
-        if ((np.frombuffer(joined(texts), np.uint8) | 32) == ord("x")).any():  # Arrow would read hexadecimal.
+        if np.frombuffer(joined(texts), np.uint8).max(initial=0) > ord("9"):  # Arrow would read hexadecimal.
             return None
     elif is_number(kind):
         if not spelling.marks.point_is_decimal:

@@ -8,12 +8,12 @@ import pyarrow as pa
 
 from dstream.connectors.files.content import Unreadable
 from dstream.connectors.files.line_reader import LineReader
-from dstream.connectors.files.reader import Ending
+from dstream.connectors.files.reader import Ending, Piece
 from dstream.core.task import Task
 from dstream.graph.rejects import warn
 from dstream.kernel import json_records
 from dstream.kernel.inference import json_fields
-from dstream.kernel.records import Sieve, line_bounds
+from dstream.kernel.records import MAX_RECORD_BYTES, Sieve, line_bounds
 from dstream.kernel.spelling import Spelling
 
 _MAX_INFERRED_KEYS = 2000
@@ -32,6 +32,15 @@ class JsonReader(LineReader):
         if (keys := len(json_records.keys_of(objects))) > _MAX_INFERRED_KEYS:
             raise Unreadable(f"has {keys:,} different keys, which is too many for columns.", "Pass schema=...")
         return json_fields(objects, self._spelling)
+
+    def joined(self, pieces: list[Piece]) -> list[Piece]:
+        """Each piece costs a query. The limit also keeps an oversize record apart."""
+        longer = pieces[:1]
+        for piece in pieces[1:]:
+            if longer[-1].end == piece.start and piece.end - longer[-1].start <= MAX_RECORD_BYTES:
+                piece = Piece(longer[-1].start, piece.end, longer.pop().size + piece.size)
+            longer.append(piece)
+        return longer
 
     def _parse(self, task: Task, sieve: Sieve, wanted: pa.Schema, closed: bool) -> dict[str, pa.Array]:
         columns = json_records.read_records(sieve, wanted, self._spelling, closed=closed)

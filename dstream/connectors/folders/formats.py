@@ -56,7 +56,7 @@ class Parquet(FileFormat):
 
         sink = pa.BufferOutputStream()
         # A column of mostly distinct values then gives up its dictionary early, which saves time and space.
-        pq.write_table(rendered, sink, dictionary_pagesize_limit=64 << 10)
+        pq.write_table(rendered, sink, dictionary_pagesize_limit=min(max(rendered.num_rows, 8 << 10), 64 << 10))
         return sink.getvalue()
 
 
