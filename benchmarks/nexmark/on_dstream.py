@@ -1,0 +1,43 @@
+"""Each query as a job that writes Parquet. Its files arrive batch by batch, so windows close as it goes."""
+
+import dataclasses
+from pathlib import Path
+
+import pyarrow.parquet as pq
+
+from benchmarks.engines.on_dstream import dask_context, deliver, time_batches
+from benchmarks.engines.order import obey
+from benchmarks.nexmark.events import STREAMS
+from benchmarks.nexmark.queries import DELAY, QUERIES, UPDATING
+from dstream import StreamingContext
+
+
+def build(ssc, name, streams):
+    return ssc.sql(QUERIES[name], **{stream: rows.withWatermark("t", DELAY) for stream, rows in streams.items()})
+
+
+def queries(order):
+    with dask_context(order) as sc:
+        order.answer(queries={name: _time_query(sc, name, order) for name in QUERIES})
+
+
+def _time_query(sc, name, order):
+    files = {stream: dataclasses.replace(order, input=f"{order.input}/{stream}").batched_files() for stream in STREAMS}
+    folders = {stream: Path(order.scratch, name, stream) for stream in STREAMS}
+
+    def arrive(batch):
+        for stream in STREAMS:
+            deliver(files[stream][batch], folders[stream])
+
+    with StreamingContext(sc, checkpoint=f"{order.checkpoint}/{name}") as ssc:
+        streams = {
+            stream: ssc.fileStream(folders[stream], "parquet", pq.read_schema(files[stream][0][0]), maxFilesPerBatch=1)
+            for stream in STREAMS
+        }
+        result = build(ssc, name, streams)
+        (result.changes() if name in UPDATING else result).toFiles(f"{order.out}/{name}")
+        return time_batches(ssc, order.batches, arrive)
+
+
+if __name__ == "__main__":
+    obey(queries)
