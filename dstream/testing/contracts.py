@@ -34,27 +34,31 @@ _GONE = "gone"
 
 def checkSource(
     stream: Callable[[StreamingContext], TableStream],
-    add: Callable[[pa.Table], object],
+    add: Callable[[pa.Table], object] | None,
     *,
     crashes: bool = True,
+    exactlyOnce: bool = True,
     master: Any = "local[2]",
     timeout: float = 30,
 ) -> None:
     """Assert that `stream(ssc)` gives each row that `add(table)` makes available, once, within `timeout` seconds.
 
     The job is left idle, restarted, made to read a batch again after more has arrived, and crashed at every point.
-    Pass `crashes=False` for a source that cannot ask for its input again.
+    Without `exactlyOnce`, a crash may lose rows that are on their way, and no others. `crashes=False` makes none.
+    With `None` for `add`, the source makes rows of its own at every step, whose ids count up from 0.
 
     >>> tables = []
     >>> checkSource(lambda ssc: ssc.tableStream(tables, "id bigint, text varchar"), tables.append, crashes=False)
     """
     ids, added, attempts = itertools.count(), list[Row](), dict[int, list[list[Row]]]()
     interruptions: list[None] = []
+    losable: set[Row] = set()
 
     def feed() -> None:
-        rows = [(next(ids), text) for text in _TEXTS]
-        added.extend(rows)
-        add(_table(rows))
+        if add is not None:
+            rows = [(next(ids), text) for text in _TEXTS]
+            added.extend(rows)
+            add(_table(rows))
 
     def before_commit(frame: "pd.DataFrame", batch: int) -> None:
         attempts.setdefault(batch, []).append(_rows(frame))
@@ -71,15 +75,26 @@ def checkSource(
     def expect(when: str) -> None:
         deadline = time.monotonic() + timeout
         while True:
+            crashed = run.crashes
             run.step()
             got = _rows([row for rows in run.published for row in rows])
-            if len(got) >= len(added) or time.monotonic() > deadline:
+            if add is None:
+                texts = dict(got)
+                added.extend((number, texts.get(number)) for number in range(len(added), max(len(got), len(added) + 1)))
+                break
+            if run.crashes > crashed and not exactlyOnce:
+                planned = {row for tries in attempts.values() for row in tries[0]}
+                losable.update(set(added) - planned)
+                feed()  # Once these have come, no earlier row is still on its way.
+            wanted = len(added) - len(losable - set(got))
+            if len(got) >= wanted or time.monotonic() > deadline:
                 break
             time.sleep(0.01)
         for first, *later in attempts.values():
             for again in later:
                 _compare(again, first, f"{when}, a batch that was read again")
-        _compare(got, added, f"{when}, the source")
+        lost = losable - set(got)
+        _compare(got, [row for row in added if row not in lost], f"{when}, the source")
 
     with Simulation(build, master=master) as run:
         expect("with no input")

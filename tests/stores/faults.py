@@ -25,11 +25,11 @@ def table(number):
     return pa.table({"id": range(6 * number, 6 * number + 6), "k": pa.array(keys, pa.string())})
 
 
-def build(folder, place, tables, partitions=1):
+def build(folder, place, tables, partitions=1, **options):
     ssc = context(folder, partitions=partitions)
     rows = ssc.tableStream(tables, "id bigint, k varchar")
-    place.write(rows, "rows")
-    place.write(rows.groupBy("k").agg("count(*) AS n", "sum(id) AS total").where("n % 3 > 0"), "totals")
+    place.write(rows, "rows", **options)
+    place.write(rows.groupBy("k").agg("count(*) AS n", "sum(id) AS total").where("n % 3 > 0"), "totals", **options)
     return ssc
 
 
@@ -101,6 +101,7 @@ def recover_and_die(folder, place, batches, point):
         (folder / "killed").write_text(name)
         os.kill(os.getpid(), signal.SIGKILL)
 
+    os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # The fork server may be older than the fixture that sets it.
     tables = [table(number) for number in range(batches)]
     with build(folder, place, tables) as ssc:
         ssc.processAllAvailable()

@@ -58,6 +58,69 @@ def test_table_stream():
 
 
 @pytest.mark.slow
+def test_files_on_s3(minio, bucket):
+    import s3fs
+
+    files = s3fs.S3FileSystem(**minio, use_listings_cache=False)
+
+    def read():
+        return [
+            json.loads(line) for name in files.glob(f"{bucket}/out/*.json") for line in files.cat(name).splitlines()
+        ]
+
+    files.pipe(f"{bucket}/in/_keep", b"")
+    checkSource(
+        lambda ssc: ssc.fileStream(f"{bucket}/in", "json", SCHEMA, storageOptions=minio),
+        lambda table: files.pipe(f"{bucket}/in/{uuid.uuid4().hex}", lines(table).encode()),
+    )
+    checkSink(lambda stream: stream.toFiles(f"{bucket}/out", "json", storageOptions=minio), read)
+
+
+def test_queue_stream():
+    """A queue is given whole as the job is built, so a running one is lengthened from within."""
+    batches, running = [], []
+
+    def stream(ssc):
+        rows = ssc.queueStream(batches)
+        running[:] = [(ssc, rows._node.source)]
+        return rows.toTable(SCHEMA)
+
+    def add(table):
+        [(ssc, source)] = running
+        batches.append(table.to_pylist())
+        source._datasets.append(ssc._dataset_of(batches[-1]))
+
+    checkSource(stream, add)
+
+
+def rate_rows(ssc):
+    return ssc.rateStream(3).select("value AS id", "timestamp::varchar AS text")
+
+
+def test_rate_stream():
+    checkSource(rate_rows, None)
+
+
+@pytest.mark.parametrize(("kept", "fault"), [("id <> 4", r"lacks \[\(4,"), ("id < 3", r"lacks \[\(3,")])
+def test_a_source_that_skips_or_stops_making_rows_is_caught(kept, fault):
+    with pytest.raises(AssertionError, match=fault):
+        checkSource(lambda ssc: rate_rows(ssc).where(kept), None)
+
+
+def test_text_files(tmp_path):
+    checkSink(
+        lambda stream: stream.toDStream().map(lambda row: json.dumps(row._asdict())).saveAsTextFiles(tmp_path / "out"),
+        lambda: [json.loads(line) for path in tmp_path.glob("out-*/part-*") for line in path.read_text().splitlines()],
+    )
+
+
+@pytest.mark.parametrize("upserts", slow(False, True))
+def test_memory(upserts):
+    views = []
+    checkSink(lambda stream: views.append(stream.toMemory()), lambda: views[-1].toArrow(), upserts=upserts)
+
+
+@pytest.mark.slow
 def test_socket():
     def serve():
         peer = None
@@ -72,7 +135,7 @@ def test_socket():
         checkSource(
             lambda ssc: ssc.socketTextStream(*server.getsockname()).map(json.loads).toTable(SCHEMA),
             lambda table: waiting.put(lines(table)),
-            crashes=False,
+            exactlyOnce=False,
         )
     waiting.put(None)
     for peer in peers:
@@ -162,6 +225,21 @@ def test_a_broken_source_is_caught(source, fault):
     rows = []
     with pytest.raises(AssertionError, match=fault):
         checkSource(lambda ssc: ssc.sourceStream(source(rows)), lambda table: rows.extend(table.to_pylist()), timeout=0)
+
+
+@pytest.mark.parametrize(
+    ("source", "fault"),
+    [(Consumes, "read again lacks"), (RereadsItsEdge, "has too many"), (ReadsPastItsEnd, "too many")],
+)
+def test_a_source_that_may_lose_rows_must_still_repeat_none_and_keep_its_plans(source, fault):
+    rows = []
+    with pytest.raises(AssertionError, match=fault):
+        checkSource(
+            lambda ssc: ssc.sourceStream(source(rows)),
+            lambda table: rows.extend(table.to_pylist()),
+            exactlyOnce=False,
+            timeout=0,
+        )
 
 
 class Shelf(Sink):
