@@ -1,0 +1,206 @@
+"""What all streaming models share, and what MLlib's three share: training on DStreams, and scoring them.
+
+The object that a user holds has only settings and an initial model. What is learned is in the job's checkpoint.
+"""
+
+import functools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from typing import Any, Self
+
+import pyarrow as pa
+
+from dstream.checkpoint.records import Json
+from dstream.core.errors import JobError
+from dstream.core.task import Task
+from dstream.dataset.dataset import Dataset
+from dstream.dataset.rdd.rdd import RDD
+from dstream.graph.batch import Batch
+from dstream.graph.nodes import Transform
+from dstream.ml.binding import Binding
+from dstream.ml.intake import Intake, rejects
+from dstream.ml.learning import Before, Learner
+from dstream.ml.points import POINTS, Points
+from dstream.streams.dstream.stream import DStream
+from dstream.streams.job import Job
+
+
+class Algorithm(ABC):
+    """A model that a job keeps up to date."""
+
+    _initial: pa.Table | None = None
+    _name: str | None = None
+    _binding: Binding | None = None
+
+    def named(self, name: str) -> Self:
+        """Name the model's state, so that it stays this model's however the job is edited.
+
+        >>> from dstream.ml import StreamingKMeans
+        >>> StreamingKMeans(k=1).setRandomCenters(1, 0, 0).named("towns").trainOn(ssc.queueStream([[[5]]]))
+        >>> list(ssc.step().state_bytes)
+        ['towns']
+        """
+        self._require_idle("named")
+        self._name = name
+        return self._changed()
+
+    def latestModel(self) -> Any:
+        """A copy of the model in the newest commit, or else of the initial one. Within a batch, that which scores it.
+
+        >>> from dstream.ml import StreamingKMeans
+        >>> model = StreamingKMeans(k=1).setInitialCenters([[0]], [1])
+        >>> model.trainOn(ssc.queueStream([[[4]]]))
+        >>> ssc.processAllAvailable()
+        >>> model.latestModel().centers
+        array([[2.]])
+        """
+        state = self._binding.committed() if self._binding else self._initial
+        return None if state is None else self._learner().model(state)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy, such as one in a function that a task runs, begins with what has been committed."""
+        state = {**vars(self), "_binding": None, "_initial": self._initial, "_name": self._name}
+        if self._binding and self._binding.has_run:
+            state["_initial"] = self._binding.committed()
+        return dict(sorted(state.items()))
+
+    @property
+    def _label(self) -> str:
+        return type(self).__name__
+
+    @abstractmethod
+    def _learner(self) -> Learner:
+        """The settings as they are now, checked. Its `repr` is the same in every run."""
+
+    @abstractmethod
+    def _signature(self) -> dict[str, Json]:
+        """What a saved model must agree in. Each key is worded to follow "now has"."""
+
+    def _bind(self, job: Job) -> Binding:
+        if self._binding is None or self._binding.job is not job:
+            if self._binding and self._binding.is_active:
+                raise JobError(
+                    f"this {self._label} belongs to another context, which is still running.",
+                    "Stop that one first; or make another model, perhaps from this one's latestModel().",
+                )
+            self._binding = Binding(self, job)
+        return self._binding
+
+    def _require_idle(self, method: str) -> None:
+        if self._binding and self._binding.is_active:
+            raise JobError(f"{method} comes too late: the job has begun to run.", "Call it before the job starts.")
+
+    def _changed(self) -> Self:
+        if self._binding and not self._binding.has_run:
+            self._binding.node.describe()
+        return self
+
+
+class VectorModel(ABC):
+    """A model of vectors, as it stands at one moment."""
+
+    def predict(self, x: Any) -> Any:
+        """The prediction for a vector; or for an RDD of vectors, an RDD of them.
+
+        >>> from dstream.ml import LinearRegressionModel
+        >>> model = LinearRegressionModel([2, 1], 0)
+        >>> model.predict([3, 1]), model.predict(sc.parallelize([[1, 0], [0, 1]])).collect()
+        (7.0, [2.0, 1.0])
+        """
+        predictions = functools.partial(Intake("predict", self._size).predictions, self._predict)
+        return x.mapPartitions(predictions) if isinstance(x, RDD) else next(predictions([x]))
+
+    @property
+    @abstractmethod
+    def _size(self) -> int: ...
+
+    @abstractmethod
+    def _predict(self, points: Points) -> Any: ...
+
+
+class VectorAlgorithm(Algorithm):
+    """A bad row stops the job; with `onError="reject"`, it goes to the rejected rows, and the others go on."""
+
+    _how_to_begin: str
+    _labeled = _binary = False
+
+    def trainOn(self, dstream: DStream[Any], *, onError: str = "fail") -> None:
+        """Learn from each batch of a stream, once. A model that is given several learns from them in that order.
+
+        >>> from dstream.ml import LabeledPoint, StreamingLinearRegressionWithSGD
+        >>> model = StreamingLinearRegressionWithSGD(stepSize=1).setInitialWeights([0])
+        >>> model.trainOn(ssc.queueStream([[LabeledPoint(3, [1])]]))
+        >>> ssc.processAllAvailable()
+        >>> model.latestModel().weights
+        DenseVector([3.0])
+        """
+        label, rejecting = f"trainOn({self._label})", rejects(onError)
+        binding = self._attach(dstream, "trainOn")
+
+        def compute(batch: Batch, rows: Dataset) -> Dataset:
+            return rows.map(label, Intake(label, self._size, rejecting, self._labeled, self._binary), POINTS)
+
+        binding.train_on(Transform(label, [dstream._node], compute, dstream._period_ms))
+
+    def predictOn(self, dstream: DStream[Any], *, onError: str = "fail") -> DStream[Any]:
+        """Replace each vector by its prediction, from the model as it stood before the batch.
+
+        >>> from dstream.ml import StreamingKMeans
+        >>> model = StreamingKMeans().setInitialCenters([[0], [10]], [1, 1])
+        >>> batches(model.predictOn(ssc.queueStream([[[1], [8]]])))
+        [[0, 1]]
+        """
+        return self._score(dstream, "predictOn", rejects(onError), keyed=False)
+
+    def predictOnValues(self, dstream: DStream[Any], *, onError: str = "fail") -> DStream[Any]:
+        """Like `predictOn`, for `(key, vector)` pairs, which keep their keys.
+
+        >>> from dstream.ml import StreamingKMeans
+        >>> model = StreamingKMeans().setInitialCenters([[0], [10]], [1, 1])
+        >>> batches(model.predictOnValues(ssc.queueStream([[("far", [8])]])))
+        [[('far', 1)]]
+        """
+        return self._score(dstream, "predictOnValues", rejects(onError), keyed=True)
+
+    @property
+    def _size(self) -> int:
+        """The length of the list in each row of the state."""
+        assert self._initial is not None
+        return len(self._initial.columns[-1][0])
+
+    def _attach(self, dstream: object, method: str) -> Binding:
+        if not isinstance(dstream, DStream):
+            raise TypeError(f"{method} takes a DStream, not {type(dstream).__name__}. A table has toDStream().")
+        if self._initial is None:
+            raise JobError(f"{method} needs a model to begin with.", f"Call {self._how_to_begin} first.")
+        return self._bind(dstream._ssc._job)
+
+    def _score(self, dstream: DStream[Any], method: str, rejecting: bool, keyed: bool) -> DStream[Any]:
+        label, binding = f"{method}({self._label})", self._attach(dstream, method)
+
+        def compute(batch: Batch, rows: Dataset) -> Dataset:
+            intake = Intake(label, self._size, rejecting, keyed=keyed)
+            score = functools.partial(_scored, self._learner(), binding.before(batch), intake)
+            return rows.map(label, score, keeps_keys=keyed)
+
+        return dstream._derive(Transform(label, [dstream._node], compute, dstream._period_ms))
+
+
+def number(value: Any, what: str, low: float, high: float = math.inf, *, above: bool = False) -> float:
+    """Check a setting that is at least `low`, or else `above` it, and at most `high`."""
+    if (
+        not hasattr(value, "__float__")
+        or not math.isfinite(value)
+        or not low <= value <= high
+        or (above and value == low)
+    ):
+        limits = f"{'above' if above else 'of at least'} {low}{f' and at most {high}' if high < math.inf else ''}"
+        raise JobError(f"{what} must be a number {limits}, not {value!r}.")
+    return float(value)
+
+
+def _scored(
+    learner: Learner, before: Before, intake: Intake, task: Task, index: int, rows: Iterable[Any]
+) -> Iterator[Any]:
+    return intake.predictions(learner.model(before.read(task))._predict, rows)

@@ -1,0 +1,183 @@
+"""`StreamingKMeans` and its model. The state has a row for each cluster."""
+
+import functools
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+
+from dstream.checkpoint.records import Json
+from dstream.core.errors import JobError
+from dstream.core.hashing import Indices
+from dstream.core.settings import whole
+from dstream.dataset.rdd.rdd import RDD
+from dstream.ml.algorithm import VectorAlgorithm, VectorModel, number
+from dstream.ml.centers import Forgetting, cost, nearest
+from dstream.ml.intake import Intake, within_range
+from dstream.ml.learning import Learner, Over
+from dstream.ml.linalg import Floats, as_vector
+from dstream.ml.points import Points
+from dstream.state.layout import Layout
+
+
+class StreamingKMeansModel(VectorModel):
+    """Centers, and how many points each stands for. A prediction is the number of the nearest.
+
+    >>> model = StreamingKMeansModel([[0, 0], [5, 5]], [1, 1])
+    >>> model.k, model.predict([4, 4]), model.computeCost(sc.parallelize([[4, 4], [0, 1]]))
+    (2, 1, 3.0)
+    """
+
+    def __init__(self, clusterCenters: Iterable[Any], clusterWeights: Iterable[float]) -> None:
+        centers, weights = (
+            [as_vector(center).toArray() for center in clusterCenters],
+            np.fromiter(clusterWeights, float),
+        )
+        if len({len(center) for center in centers}) != 1 or not len(centers[0]) or not within_range(centers).all():
+            raise JobError("the centers must be one or more vectors of finite numbers, all of one dimension.")
+        if len(weights) != len(centers) or not (within_range(weights) & (weights >= 0)).all():
+            raise JobError(f"each of the {len(centers)} centers needs a weight of at least 0, not {weights.tolist()}.")
+        self.centers: Floats = np.array(centers)
+        self.clusterWeights: list[float] = weights.tolist()
+
+    @property
+    def clusterCenters(self) -> Floats:
+        """The same as `centers`: an array with a row for each."""
+        return self.centers
+
+    @property
+    def k(self) -> int:
+        """The number of clusters."""
+        return len(self.centers)
+
+    def computeCost(self, rdd: RDD) -> float:
+        """The sum of the squared distances from an RDD's vectors to their nearest centers."""
+        return float(sum(self._over(rdd, "computeCost")(functools.partial(cost, self.centers))))
+
+    def update(self, data: RDD, decayFactor: float, timeUnit: str) -> Self:
+        """Change this object as one batch would. No job's model is affected.
+
+        >>> StreamingKMeansModel([[0]], [2]).update(sc.parallelize([[6]]), 0.5, "batches").centers
+        array([[3.]])
+        """
+        forgetting, over = Forgetting(number(decayFactor, "decayFactor", 0, 1), timeUnit), self._over(data, "update")
+        self.centers, weights = forgetting.update(self.centers, np.array(self.clusterWeights), over)
+        self.clusterWeights = weights.tolist()
+        return self
+
+    def __repr__(self) -> str:
+        return f"StreamingKMeansModel({self.centers.tolist()}, {self.clusterWeights})"
+
+    @property
+    def _size(self) -> int:
+        return self.centers.shape[1]
+
+    def _predict(self, points: Points) -> Indices:
+        return nearest(self.centers, points)
+
+    def _over(self, rdd: RDD, method: str) -> Over:
+        if not isinstance(rdd, RDD):
+            raise TypeError(f"{method} takes an RDD, not {type(rdd).__name__}.")
+        intake = Intake(method, self._size)
+        return lambda fn: rdd.mapPartitions(lambda rows: [fn(intake.read(rows)[0])]).collect()
+
+
+@dataclass(frozen=True)
+class _KMeans(Learner):
+    forgetting: Forgetting
+
+    base = "kmeans"
+    layout = Layout(
+        pa.schema({"cluster": pa.int64(), "weight": pa.float64(), "center": pa.list_(pa.float64())}), (), ("cluster",)
+    )
+
+    def learn(self, state: pa.Table, over: Over) -> pa.Table:
+        before = _arrays(state)
+        after = self.forgetting.update(*before, over)
+        return state if all(map(np.array_equal, before, after)) else _state(*after)
+
+    def model(self, state: pa.Table) -> StreamingKMeansModel:
+        return StreamingKMeansModel(*_arrays(state))
+
+
+class StreamingKMeans(VectorAlgorithm):
+    """Clusters that follow a stream. A batch moves each center to the weighted mean of itself and its new points.
+
+    Before that, weights are multiplied by `decayFactor`, once for the batch or once for each of its points.
+
+    >>> model = StreamingKMeans(k=2, decayFactor=0).setInitialCenters([[0], [10]], [1, 1])
+    >>> model.trainOn(ssc.queueStream([[[1], [3], [20]]]))
+    >>> ssc.processAllAvailable()
+    >>> model.latestModel()
+    StreamingKMeansModel([[2.0], [20.0]], [2.0, 1.0])
+    """
+
+    _how_to_begin = "setInitialCenters or setRandomCenters"
+
+    def __init__(self, k: int = 2, decayFactor: float = 1.0, timeUnit: str = "batches") -> None:
+        self._k = whole(k, "k")
+        self._forgetting = Forgetting(number(decayFactor, "decayFactor", 0, 1), timeUnit)
+
+    def setK(self, k: int) -> Self:
+        """The number of centers that `setRandomCenters` will make.
+
+        >>> StreamingKMeans().setK(3).setRandomCenters(dim=2, weight=1, seed=0).latestModel().centers.shape
+        (3, 2)
+        """
+        self._require_idle("setK")
+        self._k = whole(k, "k")
+        return self
+
+    def setDecayFactor(self, decayFactor: float) -> Self:
+        """From 0, to go by the newest batch alone, to 1, to forget nothing.
+
+        >>> model = StreamingKMeans().setDecayFactor(0.9)
+        """
+        self._forgetting = Forgetting(number(decayFactor, "decayFactor", 0, 1), self._forgetting.unit)
+        return self._changed()
+
+    def setHalfLife(self, halfLife: float, timeUnit: str) -> Self:
+        """Halve the weight of the past every so many `"batches"` or `"points"`.
+
+        >>> model = StreamingKMeans().setHalfLife(1000, "points")
+        """
+        self._forgetting = Forgetting(0.5 ** (1 / number(halfLife, "halfLife", 0, above=True)), timeUnit)
+        return self._changed()
+
+    def setInitialCenters(self, centers: Iterable[Any], weights: Iterable[float]) -> Self:
+        """Where to begin, unless the checkpoint has a model. There are as many clusters as centers, whatever `k` is.
+
+        >>> StreamingKMeans().setInitialCenters([[0], [1], [2]], [1, 1, 1]).latestModel().k
+        3
+        """
+        self._require_idle("setInitialCenters")
+        model = StreamingKMeansModel(centers, weights)
+        self._initial = _state(model.centers, np.array(model.clusterWeights))
+        return self._changed()
+
+    def setRandomCenters(self, dim: int, weight: float, seed: int) -> Self:
+        """Begin with `k` centers drawn from the standard normal distribution: for each seed, those that PySpark draws.
+
+        >>> StreamingKMeans(k=1).setRandomCenters(2, 1.0, seed=0).latestModel().centers.round(2)
+        array([[1.76, 0.4 ]])
+        """
+        centers = np.random.RandomState(seed).standard_normal((self._k, whole(dim, "dim")))
+        return self.setInitialCenters(centers, [weight] * self._k)
+
+    def _learner(self) -> Learner:
+        return _KMeans(self._forgetting)
+
+    def _signature(self) -> dict[str, Json]:
+        assert self._initial is not None
+        return {"k =": self._initial.num_rows, "dimension": self._size}
+
+
+def _arrays(state: pa.Table) -> tuple[Floats, Floats]:
+    centers = state["center"].combine_chunks().flatten().to_numpy()
+    return centers.reshape(state.num_rows, -1), state["weight"].to_numpy()
+
+
+def _state(centers: Floats, weights: Floats) -> pa.Table:
+    return pa.table([np.arange(len(centers)), weights, list(centers)], schema=_KMeans.layout.schema)

@@ -1,0 +1,252 @@
+"""scikit-learn on TableStreams: `StreamingEstimator`, which learns, and `FittedModel`, which only scores.
+
+Each takes a copy of the user's object when it is made, and that object is never touched again.
+"""
+
+import copy
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from dstream.checkpoint.records import Json
+from dstream.core.errors import JobError
+from dstream.core.extras import need
+from dstream.core.task import Task
+from dstream.dataset.dataset import Dataset
+from dstream.dataset.parcels import Parcel
+from dstream.graph.batch import Batch
+from dstream.graph.graph import digest
+from dstream.graph.nodes import Transform
+from dstream.kernel.schemas import sql_type
+from dstream.ml.algorithm import Algorithm
+from dstream.ml.columns import Columns, Names
+from dstream.ml.incremental import TUNABLE, PartialFit, is_fitted, learns, state_of, steps_of
+from dstream.ml.intake import rejects
+from dstream.ml.learning import Before, Learner
+from dstream.ml.scoring import Answer, Load, require_table, scored
+from dstream.streams.table.stream import TableStream
+
+_LONGEST_SHOWN = 60
+
+
+class StreamingEstimator(Algorithm):
+    """An estimator with `partial_fit`, or a pipeline that ends in one, learning `target` from the columns `features`.
+
+    A classifier needs all of its `classes` from the start. One that is already fitted goes on from there.
+
+    >>> from sklearn.naive_bayes import MultinomialNB
+    >>> model = StreamingEstimator(MultinomialNB(), ["wet", "dry"], "sky", classes=["rain", "sun"])
+    >>> days = ssc.tableStream([pd.DataFrame({"wet": [9, 0], "dry": [1, 8], "sky": ["rain", "sun"]})] * 2)
+    >>> model.trainOn(days)
+    >>> [row["prediction"] for row in rows(model.predictOn(days))]
+    [None, None, 'rain', 'sun']
+    """
+
+    def __init__(
+        self, estimator: Any, features: Names, target: Names | None = None, *, classes: Sequence[Any] | None = None
+    ) -> None:
+        base = need("sklearn.base", "ml", "StreamingEstimator")
+        if not isinstance(estimator, base.BaseEstimator):
+            raise JobError(f"StreamingEstimator needs a scikit-learn estimator, not {estimator!r}.")
+        estimator, steps = copy.deepcopy(estimator), steps_of(estimator)
+        _check_steps(steps)
+        self._kind, parameters = type(steps[-1]).__name__, estimator.get_params()
+        # An estimator with no seed would draw other numbers when a batch is run again.
+        estimator.set_params(**{k: 0 for k, v in parameters.items() if _leaf(k) == "random_state" and v is None})
+        columns = Columns.of(features, "features"), None if target is None else Columns.of(target, "target")
+        if target is None and steps[-1].__sklearn_tags__().target_tags.required:
+            raise JobError(f"{self._kind} needs a target.", "Pass the name of the column to predict.")
+        if columns[1] and (both := {*map(str.lower, columns[0].names)} & {*map(str.lower, columns[1].names)}):
+            raise JobError(f"{min(both)} is both a feature and the target.")
+        tuning = {name: value for name, value in parameters.items() if _leaf(name) in TUNABLE}
+        sizes = [getattr(step, name, None) for step in steps if learns(step) for name in ("n_clusters", "n_components")]
+        least = max((size for size in sizes if isinstance(size, int)), default=1)
+        known = _classes(steps[-1], classes, base.is_classifier(estimator))
+        self._settings = PartialFit(f"trainOn({self._kind})", *columns, known, tuning, least)
+        self._fixed = {
+            "the estimator": " -> ".join(type(step).__name__ for step in steps),
+            "the features": str(columns[0]),
+            "the target": str(columns[1]),
+            "the classes": _shown(known),
+            **{f"{name} =": _shown(value) for name, value in estimator.get_params().items() if name not in tuning},
+        }
+        self._initial = state_of(estimator, 0)
+
+    def trainOn(self, stream: TableStream, *, onError: str = "fail") -> None:
+        """Learn from each batch once. A row with a null, a NaN or an unknown class stops the job, or is rejected.
+
+        >>> from sklearn.preprocessing import StandardScaler
+        >>> model = StreamingEstimator(StandardScaler(), ["x"])
+        >>> model.trainOn(stream(x=[1, None, 3]), onError="reject")
+        >>> ssc.step().rejected, model.latestModel().mean_
+        ({'error': 1}, array([2.]))
+        """
+        stream, settings, rejecting = require_table(stream, "trainOn"), self._settings, rejects(onError)
+        label, target = settings.label, settings.target
+        names = [name for own in (settings.features, target) if own for name in own.within(stream.schema, label)]
+        for name in names:
+            self._check_type(stream.schema.field(name))
+        if settings.classes is not None and target and target.alone:
+            _check_classes(settings.classes, stream.schema.field(names[-1]))
+        for name in target.within(stream.schema, label) if target and settings.classes is None else ():
+            if sql_type(stream.schema.field(name).type) == "VARCHAR":
+                raise JobError(f"{label} cannot predict {name}, which is text.", "Cast it, or use a classifier.")
+        usable = functools.partial(settings.usable, names, rejecting)
+
+        def compute(batch: Batch, rows: Dataset) -> Dataset:
+            return rows.map(label, usable)
+
+        demand = None if rejecting else frozenset(names)
+        self._bind(stream._job).train_on(Transform(label, [stream._node], compute, needs=lambda *_: demand))
+
+    def predictOn(
+        self,
+        stream: TableStream,
+        output: str = "prediction",
+        *,
+        method: str | None = None,
+        outputType: str | None = None,
+        onError: str = "fail",
+    ) -> TableStream:
+        """Add the column `output`, from the model as it stood before the batch. It is null until there is a model.
+
+        >>> from sklearn.preprocessing import MaxAbsScaler
+        >>> model, numbers = StreamingEstimator(MaxAbsScaler(), ["x"]), [pd.DataFrame({"x": [x]}) for x in (4, 2)]
+        >>> model.trainOn(numbers := ssc.tableStream(numbers))
+        >>> rows(model.predictOn(numbers, "scaled"))
+        [{'x': 4, 'scaled': None}, {'x': 2, 'scaled': [0.5]}]
+        """
+        stream, settings = require_table(stream, "predictOn"), self._settings
+        several = bool(settings.target and len(settings.target.names) > 1)
+        answer = Answer.of(settings.model(self._initial), settings.classes, several, method, output, outputType)
+        binding = self._bind(stream._job)
+
+        def model(batch: Batch) -> Load:
+            return functools.partial(_if_fitted, settings, binding.before(batch))
+
+        return scored(stream, self._kind, settings.features, answer, onError, model)
+
+    @property
+    def _label(self) -> str:
+        return self._kind
+
+    def _learner(self) -> Learner:
+        return self._settings
+
+    def _signature(self) -> dict[str, Json]:
+        return self._fixed
+
+    def _check_type(self, field: pa.Field) -> None:
+        features = self._settings.features
+        is_array = pa.types.is_fixed_size_list(field.type) and features.alone
+        if pa.types.is_nested(field.type) and not (is_array and field.name.lower() == features.names[0].lower()):
+            raise JobError(
+                f"{self._settings.label} cannot learn from {field.name}, which is {sql_type(field.type).lower()}.",
+                f'Cast a vector to its size, as in {field.name}::double[8], and pass features="{field.name}" alone.',
+            )
+
+
+class FittedModel:
+    """Any fitted estimator or pipeline, to score streams with. `features` default to the columns it was fitted on.
+
+    >>> from sklearn.tree import DecisionTreeClassifier
+    >>> tree = DecisionTreeClassifier().fit(pd.DataFrame({"kg": [4, 40]}), ["cat", "dog"])
+    >>> rows(FittedModel(tree).predictOn(stream(kg=[35]), "pet"))
+    [{'kg': 35, 'pet': 'dog'}]
+    """
+
+    def __init__(self, model: Any, features: Names | None = None) -> None:
+        if isinstance(model, type) or (hasattr(model, "__sklearn_tags__") and not is_fitted(model)):
+            raise JobError(f"{model!r} is not fitted.", "Fit it first; or let it learn, as a StreamingEstimator.")
+        fitted_on = getattr(model, "feature_names_in_", None)
+        if features is None and fitted_on is None:
+            raise JobError(f"{type(model).__name__} does not know its columns' names.", "Pass them as features=[...].")
+        self._model = copy.deepcopy(model)
+        self._features = Columns.of(fitted_on if features is None else features, "features")  # type: ignore[arg-type]
+
+    def predictOn(
+        self,
+        stream: TableStream,
+        output: str = "prediction",
+        *,
+        method: str | None = None,
+        outputType: str | None = None,
+        onError: str = "fail",
+    ) -> TableStream:
+        """Add the column `output`, with what the model's `method` gives: by default `predict`, or else `transform`.
+
+        >>> from sklearn.dummy import DummyClassifier
+        >>> prior = FittedModel(DummyClassifier().fit([[0]] * 4, [0, 1, 1, 1]), ["x"])
+        >>> rows(prior.predictOn(stream(x=[7]), "chances", method="predict_proba"))
+        [{'x': 7, 'chances': [0.25, 0.75]}]
+        """
+        stream, model = require_table(stream, "predictOn"), self._model
+        classes = getattr(model, "classes_", None)
+        several = classes is not None and np.ndim(classes[0]) > 0
+        answer = Answer.of(model, classes, several, method, output, outputType)
+        load = functools.partial(_opened, stream._job.engine.parcel(model))
+        return scored(stream, type(model).__name__, self._features, answer, onError, lambda batch: load)
+
+
+def _opened(parcel: Parcel[Any], task: Task) -> Any:
+    return parcel.value
+
+
+def _if_fitted(learner: Learner, before: Before, task: Task) -> Any:
+    state = before.read(task)
+    model = learner.model(state)
+    return model if state["rows"][0].as_py() or is_fitted(model) else None
+
+
+def _check_steps(steps: list[Any]) -> None:
+    if not steps or not learns(steps[-1]):
+        raise JobError(
+            f"{type(steps[-1]).__name__ if steps else 'the pipeline'} cannot learn by batches: no partial_fit.",
+            "Choose an estimator that has, such as SGDRegressor; or fit this one first, and use FittedModel.",
+        )
+    for step in (step for step in steps[:-1] if not learns(step) and not is_fitted(step)):
+        raise JobError(f"the pipeline's {type(step).__name__} has no partial_fit.", "Fit it first, on a sample.")
+
+
+def _classes(estimator: Any, given: Sequence[Any] | None, is_classifier: bool) -> list[Any] | None:
+    name = type(estimator).__name__
+    if not is_classifier:
+        if given is not None:
+            raise JobError(f"{name} is no classifier, so it takes no classes.")
+        return None
+    if (classes := getattr(estimator, "classes_", None) if given is None else given) is None or not len(classes):
+        raise JobError(f"{name} must know its classes before the first batch.", "Pass them all, as classes=[...].")
+    if np.ndim(next(iter(classes))):  # Each of several targets has its own.
+        return [np.unique(own).tolist() for own in classes]
+    return np.unique(list(classes)).tolist()
+
+
+def _check_classes(classes: list[Any], target: pa.Field) -> None:
+    try:
+        fits = pa.array(classes).cast(target.type).to_pylist() == classes
+    except pa.ArrowException:
+        fits = False
+    if not fits:
+        raise JobError(f"the classes {_shown(classes)} are not values of {target.name}, a {sql_type(target.type)}.")
+
+
+def _leaf(parameter: str) -> str:
+    return parameter.rpartition("__")[2]
+
+
+def _shown(value: Any) -> str:
+    """A parameter as short text that is the same in every run."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, dict | set | frozenset):
+        value = sorted(map(_shown, value.items() if isinstance(value, dict) else value))
+    if isinstance(value, list | tuple):
+        text = f"[{', '.join(map(_shown, value))}]"
+    elif isinstance(value, str | int | float | None):
+        text = repr(value)
+    else:
+        text = getattr(value, "__name__", type(value).__name__)
+    return text if len(text) <= _LONGEST_SHOWN else f"{text[:_LONGEST_SHOWN]}... #{digest(text)}"

@@ -1,0 +1,169 @@
+"""Training a scikit-learn estimator, or a pipeline of them, with one call of `partial_fit` for each batch.
+
+The state is one row, with the estimator pickled. Each batch unpickles a copy of its own in one task, and gives it the
+rows in an order that follows from their values alone, so that neither partitions nor reruns show in the model.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dstream.core import pickles
+from dstream.core.errors import blame
+from dstream.core.task import Task
+from dstream.dataset.formats import settle
+from dstream.graph.prints import prints_of
+from dstream.graph.rejects import reject_rows
+from dstream.ml.columns import Columns, matrix_of
+from dstream.ml.intake import LARGEST, refuse, within_range
+from dstream.ml.learning import ROW, Diverged, Learner, Over
+from dstream.state.layout import Layout
+
+TUNABLE = ("alpha", "eta0", "l1_ratio", "n_jobs", "verbose")
+"""Parameters that every estimator reads afresh at each call, so that an edit of them applies to a saved one."""
+
+_WAITING = "_ds_waiting"
+_LEARNED = ("coef_", "intercept_", "coefs_", "intercepts_", "cluster_centers_", "components_")
+
+
+@dataclass(frozen=True)
+class PartialFit(Learner):
+    """Some estimators cannot begin with fewer than `least` rows. Until there are so many, they wait in the state."""
+
+    label: str
+    features: Columns
+    target: Columns | None
+    classes: list[Any] | None
+    tuning: dict[str, Any]
+    least: int
+
+    base = "estimator"
+    layout = Layout(
+        pa.schema({ROW: pa.int64(), "rows": pa.int64(), "pickle": pa.large_binary(), _WAITING: pa.large_binary()}),
+        (),
+        (ROW,),
+    )
+    view = {"sql": "SELECT rows, pickle FROM state", "pickled": {"model": "pickle"}}  # noqa: RUF012
+    divides = False
+
+    def learn(self, state: pa.Table, over: Over) -> pa.Table:
+        if not (parts := [part for part in over(settle) if part.num_rows]):
+            return state
+        seen, waiting = state["rows"][0].as_py(), state[_WAITING][0].as_py()
+        rows = pa.concat_tables([*parts, *([pickles.loads(waiting)] if waiting else [])], promote_options="permissive")
+        rows, estimator = _shuffled(rows, seen), self.model(state)
+        if not seen and rows.num_rows < self.least and not is_fitted(estimator):
+            return state_of(estimator, 0, rows)
+        try:
+            self._fit(estimator, rows)
+            return state_of(estimator, seen + rows.num_rows)
+        except Exception as error:
+            blame(self.label, error)
+
+    def model(self, state: pa.Table) -> Any:
+        return pickles.loads(state["pickle"][0].as_py()).set_params(**self.tuning)
+
+    def usable(self, names: list[str], rejecting: bool, task: Task, index: int, data: Any) -> pa.Table:
+        """On the map side: the good rows, with the columns that a stream spells as `names`, under the model's names."""
+        rows = settle(data)
+        wanted = [*self.features.names, *(self.target.names if self.target else ())]
+        checks = [(f"{name} is {_flaw(rows[name].type)}", _is_usable(rows[name])) for name in names]
+        if self.classes is not None and self.target and self.target.alone:
+            known = pc.is_in(rows[names[-1]], pa.array(self.classes).cast(rows[names[-1]].type))
+            checks.append((f"{names[-1]} is not one of the classes", known.to_numpy()))
+        good = np.ones(rows.num_rows, bool)
+        for why, passed in checks:
+            if (failed := good & ~passed).any():
+                bad = rows.filter(failed)
+                if not rejecting:
+                    refuse(self.label, bad.select(names)[:1].to_pylist()[0], why)
+                reject_rows(task, "error", self.label, why, bad)
+                good &= passed
+        return rows.select(names).rename_columns(wanted).filter(good)
+
+    def _fit(self, estimator: Any, rows: pa.Table) -> None:
+        *transformers, last = steps_of(estimator)
+        values = self.features.features(rows, estimator)
+        for transformer in transformers:
+            if learns(transformer):
+                transformer.partial_fit(values)
+            values = transformer.transform(values)
+        target = [np.asarray(self.target.values(rows))] if self.target else []
+        try:
+            last.partial_fit(values, *target, **({} if self.classes is None else {"classes": self.classes}))
+        except ValueError as error:
+            if not any(sign in str(error) for sign in ("overflow", "non-finite parameter")):
+                raise
+            raise self._diverged(str(error)) from None
+        for name in _LEARNED:
+            learned = getattr(last, name, [])
+            if not all(np.isfinite(_numbers(part)).all() for part in (learned if type(learned) is list else [learned])):
+                raise self._diverged(f"its {name} is no longer finite.")
+
+    def _diverged(self, sign: str) -> Diverged:
+        return Diverged(
+            f"{self.label} has diverged: {sign}",
+            "The model is as it was before this batch. Lower its learning rate, or scale the features.",
+        )
+
+
+def state_of(estimator: Any, rows: int, waiting: pa.Table | None = None) -> pa.Table:
+    """The state of an estimator that has learned from so many rows."""
+    row = [0, rows, pickles.dumps(estimator), None if waiting is None else pickles.dumps(waiting)]
+    return pa.table([[value] for value in row], schema=PartialFit.layout.schema)
+
+
+def steps_of(estimator: Any) -> list[Any]:
+    """The estimators of a pipeline, in order; or just the one."""
+    from sklearn.pipeline import Pipeline
+
+    if not isinstance(estimator, Pipeline):
+        return [estimator]
+    return [own for _, step in estimator.steps if step not in (None, "passthrough") for own in steps_of(step)]
+
+
+def learns(estimator: Any) -> bool:
+    """Whether batches change it."""
+    from sklearn.frozen import FrozenEstimator
+
+    return hasattr(estimator, "partial_fit") and not isinstance(estimator, FrozenEstimator)
+
+
+def is_fitted(estimator: Any) -> bool:
+    """Whether it can be used as it is. One that keeps nothing always can."""
+    from sklearn.exceptions import NotFittedError
+    from sklearn.utils.validation import check_is_fitted
+
+    try:
+        for step in steps_of(estimator):
+            check_is_fitted(step)
+    except NotFittedError:
+        return False
+    return True
+
+
+def _shuffled(rows: pa.Table, seed: int) -> pa.Table:
+    """Sorting takes away the order in which rows came, and shuffling the order that would bias a descent."""
+    hashes, phases = prints_of(rows)
+    order = np.argsort(hashes) if phases is None else np.lexsort((phases, hashes))
+    return rows.take(order[np.random.RandomState(seed % 2**32).permutation(len(order))])
+
+
+def _flaw(kind: pa.DataType) -> str:
+    numeric = pa.types.is_floating(kind) or pa.types.is_fixed_size_list(kind)
+    return f"null, NaN, infinite or beyond {LARGEST:g}" if numeric else "null"
+
+
+def _is_usable(column: pa.ChunkedArray) -> Any:
+    if pa.types.is_fixed_size_list(column.type):
+        return within_range(matrix_of(column)).all(axis=1)
+    if pa.types.is_floating(column.type):
+        return within_range(column.cast(pa.float64()).to_numpy())
+    return column.is_valid().to_numpy()
+
+
+def _numbers(learned: Any) -> Any:
+    return learned.data if hasattr(learned, "toarray") else learned

@@ -1,0 +1,137 @@
+"""How a batch changes a model: what a learner must do, and the steps that run one and save its result.
+
+A model is a small table, its state. A batch makes the next state from the committed one and changes nothing in place,
+so it may run any number of times. Rows stay in tasks: all that the driver sees of them is what partitions sum up.
+"""
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import pyarrow as pa
+
+from dstream.checkpoint.records import Json
+from dstream.core.errors import UserCodeError
+from dstream.core.task import Task
+from dstream.dataset.dataset import Dataset, Narrow, from_partitions
+from dstream.dataset.formats import ROWS, TABLES
+from dstream.graph.batch import Batch
+from dstream.graph.contracts import Operator, Step
+from dstream.state.layout import Layout
+from dstream.state.manifest import Manifest
+from dstream.state.store import Store
+
+ROW = "_ds_row"
+"""The subkey of a state that is one row."""
+
+Over = Callable[[Callable[[Any], Any]], list[Any]]
+"""Applies a function to each partition of a batch, and gives the results in order."""
+
+
+class Diverged(UserCodeError):
+    """Training has run away. The batch is not committed, so the model stays as it was."""
+
+
+class Learner(ABC):
+    """An algorithm with its settings. It is pickled for tasks, and keeps nothing."""
+
+    base: ClassVar[str]
+    layout: ClassVar[Layout]
+    view: ClassVar[Json] = None
+
+    divides: ClassVar[bool] = True
+    """Whether it needs only sums over partitions, so that `learn` may run on the driver."""
+
+    iterates: ClassVar[bool] = False
+    """Whether it passes over a batch many times, so that a small one is better brought to one task."""
+
+    @abstractmethod
+    def learn(self, state: pa.Table, over: Over) -> pa.Table:
+        """The state after one batch; the very same table if nothing has changed."""
+
+    @abstractmethod
+    def model(self, state: pa.Table) -> Any:
+        """The state as users see it: a new object, which they may change."""
+
+
+@dataclass(frozen=True)
+class Before:
+    """A model as it stood before a batch. Only one that has saved nothing carries its `initial` state to tasks."""
+
+    layout: Layout
+    manifest: Manifest
+    initial: pa.Table | None
+
+    def read(self, task: Task) -> pa.Table:
+        """The state."""
+        if self.initial is not None:
+            return self.initial
+        return Store(task, self.layout, self.manifest).scan().select(self.layout.schema.names)
+
+
+class Keep(Operator):
+    """Its input is the model's new state, or no rows. A model never loses a row, so writing replaces it whole."""
+
+    format = ROWS
+    width = 1
+
+    def __init__(self, learner: Learner) -> None:
+        self.base, self.layout, self._view = learner.base, learner.layout, learner.view
+
+    def apply(self, task: Task, step: Step, inputs: Sequence[Any], store: Store) -> tuple[Any, pa.Table | None]:
+        [state] = inputs
+        return [], self.layout.changes(put=[state]) if state.num_rows else None
+
+    def view(self) -> Json:
+        return self._view
+
+
+def learned(label: str, learner: Learner, before: Before, batch: Batch, inputs: Sequence[Dataset]) -> Dataset:
+    """One partition with the state after learning from each of `inputs` in turn, or with no rows if it is unchanged."""
+    if _in_one_task(learner, batch, inputs):
+        places = [(side, index) for side, dataset in enumerate(inputs) for index in range(dataset.width)]
+        learn = functools.partial(_learn_here, learner, before, [dataset.width for dataset in inputs])
+        return Narrow(label, 1, TABLES, inputs, learn, reads=lambda index: places)
+    passes = [functools.partial(on_workers, label, batch.engine.collect, dataset) for dataset in inputs]
+    return from_partitions(label, TABLES, [_learn(learner, before.read(batch.task()), passes)])
+
+
+def on_workers(
+    label: str, collect: Callable[[Dataset], list[Any]], dataset: Dataset, fn: Callable[[Any], Any]
+) -> list[Any]:
+    """`Over`, with a task for each partition."""
+    return [result for [result] in collect(dataset.map(label, functools.partial(_summed, fn), ROWS))]
+
+
+def _in_one_task(learner: Learner, batch: Batch, inputs: Sequence[Dataset]) -> bool:
+    if not learner.divides or all(dataset.width <= 1 for dataset in inputs):
+        return True
+    sizes = (size for dataset in inputs for size in on_workers("", batch.engine.collect, dataset, _size))
+    return learner.iterates and sum(sizes) <= batch.info.settings.task_bytes
+
+
+def _learn_here(
+    learner: Learner, before: Before, widths: list[int], task: Task, index: int, *partitions: Any
+) -> pa.Table:
+    left = iter(partitions)
+    passes = [functools.partial(_here, [next(left) for _ in range(width)]) for width in widths]
+    return _learn(learner, before.read(task), passes)
+
+
+def _learn(learner: Learner, state: pa.Table, passes: Sequence[Over]) -> pa.Table:
+    after = functools.reduce(learner.learn, passes, state)
+    return learner.layout.schema.empty_table() if after is state else after
+
+
+def _here(partitions: list[Any], fn: Callable[[Any], Any]) -> list[Any]:
+    return list(map(fn, partitions))
+
+
+def _summed(fn: Callable[[Any], Any], task: Task, index: int, partition: Any) -> list[Any]:
+    return [fn(partition)]
+
+
+def _size(partition: Any) -> int:
+    return partition.nbytes

@@ -1,0 +1,59 @@
+"""`StreamingLinearRegressionWithSGD` and its model. `LabeledPoint` can be imported from here, as it can in MLlib."""
+
+import functools
+
+import numpy as np
+import pyarrow as pa
+
+from dstream.ml.descent import Descent, LinearModel, StreamingLinearAlgorithm, weights_of
+from dstream.ml.labeled import LabeledPoint as LabeledPoint
+from dstream.ml.learning import Over
+from dstream.ml.linalg import Floats
+from dstream.ml.points import Points
+
+_RUNAWAY = 1000
+"""An error so many times the size of the labels is no bad fit, but a descent that has left the valley."""
+
+
+class LinearRegressionModel(LinearModel):
+    """A prediction is the inner product with `weights`, plus `intercept`.
+
+    >>> LinearRegressionModel([2, 1], 0.5).predict([1, 1])
+    3.5
+    """
+
+
+class _LeastSquares(Descent):
+    base = "linear"
+
+    @staticmethod
+    def expected(margins: Floats) -> Floats:
+        return margins
+
+    def check(self, before: Floats, after: Floats, over: Over) -> None:
+        count, *squares = sum(over(functools.partial(_squares, before, after)), np.zeros(4))
+        labels, earlier, error = np.sqrt(np.array(squares) / count)
+        if not error <= max(earlier, _RUNAWAY * max(labels, 1)):
+            self.diverged(f"this batch takes its root mean squared error from {earlier:.3g} to {error:.3g}")
+
+    def model(self, state: pa.Table) -> LinearRegressionModel:
+        return LinearRegressionModel(weights_of(state), 0)
+
+
+class StreamingLinearRegressionWithSGD(StreamingLinearAlgorithm):
+    """Least squares, by gradient descent on each batch of `LabeledPoint`s.
+
+    >>> model = StreamingLinearRegressionWithSGD(stepSize=0.4).setInitialWeights([0])
+    >>> model.trainOn(ssc.queueStream([[LabeledPoint(2, [1]), LabeledPoint(4, [2])]]))
+    >>> batches(model.predictOn(ssc.queueStream([[[10]], [[10]]])))
+    [[0.0], [20.0]]
+    """
+
+    _descent = _LeastSquares
+
+
+def _squares(before: Floats, after: Floats, points: Points) -> Floats:
+    """The number of points; then the sums of the squares of their labels, and of their errors under both weights."""
+    with np.errstate(all="ignore"):
+        values = (points.labels, points.times(before) - points.labels, points.times(after) - points.labels)
+        return np.array([points.count, *(own @ own for own in values)])

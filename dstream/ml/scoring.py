@@ -1,0 +1,125 @@
+"""Scoring a TableStream: every row keeps its columns and its event time, and gains a model's answer."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from dstream.core.errors import JobError, blame
+from dstream.core.task import Task
+from dstream.dataset.dataset import Dataset
+from dstream.dataset.formats import settle
+from dstream.graph.batch import Batch
+from dstream.graph.contracts import Demand
+from dstream.graph.nodes import Transform
+from dstream.kernel.schemas import canonical, check_names, parse_schema
+from dstream.ml.columns import Columns, as_column
+from dstream.ml.intake import rejects
+from dstream.operators.mapping import Function, Mapping
+from dstream.operators.results import Results
+from dstream.streams.table.stream import TableStream
+
+Load = Callable[[Task], Any]
+"""In a task: the model, or `None` if there is none yet."""
+
+
+@dataclass(frozen=True)
+class Answer:
+    """What to ask a model for, and the column that holds it."""
+
+    method: str
+    field: pa.Field
+
+    @classmethod
+    def of(cls, model: Any, classes: Any, several: bool, method: str | None, name: str, kind: str | None) -> "Answer":
+        """`classes` are a classifier's. A model with `several` targets predicts a list."""
+        method = method or ("transform" if hasattr(model, "transform") and not hasattr(model, "predict") else "predict")
+        if not callable(getattr(model, method, None)):
+            raise JobError(f"{type(model).__name__}, as it is set up, has no method {method}.")
+        if not isinstance(name, str):
+            raise JobError(f"output must be the name of a new column, not {name!r}.")
+        found = (
+            parse_schema(f"answer {kind}") if kind else pa.schema({"answer": _type(model, classes, several, method)})
+        )
+        return cls(method, canonical(found).field(0).with_name(name))
+
+
+def scored(
+    stream: TableStream, what: str, features: Columns, answer: Answer, onError: str, model: Callable[[Batch], Load]
+) -> TableStream:
+    """Add the step. `model(batch)` is called on the driver, and its result is pickled for tasks."""
+    label, rejecting = f"predictOn({what})", rejects(onError)
+    read = frozenset(features.within(stream.schema, label))
+    if answer.field.name.lower() in map(str.lower, stream.columns):
+        raise JobError(f"{label} would add the column {answer.field.name}, which is there.", 'Pass output="NAME".')
+    check_names([answer.field.name])
+    schema = stream._shape.schema.insert(len(stream.columns), answer.field)
+
+    def compute(batch: Batch, rows: Dataset) -> Dataset:
+        return rows.map(label, functools.partial(_score, label, model(batch), features, answer, schema, rejecting))
+
+    def needs(demand: Demand, side: int) -> Demand:
+        return None if demand is None or rejecting else demand - {answer.field.name} | read
+
+    step = Transform(label, [stream._node], compute, trait=f"{label} {features} {answer.method}", needs=needs)
+    return stream._derive(step, dataclasses.replace(stream._shape, schema=schema))
+
+
+def require_table(stream: object, method: str) -> TableStream:
+    """A model cannot unlearn a row, nor give for it the answer that it once gave, so the stream must only append."""
+    if not isinstance(stream, TableStream):
+        raise JobError(f"{method} needs a TableStream, not {type(stream).__name__}.", "A DStream has toTable(schema).")
+    stream._require_appending(method)
+    return stream
+
+
+class _Scoring(Mapping):
+    """Unlike its base, it hands the hidden columns through."""
+
+    def __call__(self, task: Task, index: int, data: Any) -> pa.Table:
+        try:
+            return self.results.gather(task, "", self._isolate(task, data) if self.rejects else [self._call(data)])
+        except Exception as error:
+            blame(self.function.label, error, origin=task.origin)
+
+
+def _score(
+    label: str,
+    load: Load,
+    features: Columns,
+    answer: Answer,
+    schema: pa.Schema,
+    rejecting: bool,
+    task: Task,
+    index: int,
+    data: Any,
+) -> pa.Table:
+    if not (rows := settle(data)).num_rows:
+        return schema.empty_table()
+    model, kind = load(task), answer.field.type
+
+    def add(rows: pa.Table) -> pa.Table:
+        if model is None:
+            return rows.append_column(answer.field, pa.nulls(rows.num_rows, kind))
+        answers = getattr(model, answer.method)(features.features(rows, model))
+        return rows.append_column(answer.field, as_column(answers, rows.num_rows, kind))
+
+    step = _Scoring(Function(label, add, on_pandas=False), Results(schema, None), inferred=False, rejects=rejecting)
+    return step(task, index, rows)
+
+
+def _type(model: Any, classes: Any, several: bool, method: str) -> pa.DataType:
+    if method == "score_samples" or (method == "decision_function" and (classes is None or len(classes) == 2)):
+        return pa.float64()
+    if method != "predict":
+        return pa.list_(pa.float64())
+    if classes is not None:
+        one = pa.array(np.hstack(list(classes)).tolist()).type
+    else:
+        kind = model.__sklearn_tags__().estimator_type if hasattr(model, "__sklearn_tags__") else None
+        one = pa.int64() if kind in ("clusterer", "outlier_detector", "density_estimator") else pa.float64()
+    return pa.list_(one) if several else one
