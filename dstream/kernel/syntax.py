@@ -133,11 +133,29 @@ def parse_one(text: str, step: str) -> Expression:
     return expressions[0]
 
 
+def parse_query(text: str, step: str) -> Tree:
+    """Parse one whole query. Nothing is bound, so nothing that it names is opened."""
+    parsed = _serialize(text)
+    if parsed["error"]:
+        raise JobError(f"{step} cannot parse the query: {parsed['error_message']}", "It takes one SELECT statement.")
+    return parsed["statements"][0]["node"]
+
+
+def select_node(**clauses: Any) -> Tree:
+    """The query `SELECT *`, with these parts of its tree replaced."""
+    return {**_star_query()["statements"][0]["node"], **clauses}
+
+
 def unparse(tree: Tree) -> str:
     """An expression's canonical SQL, with its alias."""
-    statement = _serialize("SELECT 1")
-    statement["statements"][0]["node"]["select_list"] = [tree]
-    return fetch("SELECT json_deserialize_sql(?)", [json.dumps(statement)])[0][0].removeprefix("SELECT ")
+    return unparse_query(select_node(select_list=[tree])).removeprefix("SELECT ")
+
+
+def unparse_query(node: Tree) -> str:
+    """A query's canonical SQL."""
+    parsed = _star_query()
+    statements = {**parsed, "statements": [{**parsed["statements"][0], "node": node}]}
+    return fetch("SELECT json_deserialize_sql(?)", [json.dumps(statements)])[0][0]
 
 
 def walk(tree: Any) -> Iterator[Tree]:
@@ -168,8 +186,13 @@ def _serialize(sql: str) -> Tree:
     except (SqlError, RecursionError) as error:
         return {"error": True, "error_message": str(error)}
     if not parsed["error"] and len(parsed["statements"]) != 1:
-        return {"error": True, "error_message": "it is more than one statement"}
+        return {"error": True, "error_message": f"it is {'more than one' if parsed['statements'] else 'no'} statement"}
     return parsed
+
+
+@functools.cache
+def _star_query() -> Tree:
+    return _serialize("SELECT *")
 
 
 @functools.cache

@@ -1,7 +1,8 @@
 """The join that gives each left row the latest right row at or before its time.
 
 A left row is answered once the right side's watermark has passed it, and a right row behind that watermark is late,
-so no answer is ever overtaken. A right row is kept until every left row that it could serve would be late.
+so no answer is ever overtaken. A right row is kept until every left row that it could serve would be late. With no
+limit to its age, that is when the watermark passes a later right row of its key.
 Of right rows with one key and time only one is kept, chosen by its values, so the order of arrival never shows.
 """
 
@@ -16,6 +17,7 @@ from dstream.core.matching import column, group_rows
 from dstream.core.task import Task
 from dstream.graph.contracts import Step
 from dstream.kernel.database import query, quote
+from dstream.operators.aggregate.rows import assign, key_numbers
 from dstream.operators.pairing import LEFT, RIGHT, Pairing
 from dstream.operators.stream_join import BATCH, PLACE, StreamJoin, count_unmatched, saved
 from dstream.state.layout import BATCH_DUE, EVENT_DUE
@@ -24,13 +26,16 @@ from dstream.state.store import Store
 # The sides fall due by different watermarks, so each takes one of the store's two due columns.
 _ANSWER_AT, _DROP_AT = EVENT_DUE, BATCH_DUE
 
+_ANY_AGE_US = 2**59
+
 
 class AsofJoin(StreamJoin):
-    """Every left row gives one output row, with its own event time."""
+    """Every left row gives one output row, with its own event time. A right row must be at least `lag_us` older."""
 
-    def __init__(self, pairing: Pairing, within_us: int) -> None:
-        super().__init__("asof", pairing, -within_us, 0, [pa.field(due, pa.int64()) for due in (_ANSWER_AT, _DROP_AT)])
-        self._within_us = within_us
+    def __init__(self, pairing: Pairing, within_us: int | None, lag_us: int = 0) -> None:
+        marks = [pa.field(due, pa.int64()) for due in (_ANSWER_AT, _DROP_AT)]
+        super().__init__("asof", pairing, -(_ANY_AGE_US if within_us is None else within_us), -lag_us, marks)
+        self._lasting, self._wait_us = within_us is None, lag_us if within_us is None else within_us
 
     def closed_before(self, step: Step, side: int) -> int:
         return (step.watermark if side == LEFT else step.inputs[RIGHT]).start
@@ -53,8 +58,23 @@ class AsofJoin(StreamJoin):
         count_unmatched(task, step, int(np.count_nonzero(~found)) + keyless.num_rows)
         answers = known.take(pa.array(order).take(pa.array(ends - 1, mask=~found)))
         output = pa.concat_tables([self.output(asking, answers), self.output(keyless, None)])
+        if self._lasting:
+            latest, overtaken = self._overtake(store, rights, now[_DROP_AT])
+            puts = [lefts.filter(~ready), rights.filter(column(rights, _DROP_AT) > now[_DROP_AT]), latest]
+            return output, self.layout.changes(puts, [waited, overtaken])
         puts = [lefts.filter(~ready), rights.filter(column(rights, _DROP_AT) > now[_DROP_AT])]
         return output, self.layout.changes(puts, [waited, store.due(_DROP_AT, now[_DROP_AT])])
+
+    def _overtake(self, store: Store, rights: pa.Table, now: int) -> tuple[pa.Table, pa.Table]:
+        """Of the right rows that the watermark has passed: each key's latest, which is due no more, and the others."""
+        due = self.own(store.due(_DROP_AT, now), RIGHT)
+        passed = pa.concat_tables([due, rights.filter(column(rights, _DROP_AT) <= now)])
+        [numbers] = key_numbers(self.keys, passed)
+        order = np.lexsort([column(passed, TIME), numbers])
+        latest = passed.take(order[np.diff(numbers[order], append=-1) != 0])
+        times, sides = column(latest, TIME), np.full(latest.num_rows, RIGHT)
+        overtaken = store.get(latest, (sides, sides), (times - _ANY_AGE_US, times - 1))
+        return assign(latest, {_DROP_AT: pa.nulls(latest.num_rows, pa.int64())}), overtaken
 
     def _admit_lefts(self, task: Task, rows: pa.Table) -> tuple[pa.Table, pa.Table]:
         marks = {_ANSWER_AT: column(rows, TIME) + 1, _DROP_AT: pa.nulls(rows.num_rows, pa.int64())}
@@ -62,7 +82,7 @@ class AsofJoin(StreamJoin):
 
     def _admit_rights(self, task: Task, rows: pa.Table, store: Store) -> pa.Table:
         """For each key and time among `rows`, the row to keep: the greatest, column by column, new or saved."""
-        marks = {_ANSWER_AT: pa.nulls(rows.num_rows, pa.int64()), _DROP_AT: column(rows, TIME) + self._within_us + 1}
+        marks = {_ANSWER_AT: pa.nulls(rows.num_rows, pa.int64()), _DROP_AT: column(rows, TIME) + self._wait_us + 1}
         rows, _ = self.admit(
             task, RIGHT, rows, marks | dict.fromkeys((BATCH, PLACE), np.zeros(rows.num_rows, np.int64))
         )

@@ -21,11 +21,14 @@ from dstream.core.matching import Mask, column, expand, group_rows, same_keys
 from dstream.core.task import Task
 from dstream.graph.contracts import Step
 from dstream.operators.pairing import LEFT, RIGHT, Pairing
-from dstream.operators.stream_join import BATCH, Spans, StreamJoin, count_unmatched, of_side
+from dstream.operators.stream_join import BATCH, Spans, StreamJoin, count_unmatched, of_side, saved
 from dstream.state.layout import EVENT_DUE
 from dstream.state.store import Store
 
 _MATCHED = "_ds_matched"
+
+_Paired = tuple[list[pa.Table], list[Mask], list[Mask]]
+"""The pairs that have a new row; then for each side, which new rows and which waiting rows are in one of them."""
 
 
 class IntervalJoin(StreamJoin):
@@ -57,15 +60,15 @@ class IntervalJoin(StreamJoin):
     def apply(self, task: Task, step: Step, inputs: Sequence[Any], store: Store) -> tuple[Any, pa.Table | None]:
         new, keyless = zip(*(self._admit(task, side, inputs[side]) for side in (LEFT, RIGHT)), strict=True)
         old = [self._partners(store, new[1 - side], 1 - side) for side in (LEFT, RIGHT)]
-        outputs, matched = self._pair(new, old)
+        outputs, matched, met = (self._sift if self.pairing.condition else self._pair)(new, old)
         due, puts, deletes = store.due(EVENT_DUE, step.watermark.end), [], []
         for side in (LEFT, RIGHT):
             arrived = _marked(new[side], matched[side])
-            found = _marked(old[side].filter(~_is_matched(old[side])), True)
+            found = _marked(old[side].filter(met[side] & ~_is_matched(old[side])), True)
             if self.pairing.how == "semi" and side == LEFT:
                 outputs += [self.output(rows, None) for rows in (found, arrived.filter(matched[side]))]
             touched = pa.concat_tables([self._newest(self.own(of_side(due, side), side), found), arrived])
-            closes = column(touched, EVENT_DUE) <= step.watermark.end
+            closes = self.closes(touched, step)
             closed = touched.filter(closes)
             puts.append(touched.filter(~closes))
             deletes.append(closed.filter(column(closed, BATCH) != task.batch.number))
@@ -75,8 +78,16 @@ class IntervalJoin(StreamJoin):
                 outputs.append(self.output(alone, None) if side == LEFT else self.output(None, alone))
         return pa.concat_tables([self.schema.empty_table(), *outputs]), self.layout.changes(puts, deletes)
 
+    def due_at(self, rows: pa.Table, side: int) -> Any:
+        """When each row of a side has waited long enough."""
+        return column(rows, TIME) + self._wait_us[side] + 1
+
+    def closes(self, rows: pa.Table, step: Step) -> Mask:
+        """Which rows of state have."""
+        return column(rows, EVENT_DUE) <= step.watermark.end
+
     def _admit(self, task: Task, side: int, rows: pa.Table) -> tuple[pa.Table, pa.Table]:
-        due = column(rows, TIME) + self._wait_us[side] + 1
+        due = self.due_at(rows, side)
         return self.admit(task, side, rows, {EVENT_DUE: due, _MATCHED: np.zeros(rows.num_rows, bool)})
 
     def _partners(self, store: Store, rows: pa.Table, side: int) -> pa.Table:
@@ -89,15 +100,30 @@ class IntervalJoin(StreamJoin):
         low[later] = np.maximum(low[later], high[later - 1] + 1)
         return self.own(store.get(probe, sides, (low, high)), 1 - side)
 
-    def _pair(self, new: Sequence[pa.Table], old: Sequence[pa.Table]) -> tuple[list[pa.Table], list[Mask]]:
-        """The pairs that have a new row, and for each side, which of its new rows have a partner."""
-        searches = [(new[LEFT], pa.concat_tables([new[RIGHT], old[RIGHT]])), (old[LEFT], new[RIGHT])]
+    def _pair(self, new: Sequence[pa.Table], old: Sequence[pa.Table]) -> _Paired:
+        searches = _searches(new, old)
         outputs, found = [], [self.spans(lefts, rights) for lefts, rights in searches]
         for (lefts, rights), spans in zip(searches, found, strict=True) if self.pairing.gives_pairs else ():
             ours, theirs = expand(spans.starts, spans.ends)
             outputs.append(self.output(lefts.take(ours), rights.take(spans.order[theirs])))
         by_new, by_old = found
-        return outputs, [by_new.starts < by_new.ends, _covered(by_new)[: new[RIGHT].num_rows] | _covered(by_old)]
+        matched = [by_new.starts < by_new.ends, _covered(by_new)[: new[RIGHT].num_rows] | _covered(by_old)]
+        return outputs, matched, [np.ones(rows.num_rows, bool) for rows in old]
+
+    def _sift(self, new: Sequence[pa.Table], old: Sequence[pa.Table]) -> _Paired:
+        """Like `_pair`, where each pair must be listed, to be tested."""
+        test, outputs, marks = self.pairing.condition, [], []
+        assert test is not None
+        names = [saved(LEFT, name) for name in test.lefts], [saved(RIGHT, name) for name in test.rights]
+        for lefts, rights in _searches(new, old):
+            order, starts, ends = self.spans(lefts, rights)
+            ours, theirs = test.sift(lefts.select(names[LEFT]), rights.select(names[RIGHT]), starts, ends, order)
+            marks += [np.bincount(at, minlength=rows.num_rows) > 0 for at, rows in ((ours, lefts), (theirs, rights))]
+            if self.pairing.gives_pairs:
+                outputs.append(self.output(lefts.take(ours), rights.take(theirs)))
+        new_lefts, all_rights, old_lefts, by_old = marks
+        by_new, old_rights = np.split(all_rights, [new[RIGHT].num_rows])
+        return outputs, [new_lefts, by_new | by_old], [old_lefts, old_rights]
 
     def _newest(self, due: pa.Table, found: pa.Table) -> pa.Table:
         """A row that falls due may have found its first partner in this very batch."""
@@ -106,6 +132,11 @@ class IntervalJoin(StreamJoin):
             return rows
         order, begins = group_rows(rows, self.keys, self.layout.subkeys)
         return rows.take(order[np.roll(begins, -1)])
+
+
+def _searches(new: Sequence[pa.Table], old: Sequence[pa.Table]) -> list[tuple[pa.Table, pa.Table]]:
+    """Left and right rows, among which each pair that has a new row is found once."""
+    return [(new[LEFT], pa.concat_tables([new[RIGHT], old[RIGHT]])), (old[LEFT], new[RIGHT])]
 
 
 def _is_matched(rows: pa.Table) -> Mask:

@@ -41,7 +41,8 @@ class TableJoinNode(Node):
     def needs(self, demand: Demand, side: int) -> Demand:
         if demand is None or side != LEFT:
             return None
-        return demand.intersection(self.pairing.sides[LEFT].names).union(self.pairing.on[LEFT])
+        tested = self.pairing.condition.lefts if self.pairing.condition else ()
+        return demand.intersection(self.pairing.sides[LEFT].names).union(self.pairing.on[LEFT], tested)
 
     def watermark(self, batch: Batch) -> Watermark:
         return batch.watermarks[self.parents[LEFT]]
@@ -128,7 +129,7 @@ class _Snapshot:
         self._indexes: dict[Hashable, Index] = {}
 
     def index(self, pairing: Pairing) -> Index:
-        way = (*pairing.on[RIGHT], pairing.key_schema, *pairing.renamed, pairing.gives_pairs)
+        way = (*pairing.on[RIGHT], pairing.key_schema, *pairing.reads, pairing.gives_pairs, not pairing.condition)
         with self._lock:
             if way not in self._indexes:
                 self._indexes[way] = Index(self._rows, pairing)

@@ -5,7 +5,7 @@ becomes null, and a null key matches nothing. No column is dropped but a right k
 """
 
 from collections.abc import Mapping, Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -16,6 +16,7 @@ from dstream.core.hashing import hashable
 from dstream.core.matching import Mask
 from dstream.kernel.database import describe, query
 from dstream.kernel.schemas import check_names, find_column, sql_type
+from dstream.operators.pair_condition import Condition
 
 On: TypeAlias = str | Sequence[str] | Mapping[str, str]
 
@@ -25,35 +26,63 @@ _SPELLINGS = {"outer": "full", **{f"{kind}outer": kind for kind in ("left", "rig
 _SPELLINGS |= {"leftsemi": "semi", "leftanti": "anti"}
 
 
+class Pairs(NamedTuple):
+    """Keys as pairs of a left and a right column, in which a left column may come twice."""
+
+    columns: Sequence[tuple[str, str]]
+
+
 class Pairing:
     """`on` has the key columns of each side, `renamed` the output's name for each right column that it shows.
 
-    `merged` maps a left key to the right key of the same name; the two make one output column.
+    `merged` maps a left key to the right key of the same name; the two make one output column. Nothing is merged if
+    `suffix` is instead the name for each right column that is wanted. A pair must also meet `condition`, if one is
+    given: SQL over the left columns and those names.
     """
 
-    def __init__(self, step: str, left: pa.Schema, right: pa.Schema, on: On, how: str, suffix: str) -> None:
+    def __init__(
+        self,
+        step: str,
+        left: pa.Schema,
+        right: pa.Schema,
+        on: On | Pairs,
+        how: str,
+        suffix: str | Mapping[str, str],
+        condition: str | None = None,
+    ) -> None:
         self.how = _parse_how(how)
         self.sides = left, right = visible(left), visible(right)
-        pairs = parse_on(step, left, right, on)
+        pairs = on.columns if isinstance(on, Pairs) else parse_on(step, left, right, on)
         self.on = [ours for ours, _ in pairs], [theirs for _, theirs in pairs]
         self.key_schema = pa.schema(
             (f"_ds_on{at}", _key_type(step, left.field(ours), right.field(theirs)))
             for at, (ours, theirs) in enumerate(pairs)
         )
-        self.merged = {ours: theirs for ours, theirs in pairs if ours.lower() == theirs.lower()}
-        shown = [name for name in right.names if name not in self.merged.values() and self.gives_pairs]
-        self.renamed = _rename(step, left.names, shown, suffix)
+        if isinstance(suffix, Mapping):
+            self.merged, names = {}, dict(suffix)
+        else:
+            self.merged = {ours: theirs for ours, theirs in pairs if ours.lower() == theirs.lower()}
+            shown = [name for name in right.names if name not in self.merged.values() and self.gives_pairs]
+            names = _rename(step, left.names, shown, suffix)
+        self.renamed = names if self.gives_pairs else {}
+        self.condition = None if condition is None else Condition(step, condition, left.names, names)
         self.schema = pa.schema(
             [(field.name, self._shown_type(field)) for field in left]
             + [(name, right.field(column).type) for column, name in self.renamed.items()]
         )
         keys = ", ".join(ours if ours in self.merged else f"{ours} = {theirs}" for ours, theirs in pairs)
         self.label = f"{step}({keys}{'' if self.how == 'inner' or step != 'join' else f', {self.how}'})"
+        self.label += f" if {condition}" if condition else ""
 
     @property
     def gives_pairs(self) -> bool:
         """Whether the output has the right side's columns. Otherwise the join only filters the left side."""
         return self.how not in ("semi", "anti")
+
+    @property
+    def reads(self) -> list[str]:
+        """The right columns that are shown or tested."""
+        return list({**self.renamed, **(self.condition.rights if self.condition else {})})
 
     def keeps_unmatched(self, side: int) -> bool:
         """Whether a row of that side with no partner is in the output."""

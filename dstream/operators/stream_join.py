@@ -158,4 +158,5 @@ def format_bounds(low_us: int, high_us: int) -> str:
 
 def _describe(signature: Json) -> str:
     keys = ", ".join(f"{ours} = {theirs}" for ours, theirs in zip(*signature["on"], strict=True))
-    return f"{keys} within {format_bounds(*signature['within_us'])}"
+    bounds = signature["within_us"]
+    return f"{keys} within {format_bounds(*bounds)}" if bounds else f"{keys} at any time"

@@ -70,8 +70,7 @@ class Top(Operator):
         listed = [quote_all(self._columns.names), *(key.sql for key in per)]
         listed += [f"{TIME} + 1 AS {EVENT_DUE}"] if expires else []
         if self._falls:
-            identity = digest_sql("", [(f"{ROWS}.{name}", schema.field(name).type) for name in key_columns(schema)])
-            self._sql = f"SELECT {', '.join(listed)}, {DELETED}, {identity} AS {DIGEST} FROM {ROWS}"
+            self._sql = f"SELECT {', '.join(listed)}, {DELETED}, {identity_sql(schema)} AS {DIGEST} FROM {ROWS}"
         elif per:
             best = f"row_number() OVER (PARTITION BY {', '.join(self._keys)} ORDER BY {self._ranking}) <= {n}"
             self._sql = f"SELECT * FROM (SELECT {', '.join(listed)} FROM {ROWS}) QUALIFY {best}"
@@ -102,7 +101,7 @@ class Top(Operator):
             return self.layout.stored.empty_table()
         rows = settle(then(data, task, self._label, self._sql))
         if self._falls:
-            rows = assign(rows, dict(zip((HIGH, LOW), digest_words(rows[DIGEST]), strict=True)))
+            rows = identified(rows)
         return self.layout.conform(with_hash(assign(rows, {SLOT: _FRONT}), self._keys))
 
     def apply(self, task: Task, step: Step, inputs: Sequence[Any], store: Store) -> tuple[Any, pa.Table | None]:
@@ -137,7 +136,7 @@ class Top(Operator):
         counters, replaced = self._slot(store, groups, _COUNTER), store.get_exact(assign(given, {SLOT: _BEHIND}))
         rows, order, begins = self._ranked(pa.concat_tables([front, new]))
         was_front = order < front.num_rows
-        is_live = ~was_front | self._absent(given, rows)
+        is_live = ~was_front | absent(given, rows, self._keys)
         own, group, counted, taken = key_numbers(self._keys, groups, rows, counters, replaced)
         behind = -np.bincount(taken, minlength=len(own))
         behind[counted] += column(counters, _COUNT)
@@ -152,7 +151,7 @@ class Top(Operator):
         is_saved = was_front
         if is_short.any():
             rest = self._slot(store, groups.filter(is_short[own]), _BEHIND)
-            rest = rest.filter(self._absent(replaced, rest))
+            rest = rest.filter(absent(replaced, rest, self._keys))
             rows, order, begins = self._ranked(pa.concat_tables([rows, rest]))
             group = key_numbers(self._keys, groups, rows)[1]
             extended = (np.append(flags, np.ones(rest.num_rows, bool))[order] for flags in (is_live, is_sure, is_saved))
@@ -169,12 +168,6 @@ class Top(Operator):
             assign(groups.select([*self._keys, HASH, EVENT_DUE]), counts).filter(behind[own] > 0),
         ]
         return pair_up(before, self._leaders(rows, begins, is_front)), put, [*delete, rows.filter(moves)]
-
-    def _absent(self, known: pa.Table, rows: pa.Table) -> Mask:
-        """Which rows have a group and an identity that none of `known` has."""
-        order, begins = group_rows(pa.concat_tables([known, rows]), self._keys, (HIGH, LOW))
-        numbers = numbered(order, begins)
-        return order[begins][numbers[known.num_rows :]] >= known.num_rows
 
     def _slot(self, store: Store, groups: pa.Table, slot: int) -> pa.Table:
         slots = np.full(groups.num_rows, slot)
@@ -197,6 +190,23 @@ class Top(Operator):
         rows, rank = ranked.filter(chosen), pa.array(ranks[chosen])
         columns = [*rows.select(self._columns.names).columns, rank, *rows.select(self._keys).columns, rank]
         return pa.table(columns, names=self.schema.names[: len(columns)])
+
+
+def identity_sql(schema: pa.Schema) -> str:
+    """SQL for the `DIGEST` of the key of an updating stream's row."""
+    return digest_sql("", [(f"{ROWS}.{name}", schema.field(name).type) for name in key_columns(schema)])
+
+
+def identified(rows: pa.Table) -> pa.Table:
+    """Rows with that digest as their subkeys."""
+    return assign(rows, dict(zip((HIGH, LOW), digest_words(rows[DIGEST]), strict=True)))
+
+
+def absent(known: pa.Table, rows: pa.Table, keys: Sequence[str]) -> Mask:
+    """Which rows have a group and an identity that none of `known` has."""
+    order, begins = group_rows(pa.concat_tables([known, rows]), keys, (HIGH, LOW))
+    numbers = numbered(order, begins)
+    return order[begins][numbers[known.num_rows :]] >= known.num_rows
 
 
 def _places_among(begins: Mask, among: Mask) -> Indices:

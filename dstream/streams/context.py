@@ -21,13 +21,14 @@ from dstream.streams.recovery import Recovery, being_set_up
 from dstream.streams.table.custom_sources import CustomSources
 from dstream.streams.table.file_sources import FileSources
 from dstream.streams.table.lookups import Lookups
+from dstream.streams.table.queries import Queries
 from dstream.streams.table.sources import TableSources
 from dstream.streams.watch import Watch
 from dstream.views.notebook.cells import kernel_shell
 from dstream.views.page.server import Page
 
 
-class StreamingContext(DStreamSources, TableSources, FileSources, CustomSources, Lookups, Recovery):
+class StreamingContext(DStreamSources, TableSources, FileSources, CustomSources, Lookups, Queries, Recovery):
     """Cuts input into batches of `batchDuration`, and runs them on Dask.
 
     It resumes if `checkpoint` has commits. As a context manager, it stops on exit.

@@ -26,6 +26,7 @@ from dstream.operators.aggregate.running import Running
 from dstream.operators.aggregate.sessions import Sessions
 from dstream.operators.aggregate.trailing import Trailing
 from dstream.operators.grouping import Key, bind_keys, bind_orders
+from dstream.operators.timing import result_timings
 from dstream.operators.top import Top
 from dstream.streams.table import keyed
 from dstream.streams.table.base import Shape
@@ -74,7 +75,8 @@ class GroupedStream(Generic[S]):
         # A session's end moves while it is open, and with it the event time of its row.
         fixed = operator.closes and not (updates and isinstance(operator, Sessions))
         key = tuple(operator.identity) if updates else ()
-        return stream._derive(node, Shape(operator.schema, window_columns=frozenset(named if fixed else ()), key=key))
+        timings = {} if updates else result_timings(window)
+        return stream._derive(node, Shape(operator.schema, None, frozenset(named if fixed else ()), key, timings))
 
     def process(self, processor: Any, schema: SchemaLike, ttl: Duration | None = None) -> S:
         """Call `processor.process(key, frame, state)` with each key's new rows, and append the frames that it returns.

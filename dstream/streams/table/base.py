@@ -1,7 +1,7 @@
 """What every group of `TableStream`'s methods has: the node, and what is known about its rows."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import pyarrow as pa
@@ -13,6 +13,7 @@ from dstream.graph.nodes import Needs, Node, Transform
 from dstream.kernel.database import quote
 from dstream.kernel.schemas import format_schema, sql_type
 from dstream.kernel.syntax import Expression, parse
+from dstream.operators.timing import Timing
 from dstream.streams.context_base import ContextBase
 from dstream.streams.notebook import stream_html
 
@@ -29,6 +30,8 @@ class Shape:
     window_columns: frozenset[str] = frozenset()
     key: tuple[str | None, ...] = ()
     """In an updating stream, the visible column that holds each part of the key, or `None` once it is lost."""
+    timings: Mapping[str, Timing] = field(default_factory=dict)
+    """For visible columns beside `time_column`, how they follow event time."""
 
     @property
     def updates(self) -> bool:

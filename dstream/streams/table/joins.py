@@ -56,8 +56,7 @@ class Joins(TableBase):
         else:
             table = _typed(to_arrow(other, "join's other side"), self.schema, on)
             node = StaticJoin(self._node, _table_pairing(self.schema, table.schema, on, how, suffix), table)
-        schema = pa.schema([*node.pairing.schema, *map(self._shape.schema.field, hidden(self._shape.schema))])
-        return self._derive(node, dataclasses.replace(self._shape, schema=schema))
+        return self._joined(node)
 
     def asofJoin(self, other: Self, on: On, within: Duration, *, suffix: str = "_right") -> Self:
         """Give each row the latest row of `other` that is at most `within` before it in event time, or nulls.
@@ -75,6 +74,10 @@ class Joins(TableBase):
         operator = AsofJoin(Pairing("asofJoin", self.schema, other.schema, on, "left", suffix), within_us)
         node = Stateful(f"{operator.pairing.label} within {format_us(within_us)}", [self._node, other._node], operator)
         return self._derive(node, Shape(operator.schema, self._shape.time_column))
+
+    def _joined(self, node: TableJoinNode) -> Self:
+        schema = pa.schema([*node.pairing.schema, *map(self._shape.schema.field, hidden(self._shape.schema))])
+        return self._derive(node, dataclasses.replace(self._shape, schema=schema))
 
     def _join_stream(self, other: TableBase, on: On, how: str, within: Within | None, suffix: str) -> Self:
         self._require_timed_pair(other, "a join of two streams")

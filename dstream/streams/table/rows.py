@@ -117,7 +117,8 @@ class RowSteps(TableBase):
         step = selecting(self._shape.schema, items, label)
         windows = frozenset(filter(None, (_follow(column, items, step) for column in self._shape.window_columns)))
         key = tuple(_follow(column, items, step) for column in self._shape.key)
-        shape = Shape(step.schema, _follow(self._shape.time_column, items, step), windows, key)
+        timings = {new: timing for old, timing in self._shape.timings.items() if (new := _follow(old, items, step))}
+        shape = Shape(step.schema, _follow(self._shape.time_column, items, step), windows, key, timings)
         return self._map(label, step, shape, step.needs)
 
     def _cast(self, schema: pa.Schema) -> Self:

@@ -1,0 +1,47 @@
+"""The join of two streams with no bound in time. Every row is kept for ever, so none is late and none is unmatched."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from dstream.checkpoint.records import Json
+from dstream.core.columns import EARLIEST, TIME
+from dstream.core.errors import JobError
+from dstream.core.task import Task
+from dstream.dataset.formats import settle
+from dstream.graph.contracts import Step
+from dstream.operators.aggregate.rows import assign
+from dstream.operators.interval_join import IntervalJoin
+from dstream.operators.pairing import Pairing
+
+
+class LastingJoin(IntervalJoin):
+    """An interval join in which all rows are at one time and never fall due. Its output has no event time."""
+
+    def __init__(self, pairing: Pairing) -> None:
+        if pairing.how not in ("inner", "semi"):
+            raise JobError(
+                f"a {pairing.how} join with no bound in time can never say that a row has no partner.",
+                "Bound the event time of each side by the other's, or use an inner join.",
+            )
+        super().__init__(pairing, 0, 0)
+        self.schema = pairing.schema
+
+    def signature(self) -> Json:
+        return {**super().signature(), "within_us": None}
+
+    def view(self) -> Json:
+        return {"sql": f"SELECT * EXCLUDE (time) FROM ({super().view()['sql']})"}
+
+    def closed_before(self, step: Step, side: int) -> int:
+        return EARLIEST
+
+    def prepare(self, task: Task, step: Step, side: int, data: Any) -> pa.Table:
+        return super().prepare(task, step, side, assign(settle(data), {TIME: 0}))
+
+    def due_at(self, rows: pa.Table, side: int) -> Any:
+        return pa.nulls(rows.num_rows, pa.int64())
+
+    def closes(self, rows: pa.Table, step: Step) -> Any:
+        return np.zeros(rows.num_rows, bool)

@@ -1,0 +1,135 @@
+"""A whole query: its inputs, CTEs and set operations, and the last check that its columns are DuckDB's."""
+
+import functools
+from collections.abc import Mapping, Sequence
+
+import pyarrow as pa
+
+from dstream.core.errors import JobError
+from dstream.kernel.calls import bare, reference
+from dstream.kernel.database import SqlError
+from dstream.kernel.queries import column_types
+from dstream.kernel.schemas import check_names, format_schema
+from dstream.kernel.syntax import Tree, select_node
+from dstream.kernel.trees import cast, columns_in, filled
+from dstream.operators.timing import Timing
+from dstream.sql.flow import Flow, Lookup
+from dstream.sql.grouping import distinct
+from dstream.sql.macros import macros_for
+from dstream.sql.refusals import refusal, within
+from dstream.sql.relations import Column, Relation, name_for, told_apart
+from dstream.sql.selects import Select
+from dstream.sql.sources import Source
+from dstream.sql.subqueries import Subqueries
+from dstream.sql.tables import Table, Tables, subquery
+from dstream.sql.vetting import Vetted
+
+Input = Flow | pa.Table | Lookup
+
+
+def compile_query(text: str, vetted: Vetted, inputs: Mapping[str, Input]) -> tuple[Flow, Mapping[str, Timing]]:
+    """The stream that a vetted query gives, and how its columns follow event time."""
+    schemas = {name: given.schema for name, given in inputs.items()}
+    try:
+        names, kinds = zip(*column_types(text, macros_for(*vetted.windows), **schemas), strict=True)
+    except SqlError as error:
+        if "query_table" in str(error):
+            raise JobError(
+                "sql: a window function's first argument is also the name of a table or a column to its left.",
+                "Put it in single quotes, as in tumble('clicks', t, INTERVAL 10 SECOND).",
+            ) from None
+        listed = "; ".join(f"{name}({format_schema(schema)})" for name, schema in schemas.items())
+        raise JobError(f"sql: {error}", f"The columns are: {listed}") from None
+    check_names(shown := told_apart(names))
+    compiler = _Compiler(vetted, inputs)
+    if compiler.tables.suffice(vetted.root):
+        raise refusal("FROM", "the query reads no stream", "Pass a TableStream, or run the query with DuckDB itself.")
+    result = compiler.query(vetted.root)
+    values = [column.value for column in result.columns]
+    if (ours := result.kinds(*values)) != list(kinds):
+        raise refusal(
+            "SELECT",
+            f"the stream's columns would be ({', '.join(ours)}), and DuckDB's are ({', '.join(kinds)})",
+            "List the columns, and cast those that differ.",
+        )
+    with within("SELECT"):
+        result = result.projected(dict(zip(shown, values, strict=True)))
+        return result.flow, result.timings
+
+
+class _Compiler:
+    """A CTE is compiled once, when it is first read, so all who read it share its steps and its state."""
+
+    def __init__(self, vetted: Vetted, inputs: Mapping[str, Input]) -> None:
+        self._ctes, self._inputs = vetted.ctes, inputs
+        self.tables = Tables(vetted, {name: given for name, given in inputs.items() if isinstance(given, pa.Table)})
+        self.subqueries = Subqueries(
+            self.tables, lambda item: Source(self, select_node(from_table=item)).read().columns
+        )
+        self._compiled: dict[tuple[str, ...], Relation] = {}
+
+    def query(self, node: Tree, outer: Sequence[Tree] = ()) -> Relation:
+        if self.tables.suffice(node):
+            try:
+                return Relation.of(*self.tables.evaluate(node))
+            except SqlError as error:
+                remedy = "Such a part is run once, so it cannot use the row of a stream beside it. Use JOIN ... ON."
+                raise refusal("a part that reads only tables", str(error), remedy) from None
+        if node["type"] == "SELECT_NODE":
+            return Select(self, node, outer).relation()
+        if node["modifiers"]:
+            return self.query(select_node(from_table=subquery({**node, "modifiers": []}), modifiers=node["modifiers"]))
+        if not node["setop_type"].startswith("UNION"):
+            raise refusal(
+                node["setop_type"], "it is not kept over streams", "Use DISTINCT with a SEMI JOIN or an ANTI JOIN."
+            )
+        with within("UNION"):
+            result = _union([self.query(child) for child in node["children"]], node["setop_type"] != "UNION")
+            if node["setop_all"]:
+                return result
+            rows, values = distinct(result, [column.value for column in result.columns], self.subqueries)
+            return rows.but(
+                columns=[Column("", old.name, new) for old, new in zip(result.columns, values, strict=True)]
+            )
+
+    def named(self, name: str, outer: Sequence[Tree] = ()) -> Relation:
+        if name not in self._ctes:
+            given = self._inputs[name]
+            return Relation.of(Table(given) if isinstance(given, pa.Table) else given)
+        label, entry = self._ctes[name]
+        node, aliases = entry["value"]["query_node"], entry["value"]["aliases"]
+        ranks = {item["alias"].lower() for item in node.get("select_list", ()) if item["class"] == "WINDOW"}
+        outer = [part for part in outer if not aliases and ranks & columns_in(part)]
+        if (key := (name, *map(bare, outer))) not in self._compiled:
+            found = self.query(node, outer)
+            self._compiled[key] = found.aliased("", aliases[: len(found.columns)])
+            if entry["value"]["materialized"] == "CTE_MATERIALIZE_ALWAYS" and found.is_stream:
+                found.flow.named(label)
+        return self._compiled[key]
+
+
+def _union(parts: list[Relation], by_name: bool) -> Relation:
+    for part in parts:
+        if not part.is_stream or part.flow.updates:
+            raise refusal(
+                "UNION",
+                "one of its parts updates its rows" if part.is_stream else "one of its parts reads no stream",
+                "Unite first, and aggregate after. ssc.tableStream([table]) makes a stream of a table.",
+            )
+    places = [
+        {column.name.lower() if by_name else at: column for at, column in enumerate(part.columns)} for part in parts
+    ]
+    first = {place: next(own[place] for own in places if place in own) for own in places for place in own}
+    values = [[own[place].value if place in own else filled("NULL") for place in first] for own in places]
+    found = [part.kinds(*own) for part, own in zip(parts, values, strict=True)]
+    branches = (f"SELECT {', '.join(f'NULL::{kind}' for kind in own)}" for own in found)
+    kinds = [kind for _, kind in column_types(" UNION ALL ".join(branches))]
+    names = told_apart(name_for(column.value) for column in first.values())
+    parts = [
+        part.projected({n: v if was == k else cast(v, k) for n, v, was, k in zip(names, own, old, kinds, strict=True)})
+        for part, own, old in zip(parts, values, found, strict=True)
+    ]
+    rows = functools.reduce(lambda left, right: left.union(right), (part.flow for part in parts))
+    timings = {name: own for name, own in parts[0].timings.items() if all(p.timings.get(name) == own for p in parts)}
+    columns = [Column("", column.name, reference(name)) for name, column in zip(names, first.values(), strict=True)]
+    return Relation(rows, columns, timings, parts[0].casts)

@@ -1,0 +1,117 @@
+"""GROUP BY and DISTINCT. A key that is a bound of a window makes the step append; with none, it updates."""
+
+from collections.abc import Mapping, Sequence
+
+from dstream.core.columns import PREFIX
+from dstream.core.hashing import hashable
+from dstream.kernel.calls import bare, reference, rewrite
+from dstream.kernel.database import quote
+from dstream.kernel.schemas import sql_type
+from dstream.kernel.syntax import Tree, is_aggregate, walk
+from dstream.kernel.trees import cast, column_of, columns_in, filled
+from dstream.operators.aggregate.results import WINDOW_END, WINDOW_START
+from dstream.operators.timing import SAME_WINDOW, extent, result_timings
+from dstream.operators.windows import TumblingWindow, Window
+from dstream.sql.refusals import refusal
+from dstream.sql.relations import UNMADE, Relation, casts_for, fresh, name_for
+from dstream.sql.subqueries import Subqueries
+from dstream.sql.windows import with_clock
+
+_BY_ARRIVAL = frozenset(
+    [
+        "first",
+        "last",
+        "list",
+        "array_agg",
+        "string_agg",
+        "group_concat",
+        "listagg",
+        "json_group_array",
+        "json_group_object",
+    ]
+)
+
+
+def grouped(
+    source: Relation, keys: Sequence[Tree], trees: Sequence[Tree], subqueries: Subqueries
+) -> tuple[Relation, list[Tree]]:
+    """A row for each group, and `trees`, which hold the aggregates, as expressions of that row."""
+    by_text = {bare(key): key for key in sorted(keys, key=bare)}
+    calls = {bare(node): node for node in walk(list(trees)) if is_aggregate(node)} or {"": filled("count(*)")}
+    for text, call in calls.items():
+        if call["function_name"] in _BY_ARRIVAL and not call["order_bys"]["orders"]:
+            raise refusal(text, "it depends on the order of the rows", "Give it one, as in list(x ORDER BY t).")
+    source, values = subqueries.attached(source, [*by_text.values(), *calls.values()])
+    values, arguments = values[: len(by_text)], values[len(by_text) :]
+    if not (source.pending or source.flow.updates or closing_window(source, values)):
+        clocked, by_clock = with_clock(source, values)
+        source, values = (clocked, by_clock) if closing_window(clocked, by_clock) else (source, values)
+    window, bounds = _window(source, dict(zip(by_text, values, strict=True)))
+    plain = {text: value for text, value in zip(by_text, values, strict=True) if text not in bounds}
+    taken = [WINDOW_START, WINDOW_END] if window else []
+    made, listed, kinds = {}, [], {}
+    items = {**plain, **dict(zip(calls, arguments, strict=True))}
+    types = [*source.kinds(*plain.values()), *source.kinds(*arguments)]
+    for (text, value), kind in zip(items.items(), types, strict=True):
+        taken.append(name := fresh(name_for(value), taken))
+        made[text], kinds[name] = reference(name), kind
+        sql = source.sql(cast(value, kind) if kind == "HUGEINT" and text in calls else value)
+        listed.append(f"{sql} AS {quote(name)}")
+    rows = source.flow.aggregate(listed[: len(plain)], window, listed[len(plain) :])
+    for text, (value, kind) in bounds.items():
+        made[text] = value if kind == sql_type(rows.schema.field(WINDOW_END).type) else cast(value, kind)
+    result = Relation(rows, (), result_timings(window), casts_for(rows.schema, kinds))
+    return result, substituted(trees, made, "GROUP BY")
+
+
+def distinct(source: Relation, trees: Sequence[Tree], subqueries: Subqueries) -> tuple[Relation, list[Tree]]:
+    """One of each of the stream's rows, and `trees` as expressions of those."""
+    columns = [reference(name) for name in source.names]
+    can_group = all(map(hashable, source.rows.schema.types))
+    if source.flow.updates or (can_group and closing_window(source, columns)):
+        return grouped(source, columns, trees, subqueries)
+    return source.but(rows=source.flow.distinct(source.names)), list(trees)
+
+
+def closing_window(source: Relation, keys: Sequence[Tree]) -> TumblingWindow | None:
+    """The window that is the first to close, of those that rows with equal keys must share."""
+    windows = {timing.closing for key in keys if (timing := source.timing(key)) and timing.closing}
+    return min(windows, key=lambda window: (window == SAME_WINDOW, extent(window), window.text), default=None)
+
+
+def substituted(trees: Sequence[Tree], made: Mapping[str, Tree], clause: str) -> list[Tree]:
+    """The expressions, with what is `made` for their parts of that text. They must read nothing else."""
+
+    def replace(node: Tree) -> Tree | None:
+        if node["class"] not in ("CONSTANT", "TYPE", "WINDOW") and (found := made.get(bare(node))):
+            return found
+        if (name := column_of(node)) and (name in UNMADE or not name.startswith(PREFIX)):
+            raise refusal(clause, f"{UNMADE.get(name, name)} is used after it, and is not a part of it", "Add it.")
+        return None
+
+    return [rewrite(tree, replace) for tree in trees]
+
+
+def _window(source: Relation, keys: Mapping[str, Tree]) -> tuple[Window | None, dict[str, tuple[Tree, str]]]:
+    """The window to group by, and for each key that it stands for, a value over its bounds and the key's type."""
+    if pending := source.pending:
+        names = {text: UNMADE[name] for text, key in keys.items() if (name := column_of(key) or "") in UNMADE}
+        if not names:
+            raise pending.misuse("its rows are not grouped by window_start or window_end")
+        others = {bare(key) for text, key in keys.items() if text not in names}
+        if pending.keys is not None and others != {bare(key) for key in pending.keys if columns_in(key)}:
+            raise refusal(
+                "GROUP BY",
+                "beside the bounds, it must have exactly the keys that session() has",
+                "Write FROM session(clicks, t, '30 minutes', (site, person)) GROUP BY site, person, window_start.",
+            )
+        return pending.window, {text: (reference(name), pending.kind) for text, name in names.items()}
+    window, bounds = closing_window(source, list(keys.values())), {}
+    for text, key in keys.items():
+        if window and (timing := source.timing(key)):
+            if window == timing.window:
+                bounds[text] = reference(timing.bound), *source.kinds(key)
+            elif window == timing.closing:
+                shifted = filled(f"x + to_microseconds({timing.low - 1})", x=reference(WINDOW_END))
+                bounds[text] = reference(WINDOW_END) if timing.low == 1 else shifted, *source.kinds(key)
+    return window, bounds

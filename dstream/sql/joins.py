@@ -1,0 +1,254 @@
+"""Joins. Each condition becomes a filter of one side, a key, a bound in time, or a test of the pairs that are left.
+
+Conditions come bound, with the right side's columns tagged. A bound is dropped from the tests only if it says exactly
+what its condition does.
+"""
+
+import dataclasses
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from dstream.core.columns import PREFIX
+from dstream.kernel.calls import bare
+from dstream.kernel.database import SqlError, quote
+from dstream.kernel.queries import column_types
+from dstream.kernel.syntax import Tree
+from dstream.kernel.trees import cast, column_of, columns_in, conjunction, filled, readings, renamed, varies
+from dstream.operators.timing import Timing
+from dstream.sql.flow import Lookup, Match
+from dstream.sql.refusals import refusal
+from dstream.sql.relations import UNMADE, Column, Relation, fresh
+from dstream.sql.tables import Table, run
+
+_RIGHT = f"{PREFIX}right "
+_SIGNED = frozenset(["TINYINT", "SMALLINT", "INTEGER", "BIGINT"])
+_NUMBER = re.compile(r"U?(TINY|SMALL|BIG|HUGE)INT|U?INTEGER|FLOAT|DOUBLE|DECIMAL\(\d+,\d+\)")
+_MOMENT = re.compile(r"DATE|TIMESTAMP( WITH TIME ZONE)?")
+_NO_KEY = re.compile(r'.*\]|(STRUCT|MAP|UNION|TUPLE|ENUM)\(.*|INTERVAL|"NULL"', re.DOTALL)
+
+
+def tagged(right: Relation) -> list[Column]:
+    """The right side's columns, as a join's conditions must read them."""
+    tags = {name: _RIGHT + name for name in right.names}
+    return [dataclasses.replace(column, value=renamed(column.value, tags)) for column in right.columns]
+
+
+def key_type(ours: str, theirs: str) -> str | None:
+    """The type in which SQL compares values of two types, if it can be a key and every value converts to it."""
+    if ours == theirs:
+        return None if _NO_KEY.fullmatch(ours) else ours
+    if not any(family.fullmatch(ours) and family.fullmatch(theirs) for family in (_NUMBER, _MOMENT)):
+        return None
+    try:
+        return column_types(f"SELECT coalesce(NULL::{ours}, NULL::{theirs})")[0][1]
+    except SqlError:
+        return None
+
+
+def joined(
+    left: Relation,
+    right: Relation,
+    how: str,
+    conditions: Sequence[Tree],
+    columns: Sequence[Column],
+    *,
+    as_of: bool = False,
+) -> Relation:
+    """The join, which shows `columns`, tagged as the conditions are. With a table, the stream's columns all stay."""
+    for condition in filter(varies, conditions):
+        raise refusal(f"ON {_shown(condition)}", "its value would depend on the batch", "Test it in WHERE instead.")
+    if isinstance(left.rows, Table) and isinstance(right.rows, Table):
+        return _of_tables(left, right, how, conditions, columns, as_of)
+    if right.is_stream and not left.is_stream and how in ("inner", "right") and not as_of:
+        swap = {_RIGHT + name: name for name in right.names} | {name: _RIGHT + name for name in left.names}
+        columns = [dataclasses.replace(column, value=renamed(column.value, swap)) for column in columns]
+        how, conditions = "left" if how == "right" else how, [renamed(part, swap) for part in conditions]
+        left, right = right, left
+    _check_sides(left, right, how, as_of)
+    plan = _Plan(left, right, how)
+    for condition in conditions:
+        plan.add(condition, as_of)
+    return plan.build(columns, as_of)
+
+
+@dataclass
+class _Plan:
+    """`lows` and `highs` bound the right event time minus the left. `implied` are the tests that they make needless."""
+
+    left: Relation
+    right: Relation
+    how: str
+    filters: tuple[list[Tree], list[Tree]] = field(default_factory=lambda: ([], []))
+    keys: dict[str, tuple[Tree, Tree]] = field(default_factory=dict)
+    tests: list[Tree] = field(default_factory=list)
+    implied: list[Tree] = field(default_factory=list)
+    lows: list[int] = field(default_factory=list)
+    highs: list[int] = field(default_factory=list)
+
+    def add(self, condition: Tree, as_of: bool) -> None:
+        sides, is_lookup = _sides(condition), isinstance(self.right.rows, Lookup)
+        if sides == {False} and self.how in ("inner", "semi", "right") and not as_of:
+            return self.filters[0].append(condition)
+        if sides == {True} and self.how not in ("right", "full") and not (is_lookup or as_of):
+            return self.filters[1].append(_untagged(condition))
+        for ours, sign, theirs in readings(condition):
+            if (_sides(ours), _sides(theirs)) == ({False}, {True}):
+                theirs = _untagged(theirs)
+                is_exact = not (as_of and sign == "=") and self._bound(ours, sign, theirs)
+                if sign == "=" and self._key(ours, theirs):
+                    return None
+                return (self.implied if is_exact else self.tests).append(condition)
+        return self.tests.append(condition)
+
+    def build(self, columns: Sequence[Column], as_of: bool) -> Relation:
+        left, right, how = self.left.where(self.filters[0]), self.right.where(self.filters[1]), self.how
+        bounds = (max(self.lows), min(self.highs)) if self.lows and self.highs and not as_of else None
+        lag_us = self._lag() if as_of else None
+        tests = self.tests if as_of or (bounds and bounds[0] <= bounds[1]) else [*self.tests, *self.implied]
+        bounds = bounds and (bounds[0], max(bounds))
+        if right.is_stream and not (self.keys or bounds or as_of):
+            raise refusal(
+                "JOIN",
+                "every row of one stream would be tried with every row that the other has ever had",
+                "Join ON an equality of the two sides, or bound the event time of each by the other's.",
+            )
+        pairs = [self.keys[text] for text in sorted(self.keys)] or [self._constant_key()]
+        read = columns_in(*(column.value for column in columns), *tests)
+        wanted = {name.removeprefix(_RIGHT) for name in read if name.startswith(_RIGHT)}
+        is_inner_as_of = as_of and how == "inner"
+        left, ours = left.storing([key for key, _ in pairs], read if right.is_stream else None)
+        right, theirs = _stored(right, [*(key for _, key in pairs), *[filled("true")] * is_inner_as_of], wanted)
+        wanted |= columns_in(*theirs[len(pairs) :])
+        names = _right_names([*self.left.names, *left.names], sorted(wanted))
+        tags = {_RIGHT + old: new for old, new in names.items()}
+        casts = {**left.casts, **{names[old]: kind for old, kind in right.casts.items() if old in names}}
+        test = left.but(casts=casts).sql(renamed(conjunction(tests), tags)) if tests else None
+        on = [(str(column_of(our)), str(column_of(their))) for our, their in zip(ours, theirs, strict=False)]
+        other = right.rows.rows if isinstance(right.rows, Table) else right.rows
+        rows = left.flow.join(other, Match("left" if as_of else how, on, names, test, bounds, lag_us))
+        timings = left.timings if as_of or not right.is_stream else _timings(left, right, how, bounds, names)
+        shown = [dataclasses.replace(column, value=renamed(column.value, tags)) for column in columns]
+        casts = {name: kind for name, kind in casts.items() if name in rows.schema.names}
+        result = Relation(rows, shown, timings, casts, left.pending)
+        return result.where([renamed(theirs[-1], names)]) if is_inner_as_of else result
+
+    def _key(self, ours: Tree, theirs: Tree) -> bool:
+        [our_kind], [their_kind] = self.left.kinds(ours), self.right.kinds(theirs)
+        if not {our_kind, their_kind} <= _SIGNED:
+            if (kind := key_type(our_kind, their_kind)) is None:
+                return False
+            ours, theirs = (
+                key if was == kind else cast(key, kind) for key, was in ((ours, our_kind), (theirs, their_kind))
+            )
+        if isinstance(self.right.rows, Lookup) and not column_of(theirs):
+            return False
+        self.keys[f"{bare(ours)} = {bare(theirs)}"] = ours, theirs
+        return True
+
+    def _constant_key(self) -> tuple[Tree, Tree]:
+        if isinstance(self.right.rows, Lookup):
+            raise refusal(
+                "JOIN",
+                "an ssc.table() needs an equality between one of its columns and a value of that type",
+                "Add one, and cast the stream's side of it if the types differ.",
+            )
+        return filled("true"), filled("true")
+
+    def _bound(self, ours: Tree, sign: str, theirs: Tree) -> bool:
+        """Note what `ours sign theirs` says of the event times, and return whether that is all that it says."""
+        our, their = self.left.timing(ours), self.right.timing(theirs)
+        if not (our and their):
+            return False
+        if sign in ("<", "<=", "="):
+            self.lows.append(our.low - their.high + (sign == "<"))
+        if sign in (">", ">=", "="):
+            self.highs.append(our.high - their.low - (sign == ">"))
+        return our.is_exact and their.is_exact
+
+    def _lag(self) -> int:
+        if self.tests or self.lows or len(self.highs) != 1 or self.highs[0] > 0:
+            raise refusal(
+                "ASOF JOIN",
+                "it takes equalities of plain values, and the left event time >= or > the right one",
+                "Give both streams withWatermark() on those columns, which cannot be in nanoseconds.",
+            )
+        return -self.highs[0]
+
+
+def _check_sides(left: Relation, right: Relation, how: str, as_of: bool) -> None:
+    if as_of and not (left.is_stream and right.is_stream and how in ("inner", "left")):
+        raise refusal(
+            "ASOF JOIN",
+            "it must be an inner or a left join of two streams",
+            "Give a table's rows a start and an end with lead(), and join ON the time between them.",
+        )
+    if not left.is_stream or (not right.is_stream and how in ("right", "full")):
+        raise refusal(
+            f"{how.upper()} JOIN",
+            "it would keep or drop a table's rows by what the stream may yet bring",
+            "Put the stream on the left of an inner, left, semi or anti join.",
+        )
+    for pending in filter(None, (left.pending, right.pending)):
+        if right.is_stream or pending.keys is not None:
+            raise pending.misuse("its rows are joined before they are grouped")
+    if any(side.flow.updates for side in (left, right) if side.is_stream) and not isinstance(right.rows, Table):
+        raise refusal(
+            "JOIN",
+            "a side updates its rows, and such a stream can be joined only with a table that never changes",
+            "Join before GROUP BY or LIMIT, or group by a window too.",
+        )
+
+
+def _of_tables(
+    left: Relation, right: Relation, how: str, conditions: Sequence[Tree], columns: Sequence[Column], as_of: bool
+) -> Relation:
+    assert isinstance(left.rows, Table) and isinstance(right.rows, Table)
+    names = _right_names(left.names, right.names)
+    tags = {_RIGHT + old: new for old, new in names.items()}
+    both = left.but(casts={**left.casts, **{names[old]: kind for old, kind in right.casts.items()}})
+    on = both.sql(renamed(conjunction([*conditions] or [filled("true")]), tags))
+    sql = f"FROM l {'ASOF ' * as_of}{how} JOIN r AS r({', '.join(map(quote, names.values()))}) ON {on}"
+    rows = Table(run(sql, {"l": left.rows.rows, "r": right.rows.rows}))
+    return both.but(rows=rows, columns=[dataclasses.replace(c, value=renamed(c.value, tags)) for c in columns])
+
+
+def _stored(side: Relation, keys: list[Tree], wanted: set[str]) -> tuple[Relation, list[Tree]]:
+    is_ready = isinstance(side.rows, Lookup) or (not side.is_stream and all(map(column_of, keys)))
+    return (side, keys) if is_ready else side.storing(keys, wanted)
+
+
+def _right_names(left: Sequence[str], right: Sequence[str]) -> dict[str, str]:
+    names: dict[str, str] = {}
+    taken = set(map(str.lower, left))
+    for name in right:
+        names[name] = fresh(f"{name}_right" if name.lower() in taken else name, [*left, *names.values()])
+    return names
+
+
+def _timings(
+    left: Relation, right: Relation, how: str, bounds: tuple[int, int] | None, names: dict[str, str]
+) -> dict[str, Timing]:
+    """A pair has the left row's event time, or in a right join the right row's. A column that may be null has none."""
+    theirs = {names[name]: timing for name, timing in right.timings.items() if name in names}
+    if bounds is None or how in ("right", "full"):
+        return theirs if how == "right" else {}
+    if bounds != (0, 0):
+        theirs = {name: Timing(timing.low + bounds[0], timing.high + bounds[1]) for name, timing in theirs.items()}
+    return {**left.timings, **(theirs if how == "inner" else {})}
+
+
+def _sides(tree: Tree) -> set[bool]:
+    """For each column that an expression reads, whether it is the right side's."""
+    names = columns_in(tree)
+    return {
+        name.startswith(_RIGHT) for name in names if name.startswith((_RIGHT, *UNMADE)) or not name.startswith(PREFIX)
+    }
+
+
+def _untagged(tree: Tree) -> Tree:
+    return renamed(tree, {name: name.removeprefix(_RIGHT) for name in columns_in(tree)})
+
+
+def _shown(tree: Tree) -> str:
+    return bare(_untagged(tree))

@@ -1,0 +1,46 @@
+"""What `tumble`, `hop` and `session` mean, as DuckDB macros. A stream must give what these give over the same rows."""
+
+_OTHERS = "COLUMNS(lambda _ds_name: lower(_ds_name) NOT IN ('window_start', 'window_end', '_ds_at', '_ds_run'))"
+_BOUND = "cast_to_type(make_timestamp({}), date_trunc('day', _ds_when))"
+_SIZE, _EVERY, _GAP = (f"epoch_us(_ds_{name}::INTERVAL)" for name in ("size", "every", "gap"))
+_START = f"time_bucket(_ds_size::INTERVAL, {_BOUND.format('epoch_us(_ds_when)')}, TIMESTAMP '1970-01-01')"
+
+_DEFINITIONS = {
+    "tumble": f"""tumble(_ds_source, _ds_when, _ds_size) AS TABLE
+SELECT {_OTHERS}, {_START} AS window_start, {_START} + _ds_size::INTERVAL AS window_end
+FROM query_table(_ds_source)""",
+    "hop": f"""hop(_ds_source, _ds_when, _ds_size, _ds_every) AS TABLE
+SELECT {_OTHERS}, _ds_at AS window_start, _ds_at + _ds_size::INTERVAL AS window_end
+FROM (
+    SELECT *, {
+        _BOUND.format(f'''unnest(range(
+        epoch_us(_ds_when) - (epoch_us(_ds_when) % {_EVERY} + {_EVERY}) % {_EVERY},
+        epoch_us(_ds_when) - {_SIZE},
+        -{_EVERY}))''')
+    } AS _ds_at
+    FROM query_table(_ds_source))""",
+    "session": f"""session(_ds_source, _ds_when, _ds_gap, _ds_key := NULL) AS TABLE
+SELECT {_OTHERS},
+    min(_ds_at.bound) OVER (PARTITION BY _ds_at.key, _ds_run) AS window_start,
+    max(_ds_at.bound) OVER (PARTITION BY _ds_at.key, _ds_run) + _ds_gap::INTERVAL AS window_end
+FROM (
+    SELECT *, count(*) FILTER (_ds_at.pause >= {_GAP}) OVER (PARTITION BY _ds_at.key ORDER BY _ds_at.bound) AS _ds_run
+    FROM (
+        SELECT *, struct_pack(
+            key := _ds_key,
+            bound := {_BOUND.format("epoch_us(_ds_when)")},
+            pause := epoch_us(_ds_when) - lag(epoch_us(_ds_when)) OVER (PARTITION BY _ds_key ORDER BY _ds_when)
+        ) AS _ds_at
+        FROM query_table(_ds_source)))""",
+}
+
+WINDOW_FUNCTIONS = frozenset(_DEFINITIONS)
+
+
+def macros_for(*names: str) -> str:
+    """The statements that define these window functions for one connection."""
+    return "".join(f"CREATE OR REPLACE TEMP MACRO {_DEFINITIONS[name]};\n" for name in names)
+
+
+MACROS = macros_for(*_DEFINITIONS)
+"""Run this on a DuckDB connection whose time zone is UTC, and it takes the same text as `ssc.sql`."""

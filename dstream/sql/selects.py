@@ -1,0 +1,163 @@
+"""One SELECT over a stream, clause by clause in SQL's order. Each clause rewrites the expressions of the later ones."""
+
+from collections.abc import Callable, Sequence
+
+from dstream.kernel.calls import bare, has
+from dstream.kernel.syntax import Tree, is_aggregate, walk
+from dstream.kernel.trees import column_of, columns_in, conjuncts, filled, readings, whole_number
+from dstream.sql.grouping import distinct, grouped, substituted
+from dstream.sql.names import Names, expand, output_name
+from dstream.sql.ranking import top, with_overs
+from dstream.sql.refusals import refusal, within
+from dstream.sql.relations import Column, Relation
+from dstream.sql.sources import Queries, Source
+
+
+class Select:
+    """`outer` are conditions on the result's columns that a later WHERE will test."""
+
+    def __init__(self, queries: Queries, node: Tree, outer: Sequence[Tree]) -> None:
+        self._node, self._outer, self._subqueries = node, outer, queries.subqueries
+        self._modifiers = {modifier["type"].removesuffix("_MODIFIER"): modifier for modifier in node["modifiers"]}
+        self._source = Source(queries, node)
+        self._rows = self._source.read()
+        self._aliases: dict[str, Tree] = {}
+        self._names = Names(self._rows.columns, self._subqueries.bind, self._aliases)
+        self._items: list[tuple[str, Tree]] = []
+        for item in node["select_list"]:
+            if item["class"] == "STAR":
+                self._items += expand(item, self._rows, self._names)
+            else:
+                self._items.append((output_name(item, self._names), value := self._names.bind(item)))
+                self._aliases.update({item["alias"].lower(): value} if item["alias"] else {})
+
+    def relation(self) -> Relation:
+        """The result."""
+        node, count = self._node, len(self._items)
+        orders, keys = self._orders(), self._keys()
+        qualify = [self._names.bind(condition) for condition in conjuncts(node["qualify"])]
+        having = [self._having(keys).bind(condition) for condition in conjuncts(node["having"])]
+        limits = self._outer_limits()
+        parts = [[value for _, value in self._items] + [value for value, _ in orders], qualify, limits, having]
+        with within("WHERE"):
+            rows = self._source.filtered(self._rows, self._names)
+        if keys or having or node["group_sets"] or any(map(is_aggregate, walk(parts))):
+            with within("GROUP BY"):
+                rows, parts = _each(parts, lambda trees: grouped(rows, keys, trees, self._subqueries))
+        elif rows.pending:
+            raise rows.pending.misuse("its rows are not grouped")
+        with within("a subquery"):
+            rows, parts = _each(parts, lambda trees: self._subqueries.attached(rows, trees))
+        values, qualify, limits, having = parts
+        with within("HAVING"):
+            rows = rows.where(having)
+        with within("QUALIFY" if qualify else "OVER"):
+            rows, (values, qualify) = _each([values, qualify], lambda trees: with_overs(rows, trees, qualify + limits))
+            rows = rows.where(qualify)
+        if "DISTINCT" in self._modifiers:
+            rows, values = self._distinct(rows, values[:count], values[count:])
+        with within("SELECT"):
+            rows, values = rows.storing(values, keep=())
+        if "LIMIT" in self._modifiers:
+            with within("ORDER BY ... LIMIT"):
+                rows = self._limited(
+                    rows, values[:count], [*zip(values[count:], (way for _, way in orders), strict=True)]
+                )
+        return rows.but(
+            columns=[Column("", name, value) for (name, _), value in zip(self._items, values, strict=False)]
+        )
+
+    def _keys(self) -> list[Tree]:
+        node = self._node
+        if len(node["group_sets"]) > 1:
+            raise refusal("GROUPING SETS, ROLLUP or CUBE", "a step has one set of keys", "Write a query for each set.")
+        if node["aggregate_handling"] != "FORCE_AGGREGATES":
+            return [self._by_position(key) or self._names.bind(key) for key in node["group_expressions"]]
+        values = [value for _, value in self._items]
+        keys = [
+            v for v in values if has(v, "COLUMN_REF") and not has(v, "WINDOW") and not any(map(is_aggregate, walk(v)))
+        ]
+        if not (keys or any(map(is_aggregate, walk(values)))):
+            raise refusal("GROUP BY ALL", "the select list has neither a column nor an aggregate", "Use DISTINCT.")
+        return keys
+
+    def _having(self, keys: list[Tree]) -> Names:
+        """In HAVING, an alias hides a column of its name, unless that column is a key."""
+        preferred = set()
+        for name, value in self._aliases.items():
+            if found := self._names.column([name]) if self._node["having"] else None:
+                own = bare(found[0].value)
+                if own not in (*map(bare, keys), bare(value)):
+                    preferred.add(name)
+                    is_used = name in map(str.lower, columns_in(self._node["having"]))
+                    if is_used and own in map(bare, (part for part in walk(keys) if part["class"] != "TYPE")):
+                        raise refusal("HAVING", f"{name} is both an alias and a part of a key", "Change the alias.")
+        return Names(self._rows.columns, self._subqueries.bind, self._aliases, frozenset(preferred))
+
+    def _orders(self) -> list[tuple[Tree, Tree]]:
+        """What ORDER BY ranks by, each with its entry in that clause."""
+        if ("ORDER" in self._modifiers) != ("LIMIT" in self._modifiers):
+            raise refusal(
+                "ORDER BY without LIMIT" if "ORDER" in self._modifiers else "LIMIT without ORDER BY",
+                "a stream has no order and no end",
+                "Give both, to keep a top of the whole stream; or sort and cut where the output is read.",
+            )
+        found = []
+        for order in self._modifiers.get("ORDER", {}).get("orders", ()):
+            value = order["expression"]
+            if value["class"] == "STAR" and value["columns"] and not (value["expr"] or value["exclude_list"]):
+                found += [(item, order) for _, item in self._items]
+            else:
+                found.append((self._by_position(value) or self._by_name(value) or self._names.bind(value), order))
+        return found
+
+    def _by_position(self, tree: Tree) -> Tree | None:
+        return None if (position := whole_number(tree)) is None else self._items[position - 1][1]
+
+    def _by_name(self, tree: Tree) -> Tree | None:
+        name = (column_of(tree) or "").lower()
+        found = {bare(value): value for own, value in self._items if own.lower() == name}
+        if len(found) > 1:
+            raise refusal(f"ORDER BY {name}", "several columns of the result have that name", "Give its position.")
+        return next(iter(found.values()), None)
+
+    def _outer_limits(self) -> list[Tree]:
+        """The outer conditions that only compare a call with `OVER` and a number, if they can be tested early."""
+        names = [name.lower() for name, _ in self._items]
+        calls = {name.lower(): value for name, value in self._items if value["class"] == "WINDOW"}
+        return [
+            filled(f"x {sign} y", x=calls[name], y=other)
+            for condition in (() if self._modifiers else self._outer)
+            for side, sign, other in readings(condition)
+            if (name := column_of(side) or "") in calls and names.count(name) == 1 and whole_number(other) is not None
+        ]
+
+    def _distinct(self, rows: Relation, values: list[Tree], orders: list[Tree]) -> tuple[Relation, list[Tree]]:
+        if self._modifiers["DISTINCT"]["distinct_on_targets"]:
+            raise refusal(
+                "DISTINCT ON",
+                "a later row may come first",
+                "Write QUALIFY row_number() OVER (PARTITION BY ... ORDER BY ...) = 1.",
+            )
+        with within("DISTINCT"):
+            rows, stored = rows.storing(values, keep=())
+            orders = substituted(orders, dict(zip(map(bare, values), stored, strict=True)), "SELECT DISTINCT")
+            return distinct(rows, [*stored, *orders], self._subqueries)
+
+    def _limited(self, rows: Relation, values: list[Tree], orders: list[tuple[Tree, Tree]]) -> Relation:
+        clause = self._modifiers["LIMIT"]
+        limit = whole_number(clause["limit"]) if clause["limit"] else None
+        offset = whole_number(clause["offset"]) if clause["offset"] else 0
+        if limit is None or offset is None or clause["limit_type"] != "ROW_COUNT":
+            raise refusal("LIMIT", "it and OFFSET must be plain numbers of rows", "For example: LIMIT 10.")
+        rows, rank = top(rows, limit + offset, orders, [], columns_in(*values))
+        return rows.where([filled(f"x > {offset if limit else offset + 1}", x=rank)] if offset or not limit else [])
+
+
+def _each(
+    parts: list[list[Tree]], step: Callable[[list[Tree]], tuple[Relation, list[Tree]]]
+) -> tuple[Relation, list[list[Tree]]]:
+    """Apply a step that rewrites expressions to several lists of them."""
+    rows, trees = step([tree for part in parts for tree in part])
+    rewritten = iter(trees)
+    return rows, [[next(rewritten) for _ in part] for part in parts]

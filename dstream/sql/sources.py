@@ -1,0 +1,238 @@
+"""The FROM and WHERE of one SELECT. WHERE's conditions are offered to the joins first, as `FROM a, b WHERE` needs."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Protocol
+
+from dstream.kernel.calls import has, reference, rewrite
+from dstream.kernel.syntax import Tree, is_aggregate, select_node, walk
+from dstream.kernel.trees import column_of, columns_in, conjuncts, filled, function_of, varies
+from dstream.sql.joins import joined, tagged
+from dstream.sql.macros import WINDOW_FUNCTIONS
+from dstream.sql.names import Names
+from dstream.sql.refusals import refusal, within
+from dstream.sql.relations import UNMADE, Column, Relation
+from dstream.sql.subqueries import Subqueries
+from dstream.sql.tables import Tables
+from dstream.sql.windows import windowed
+
+_HOWS = {"INNER": "inner", "LEFT": "left", "RIGHT": "right", "FULL": "full", "OUTER": "full"}
+_HOWS |= {"SEMI": "semi", "ANTI": "anti"}
+
+
+class Queries(Protocol):
+    """What makes relations of the queries that a SELECT reads. `outer` are conditions that their rows will meet."""
+
+    tables: Tables
+    subqueries: Subqueries
+
+    def query(self, node: Tree, outer: Sequence[Tree] = ()) -> Relation:
+        """A query."""
+
+    def named(self, name: str, outer: Sequence[Tree] = ()) -> Relation:
+        """An input or a CTE."""
+
+
+class Source:
+    """`conditions` are those of WHERE that no join has taken yet."""
+
+    def __init__(self, queries: Queries, select: Tree) -> None:
+        self._queries, self._select, self._lookup = queries, select, queries.subqueries.bind
+        self.conditions = conjuncts(select["where_clause"])
+        self._waiting = [part for part in _items(select["from_table"]) if part["type"] == "JOIN"]
+        self._aliases = {_alias(part).lower() for part in _items(select["from_table"])}
+
+    def read(self) -> Relation:
+        """The rows of FROM."""
+        item = self._select["from_table"]
+        return self._item(item, self.conditions if item["type"] != "JOIN" else (), takes_where=True)
+
+    def filtered(self, source: Relation, names: Names) -> Relation:
+        """Those that meet the rest of WHERE."""
+        tests = [condition for condition in self.conditions if not self._as_join(condition)]
+        source, bound = self._queries.subqueries.attached(source, [names.bind(test) for test in tests])
+        if (pending := source.pending) and pending.keys is not None:
+            keys = set(filter(None, map(column_of, pending.keys)))
+            if len(tests) < len(self.conditions) or not columns_in(*bound) <= keys or any(map(varies, bound)):
+                raise pending.misuse("WHERE would take rows out of sessions that they have already shaped")
+        source = source.where(bound)
+        for condition in self.conditions:
+            if found := self._as_join(condition):
+                source = self._semi_joined(source, names, *found)
+        return source
+
+    def _item(self, item: Tree, outer: Sequence[Tree] = (), *, takes_where: bool = False) -> Relation:
+        if item["type"] == "JOIN":
+            return self._join(item, takes_where)
+        if item["type"] == "BASE_TABLE":
+            found = self._queries.named(item["table_name"], () if item["column_name_alias"] else _own(outer, item))
+        elif self._queries.tables.suffice(item):
+            return self._queries.query(select_node(from_table=item)).aliased(_alias(item))
+        elif item["type"] == "SUBQUERY":
+            found = self._queries.query(
+                item["subquery"]["node"], () if item["column_name_alias"] else _own(outer, item)
+            )
+        else:
+            function, arguments = function_of(item.get("function", {"class": ""}))
+            if function not in WINDOW_FUNCTIONS or item["with_ordinality"] != "WITHOUT_ORDINALITY":
+                raise refusal("FROM", "a stream is read in VALUES or a table function", "Read it in a subquery.")
+            source = self._queries.named(str(column_of(arguments[0]))).aliased("")
+            with within(f"{function}()"):
+                found = windowed(source, function, [*map(Names(source.columns, self._lookup).bind, arguments[1:])])
+        return found.aliased(_alias(item), item["column_name_alias"])
+
+    def _join(self, item: Tree, takes_where: bool) -> Relation:
+        how, way = _HOWS.get(item["join_type"]), item["ref_type"]
+        if how is None or way not in ("REGULAR", "CROSS", "NATURAL", "ASOF"):
+            raise refusal(f"{way} JOIN", "it is not a join by a condition", "Join ON columns of the two sides.")
+        left = self._item(item["left"], takes_where=takes_where and how not in ("right", "full"))
+        if self._is_lateral(item["right"]):
+            self._waiting.remove(item)
+            return self._unnested(left, item)
+        right = self._item(item["right"])
+        self._waiting.remove(item)
+        theirs = tagged(right)
+        names, columns = Names([*left.columns, *theirs], self._lookup), [*left.columns, *theirs]
+        if has(item["condition"] or {}, "SUBQUERY"):
+            raise refusal("a subquery in ON", "a join tests only its two sides", "Move it to WHERE, or to a CTE.")
+        on = [names.bind(condition) for condition in conjuncts(item["condition"])]
+        if shared := _shared(left, right) if way == "NATURAL" else item["using_columns"]:
+            on, columns = _using(left.columns, theirs, shared, how, way == "ASOF")
+        if takes_where and how == "inner" and way != "ASOF":
+            on += self._taken(columns)
+        columns = self._wanted(left.columns if how in ("semi", "anti") else columns)
+        with within("JOIN"):
+            return joined(left, right, how, on, columns, as_of=way == "ASOF")
+
+    def _taken(self, columns: Sequence[Column]) -> list[Tree]:
+        """The conditions of WHERE that an inner join with these columns can test, bound."""
+        names, taken = Names(columns, self._lookup), []
+        absent = self._aliases - {column.table.lower() for column in columns}
+        for condition in list(self.conditions):
+            tables = {path[0].lower() for path in map(_path, walk(condition)) if path[1:]}
+            if has(condition, "SUBQUERY") or tables & absent or not names.knows(condition):
+                continue
+            if not (varies(bound := names.bind(condition)) or columns_in(bound) & set(UNMADE)):
+                self.conditions.remove(condition)
+                taken.append(bound)
+        return taken
+
+    def _wanted(self, columns: Sequence[Column]) -> list[Column]:
+        """Those that the rest of the SELECT may name. A join of streams saves no others."""
+        clauses = [value for key, value in self._select.items() if key not in ("from_table", "where_clause", "cte_map")]
+        later = [[join["condition"], join["right"].get("function")] for join in self._waiting]
+        nodes = list(walk([clauses, self.conditions, later]))
+        stars = {node["relation_name"].lower() for node in walk(self._select["select_list"]) if node["class"] == "STAR"}
+        if "" in stars or any(join["ref_type"] == "NATURAL" for join in self._waiting):
+            return list(columns)
+        paths = {tuple(part.lower() for part in _path(node)[:2]) for node in nodes}
+        words = {path[0] for path in paths if path} | stars
+        words |= {name.lower() for join in self._waiting for name in join["using_columns"]}
+        return [
+            column
+            for column in columns
+            if column.name.lower() in words
+            or column.table.lower() in stars
+            or (column.table.lower(), column.name.lower()) in paths
+        ]
+
+    def _is_lateral(self, item: Tree) -> bool:
+        function, arguments = function_of(item.get("function", {"class": ""}))
+        return function == "unnest" and any(has(argument, "COLUMN_REF") for argument in arguments)
+
+    def _unnested(self, left: Relation, join: Tree) -> Relation:
+        item = join["right"]
+        if join["ref_type"] != "CROSS" or item["with_ordinality"] != "WITHOUT_ORDINALITY":
+            raise refusal("unnest() in FROM", "it takes no ON and no ordinality", "Write FROM s, unnest(tags) u(tag).")
+        if left.pending and left.pending.keys is not None:
+            raise left.pending.misuse("its rows are joined before they are grouped")
+        with within("unnest() in FROM"):
+            call = Names(left.columns, self._lookup).bind(item["function"])
+            result, [value] = left.storing([call])
+        name = (item["column_name_alias"] or [_alias(item)])[0]
+        return result.but(columns=[*left.columns, Column(_alias(item), name, value)])
+
+    def _as_join(self, condition: Tree) -> tuple[str, Tree] | None:
+        """A condition of WHERE that is a semi or an anti join: which of them, and the subquery."""
+        is_negated = condition["type"] == "OPERATOR_NOT"
+        node = condition["children"][0] if is_negated else condition
+        if node["class"] != "SUBQUERY":
+            return None
+        inner = node["subquery"]["node"]
+        if node["subquery_type"] == "EXISTS" and _is_plain(inner):
+            return "anti" if is_negated else "semi", node
+        is_in = (node["subquery_type"], node["comparison_type"]) == ("ANY", "COMPARE_EQUAL")
+        return ("semi", node) if is_in and not (is_negated or self._queries.tables.suffice(inner)) else None
+
+    def _semi_joined(self, left: Relation, outer: Names, how: str, node: Tree) -> Relation:
+        inner = node["subquery"]["node"]
+        is_plain = _is_plain(inner) and not (node["child"] and has(inner["select_list"], "STAR"))
+        from_only = select_node(from_table=inner["from_table"]) if is_plain else {}
+        right = Source(self._queries, from_only).read() if is_plain else self._queries.query(inner)
+        names = Names(theirs := tagged(right), self._lookup, outer=outer)
+        on = [names.bind(condition) for condition in conjuncts(inner["where_clause"])] if is_plain else []
+        if node["child"]:
+            if len(inner["select_list"] if is_plain else theirs) > 1:
+                raise refusal("IN", "it compares several columns of a stream", "Use EXISTS, with an equality for each.")
+            member = names.bind(inner["select_list"][0]) if is_plain else theirs[0].value
+            on.append(filled("x = y", x=outer.bind(node["child"]), y=member))
+        with within("IN" if node["child"] else "EXISTS"):
+            left, on = self._queries.subqueries.attached(left, on)
+            return joined(left, right, how, on, left.columns)
+
+
+def _is_plain(query: Tree) -> bool:
+    """Whether a query gives one row for each row of its FROM that meets its WHERE."""
+    if query["type"] != "SELECT_NODE" or query["from_table"]["type"] == "EMPTY":
+        return False
+    items = query["select_list"]
+    computes = any(is_aggregate(node) or function_of(node)[0] in ("unnest", "unlist") for node in walk(items))
+    has_clauses = any(query[key] for key in ("modifiers", "group_sets", "having", "qualify"))
+    has_more = has(items, "WINDOW") or has([items, query["where_clause"]], "SUBQUERY")
+    return not (computes or has_clauses or has_more) and query["aggregate_handling"] == "STANDARD_HANDLING"
+
+
+def _using(
+    ours: Sequence[Column], theirs: Sequence[Column], names: Sequence[str], how: str, as_of: bool
+) -> tuple[list[Tree], list[Column]]:
+    """The conditions of USING, and the columns after it. Each name is one column, in the left one's place."""
+    on, columns = [], [*ours, *theirs]
+    for name in names:
+        places = [at for at, column in enumerate(columns) if column.starred and column.name.lower() == name.lower()]
+        if len(places) != 2:
+            raise refusal(f"USING ({name})", "a side has several columns of that name", "Join with ON instead.")
+        left, right = (columns[at] for at in places)
+        on.append(filled("x >= y" if as_of and name == names[-1] else "x = y", x=left.value, y=right.value))
+        columns[places[1]] = dataclasses.replace(right, starred=False)
+        if how in ("right", "full"):
+            value = right.value if how == "right" else filled("coalesce(x, y)", x=left.value, y=right.value)
+            columns[places[0] : places[0] + 1] = Column("", left.name, value), dataclasses.replace(left, starred=False)
+    return on, columns
+
+
+def _shared(left: Relation, right: Relation) -> list[str]:
+    theirs = {column.name.lower() for column in right.columns if column.starred}
+    return [column.name for column in left.columns if column.starred and column.name.lower() in theirs]
+
+
+def _own(conditions: Sequence[Tree], item: Tree) -> list[Tree]:
+    """Conditions on the only item of a FROM, without its alias before their columns."""
+
+    def replace(node: Tree) -> Tree | None:
+        path = [part.lower() for part in node.get("column_names", ())]
+        return reference(*path[path[1:] != [] and path[0] == _alias(item).lower() :]) if path else None
+
+    return rewrite(list(conditions), replace)
+
+
+def _items(item: Tree) -> list[Tree]:
+    return [item, *_items(item["left"]), *_items(item["right"])] if item["type"] == "JOIN" else [item]
+
+
+def _alias(item: Tree) -> str:
+    return item.get("alias") or item.get("function", {}).get("function_name", "")
+
+
+def _path(node: Tree) -> list[str]:
+    """The dotted name that a node reads. `x.f()` reads `x`."""
+    return node.get("column_names") or node.get("qualified_name", {}).get("path", [])[:-1]

@@ -1,0 +1,73 @@
+"""`tumble`, `hop` and `session` in FROM. None adds a step: GROUP BY does, once it meets their bounds."""
+
+from datetime import timedelta
+
+from dstream.kernel.calls import bare, reference, rewrite
+from dstream.kernel.syntax import Tree
+from dstream.kernel.trees import cast, filled, function_of
+from dstream.operators.aggregate.results import WINDOW_END, WINDOW_START
+from dstream.operators.timing import Timing
+from dstream.operators.windows import session, sliding
+from dstream.sql.refusals import refusal
+from dstream.sql.relations import UNMADE, Column, Pending, Relation, fresh
+from dstream.sql.times import interval
+
+_NOW = ("now", "get_current_timestamp", "transaction_timestamp")
+_ZONED = "TIMESTAMP WITH TIME ZONE"
+
+
+def windowed(source: Relation, function: str, arguments: list[Tree]) -> Relation:
+    """The source with the bounds of its windows. `arguments` are bound, and begin with the time."""
+    if source.flow.updates:
+        raise refusal(f"{function}()", "its stream updates its rows", "Take windows first, and aggregate those.")
+    time, size, *rest = arguments
+    clocked, [by_clock] = with_clock(source, [time])
+    if by_clock != time and clocked.timing(by_clock):
+        source, time = clocked, by_clock
+    [kind] = source.kinds(time)
+    if (timing := source.timing(time)) and (timing.nanoseconds or kind == "DATE"):
+        time = filled("make_timestamp(epoch_us(x))", x=time)
+    if function == "tumble":
+        _length(function, size, in_months=True)
+        size = cast(size, "INTERVAL") if size["class"] == "CONSTANT" else size
+        start = filled("time_bucket(size, x, TIMESTAMP '1970-01-01')", size=size, x=time)
+        bounds, pending = [start, filled("x + size", x=start, size=size)], None
+        is_timely = source.timing(start) is not None
+    else:
+        bounds, kind = [*map(reference, UNMADE)], _ZONED if kind == _ZONED else "TIMESTAMP"
+        if function == "hop":
+            pending = Pending(function, sliding(_length(function, size), _length(function, rest[0])), kind)
+        else:
+            name, parts = function_of(rest[0]) if rest else ("row", [])
+            pending = Pending(function, session(_length(function, size)), kind, (*(parts if name == "row" else rest),))
+        is_timely = (timing := source.timing(time)) is not None and (timing.low, timing.high) == (0, 0)
+    if not is_timely:
+        raise refusal(
+            f"{function}()",
+            f"{bare(arguments[0])} is not the event time of its stream, so no window would ever close",
+            'Pass the stream with withWatermark("t", "10s") on that column. For the results of earlier windows, '
+            "give window_end - INTERVAL 1 MICROSECOND. For processing time, give now().",
+        )
+    others = [column for column in source.columns if column.name.lower() not in (WINDOW_START, WINDOW_END)]
+    added = [Column("", name, value) for name, value in zip((WINDOW_START, WINDOW_END), bounds, strict=True)]
+    return source.but(columns=[*others, *added], pending=pending)
+
+
+def with_clock(source: Relation, trees: list[Tree]) -> tuple[Relation, list[Tree]]:
+    """The stream with the batch's time as its event time, and the expressions with that column for `now()`."""
+    name = fresh("now()", source.names)
+    changed = [rewrite(tree, lambda node: reference(name) if function_of(node)[0] in _NOW else None) for tree in trees]
+    if changed == trees:
+        return source, trees
+    return source.but(rows=source.flow.by_clock(name), timings={name: Timing(0, 0)}), changed
+
+
+def _length(function: str, tree: Tree, *, in_months: bool = False) -> timedelta:
+    months, length_us = interval(tree, or_text=True) or (0, 0)
+    if min(months, length_us) != 0 or not (length_us or (months and in_months)):
+        raise refusal(
+            f"{function}()",
+            f"{bare(tree)} is not a positive, constant length{'' if in_months else ' in days or less'}",
+            "Give an interval such as INTERVAL 10 SECOND, of up to 1,000 years.",
+        )
+    return timedelta(microseconds=length_us)

@@ -1,0 +1,185 @@
+"""The steps that a query is planned into, made from `TableStream`'s own, and from those that only SQL can ask for."""
+
+import dataclasses
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+
+from dstream.core.columns import PREFIX, TIME
+from dstream.core.errors import JobError
+from dstream.core.frames import to_arrow
+from dstream.graph.contracts import Operator
+from dstream.graph.nodes import Node
+from dstream.graph.stateful import Stateful
+from dstream.kernel.database import json_lines, query, quote, quote_all
+from dstream.kernel.pipeline import ROWS
+from dstream.kernel.schemas import canonical, conform
+from dstream.kernel.syntax import parse_one
+from dstream.operators.asof_join import AsofJoin
+from dstream.operators.grouping import bind_keys
+from dstream.operators.interval_join import IntervalJoin
+from dstream.operators.join_nodes import LookupJoin, StaticJoin
+from dstream.operators.lasting_join import LastingJoin
+from dstream.operators.over import Over
+from dstream.operators.pairing import RIGHT, Pairing, Pairs
+from dstream.operators.projection import Projection
+from dstream.operators.regroup import regrouping
+from dstream.operators.stream_join import StreamJoin, format_bounds
+from dstream.operators.timing import Timing
+from dstream.operators.windows import TumblingWindow, Window
+from dstream.sql.compiler import Input, compile_query
+from dstream.sql.flow import Lookup, Match
+from dstream.sql.vetting import vet
+from dstream.streams.context_base import ContextBase
+from dstream.streams.table.base import Shape
+from dstream.streams.table.lookups import LookupTable
+from dstream.streams.table.stream import TableStream
+
+
+def planned(ssc: ContextBase, text: str, given: Mapping[str, Any]) -> TableStream:
+    """What `ssc.sql` returns."""
+    inputs = {name.lower(): value for name, value in given.items()}
+    if len(inputs) < len(given) or any(name.startswith(PREFIX) for name in inputs):
+        raise JobError(f"sql was given names that differ only in letter case, or one that begins with {PREFIX}.")
+    vetted = vet(text, inputs)
+    steps, timings = compile_query(
+        text, vetted, {name: _input(ssc, name, inputs[name]) for name in sorted(vetted.inputs)}
+    )
+    assert isinstance(steps, Steps)
+    stream, shape = steps.stream, steps.stream._shape
+    time_column = next((name for name, timing in timings.items() if timing == Timing(0, 0) or timing.nanoseconds), None)
+    windows = shape.window_columns | {name for name, timing in timings.items() if timing.closed and timing.is_exact}
+    shape = dataclasses.replace(shape, time_column=time_column, window_columns=windows, timings=timings)
+    return stream._derive(stream._node, shape)
+
+
+def _input(ssc: ContextBase, name: str, value: Any) -> Input:
+    if not isinstance(value, TableStream | LookupTable):
+        table = to_arrow(value, f"sql's {name}, unless it is a TableStream,")
+        # Arrow shares a frame's memory, and the frame may change later.
+        return conform(table, canonical(table.schema)).take(np.arange(table.num_rows))
+    if value._job is not ssc._job:
+        raise JobError(f"sql was given {name}, which belongs to another context.")
+    return Steps(value) if isinstance(value, TableStream) else Lookup(value, value.schema)
+
+
+@dataclass(frozen=True)
+class Steps:
+    """A `Flow`, which see. `saving` is the query's latest step that keeps state."""
+
+    stream: TableStream
+    saving: Node | None = None
+
+    @property
+    def schema(self) -> pa.Schema:
+        return self.stream.schema
+
+    @property
+    def updates(self) -> bool:
+        return self.stream._shape.updates
+
+    @property
+    def timings(self) -> Mapping[str, Timing]:
+        shape = self.stream._shape
+        if shape.time_column is None or not shape.timed:
+            return shape.timings
+        is_fine = getattr(self.schema.field(shape.time_column).type, "unit", None) == "ns"
+        return {shape.time_column: Timing(0, int(is_fine), nanoseconds=is_fine), **shape.timings}
+
+    def where(self, condition: str) -> Self:
+        return self._then(self.stream.where(condition))
+
+    def select(self, items: Sequence[str]) -> Self:
+        return self._then(
+            self.stream._project([parse_one(item, "sql") for item in items], f"select({', '.join(items)})")
+        )
+
+    def by_clock(self, column: str) -> Self:
+        return self._then(self.stream.withColumn(column, "now()").withWatermark(column, 0, idleAfter="1ms"))
+
+    def union(self, other: Self) -> Self:
+        is_timed = self.stream._shape.timed and other.stream._shape.timed
+        ours, theirs = (side.stream if is_timed else _untimed(side.stream) for side in (self, other))
+        return type(self)(ours.union(theirs))
+
+    def aggregate(self, keys: Sequence[str], window: Window | None, calls: Sequence[str]) -> Self:
+        stream = self.stream
+        if not self.updates:
+            return self._saved(stream.groupBy(keys, window=window).agg(calls))
+        label, schema = f"groupBy({', '.join(keys)}).agg({', '.join(calls)})", stream._shape.schema
+        items = [parse_one(call, "sql") for call in calls]
+        operator = regrouping(
+            schema, bind_keys(schema, stream._items(keys, "sql"), label), items, label, stream._form()
+        )
+        return self._stateful(label, operator, Shape(operator.schema, key=tuple(operator.identity)))
+
+    def distinct(self, columns: Sequence[str]) -> Self:
+        return self._saved(self.stream.dropDuplicates(columns))
+
+    def top(self, n: int, orders: Sequence[str], per: Sequence[str], rank: str) -> Self:
+        return self._saved(self.stream.top(n, orders, per, rank=rank))
+
+    def over(self, window: TumblingWindow, keys: Sequence[str], calls: Sequence[str]) -> Self:
+        label, schema = f"over({', '.join([*keys, window.text])}: {', '.join(calls)})", self.stream._shape.schema
+        operator = Over(schema, window, bind_keys(schema, self.stream._items(keys, "sql"), label), calls, label)
+        return self._stateful(label, operator, Shape(operator.schema))
+
+    def join(self, other: "Self | pa.Table | Lookup", match: Match) -> Self:
+        step = "join" if match.lag_us is None else "asofJoin"
+        pairing = Pairing(step, self.schema, other.schema, Pairs(match.on), match.how, match.names, match.condition)
+        if isinstance(other, Lookup):
+            return self._then(self.stream._joined(LookupJoin(self.stream._node, pairing, other.table._node)))
+        if isinstance(other, pa.Table):
+            node = StaticJoin(self.stream._node, pairing, other)
+            if self.updates:
+                node.trait += _steady_trait(pairing, other)
+            return self._then(self.stream._joined(node))
+        operator: StreamJoin
+        if match.lag_us is not None:
+            operator, reach = AsofJoin(pairing, None, match.lag_us), "at any age"
+        elif match.bounds:
+            operator, reach = IntervalJoin(pairing, *match.bounds), f"within {format_bounds(*match.bounds)}"
+        else:
+            operator, reach = LastingJoin(pairing), "at any time, keeping every row"
+        return self._stateful(f"{pairing.label} {reach}", operator, Shape(operator.schema), other.stream._node)
+
+    def named(self, name: str) -> None:
+        if self.saving is not None and self.saving.given_name is None:
+            self.saving.give_name(name)
+
+    def _then(self, stream: TableStream) -> Self:
+        return type(self)(stream, self.saving)
+
+    def _saved(self, stream: TableStream) -> Self:
+        return type(self)(stream, stream._node)
+
+    def _stateful(self, label: str, operator: Operator, shape: Shape, *others: Node) -> Self:
+        return self._saved(self.stream._derive(Stateful(label, [self.stream._node, *others], operator), shape))
+
+
+def _untimed(stream: TableStream) -> TableStream:
+    if not stream._shape.timed:
+        return stream
+    schema = pa.schema(field for field in stream._shape.schema if field.name != TIME)
+    sql = f"SELECT {quote_all(schema.names)} FROM {ROWS}"
+    step = Projection("union", sql, schema, frozenset(), frozenset(stream.columns))
+    return stream._map("drop event time", step, Shape(schema), step.needs)
+
+
+def _steady_trait(pairing: Pairing, table: pa.Table) -> str:
+    """A digest of the table, so that the steps after an updating stream are rebuilt if a restart brings another."""
+    keys = quote_all(pairing.on[RIGHT])
+    present = " AND ".join(f"{quote(name)} IS NOT NULL" for name in pairing.on[RIGHT])
+    if pairing.gives_pairs and query(f"SELECT 1 FROM t WHERE {present} GROUP BY {keys} HAVING count(*) > 1", t=table):
+        raise JobError(
+            "the stream updates its rows, each by its key, and the table has several rows that one could match.",
+            "Join before GROUP BY or LIMIT, or give the table one row for each key.",
+        )
+    digest = hashlib.sha256()
+    for line in sorted(json_lines(table).to_pylist()):
+        digest.update(line.encode())
+    return digest.hexdigest()
