@@ -9,11 +9,38 @@ import shlex
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from dstream.checkpoint.records import Json, Plan
-from dstream.core.errors import JobError
+from dstream.checkpoint.log import PUBLISHED, entry
+from dstream.checkpoint.records import Commit, Json, Plan
+from dstream.core.errors import JobError, StateMismatch
 from dstream.core.messages import log
+from dstream.core.storage import Storage
 from dstream.graph.batch import Batch
+from dstream.graph.graph import Graph
+from dstream.graph.names import Claims, claim
 from dstream.graph.rejects import reject
+
+
+def resume(
+    graph: Graph,
+    storage: Storage,
+    commit: Commit | None,
+    plan: Plan | None,
+    resets: Collection[str],
+    replans: Collection[tuple[str, int]],
+) -> tuple[Claims, Plan | None, dict[str, Json]]:
+    """How the job goes on from `commit` and the `plan` that follows it, as `amend` has that. It changes nothing."""
+    following, planned_resets = commit.batch + 1 if commit else 0, plan.resets if plan else []
+    resets = [name for name in resets if name not in planned_resets]
+    claims = claim(graph, commit, [*planned_resets, *resets])
+    for name, sink in claims.dropped_sinks.items():
+        if sink.value and not storage.exists(entry(PUBLISHED, following - 1)):
+            raise StateMismatch(
+                f'sink "{name}" has gone or moved, but may owe batch {following - 1} to {sink.origins[0]}.',
+                f"Run the job once more with it, and stop gracefully. To give up that output: --reset {name}",
+            )
+    if plan is None:
+        return claims, None, {}
+    return claims, *amend(plan, resets, [name for name, batch in replans if batch == following])
 
 
 def amend(plan: Plan, resets: Collection[str], replanned: Collection[str]) -> tuple[Plan, dict[str, Json]]:

@@ -10,7 +10,6 @@ import threading
 from collections import deque
 from collections.abc import Collection, Sequence
 
-from dstream.checkpoint.log import PUBLISHED, entry
 from dstream.checkpoint.records import Commit, Json, Plan
 from dstream.checkpoint.writer import Writer
 from dstream.core import launch
@@ -20,7 +19,6 @@ from dstream.core.errors import (
     DStreamError,
     InputError,
     JobError,
-    StateMismatch,
     StorageRefused,
     Unavailable,
     one_line,
@@ -43,7 +41,7 @@ from dstream.driver.running import Outcome, progress_of, run_batch
 from dstream.driver.timing import Timing
 from dstream.graph.batch import Batch
 from dstream.graph.graph import Graph
-from dstream.graph.names import claim, record
+from dstream.graph.names import record
 from dstream.graph.nodes import Node
 from dstream.graph.observer import Observer
 from dstream.graph.sink import SinkNode
@@ -214,19 +212,8 @@ class Driver:
     def _adopt(self, commit: Commit | None) -> None:
         following = commit.batch + 1 if commit else 0
         plan = self.writer.pending_plan(following)
-        planned_resets = plan.resets if plan else []
-        resets = [name for name in self._resets_for(following) if name not in planned_resets]
-        claims = claim(self.graph, commit, [*planned_resets, *resets])
-        for name, sink in claims.dropped_sinks.items():
-            if sink.value and not self.writer.storage.exists(entry(PUBLISHED, following - 1)):
-                raise StateMismatch(
-                    f'sink "{name}" has gone or moved, but may owe batch {following - 1} to {sink.origins[0]}.',
-                    f"Run the job once more with it, and stop gracefully. To give up that output: --reset {name}",
-                )
-        replanned = [name for name, batch in self._replans if batch == following]
-        self._dropped = {}
-        if plan:
-            plan, self._dropped = amending.amend(plan, resets, replanned)
+        storage, resets = self.writer.storage, self._resets_for(following)
+        claims, plan, self._dropped = amending.resume(self.graph, storage, commit, plan, resets, self._replans)
         self.commit, self.names, self._plan = commit, claims.names, plan
         self.values = {node: saved.value for node, saved in claims.saved.items()}
         self.engine.accumulators.restore({**self._first_totals, **(commit.accumulators if commit else {})})

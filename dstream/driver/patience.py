@@ -27,10 +27,10 @@ STALL_MS = 20_000
 
 
 class Patience:
-    """`doing` is what the attempt under way is busy with."""
+    """`doing` is what the attempt under way is busy with. If `endless`, as a standby is, no outage is too long."""
 
-    def __init__(self, settings: Settings, clock: Clock, stop: threading.Event) -> None:
-        self._settings, self._clock, self._stop = settings, clock, stop
+    def __init__(self, settings: Settings, clock: Clock, stop: threading.Event, *, endless: bool = False) -> None:
+        self._settings, self._clock, self._stop, self._endless = settings, clock, stop, endless
         self.doing = ""
         self._away: str | None = None
         self._under_way: tuple[str, float] | None = None
@@ -64,8 +64,9 @@ class Patience:
                     else:
                         self._wait_or_raise(what, away, lost_ms)
                         if told_ms is None or lost_ms - told_ms >= _REMIND_MS:
-                            left, told_ms = format_seconds((self._settings.outage_ms - lost_ms) / 1000), lost_ms
-                            log.warning("%s is waiting, for up to %s: %s", what, left, away)
+                            told_ms, left = lost_ms, format_seconds((self._settings.outage_ms - lost_ms) / 1000)
+                            limit = "" if self._endless else f", for up to {left}"
+                            log.warning("%s is waiting%s: %s", what, limit, away)
                 self._clock.wait(wait_ms, threading.Event() if self._stop.is_set() else self._stop)
                 lost_ms, wait_ms = lost_ms + wait_ms, min(2 * wait_ms, _LONGEST_WAIT_MS)
         finally:
@@ -88,7 +89,7 @@ class Patience:
         remedy = "Nothing that was committed is lost: start the job again, and it goes on from there."
         if self._must_stop(lost_ms):
             raise Unavailable(f"the job was stopped when {what} had waited for {waited}: {away}", remedy) from away
-        if lost_ms >= self._settings.outage_ms:
+        if lost_ms >= self._settings.outage_ms and not self._endless:
             setting = "The setting dstream.outage-timeout makes it wait longer."
             raise Unavailable(f"{what} gave up after waiting for {waited}: {away}", f"{remedy} {setting}") from away
 

@@ -1,5 +1,6 @@
 """What a source, a sink and a stateful operator must do, where each call runs, and whether it may be repeated."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -80,6 +81,9 @@ class Source(Part):
     passive = False
     """Whether it is asked to plan only once a batch is sure to run, on any occasion. It never wakes the job."""
 
+    def check(self, position: Json) -> None:
+        """On the driver, while an earlier one may still be running: refuse what `begin` would, and change nothing."""
+
     def open(self) -> None:
         """On the driver, at the start and after any failure. Forget whatever was derived from earlier positions."""
 
@@ -128,6 +132,13 @@ class Sink(Part):
 
     def attach(self, name: str, checkpoint: Storage) -> None:
         """On the driver, before `open`: its name in commits, which stays when the job is edited, and where they are."""
+
+    def check(self, job: str, resumed: bool) -> None:
+        """Before `open`, while an earlier driver may still be running: refuse what `open` would, and not stop it.
+
+        Output of any batch may be that driver's.
+        """
+        self.open(job, sys.maxsize, resumed)
 
     def open(self, job: str, next_batch: int, resumed: bool) -> None:
         """On the driver, at the start. Refuse a destination that holds output which the checkpoint does not know.

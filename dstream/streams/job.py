@@ -11,11 +11,12 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import pyarrow as pa
 
-from dstream.checkpoint.log import REJECTED, Log
+from dstream.checkpoint.lease import look
+from dstream.checkpoint.log import COMMITS, REJECTED, Log
 from dstream.checkpoint.records import Commit, Saved
 from dstream.checkpoint.writer import Writer
 from dstream.core import launch
@@ -32,6 +33,7 @@ from dstream.driver.background import Background, Inline
 from dstream.driver.driver import Driver
 from dstream.driver.patience import Patience
 from dstream.driver.planning import Call, Occasion
+from dstream.driver.rehearsal import Rehearsal
 from dstream.driver.standby import Standby
 from dstream.driver.tenure import Tenure
 from dstream.graph.graph import Graph
@@ -44,6 +46,8 @@ from dstream.state.store import Store
 from dstream.streams.sharing import Sharing
 from dstream.views.explain import explain
 from dstream.views.totals import Totals
+
+T = TypeVar("T")
 
 _live: weakref.WeakSet["Job"] = weakref.WeakSet()
 
@@ -107,6 +111,12 @@ class Job:
         """The steps of the newest commit, for what must be known while the job is still being built."""
         commit = self._newest()
         return {name: step for name, step in commit.steps.items() if name not in self._resets} if commit else {}
+
+    def patiently(self, what: str, attempt: Callable[[], T]) -> T:
+        """Do something that building the job needs, waiting out an outage as its batches would."""
+        patience = Patience(self.settings, self.clock, self.stopping, endless=self.wants_standby)
+        self._patience = self._patience if self.begun else patience
+        return patience.keep_trying(what, attempt)
 
     def add_output(self, node: Node) -> None:
         """Add a sink or a callback. Between steps of a job that is run by hand, this reopens it."""
@@ -195,10 +205,7 @@ class Job:
         return Store(Task("", in_batch=info), layout, manifest_of(driver.values.get(node))).scan()
 
     def _newest(self) -> Commit | None:
-        if self.storage is None:
-            return None
-        patience = Patience(self.settings, self.clock, self.stopping)
-        return patience.keep_trying("reading the checkpoint", Log(self.storage).newest)
+        return self.patiently("reading the checkpoint", Log(self.storage).newest) if self.storage else None
 
     @contextlib.contextmanager
     def _by_hand(self, *, opens: bool = True) -> Iterator[Driver | None]:
@@ -261,13 +268,16 @@ class Job:
         background = self.background or (Inline() if isinstance(self.clock, ManualClock) else Background())
         patience = self._patience = Patience(self.settings, self.clock, self.stopping)
         tenure = self._tenure = Tenure(patience, background)
-        if self.wants_standby and earlier is None:
+        stands_by = self.wants_standby and earlier is None
+        if stands_by:
             self._standby = Standby(storage, graph, quiet_ms)
             try:
                 writer = self._standby.take_over(self.clock, ids, self.stopping)
             finally:
                 self._standby = None
         else:
+            if earlier is None:
+                patience.keep_trying("the start", functools.partial(self._rehearse, graph, storage))
             writer = patience.keep_trying("the start", lambda: Writer(storage, ids, quiet_ms))
         if writer is None:
             return None
@@ -275,6 +285,7 @@ class Job:
             tenure.hold(writer, quiet_ms)
 
         def recover() -> Driver:
+            self._sharing.lenient = (stands_by and writer.epoch > 1) or self._has_committed(writer.log)
             self._sharing.require_checkpoint(writer)
             parts = (graph, self.engine, writer, self.settings, self.clock, self.interval_ms, self.observers)
             resets = self._resets if earlier is None else ()
@@ -293,6 +304,24 @@ class Job:
         for opened in self.on_open:
             patience.keep_trying("the start", functools.partial(opened, driver))
         return driver
+
+    def _rehearse(self, graph: Graph, storage: Storage) -> None:
+        """Taking the checkpoint ends the driver that has it, so what would refuse the start must do so first."""
+        saved = Log(storage)
+        if (seen := look(saved, None)).is_vacant or (job := saved.job()) is None:
+            return
+        rehearsal = Rehearsal(graph, saved, job, self._resets, self._replans)
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(rehearsal.abandon)
+            self._sharing.lenient = self._has_committed(saved)
+            self._sharing.require_epoch(storage, job, seen.epoch)
+            rehearsal.run()
+            self._sharing.require_folders(graph, job)
+            on_failure.pop_all()
+
+    def _has_committed(self, saved: Log) -> bool:
+        """A job that has run on this cluster is not kept down by one unfit worker. A new one is told at once."""
+        return self.engine.executor.remote and bool(saved.numbers(COMMITS))
 
     def _run_live(self) -> None:
         self._driving.now = True

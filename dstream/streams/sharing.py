@@ -21,14 +21,19 @@ _WITNESSES = 8
 
 
 class Sharing:
-    """One job's checks. Each `require` raises `JobError` if a present worker fails it."""
+    """One job's checks. Each `require` raises `JobError` if a present worker fails it; if `lenient`, only if all do."""
 
     def __init__(self, executor: Executor) -> None:
         self._executor, self._names = executor, set[str]()
+        self.lenient = False
 
     def require_checkpoint(self, writer: Writer) -> None:
         """A copy has the job's id, but not the epoch that this driver has just made."""
-        check = functools.partial(_sees_checkpoint, writer.storage, writer.job, writer.epoch)
+        self.require_epoch(writer.storage, writer.job, writer.epoch)
+
+    def require_epoch(self, storage: Storage, job: str, epoch: int) -> None:
+        """Before this driver has an epoch, another's must do."""
+        check = functools.partial(_sees_checkpoint, storage, job, epoch)
         self._require("checkpoint", lambda: check)
 
     def require_folders(self, graph: Graph, job: str) -> None:
@@ -51,7 +56,7 @@ class Sharing:
 
     def _require(self, what: str, prepare: Callable[[], Check]) -> None:
         self._names.add(name := f"{what}-{id(self)}")
-        self._executor.require(name, prepare)
+        self._executor.require(name, prepare, lenient=self.lenient)
 
 
 def _witnesses(storage: Storage) -> list[str]:

@@ -270,6 +270,9 @@ class _Watch(Sink):
     def __reduce__(self) -> Any:
         return _Watch, ()
 
+    def check(self, job: str, resumed: bool) -> None:
+        pass
+
     def open(self, job: str, next_batch: int, resumed: bool) -> None:
         if self._marker is None:  # What an earlier simulation left in the checkpoint is not this one's output.
             self._marker = next_batch - 1
