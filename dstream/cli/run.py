@@ -6,12 +6,17 @@ import os
 import signal
 import sys
 import threading
+from collections.abc import Callable
 from types import FrameType
 
 from dstream.cli import script
 from dstream.cli.reporting import report
 from dstream.core import launch
-from dstream.core.errors import JobError
+from dstream.core.errors import JobError, Unavailable
+from dstream.core.settings import Settings
+from dstream.core.world import Clock
+from dstream.dataset.executors import Executor
+from dstream.driver.patience import Patience
 from dstream.streams.job import Job
 from dstream.views.progress_line import ProgressLine
 
@@ -60,6 +65,7 @@ def run(options: argparse.Namespace) -> int:
             master, options.checkpoint, options.partitions, until_idle, options.finish, options.reset, watch
         )
         launch.current.standby, launch.current.replans = options.standby, options.replan
+        launch.current.connect = _connect_patiently
         _stop_on_signals(jobs)
         failure = _run_to_the_end(options.job, jobs)
     line.erase()
@@ -91,6 +97,21 @@ def explain(options: argparse.Namespace) -> int:
         raise JobError(f"{options.job} builds no job with an output.")
     print("\n\n".join(job.explain() for job in jobs if job.outputs))
     return 0
+
+
+def _connect_patiently(settings: Settings, connect: Callable[[], Executor]) -> Executor:
+    """A job that starts unattended may well come up before its scheduler does."""
+
+    def attempt() -> Executor:
+        try:
+            return connect()
+        except JobError as error:
+            if isinstance(error.__cause__, OSError):
+                raise Unavailable(str(error)) from error.__cause__
+            raise
+
+    patience = Patience(settings, Clock(), threading.Event(), endless=launch.current.standby)
+    return patience.keep_trying("the start", attempt)
 
 
 def _run_to_the_end(path: str, jobs: list[Job]) -> BaseException | None:

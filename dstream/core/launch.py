@@ -7,7 +7,10 @@ from typing import Any
 
 @dataclass
 class Launch:
-    """Empty under plain Python. `on_job` is told of each job as it is made, and `on_open` just before it first runs."""
+    """Empty under plain Python. `on_job` is told of each job as it is made, and `on_open` just before it first runs.
+
+    `connect(settings, attempt)` waits for a scheduler that is away when a context is made.
+    """
 
     master: Any = None
     checkpoint: str | None = None
@@ -20,6 +23,7 @@ class Launch:
     replaying: bool = False
     standby: bool = False
     replans: list[tuple[str, int]] = field(default_factory=list)
+    connect: Callable[[Any, Callable[[], Any]], Any] = lambda settings, attempt: attempt()
 
 
 current = Launch()

@@ -66,7 +66,7 @@ class DaskContext(Inputs):
         parallelism = given.get("spark.default.parallelism")
         self._parallelism = 0 if parallelism is None else whole(_typed(parallelism), "spark.default.parallelism")
         master = launch.current.master or master or given.get("spark.master") or self.settings.scheduler
-        self.engine = Engine(connect(master))
+        self.engine = Engine(launch.current.connect(self.settings, lambda: connect(master)))
         self._client = getattr(self.engine.executor, "client", None)
         threads = master if isinstance(master, str) else "local[*]"
         self.master: str = self._client.scheduler.address if self._client else threads

@@ -6,19 +6,26 @@ pickles, of the context's arguments and of its graph. It holds no state, so with
 
 import contextlib
 import dataclasses
+import functools
+import hashlib
 import importlib.metadata
 import json
 import pickle
+import threading
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 from dstream.checkpoint.log import Log
 from dstream.core import launch, pickles
 from dstream.core.errors import CheckpointError, JobError
 from dstream.core.messages import log
+from dstream.core.settings import Settings
 from dstream.core.storage import Location, Storage
+from dstream.core.world import Clock
 from dstream.dataset.context import DaskContext
+from dstream.driver.patience import Patience
 from dstream.streams import saved_graph
 from dstream.streams.context_base import ContextBase
 from dstream.streams.surroundings import Surroundings, checksums
@@ -149,12 +156,14 @@ def _create(setup: Setup, storage: Storage, around: Surroundings) -> "StreamingC
 
 
 def _recover(kind: type["StreamingContext"], storage: Storage, around: Surroundings) -> "StreamingContext | None":
-    if launch.current.resets or Log(storage).newest() is None or not storage.exists(_FILE):
+    patience = Patience(Settings.load(), Clock(), threading.Event(), endless=launch.current.standby)
+    data = patience.keep_trying("reading the checkpoint", lambda: Log(storage).newest() and storage.find(_FILE))
+    if launch.current.resets or not data:
         return None
-    header, _, pickled = storage.read(_FILE).partition(b"\n")
+    header, _, pickled = data.partition(b"\n")
     program = json.loads(header)
     if program["version"] != _version(around) or program["sources"] != checksums(program["sources"]):
-        log.info("the job's source or arguments have changed, so it is set up again; its state is kept")
+        log.info("the job's source or arguments have changed, or dstream has, so it is set up again; its state is kept")
         return None
     saved, graph = pickle.loads(pickled)
     if saved.sc is not None:
@@ -175,8 +184,15 @@ def _recover(kind: type["StreamingContext"], storage: Storage, around: Surroundi
 
 
 def _version(around: Surroundings) -> str:
-    """Pickled code fits only the releases that made it."""
-    return " ".join([around.version, *map(importlib.metadata.version, ("dask-dstream", "cloudpickle"))])
+    """Pickled code fits only the code that made it, and two builds of dstream may bear one version."""
+    return " ".join([around.version, _own_checksum(), importlib.metadata.version("cloudpickle")])
+
+
+@functools.cache
+def _own_checksum() -> str:
+    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    checksum = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]
+    return f"{importlib.metadata.version('dask-dstream')}+{checksum}"
 
 
 def _require_callable(setup: object) -> None:

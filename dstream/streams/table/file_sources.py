@@ -83,4 +83,4 @@ class FileSources(ContextBase):
             same = step.role == "source" and step.origins == [files.watched.url] and isinstance(step.signature, dict)
             if same and step.signature.get("format") == files.reader_type.format and step.signature.get("inferred"):
                 return saved_schema(step.signature)
-        return infer_schema(files, self._job.storage)
+        return self._job.patiently("inferring a schema", lambda: infer_schema(files, self._job.storage))
