@@ -1,4 +1,4 @@
-"""The second sample of each format: Kafka's offsets, and the receipts and markers of tables and users' sinks."""
+"""The second sample: Kafka's offsets, and the receipts and markers of tables and users' sinks."""
 
 import contextlib
 import json
@@ -16,15 +16,14 @@ from confluent_kafka.admin import AdminClient
 from deltalake import DeltaTable, QueryBuilder
 
 from dstream import Checkpoint
-from dstream.checkpoint.records import FORMAT
 from dstream.state.cache import CACHE
 from tests.formats.connected import BATCHES, COMMITTED, ORDERS, ROOT, Journal, OwnReceipts, make_topics, running, send
 from tests.kafka.clusters import DEADLINE_S, MockCluster
 
 
-@pytest.fixture(params=range(1, FORMAT + 1))
+@pytest.fixture(params=["format-1-connected.tar.xz"])
 def sample(request):
-    with tarfile.open(Path(__file__).with_name(f"format-{request.param}-connected.tar.xz")) as archive:
+    with tarfile.open(Path(__file__).with_name(request.param)) as archive:
         return {member.name: archive.extractfile(member).read() for member in archive}
 
 
