@@ -127,8 +127,15 @@ def _savepoint(source: Retained, target: Storage, commit: Commit) -> Commit:
             copy.add(() if _is_published(source, commit) else staged)
         first = without_receipts(commit) if _is_published(source, commit) else commit
         _add_pending_plan(source, copy, commit)
-        copy.complete(dataclasses.replace(first, author=commit.author or source.job))
+        copy.complete(dataclasses.replace(_restating(first), author=commit.author or source.job))
     return first
+
+
+def _restating(commit: Commit) -> Commit:
+    """The commit, with each sink that upserts owed every current row, as after an edit: its table may be empty now."""
+    written = {name: step for name, step in commit.steps.items() if step.base == "written" and step.value}
+    stale = {name: dataclasses.replace(step, value={**step.value, "recipe": None}) for name, step in written.items()}
+    return dataclasses.replace(commit, steps={**commit.steps, **stale})
 
 
 def _is_published(source: Retained, commit: Commit) -> bool:
