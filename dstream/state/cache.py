@@ -74,7 +74,7 @@ class FileCache:
     ) -> tuple[str, int]:
         """Write a new file and keep it, since the next batch will read it. Returns its name and checksum.
 
-        A file that the task itself will not read may be written `behind` its later steps. It ends only once that is done.
+        A file that the task will not read may be written `behind` its later steps. The task ends once that is done.
         """
         name, storage = f"{FILES}/{task.unique_name(extension)}", task.batch.storage
 
