@@ -106,8 +106,9 @@ def _connect_patiently(settings: Settings, connect: Callable[[], Executor]) -> E
         try:
             return connect()
         except JobError as error:
-            if isinstance(error.__cause__, OSError):
-                raise Unavailable(str(error)) from error.__cause__
+            cause = error.__cause__  # Dask calls it fatal when TLS fails, which no wait would mend.
+            if isinstance(cause, OSError) and type(cause).__name__ != "FatalCommClosedError":
+                raise Unavailable(str(error)) from cause
             raise
 
     patience = Patience(settings, Clock(), threading.Event(), endless=launch.current.standby)
