@@ -65,7 +65,7 @@ def test_of_tied_rows_the_greatest_wins_in_any_order(tmp_path, together):
 def test_an_answer_reads_one_row_however_many_are_within_reach(tmp_path, monkeypatch):
     with script(tmp_path, asof("1 day")) as job:
         job.feed(right=[("hot", s) for s in range(2000)])
-        read, take = [], Run._take
-        monkeypatch.setattr(Run, "_take", lambda run, rows: read.append(len(rows)) or take(run, rows))
+        read, take = [], Run.take
+        monkeypatch.setattr(Run, "take", lambda run, rows: read.append(len(rows)) or take(run, rows))
         assert job.feed(left=[("hot", 1500.5)]) == [(1500.5, 1500)]
     assert sum(read) <= 2  # The other is toMemory's count.

@@ -85,8 +85,8 @@ def test_waiting_rows_can_be_looked_at(tmp_path):
 def test_a_hot_key_costs_only_its_matches(tmp_path, monkeypatch):
     with script(tmp_path, joining(within=1)) as job:
         job.feed(left=[("hot", s) for s in range(2000)])
-        read, take = [], Run._take
-        monkeypatch.setattr(Run, "_take", lambda run, rows: read.append(len(rows)) or take(run, rows))
+        read, take = [], Run.take
+        monkeypatch.setattr(Run, "take", lambda run, rows: read.append(len(rows)) or take(run, rows))
         assert len(job.feed(left=[("hot", 1999)], right=[("hot", 0.5)] * 50)) == 100
     assert sum(read) == 2
 
