@@ -46,6 +46,7 @@ ON_TEXT = [
     ("map", lambda s: s + "\ud800"),
     ("map", lambda s: s[0]),
     ("map", lambda s: s or None),
+    ("map", lambda s: s.split(":") if s == "a:b" else s),
     ("map", len),
     ("map", int),
     ("filter", bool),

@@ -8,7 +8,7 @@ import dis
 import functools
 import inspect
 import operator
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, MethodDescriptorType
 from typing import Any, NamedTuple
 
 PLAIN = frozenset({str, int, float, bool, type(None)})
@@ -27,6 +27,9 @@ _HARMLESS = (
     *("BUILD_TUPLE", "BUILD_SLICE", "BUILD_STRING", "FORMAT_", "CONVERT_VALUE"),
 )
 """Prefixes, since releases differ in such endings as `LOAD_FAST_BORROW`. None of these changes an object."""
+
+_MOST_ITEMS = 1 << 16
+"""A larger collection is not looked through, since every task would pay for that, however few its rows."""
 
 _SUMS = ((lambda a, b: a + b).__code__.co_code, (lambda a, b: b + a).__code__.co_code)
 
@@ -94,7 +97,7 @@ def is_pure(fn: Any) -> bool:
 
 def method_of(fn: Any) -> Method | None:
     """What a function such as `str.split` does to a `str`."""
-    is_of_str = type(fn) is type(str.split) and fn.__objclass__ is str
+    is_of_str = type(fn) is MethodDescriptorType and fn.__objclass__ is str
     return Method(fn.__name__) if is_of_str and fn.__name__ in _METHODS else None
 
 
@@ -108,11 +111,10 @@ def _code_of(fn: Any, arguments: int) -> CodeType | None:
 
 
 def _is_data(value: Any) -> bool:
-    if type(value) is dict:
-        return PLAIN.issuperset(map(type, value)) and PLAIN.issuperset(map(type, value.values()))
-    if type(value) in (tuple, list, set, frozenset):
-        return PLAIN.issuperset(map(type, value))
-    return type(value) in PLAIN
+    if type(value) not in (tuple, list, set, frozenset, dict):
+        return type(value) in PLAIN
+    parts = [value, value.values()] if type(value) is dict else [value]
+    return len(value) <= _MOST_ITEMS and all(PLAIN.issuperset(map(type, part)) for part in parts)
 
 
 def _instructions(code: CodeType) -> list[dis.Instruction]:

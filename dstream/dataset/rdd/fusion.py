@@ -34,7 +34,7 @@ else:
 
 
 class Kind(enum.Enum):
-    """A step's source, which makes `out` from `row`. The last three end a loop, and fill `totals` instead."""
+    """A step's source, which makes `out` from `row`. The last four end a loop, and fill `totals` instead."""
 
     MAP = "{out} = {fn}({row})"
     PAIR = "{out} = {row}, {fn}"
@@ -46,11 +46,15 @@ class Kind(enum.Enum):
     UNFLATTENED = "{out} = {fn}({row})\n{out} = {out} if type({out}) is list else drawn(task, {name}, {out}, {row})"
     COMBINE = _COMBINE.format("{fn}(total, value)")
     ADD = _COMBINE.format("total + value")
+    COUNT = "totals[{row}] = find({row}, 0) + {fn}"
     GROUP = _GROUP
 
 
 class Step(NamedTuple):
-    """`fn` is the user's function; for `PAIR`, the constant that the function would pair each row with."""
+    """`fn` is the user's function; for `PAIR`, the constant that the function would pair each row with.
+
+    `COUNT` stands for a `PAIR` with an `int` and then `ADD`.
+    """
 
     kind: Kind
     name: str
@@ -77,6 +81,7 @@ class Chain:
         self._run((*self.steps, last), totals, create)
 
     def __iter__(self) -> Iterator[Any]:
+        rows: Iterator[Any]
         if self.steps and (last := self.steps[-1]).kind is Kind.FLAT_MAP:  # No Python code need touch a list's items.
             rows = itertools.chain.from_iterable(self._run((*self.steps[:-1], last._replace(kind=Kind.UNFLATTENED))))
         else:
@@ -103,7 +108,8 @@ def _compiled(kinds: tuple[Kind, ...], yields: bool) -> Callable[..., Any]:
     for at, kind in reversed(list(enumerate(kinds))):
         own = kind.value.format(row=f"row{at}", out=f"row{at + 1}", name=f"name{at}", fn=f"fn{at}").splitlines()
         guarded = own + (_indented(body) if own[0].endswith(":") else body)
-        handler = f"    blame(name{at}, error, row{at}, task.origin)"
+        given = f"(row{at}, fn{at})" if kind is Kind.COUNT else f"row{at}"
+        handler = f"    blame(name{at}, error, {given}, task.origin)"
         body = ["try:", *_indented(guarded), "except Exception as error:", handler]
     parameters = ", ".join(f"name{at}, fn{at}" for at in range(len(kinds)))
     start = [] if yields else ["find, absent = totals.get, object()"]

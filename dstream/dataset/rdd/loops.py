@@ -66,6 +66,7 @@ def values_flattened(task: Task, step: str, index: int, rows: Rows, fn: Function
 def combined(task: Task, step: str, index: int, rows: Rows, merge: Function, create: Function | None = None) -> Rows:
     """A pair for each key, in order of first appearance. Without `create`, a key's first value starts its total."""
     chain, totals = Chain.of(task, rows), dict[Any, Any]()
+    last = Step(Kind.ADD if merge is operator.add else Kind.COMBINE, step, merge)
     if create is None and bytecode.adds(merge):
         if type(rows) is Counts and rows.is_summable:
             return rows.summed()
@@ -73,7 +74,10 @@ def combined(task: Task, step: str, index: int, rows: Rows, merge: Function, cre
         if rest is None:
             return counted
         chain, totals = rest, dict(counted)
-    chain.fill(totals, Step(Kind.ADD if merge is operator.add else Kind.COMBINE, step, merge), create)
+        match chain.steps:
+            case [*earlier, Step(Kind.PAIR, _, number)] if type(number) is int:
+                chain, last = Chain(task, chain.source, earlier), Step(Kind.COUNT, step, number)
+    chain.fill(totals, last, create)
     return totals.items()
 
 
