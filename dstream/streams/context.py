@@ -116,7 +116,11 @@ class StreamingContext(DStreamSources, TableSources, FileSources, CustomSources,
         return self._job.wait(timeout)
 
     def stop(self, stopSparkContext: bool = True, stopGraceFully: bool = False) -> None:
-        """Finish and commit the current batch, flush what is buffered, and stop. A stop is always graceful."""
+        """Finish and commit the current batch, flush what is buffered, and stop. A stop is always graceful.
+
+        With `stopGraceFully`, a job with DStreams that was started first runs one more tick, as it does in PySpark.
+        """
+        self._job.wants_last_tick |= stopGraceFully and not self._job.driving
         if stopSparkContext or self._owns_sc:
             self._job.on_close.append(self._sc.stop)
         self._job.stop()

@@ -73,7 +73,7 @@ class Job:
         self.error: BaseException | None = None
         self.error_seen = self.begun = self.started = self.signalled = False
         self.stopping, self.ended = threading.Event(), threading.Event()
-        self.wants_standby = launch.current.standby
+        self.wants_standby, self.wants_last_tick = launch.current.standby, False
         self._resets, self._replans = launch.current.resets, launch.current.replans
         self._patience: Patience | None = None
         self._standby: Standby | None = None
@@ -328,6 +328,9 @@ class Job:
         try:
             if driver := self._open():
                 loops.run_live(driver, self.stopping)
+                if self.wants_last_tick and driver.graph.ticks and not driver.sealed:
+                    driver.run(Call(Occasion.TICK, live=True))
+                    loops.flush(driver)
         except BaseException as error:
             self.error = error
             if not launch.current.on_job:  # The command reports it itself.
