@@ -129,6 +129,7 @@ def test_rows_keep_their_own_metadata_among_bad_messages(read, seed, monkeypatch
         ({"metadata": {"key": "k", "topic": "K"}}, "k|K"),
         ({"topics": "orders.*"}, "no pattern"),
         ({"topics": []}, "needs a topic"),
+        ({"servers": "kafka://127.0.0.1:1"}, "knows no protocol kafka://"),
         ({"servers": "me:pw@127.0.0.1:1"}, "A login goes in options"),
         ({"startingOffsets": "newest"}, "startingOffsets is"),
         ({"startingOffsets": {"other": {0: 1}}}, "startingOffsets is"),

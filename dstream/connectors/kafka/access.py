@@ -23,6 +23,7 @@ _INSTEAD = {
     "default.topic.config": "Pass its settings directly in options.",
     "error_cb": "Errors stop the job, or are logged while it waits.",
 }
+_PROTOCOLS = {"plaintext", "ssl", "sasl_plaintext", "sasl_ssl"}
 _SPELLINGS = {"1": "true", "0": "false", "-1": "all"}
 
 
@@ -138,6 +139,10 @@ def _address(feature: str, servers: str | Sequence[str]) -> str:
     listed = servers.split(",") if isinstance(servers, str) else servers if isinstance(servers, list | tuple) else []
     if not listed or not all(isinstance(one, str) and re.fullmatch(r"\s*[^\s@?]+\s*", one) for one in listed):
         raise JobError(f'{feature} needs servers such as "host1:9092,host2:9092".', "A login goes in options.")
+    if schemes := {one.partition("://")[0].strip().lower() for one in listed if "://" in one} - _PROTOCOLS:
+        raise JobError(
+            f"{feature} knows no protocol {min(schemes)}://.", 'Give servers such as "host1:9092,host2:9092".'
+        )
     return ",".join(sorted(one.strip() for one in listed))
 
 

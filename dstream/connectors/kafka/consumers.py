@@ -8,11 +8,11 @@ import atexit
 import contextlib
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from dstream.connectors.kafka.access import Access, Trouble
-from dstream.connectors.kafka.offsets import Span
 from dstream.connectors.kafka.surplus import Surplus
 
 FIXED = {
@@ -37,13 +37,20 @@ TUNING = {
 }
 
 
+class Surpluses(dict[frozenset[str], Surplus]):
+    """A class of its own, since a plain dict cannot be referred to weakly."""
+
+
 class Lease(NamedTuple):
-    """A consumer, what has gone wrong with its connections, the topics that it has looked up, and its surplus."""
+    """A consumer, what has gone wrong with its connections, and the topics that it has looked up.
+
+    `surpluses`, by fields, are shared with the other consumers of its source, and go when the last of them does.
+    """
 
     consumer: Any
     trouble: Trouble
     known: set[str]
-    surplus: Surplus
+    surpluses: Surpluses
 
 
 class _Kept(NamedTuple):
@@ -54,6 +61,7 @@ class _Kept(NamedTuple):
 
 
 _kept: list[_Kept] = []
+_surpluses = weakref.WeakValueDictionary[tuple[str, str], Surpluses]()
 _lock = threading.Lock()
 _reaping = threading.Event()
 
@@ -62,18 +70,18 @@ def connect(access: Access, group: str | None) -> Lease:
     """A new consumer. It never joins its group, though the library wants one named."""
     trouble = Trouble(access)
     settings = {**TUNING, "group.id": group or "dstream"}
-    return Lease(access.connect(access.library().Consumer, trouble, settings), trouble, set(), Surplus())
+    return Lease(access.connect(access.library().Consumer, trouble, settings), trouble, set(), Surpluses())
 
 
 @contextlib.contextmanager
-def borrow(access: Access, group: str | None, topics: str, spans: list[Span]) -> Iterator[Lease]:
+def borrow(access: Access, group: str | None, topics: str) -> Iterator[Lease]:
     """`topics` has their ids and partition counts, so that no consumer is used on what it knew of an older topic."""
     with _lock:
-        fitting = (kept for kept in reversed(_kept) if kept[:2] == (access.name, topics))
-        found = max(fitting, key=lambda kept: kept.lease.surplus.worth(spans), default=None)
+        shared = _surpluses.setdefault((access.name, topics), Surpluses())
+        found = next((kept for kept in reversed(_kept) if kept[:2] == (access.name, topics)), None)
         if found:
             _kept.remove(found)
-    lease = found.lease if found else connect(access, group)
+    lease = found.lease if found else connect(access, group)._replace(surpluses=shared)
     try:
         yield lease
     except BaseException:

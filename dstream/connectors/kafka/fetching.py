@@ -2,7 +2,7 @@
 
 A span is done once its last offset, a later one or the partition's end has come: never by a count, as offsets have
 gaps. No error is read past, since the library may skip the messages that caused it.
-Where a backlog follows a span, the rest of the broker's answer for that partition is kept as the consumer's surplus.
+Where a backlog follows a span, the rest of the broker's answer for that partition is kept as a surplus.
 """
 
 import contextlib
@@ -22,10 +22,10 @@ from dstream.connectors.kafka.access import Access
 from dstream.connectors.kafka.consumers import Lease
 from dstream.connectors.kafka.offsets import Span
 from dstream.connectors.kafka.runs import Run
-from dstream.connectors.kafka.surplus import Stretch
+from dstream.connectors.kafka.surplus import Surplus
 from dstream.core.errors import InputError, Unavailable
 
-_CHUNK_MESSAGES = 500
+_CHUNK_MESSAGES = 600
 """With over 700 alive at once, Python's cycle collector runs over them, which doubles the cost of reading."""
 
 _RUN_BYTES = 1 << 20
@@ -49,7 +49,7 @@ class Fetcher:
     def fetch(self, spans: list[Span]) -> list[pa.Table]:
         """Tables that each hold messages of one span. No two spans may be of one partition."""
         kafka = self.access.library()
-        with consumers.borrow(self.access, self.group, self.topics, spans) as lease:
+        with consumers.borrow(self.access, self.group, self.topics) as lease:
             for topic in {span.topic for span in spans} - lease.known:
                 self.access.introduce(lease.consumer, topic)
                 lease.known.add(topic)
@@ -70,13 +70,13 @@ class _Fetch:
         self._most = max(1, _RUN_BYTES // max(span.message_bytes for span in spans))
         self._runs: list[Run] = []
         self._lingering: int | None = None
-        self._surplus = lease.surplus
-        had = self._surplus.take(spans, fetcher.batch, fetcher.fields)
+        self._surplus = lease.surpluses.setdefault(fetcher.fields, Surplus())
+        had = self._surplus.take(spans, fetcher.batch)
         self._next = {number: stretch.end for number, stretch in enumerate(had) if stretch.end < spans[number].end}
         self._left = sum(spans[number].end - start for number, start in self._next.items())
         halves = [stretch.split(span.end) for stretch, span in zip(had, spans, strict=True)]
         self._found, self._beyond = zip(*halves, strict=True)
-        self._surplus.charge(itertools.chain(*self._beyond))
+        self._room_bytes = self._surplus.room_bytes - sum(table.nbytes for _, rest in halves for table in rest)
 
     def run(self) -> list[pa.Table]:
         self._consumer.assign([self._kafka.TopicPartition(*self._rest(number)[:3]) for number in self._next])
@@ -96,7 +96,7 @@ class _Fetch:
         self._stop_lingering()
         for span, tables in zip(self._spans, self._beyond, strict=True):
             if tables and span.more:
-                self._surplus.keep(span, self._fetcher.batch, Stretch(tables[-1]["offset"][-1].as_py() + 1, tables))
+                self._surplus.offer(span, self._fetcher.batch, tables)
         return [
             table.append_column("span", pa.array(np.full(len(table), number, np.int32)))
             for number, tables in enumerate(self._found)
@@ -145,9 +145,9 @@ class _Fetch:
         else:
             low, high = np.searchsorted(at, [start, max(start, span.end)])
             self._add(number, messages[low:high], at[low:high], is_surplus=False)
-            if span.more and self._surplus.room_bytes > 0:
+            if span.more and self._room_bytes > 0:
                 self._add(number, messages[high:], at[high:], is_surplus=True)
-        self._reach(number, last + 1, linger=span.more and self._surplus.room_bytes > 0)
+        self._reach(number, last + 1, linger=span.more and self._room_bytes > 0)
 
     def _add(self, number: int, messages: list[Any], at: Any, *, is_surplus: bool) -> None:
         if messages:
@@ -155,7 +155,7 @@ class _Fetch:
             if not self._runs or self._runs[-1].into is not into or self._runs[-1].size >= _RUN_BYTES:
                 self._runs.append(Run(self._kafka.Message, self._fetcher.fields, into))
             size = self._runs[-1].add(messages, at)
-            self._surplus.room_bytes -= size if is_surplus else 0
+            self._room_bytes -= size if is_surplus else 0
 
     def _finish_runs(self) -> None:
         for run in self._runs:

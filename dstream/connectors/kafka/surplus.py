@@ -5,7 +5,7 @@ between its two offsets, and serves only a span that starts exactly where it doe
 forward never meets one. Losing a stretch costs a fetch and nothing else.
 """
 
-from collections.abc import Iterable
+import threading
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from dstream.connectors.kafka.offsets import Span
 
-MOST_BYTES = 32 << 20
+MOST_BYTES = 64 << 20
 
 
 class Stretch(NamedTuple):
@@ -22,39 +22,47 @@ class Stretch(NamedTuple):
     end: int
     tables: list[pa.Table]
 
+    @property
+    def size(self) -> int:
+        """The bytes that it keeps in memory."""
+        return sum(table.get_total_buffer_size() for table in self.tables)
+
     def split(self, offset: int) -> tuple[list[pa.Table], list[pa.Table]]:
         """The messages before `offset`, and the others."""
         cuts = [(table, int(np.searchsorted(table["offset"].to_numpy(), offset))) for table in self.tables]
         return [table[:at] for table, at in cuts if at], [table[at:] for table, at in cuts if at < len(table)]
 
 
+class _Kept(NamedTuple):
+    batch: int
+    size: int
+    stretch: Stretch
+
+
 class Surplus:
-    """One consumer's, and so used by one task at a time. It holds about `MOST_BYTES` at most."""
+    """Shared by a process's tasks that fetch the same fields for one source. It holds `MOST_BYTES` at most."""
 
     def __init__(self) -> None:
-        self._stretches: dict[tuple[str, int, int], tuple[int, Stretch]] = {}
-        self._fields: frozenset[str] = frozenset()
-        self.room_bytes = MOST_BYTES
+        self._kept: dict[tuple[str, int, int], _Kept] = {}
+        self._size, self._lock = 0, threading.Lock()
 
-    def worth(self, spans: Iterable[Span]) -> tuple[int, int]:
-        """Greatest for the consumer that has most of these spans, and then least of what other tasks may want."""
-        return sum(span[:3] in self._stretches for span in spans), -len(self._stretches)
+    @property
+    def room_bytes(self) -> int:
+        """How much more it would take now."""
+        return MOST_BYTES - self._size
 
-    def take(self, spans: list[Span], batch: int, fields: frozenset[str]) -> list[Stretch]:
-        """The beginning of each span, which may be nothing. What the last batch did not leave is forgotten."""
-        if fields != self._fields:
-            self._fields, self._stretches = fields, {}
-        found = [self._stretches.pop(span[:3], (batch, Stretch(span.start, [])))[1] for span in spans]
-        self._stretches = {start: kept for start, kept in self._stretches.items() if kept[0] >= batch - 1}
-        self.room_bytes = MOST_BYTES
-        for _, stretch in self._stretches.values():
-            self.charge(stretch.tables)
-        return found
+    def take(self, spans: list[Span], batch: int) -> list[Stretch]:
+        """The beginning of each span, which may be nothing. What a batch before the last one left is forgotten."""
+        with self._lock:
+            found = [self._kept.pop(span[:3], None) for span in spans]
+            self._kept = {start: kept for start, kept in self._kept.items() if kept.batch >= batch - 1}
+            self._size = sum(kept.size for kept in self._kept.values())
+        return [kept.stretch if kept else Stretch(span.start, []) for span, kept in zip(spans, found, strict=True)]
 
-    def charge(self, tables: Iterable[pa.Table]) -> None:
-        """Count tables that are going to be kept."""
-        self.room_bytes -= sum(table.get_total_buffer_size() for table in tables)
-
-    def keep(self, span: Span, batch: int, stretch: Stretch) -> None:
-        """What follows `span`."""
-        self._stretches[span.topic, span.partition, span.end] = batch, stretch
+    def offer(self, span: Span, batch: int, tables: list[pa.Table]) -> None:
+        """Keep the messages that follow `span`, if they fit."""
+        stretch = Stretch(tables[-1]["offset"][-1].as_py() + 1, tables)
+        with self._lock:
+            if (size := stretch.size) <= self.room_bytes:
+                self._kept[span.topic, span.partition, span.end] = _Kept(batch, size, stretch)
+                self._size += size
