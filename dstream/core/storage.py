@@ -116,6 +116,21 @@ class Storage:
             return []
         return sorted(posixpath.basename(path.rstrip("/")) for path in paths if path.rstrip("/") != self.path(folder))
 
+    def walk(self, skips: Callable[[str], bool]) -> Iterator[tuple[str, dict[str, Any]]]:
+        """Each file's path and details, outside the folders whose base name it `skips`. Use it within `guard`.
+
+        fsspec's own takes a folder that it cannot list, as in an outage, for an empty one.
+        """
+        folders = [self.path("")]
+        for folder in folders:
+            with contextlib.suppress(FileNotFoundError):
+                for info in self.fs.ls(folder, detail=True):
+                    path = info["name"].rstrip("/")
+                    if info["type"] != "directory":
+                        yield info["name"], info
+                    elif path != folder and not skips(posixpath.basename(path)):
+                        folders.append(path)
+
     def write(self, name: str, data: bytes | memoryview, *, durable: bool = True) -> None:
         """Write a file that nobody reads until this returns. Its name must be unique to this execution."""
         path = self.path(name)

@@ -156,7 +156,11 @@ class Watched:
         with contextlib.suppress(FileNotFoundError):
             if root.startswith(_WEB):  # A web server has no folders to list.
                 return {"": self.stat("")}
-            for path, info in self.storage.fs.find(self.storage.path(""), detail=True).items():
+            if self.atomic:  # An object store lists all that is below a prefix at once.
+                found = self.storage.fs.find(self.storage.path(""), detail=True).items()
+            else:
+                found = self.storage.walk(_is_hidden_folder)
+            for path, info in found:
                 name = path[len(root) + 1 :]
                 *folders, base = name.split("/")
                 is_file = info["type"] == "file" and not path.endswith("/") and f"{path}/".startswith(f"{root}/")

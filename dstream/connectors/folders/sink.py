@@ -65,11 +65,10 @@ class FileSink(StagedSink):
         if not self.storage.list():
             return None
         with self.storage.guard():
-            for folder, folders, files in self.storage.fs.walk(self.storage.path(""), on_error="raise"):
-                folders[:] = [name for name in folders if not is_hidden(name)]
-                for name in files:
-                    if name and not is_hidden(name) and not name.startswith(f"part-{job}-"):
-                        return f"{folder}/{name}".removeprefix(f"{self.storage.root}/")
+            for path, _ in self.storage.walk(is_hidden):
+                name = path.rpartition("/")[2] if path != self.storage.root else ""
+                if name and not is_hidden(name) and not name.startswith(f"part-{job}-"):
+                    return path.removeprefix(f"{self.storage.root}/")
         return None
 
     def screen(self, task: Task, index: int, data: Any) -> pa.Table:
