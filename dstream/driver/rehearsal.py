@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from dstream.checkpoint.log import COMMITS, Log
 from dstream.checkpoint.records import Commit
-from dstream.core.errors import CheckpointError, OutputError
+from dstream.core.errors import CheckpointError
 from dstream.driver import amending
 from dstream.graph.graph import Graph
 from dstream.graph.sink import SinkNode
@@ -31,11 +31,12 @@ class Rehearsal:
         """Raise what the start would. Sinks and sources may be left with connections."""
         newest = self.log.numbers(COMMITS)[-1:]
         try:
-            self._from(self.log.newest_if_whole())
-        except (CheckpointError, OutputError):  # What it met may be a later batch's cleaning, or its first output.
+            commit = self.log.newest_if_whole()
+        except CheckpointError:  # What looks like damage may be a later batch's cleaning.
             if self.log.numbers(COMMITS)[-1:] == newest:
                 raise
-            self._from(self.log.newest())
+            commit = self.log.newest()
+        self._from(commit)
 
     def abandon(self) -> None:
         """Let go of sources and sinks, if no driver is going to."""

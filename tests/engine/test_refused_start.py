@@ -1,6 +1,7 @@
 """A start that is refused leaves the running driver alone, and one unfit worker does not keep a job down."""
 
 import contextlib
+import itertools
 import os
 import sqlite3
 
@@ -106,40 +107,39 @@ def test_a_start_that_fits_takes_over_with_its_options(tmp_path, monkeypatch):
     assert_whole(tmp_path)
 
 
-def test_a_batch_between_any_two_requests_of_the_checks_gets_no_start_refused():
+@pytest.mark.parametrize("committed", [False, True])
+def test_batches_between_any_two_requests_of_the_checks_get_no_start_refused(committed):
     """The running driver meanwhile publishes its first output, or cleans away what the checks have just read."""
 
     def job(ssc, store):
-        totals(ssc, 5).changes().toFiles("sim://store/out", storageOptions=store.options)
-        pairs = ssc.queueStream([], default=[(0, 1)]).updateStateByKey(lambda new, old: sum(new) + (old or 0))
+        pairs = ssc.queueStream([], default=[(0, 1)]).updateStateByKey(lambda new, old: sum(new) + (old or 0), 1)
         pairs.saveAsTextFiles("sim://store/text/batch", storageOptions=store.options)
 
-    def race(done, at):
+    def race(at):
         store, requests = Store(), []
 
         def meanwhile(kind, path):
+            store.fault = lambda kind, path: None
             requests.append(kind)
-            if kind == "create" or len(requests) > at:
-                store.fault = lambda kind, path: None
-                running.step(), running.step()
+            if kind != "create":
+                # Also between reading a commit and looking for its files.
+                if len(requests) == at or (len(requests) > at and path.endswith(".arrow")):
+                    running.step()
+                store.fault = meanwhile
 
         options = {"options": store.options, "retain": 1}
         with context("sim://store/ckpt", **options) as running, context("sim://store/ckpt", **options) as newer:
             job(running, store), job(newer, store)
             running._job.open()
             running._job.driver.cleaner.every = 1
-            for _ in range(done):
+            if committed:
                 running.step()
             store.fault = meanwhile
-            assert newer.step().batch == done + 2
+            assert newer.step().batch == running._job.driver.next_batch
             running._job.error, running._job.error_seen = RuntimeError(), True
-        return "create" not in requests
+        return len(requests) > at
 
-    for done in (0, 1):
-        at = 0
-        while race(done, at):
-            at += 1
-        assert at > 10
+    assert next(at for at in itertools.count(1) if not race(at)) > 10
 
 
 def test_a_damaged_checkpoint_is_refused_before_it_is_taken(tmp_path):
