@@ -91,6 +91,13 @@ class Algorithm(ABC):
         if self._binding and self._binding.is_active:
             raise JobError(f"{method} comes too late: the job has begun to run.", "Call it before the job starts.")
 
+    def _begin_with(self, state: pa.Table) -> Self:
+        self._require_idle("an initial model")
+        self._initial = state
+        if self._binding and self._binding.has_run:  # What a job that has ended learned is no longer the latest.
+            self._binding = None
+        return self._changed()
+
     def _changed(self) -> Self:
         if self._binding and not self._binding.has_run:
             self._binding.node.describe()

@@ -78,7 +78,7 @@ class Binding:
             return self._final
         driver = job.driver
         value = driver.values.get(self.node) if driver and self.node in driver.names else self._in_checkpoint()
-        info = job.storage and BatchInfo("", 0, 0, job.storage, job.settings)
+        info = BatchInfo("", 0, 0, job.storage, job.settings) if job.storage else None
         return self._saved(value).read(Task("", in_batch=info))
 
     def _saved(self, value: Json) -> Before:

@@ -152,10 +152,8 @@ class StreamingKMeans(VectorAlgorithm):
         >>> StreamingKMeans().setInitialCenters([[0], [1], [2]], [1, 1, 1]).latestModel().k
         3
         """
-        self._require_idle("setInitialCenters")
         model = StreamingKMeansModel(centers, weights)
-        self._initial = _state(model.centers, np.array(model.clusterWeights))
-        return self._changed()
+        return self._begin_with(_state(model.centers, np.array(model.clusterWeights)))
 
     def setRandomCenters(self, dim: int, weight: float, seed: int) -> Self:
         """Begin with `k` centers drawn from the standard normal distribution: for each seed, those that PySpark draws.

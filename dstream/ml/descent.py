@@ -128,15 +128,19 @@ class StreamingLinearAlgorithm(VectorAlgorithm):
         >>> StreamingLinearRegressionWithSGD().setStepSize(0.5).setInitialWeights([1, 2]).latestModel()
         (weights=[1.0,2.0], intercept=0.0)
         """
-        self._require_idle("setInitialWeights")
         weights = np.array(as_vector(initialWeights).toArray())
         if not len(weights) or not within_range(weights).all():
             raise JobError(f"the initial weights must be one or more finite numbers, not {weights}.")
-        self._initial = state_of(weights, 0)
-        return self._changed()
+        return self._begin_with(state_of(weights, 0))
 
     def setStepSize(self, stepSize: float) -> Self:
-        """The length of each batch's first step, as a multiple of the gradient."""
+        """The length of each batch's first step, as a multiple of the gradient.
+
+        >>> from dstream.ml import StreamingLinearRegressionWithSGD
+        >>> model = StreamingLinearRegressionWithSGD().setStepSize(0.5).setNumIterations(10)
+        >>> model.setMiniBatchFraction(0.2).setConvergenceTol(0).stepSize
+        0.5
+        """
         return self._set("stepSize", stepSize)
 
     def setNumIterations(self, numIterations: int) -> Self:

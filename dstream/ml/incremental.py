@@ -133,13 +133,14 @@ def learns(estimator: Any) -> bool:
 
 
 def is_fitted(estimator: Any) -> bool:
-    """Whether it can be used as it is. One that keeps nothing always can."""
+    """Whether it can be used as it is. A user's own step that does not learn need show no sign of being fitted."""
     from sklearn.exceptions import NotFittedError
     from sklearn.utils.validation import check_is_fitted
 
     try:
         for step in steps_of(estimator):
-            check_is_fitted(step)
+            if learns(step) or type(step).__module__.startswith("sklearn."):
+                check_is_fitted(step)
     except NotFittedError:
         return False
     return True

@@ -33,7 +33,7 @@ class Points(ABC):
         if len(values) == len(vectors) * size:
             return Dense(values.reshape(len(vectors), size))
         every = np.arange(size)
-        features = np.concatenate([v.indices if type(v) is SparseVector else every for v in vectors])
+        features = np.concatenate([v.indices if isinstance(v, SparseVector) else every for v in vectors])
         owners = np.repeat(np.arange(len(vectors)), [len(vector.values) for vector in vectors])
         return Sparse(len(vectors), size, owners, features, values)
 
@@ -83,7 +83,7 @@ class Points(ABC):
 
 
 class Dense(Points):
-    """`values` has a row for each point."""
+    """`values` has a row for each point. Products with a vector avoid BLAS, whose threads would fight the tasks'."""
 
     def __init__(self, values: Floats) -> None:
         self.values, (self.count, self.size) = values, values.shape
@@ -93,10 +93,10 @@ class Dense(Points):
         return owners.ravel(), features.ravel(), self.values.ravel()
 
     def times(self, weights: Floats) -> Floats:
-        return self.values @ weights
+        return self.values @ weights if weights.ndim == 2 else np.einsum("ij,j->i", self.values, weights)
 
     def combined(self, shares: Floats) -> Floats:
-        return shares @ self.values
+        return np.einsum("i,ij->j", shares, self.values)
 
     def part(self, start: int, end: int) -> Points:
         return Dense(self.values[start:end])

@@ -56,4 +56,4 @@ def _squares(before: Floats, after: Floats, points: Points) -> Floats:
     """The number of points; then the sums of the squares of their labels, and of their errors under both weights."""
     with np.errstate(all="ignore"):
         values = (points.labels, points.times(before) - points.labels, points.times(after) - points.labels)
-        return np.array([points.count, *(own @ own for own in values)])
+        return np.array([points.count, *(np.square(own).sum() for own in values)])

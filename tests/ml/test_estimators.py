@@ -1,0 +1,234 @@
+"""scikit-learn on TableStreams, against scikit-learn called by hand."""
+
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.base import BaseEstimator, TransformerMixin, clone
+from sklearn.cluster import MiniBatchKMeans
+from sklearn.compose import make_column_transformer
+from sklearn.decomposition import IncrementalPCA
+from sklearn.ensemble import HistGradientBoostingRegressor
+from sklearn.feature_extraction.text import HashingVectorizer
+from sklearn.frozen import FrozenEstimator
+from sklearn.linear_model import LinearRegression, LogisticRegression, SGDClassifier, SGDOneClassSVM, SGDRegressor
+from sklearn.multioutput import MultiOutputClassifier, MultiOutputRegressor
+from sklearn.naive_bayes import GaussianNB, MultinomialNB
+from sklearn.neural_network import MLPRegressor
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardScaler
+
+from dstream import BatchFailed, Checkpoint, JobError, StateMismatch, tumbling
+from dstream.ml import FittedModel, StreamingEstimator
+from tests.ml.conftest import frames
+
+AB, SIDES = ["a", "b"], ["down", "up"]
+
+
+def test_each_batch_is_scored_by_the_model_of_those_before_it(context, tmp_path):
+    batches, by_hand, wanted = frames(), GaussianNB(), []
+    with context() as ssc:
+        table, model = ssc.tableStream(batches), StreamingEstimator(GaussianNB(), AB, "side", classes=SIDES)
+        view = model.predictOn(table, "chances", method="predict_proba").toMemory()
+        model.trainOn(table)
+        ssc.processAllAvailable()
+    for number, batch in enumerate(batches):
+        wanted += by_hand.predict_proba(batch[AB]).tolist() if number else []
+        by_hand.partial_fit(batch[AB], batch.side, classes=SIDES)
+        [(rows, saved)] = Checkpoint(tmp_path / "ckpt").state("estimator", number).itertuples(index=False)
+        assert rows == 40 * (number + 1)
+        np.testing.assert_allclose(saved.theta_, by_hand.theta_)
+    chances = view.toArrow()["chances"].to_pylist()
+    assert chances[:40] == [None] * 40
+    np.testing.assert_allclose(chances[40:], wanted)
+
+
+def test_neither_partitions_nor_order_show_in_the_model_and_the_users_object_is_left_alone(context):
+    estimator, found = SGDRegressor(shuffle=False, eta0=0.1), []
+    before = pickle.dumps(estimator)
+    for partitions in (1, 3):
+        batches = [batch.sample(frac=1, random_state=partitions) for batch in frames(size=200)]
+        with context(f"ckpt-{partitions}", partitions=partitions) as ssc:
+            model = StreamingEstimator(estimator, AB, "y")
+            model.trainOn(ssc.tableStream(batches).dropDuplicates("a"))
+            ssc.processAllAvailable()
+        found.append(model.latestModel().coef_.tolist())
+    assert found[0] == found[1] == pytest.approx([3, -1], abs=0.05)
+    assert pickle.dumps(estimator) == before
+
+
+@pytest.mark.parametrize(
+    ("estimator", "target", "classes", "kind"),
+    [
+        (SGDClassifier(), "side", SIDES, str),
+        (MLPRegressor(hidden_layer_sizes=(3,)), "y", None, float),
+        (MiniBatchKMeans(2), None, None, int),
+        (SGDOneClassSVM(), None, None, int),
+        (IncrementalPCA(1), None, None, list),
+        (MultiOutputRegressor(SGDRegressor()), ["y", "b"], None, list),
+        (MultiOutputClassifier(GaussianNB()), ["b", "big"], [range(-2, 3), [0, 1]], list),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_estimators_of_every_kind(context, estimator, target, classes, kind):
+    batches = [batch.assign(big=(batch.y > 1).astype(int)) for batch in frames(2)]
+    with context() as ssc:
+        table, model = ssc.tableStream(batches), StreamingEstimator(estimator, ["a"], target, classes=classes)
+        model.trainOn(table)
+        view = model.predictOn(table).select("prediction").toMemory()
+        ssc.step()
+        first = model.latestModel()
+        ssc.step()
+    wanted = getattr(first, "predict", None) or first.transform
+    assert view.toArrow()[0].to_pylist()[40:] == wanted(batches[1][["a"]]).tolist()
+    assert type(view.toArrow()[0][-1].as_py()) is kind
+
+
+def test_a_pipeline_of_text_and_one_of_arrays(context):
+    notes = pd.DataFrame({"Text": ["win cash now", "lunch at noon"], "spam": [True, False], "x": [1.0, -1.0]})
+    words = make_pipeline(HashingVectorizer(n_features=64, alternate_sign=False), MultinomialNB())
+    by_text = StreamingEstimator(words, "text", "spam", classes=[False, True])
+    by_array = StreamingEstimator(SGDClassifier(), "v", "spam", classes=[False, True])
+    with context() as ssc:
+        table = ssc.tableStream([notes] * 2).withColumn("v", "[x, 2 * x]::float[2]")
+        by_text.trainOn(table)
+        by_array.trainOn(table)
+        view = by_array.predictOn(by_text.predictOn(table, "one"), "other").select("one", "other").toMemory()
+        ssc.processAllAvailable()
+    assert view.toArrow().to_pydict() == {name: [None, None, True, False] for name in ("one", "other")}
+
+
+def test_a_fitted_estimator_goes_on_and_a_frozen_step_stays(context):
+    sample, batch = frames(2)
+    scaler = FrozenEstimator(StandardScaler().fit(sample[AB]))
+    fitted = make_pipeline(scaler, SGDRegressor(random_state=1)).fit(sample[AB], sample.y)
+    with context() as ssc:
+        table, model = ssc.tableStream([batch]), StreamingEstimator(fitted, AB, "y")
+        model.trainOn(table)
+        view = model.predictOn(table).toMemory()
+        ssc.step()
+    np.testing.assert_allclose(view.toPandas().prediction, fitted.predict(batch[AB]))
+    assert (model.latestModel()[0].n_samples_seen_, model.latestModel()[1].t_) == (40, fitted[1].t_ + 40)
+
+
+def test_rows_wait_through_restarts_until_an_estimator_can_begin(context):
+    batches, totals = [pd.DataFrame({"a": [float(n)]}) for n in range(4)], []
+    for _ in batches:
+        with context() as ssc:
+            (model := StreamingEstimator(MiniBatchKMeans(3), "a")).trainOn(ssc.tableStream(batches))
+            ssc.step()
+        totals.append(int(getattr(model.latestModel(), "_counts", np.zeros(1)).sum()))
+    assert totals == [0, 0, 3, 4]
+
+
+@pytest.mark.parametrize(
+    ("flaw", "said"), [({"a": np.inf}, "a is null, NaN"), ({"b": None}, "b is null"), ({"side": "?"}, "not one of")]
+)
+def test_a_bad_row_stops_the_job_until_it_is_rejected(context, tmp_path, flaw, said):
+    [good] = frames(1)
+    batch = pd.DataFrame([*good.to_dict("records"), good.iloc[0].to_dict() | flaw]).astype({"b": "Int64"})
+    model = StreamingEstimator(GaussianNB(), AB, "side", classes=SIDES)
+    with context() as ssc:
+        model.trainOn(ssc.tableStream([batch]))
+        with pytest.raises(BatchFailed, match=f"(?s)cannot use {{'a'.*{said}.*onError"):
+            ssc.step()
+    with context() as ssc:
+        model.trainOn(ssc.tableStream([batch]), onError="reject")
+        ssc.step()
+    np.testing.assert_allclose(model.latestModel().theta_, GaussianNB().fit(good[AB], good.side).theta_)
+    [record] = Checkpoint(tmp_path / "ckpt").rejected().record
+    assert f'"y":{str(good.y[0])[:8]}' in record
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_divergence_is_named(context):
+    network = MLPRegressor(hidden_layer_sizes=(3,), solver="sgd", learning_rate_init=1e6, batch_size=1)
+    with context() as ssc:
+        StreamingEstimator(network.set_params(activation="identity"), AB, "y").trainOn(ssc.tableStream(frames()))
+        with pytest.raises(BatchFailed, match="has diverged"):
+            ssc.step()
+
+
+def test_an_edit_is_applied_or_refused_and_never_ignored(context):
+    def step(estimator, features=AB):
+        with context() as ssc:
+            (model := StreamingEstimator(estimator, features, "y")).trainOn(ssc.tableStream(frames()))
+            ssc.step()
+        return model.latestModel()
+
+    step(SGDRegressor())
+    retuned = step(SGDRegressor(alpha=0.5))
+    assert (retuned.alpha, retuned.t_) == (0.5, 81)
+    for said, edit in {
+        "the estimator MLPRegressor": [MLPRegressor()],
+        "penalty = 'l1'": [SGDRegressor(penalty="l1")],
+        r"the features \(b, a\)": [SGDRegressor(), AB[::-1]],
+    }.items():
+        with pytest.raises(StateMismatch, match=f"(?s)now has {said}.*--reset estimator"):
+            step(*edit)
+
+
+class Unchanged(TransformerMixin, BaseEstimator):
+    def fit(self, values, target=None):
+        return self
+
+    def transform(self, values):
+        return values
+
+
+@pytest.mark.parametrize("remote", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_fitted_pipeline_scores_and_keeps_event_time(context, request, remote):
+    master = request.getfixturevalue("client") if remote else "local[2]"
+    sample, batch = frames(2)
+    columns = make_column_transformer((OneHotEncoder(), ["side"]), (FunctionTransformer(lambda x: x * 2), AB))
+    pipeline = make_pipeline(columns, Unchanged(), LinearRegression()).fit(sample[[*AB, "side"]], sample.y)
+    wanted, fitted = pipeline.predict(batch[1:]), FittedModel(pipeline)
+    pipeline[-1].coef_[:] = 0
+    batch = batch.assign(t=pd.Timestamp("2024-01-01"), side=["sideways", *batch.side[1:]])
+    with context(master=master, partitions=2) as ssc:
+        table = ssc.tableStream([batch]).withWatermark("t", "1s").select(*AB, "side")
+        sums = fitted.predictOn(table, onError="reject").groupBy(window=tumbling("1h")).agg("sum(prediction) AS total")
+        view = sums.toMemory()
+        ssc.processAllAvailable(finish=True)
+        assert ssc.status()["totals"]["rejected"] == {"error": 1}
+    assert view.toPandas().total.tolist() == pytest.approx([wanted.sum()])
+
+
+def test_nulls_reach_a_model_that_takes_them_and_only_its_columns_are_parsed(context, tmp_path):
+    [sample] = frames(1)
+    model = HistGradientBoostingRegressor(max_iter=2, min_samples_leaf=2).fit(sample[AB].to_numpy(), sample.y)
+    (tmp_path / "in").mkdir()
+    (tmp_path / "in/1.csv").write_text("a,b,c\n1.5,,x\n,2,y\n")
+    with context() as ssc:
+        table = ssc.fileStream(tmp_path / "in", "csv", "a decimal(3, 1), b int, c varchar")
+        view = FittedModel(model, AB).predictOn(table).select("prediction").toMemory()
+        assert "parses a, b]" in ssc.explain()
+        ssc.processAllAvailable()
+    assert view.toPandas().prediction.tolist() == model.predict([[1.5, np.nan], [np.nan, 2]]).tolist()
+
+
+def test_what_cannot_work_is_refused_as_the_job_is_built(context):
+    [sample] = frames(1)
+    sgd, fitted = SGDRegressor(), LogisticRegression().fit(sample[AB], sample.side)
+    with context() as ssc:
+        table = ssc.tableStream([sample]).withColumn("v", "[a]")
+        for said, build in {
+            "needs a scikit-learn estimator": lambda: StreamingEstimator(SGDRegressor, AB, "y"),
+            "no partial_fit": lambda: StreamingEstimator(LinearRegression(), AB, "y"),
+            "Fit it first, on a sample": lambda: StreamingEstimator(make_pipeline(OneHotEncoder(), sgd), AB, "y"),
+            "needs a target": lambda: StreamingEstimator(sgd, AB),
+            "both a feature and": lambda: StreamingEstimator(sgd, AB, "A"),
+            "must know its classes": lambda: StreamingEstimator(GaussianNB(), AB, "side"),
+            "not values of b": lambda: StreamingEstimator(GaussianNB(), "a", "b", classes=SIDES).trainOn(table),
+            "which is text": lambda: StreamingEstimator(sgd, AB, "side").trainOn(table),
+            "finds no column 'z'": lambda: StreamingEstimator(sgd, AB, "z").trainOn(table),
+            "Cast a vector": lambda: StreamingEstimator(sgd, "v", "y").trainOn(table),
+            "take a row back": lambda: FittedModel(fitted).predictOn(table.groupBy("a").agg("count(*) AS b")),
+            "needs a TableStream": lambda: FittedModel(fitted).predictOn(table.toDStream()),
+            "is not fitted": lambda: FittedModel(clone(fitted), AB),
+            "which is there": lambda: FittedModel(fitted).predictOn(table, "Y"),
+            "has no method transform": lambda: FittedModel(fitted).predictOn(table, method="transform"),
+        }.items():
+            with pytest.raises(JobError, match=said):
+                build()
