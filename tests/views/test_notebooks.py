@@ -26,6 +26,11 @@ EXPECTED = {
         "cluster": r"resumes after(.|\n)*80,000 rows in",
         "input": "100,000 numbers",
     },
+    "5-learning": {
+        "plot": "a plot of 53 rows",
+        "run": r"baseline: off by 14\.5 minutes\s+model: off by 12\.\d minutes",
+        "past": r"1 October +31 December\nleft_late",
+    },
 }
 
 
