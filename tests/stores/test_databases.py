@@ -13,6 +13,7 @@ import pyarrow as pa
 import pytest
 
 from dstream import Checkpoint, JobError, OutputError, StreamingContext
+from dstream.connectors.databases.table import Table
 from dstream.core.world import ManualClock
 from tests.stores import places, server
 from tests.stores.places import bag, context, run
@@ -280,3 +281,17 @@ def test_an_outage_is_waited_out_at_the_start_and_later(postgres, postgres_serve
             assert clock.waits_left <= 0
     assert bag(postgres.read()) == bag([(0,), (1,)])
     assert "is not available" in caplog.text
+
+
+def test_a_refused_start_neither_ends_nor_awaits_the_running_drivers_transaction(database, tmp_path, monkeypatch):
+    tables, append, refusals = [{"n": [1]}, {"n": [2]}], Table.append, []
+
+    def append_while_another_starts(table, db, parts):
+        append(table, db, parts)
+        with pytest.raises(OutputError, match="has no column 'm'") as refusal:
+            run(tmp_path, tables, lambda rows: database.write(rows.withColumn("m", "n")))
+        refusals.append(refusal)
+
+    monkeypatch.setattr(Table, "append", append_while_another_starts)
+    run(tmp_path, tables, database.write)
+    assert (bag(database.read()), len(refusals)) == (bag([(1,), (2,)]), 2)

@@ -8,7 +8,7 @@ from dstream.core import secrets
 from dstream.core.errors import JobError
 from dstream.core.extras import need
 
-_EXAMPLE = 'Give a path for SQLite, or a URL such as "postgresql://user:password@host/database".'
+_EXAMPLE = 'Give a path for SQLite, or a URL such as "postgresql://user@host/database".'
 
 
 class Address:

@@ -6,6 +6,7 @@ marker before it reads it, so of two drivers that publish the same batch at once
 
 import contextlib
 import functools
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -53,27 +54,28 @@ class DatabaseSink(MarkedSink):
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_engine": None}
 
+    def check(self, job: str, resumed: bool) -> None:
+        """It only reads, so it neither ends a running driver's transaction nor waits for a frozen one's."""
+        with self._connection("cannot be used") as db:
+            if self._inspect(db, job, sys.maxsize, resumed):
+                self._table.inspect(db)
+
     def open(self, job: str, next_batch: int, resumed: bool) -> None:
-        markers, table = _markers(self._namespace), self._table
-        with self._transaction(job, "cannot be used", starting=True) as db:
+        markers, ours, table = _markers(self._namespace), self._ours(job), self._table
+        with self._connection("cannot be used") as db:
+            self._begin(db, job, starting=True)
             markers.create(db, checkfirst=True)
-            ours = markers.select().filter_by(job=job, target=self._target)
-            reached = {row.sink: row.batch for row in db.execute(ours)}
-            exists = bool(self._dialect.columns(db, table.sql))
-            marker = max(reached.values(), default=NOTHING)
-            is_foreign = exists and not resumed and marker == NOTHING and table.rows(db) > 0
-            self.check_start(job, next_batch, marker, is_foreign=is_foreign)
-            if not exists:
-                self.check_kept(job, NOTHING)
+            if not self._inspect(db, job, next_batch, resumed):
                 table.create(db)
             self.rules = [*table.rules, *table.inspect(db)]
-            if self.name not in reached:
-                db.execute(markers.insert().values(job=job, target=self._target, sink=self.name, batch=NOTHING))
+            if db.execute(markers.select().filter_by(**ours)).first() is None:
+                db.execute(markers.insert().values(**ours, batch=NOTHING))
 
     def publish(self, job: str, batch: int, receipts: list[Json]) -> None:
-        markers, ours = _markers(self._namespace), {"job": job, "target": self._target, "sink": self.name}
+        markers, ours = _markers(self._namespace), self._ours(job)
         remedy = f"The batch is kept: mend the table or its rows, and start the job again. {self.way_on}"
-        with self._transaction(job, f"refused batch {batch}", remedy) as db:
+        with self._connection(f"refused batch {batch}", remedy) as db:
+            self._begin(db, job, starting=False)
             marker = db.execute(markers.select().filter_by(**ours).with_for_update()).first()
             if marker is None:
                 raise OutputError(f"this job's row has gone from {MARKERS}, beside {self.origin}.", "Restore it.")
@@ -88,8 +90,30 @@ class DatabaseSink(MarkedSink):
         if engine is not None:
             engine.dispose()
 
+    def _ours(self, job: str) -> dict[str, str]:
+        return {"job": job, "target": self._target, "sink": self.name}
+
+    def _inspect(self, db: Any, job: str, next_batch: int, resumed: bool) -> bool:
+        """Refuse a table that does not go with the checkpoint. Returns whether there is one."""
+        from sqlalchemy import inspect
+
+        markers, marker = _markers(self._namespace), NOTHING
+        if inspect(db).has_table(MARKERS, self._namespace):
+            ours = db.execute(markers.select().filter_by(job=job, target=self._target))
+            marker = max((row.batch for row in ours), default=NOTHING)
+        exists = bool(self._dialect.columns(db, self._table.sql))
+        is_foreign = exists and not resumed and marker == NOTHING and self._table.rows(db) > 0
+        self.check_start(job, next_batch, marker, is_foreign=is_foreign)
+        if not exists:
+            self.check_kept(job, NOTHING)
+        return exists
+
+    def _begin(self, db: Any, job: str, *, starting: bool) -> None:
+        self._dialect.begin(db, f"dstream {job} {digest(self.origin, self.name)}", starting=starting)
+
     @contextlib.contextmanager
-    def _transaction(self, job: str, failed: str, remedy: str | None = None, starting: bool = False) -> Iterator[Any]:
+    def _connection(self, failed: str, remedy: str | None = None) -> Iterator[Any]:
+        """Its work is committed if the block ends well."""
         from sqlalchemy.exc import DBAPIError
 
         try:
@@ -98,7 +122,6 @@ class DatabaseSink(MarkedSink):
             raise OutputError(f"{self.origin} {failed}: {error}") from error
         try:
             with engine.begin() as db:
-                self._dialect.begin(db, f"dstream {job} {digest(self.origin, self.name)}", starting=starting)
                 yield db
         except (DBAPIError, engine.dialect.loaded_dbapi.Error) as error:
             cause = getattr(error, "orig", error)
