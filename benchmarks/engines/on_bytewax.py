@@ -29,7 +29,7 @@ from bytewax.testing import TestingSink
 
 from benchmarks.engines.order import CORES, obey
 
-_CHUNK_BYTES = 4 << 20
+_CHUNK_BYTES = 8 << 20
 
 
 class Files(FixedPartitionedSource):
@@ -99,18 +99,18 @@ def sums(pairs, order):
     return pairs
 
 
-# The steps, the reader, the seconds between snapshots, and the faster number of processes.
+# The steps, the reader, and the seconds between snapshots.
 JOBS = {
-    "words": (words, _lines, 1, CORES),
-    "lambdas": (lambdas, _lines, 1, CORES),
-    "ads": (ads, _lines, 1, CORES),
-    "sums": (sums, _pairs, 0, 1),
+    "words": (words, _lines, 1),
+    "lambdas": (lambdas, _lines, 1),
+    "ads": (ads, _lines, 1),
+    "sums": (sums, _pairs, 0),
 }
 
 
 def _process(order, number, addresses):
     """Returns the times of each partition that this process read."""
-    steps, read, snapshot_seconds, processes = JOBS[order.job]
+    (steps, read, snapshot_seconds), processes = JOBS[order.job], len(addresses)
     flow, source, totals = Dataflow("job"), Files(order, processes, read), []
     op.output("out", op.reduce_final("total", steps(op.input("in", flow, source), order), add), TestingSink(totals))
     recovery = {
@@ -133,8 +133,7 @@ def _free_address():
         return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
-def batches(order):
-    processes = JOBS[order.job][-1]
+def batches(order, processes=1):
     for folder in (order.checkpoint, order.out):
         Path(folder).mkdir()
     init_db_dir(Path(order.checkpoint), processes)
@@ -145,5 +144,9 @@ def batches(order):
     order.answer(batches_ms=[statistics.mean(times) for times in zip(*partitions, strict=True)])
 
 
+def batches_in_processes(order):
+    batches(order, CORES)
+
+
 if __name__ == "__main__":
-    obey(batches)
+    obey(batches, batches_in_processes)

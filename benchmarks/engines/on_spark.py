@@ -26,19 +26,24 @@ SETTINGS = {
     "spark.sql.session.timeZone": "UTC",
     "spark.sql.streaming.numRecentProgressUpdates": 1000,
 }
-_STORE = "spark.sql.streaming.stateStore"
+_OPTIONS, _CLASSES = "spark.sql.streaming", "org.apache.spark.sql.execution.streaming"
+# By default Spark starts many more subprocesses for each file of a local checkpoint, and writes a checksum beside it.
+LIGHT_CHECKPOINTS = {
+    f"{_OPTIONS}.checkpointFileManagerClass": f"{_CLASSES}.checkpointing.FileSystemBasedCheckpointFileManager",
+    f"{_OPTIONS}.checkpoint.fileChecksum.enabled": False,
+}
 # Far faster than the default store at millions of keys, and slower at thousands.
 ROCKSDB = {
-    f"{_STORE}.providerClass": "org.apache.spark.sql.execution.streaming.state.RocksDBStateStoreProvider",
-    f"{_STORE}.rocksdb.changelogCheckpointing.enabled": True,
-    f"{_STORE}.rocksdb.trackTotalNumberOfRows": False,
+    f"{_OPTIONS}.stateStore.providerClass": f"{_CLASSES}.state.RocksDBStateStoreProvider",
+    f"{_OPTIONS}.stateStore.rocksdb.changelogCheckpointing.enabled": True,
+    f"{_OPTIONS}.stateStore.rocksdb.trackTotalNumberOfRows": False,
 }
 
 
 @contextlib.contextmanager
-def session(settings=()):
+def session(settings=LIGHT_CHECKPOINTS):
     os.environ.update(PYSPARK_PYTHON=sys.executable, SPARK_LOCAL_IP="127.0.0.1")
-    with SparkSession.builder.master(f"local[{CORES}]").config(map=SETTINGS | dict(settings)).getOrCreate() as spark:
+    with SparkSession.builder.master(f"local[{CORES}]").config(map=SETTINGS | settings).getOrCreate() as spark:
         spark.sparkContext.setLogLevel("ERROR")
         yield spark
 
@@ -50,14 +55,18 @@ def time_batches(writer, checkpoint):
     return [batch["durationMs"]["triggerExecution"] for batch in query.recentProgress if batch["numInputRows"]]
 
 
-def batches(order, settings=()):
+def batches(order, settings=LIGHT_CHECKPOINTS):
     with session(settings) as spark:
         reader = spark.readStream.option("maxFilesPerTrigger", order.files_per_batch)
         {"words": _words, "ads": _ads, "lambdas": _lambdas, "sums": _sums}[order.job](spark, reader, order)
 
 
 def batches_on_rocksdb(order):
-    batches(order, ROCKSDB)
+    batches(order, LIGHT_CHECKPOINTS | ROCKSDB)
+
+
+def batches_with_stock_checkpoints(order):
+    batches(order, {})
 
 
 def relay(order):
@@ -124,4 +133,4 @@ def _lambdas(spark, reader, order):
 
 
 if __name__ == "__main__":
-    obey(batches, batches_on_rocksdb, relay)
+    obey(batches, batches_on_rocksdb, batches_with_stock_checkpoints, relay)

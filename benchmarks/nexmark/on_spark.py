@@ -3,7 +3,7 @@
 Spark cannot aggregate an aggregate that updates, so it has no q4, and cannot rank a stream, so q5 gathers each window.
 """
 
-from benchmarks.engines.on_spark import session, time_batches
+from benchmarks.engines.on_spark import LIGHT_CHECKPOINTS, session, time_batches
 from benchmarks.engines.order import obey
 from benchmarks.nexmark.queries import DELAY, QUERIES
 
@@ -34,7 +34,7 @@ _IN_SPARK = {name: QUERIES[name] for name in ("q0", "q1", "q2", "q3")} | {
 
 
 def queries(order):
-    with session({"spark.sql.parquet.inferTimestampNTZ.enabled": False}) as spark:
+    with session(LIGHT_CHECKPOINTS | {"spark.sql.parquet.inferTimestampNTZ.enabled": False}) as spark:
         for stream in ("persons", "auctions", "bids"):
             folder = f"{order.input}/{stream}"
             rows = (

@@ -11,6 +11,7 @@ from benchmarks.suite.checks import check_job, require_batches
 from benchmarks.suite.home import files_below
 from benchmarks.suite.live import Idle, Latency, Pace, Start
 from benchmarks.suite.runs import carry_out, new_order
+from benchmarks.suite.targets import batch_ms
 
 ENGINES = (*OURS, "duckdb", "spark", "bytewax")
 
@@ -30,15 +31,22 @@ class Batches:
 
     def measure(self, home, engine):
         (wanted,) = self.inputs(engine)
+        if engine == "bytewax" and wanted.files_per_batch > 1:
+            # It is slow and needs no warming up, so it takes fewer batches, in whichever way turns out faster.
+            tries = [self._run(home, engine, wanted, task, 4) for task in ("batches", "batches_in_processes")]
+            return min(tries, key=batch_ms)
+        return self._run(home, engine, wanted, self.tasks.get(engine, "batches"))
+
+    def _run(self, home, engine, wanted, task, batches=None):
         folder, size = home.cached_input(wanted), wanted.files_per_batch
-        files = files_below(folder)
+        files = files_below(folder)[: batches and batches * size]
         fields = {"job": self.job, "files_per_batch": size, "batches": len(files) // size, **_paths(folder)}
-        with new_order(home, engine, self.tasks.get(engine, "batches"), **fields) as order:
+        with new_order(home, engine, task, **fields) as order:
             figures = carry_out(home, order)
             require_batches(order, figures["batches_ms"])
             if engine != "duckdb":
                 check_job(order, files)
-        return figures
+        return {**figures, "task": task}
 
 
 class Tenfold:
@@ -77,6 +85,7 @@ PARTS = {
     "ads": Batches("ads", inputs.ADS, tasks=dict.fromkeys(OURS, "batches_as_they_arrive")),
     "lambdas": Batches("lambdas", inputs.WORDS, (*OURS, "spark", "bytewax")),
     "tick": Batches("sums", inputs.TICK),
+    "tick-stock": Batches("sums", inputs.TICK, ("spark",), tasks={"spark": "batches_with_stock_checkpoints"}),
     "state": Batches(
         "sums", inputs.STATE, tasks={"spark": "batches_on_rocksdb"}, other_inputs={"bytewax": inputs.SMALLER_STATE}
     ),

@@ -18,10 +18,9 @@ _BAR = 50
 def report(results):
     workloads = {name: results.of(name) for name in WORKLOADS}
     times = {name: {engine: batch_ms(run) for engine, run in runs.items()} for name, runs in workloads.items()}
-    note = "\n\nIn `state`, Bytewax has a tenth of the keys." if "bytewax" in workloads["state"] else ""
     sections = {
         "Runs": _about(results),
-        "The median warm batch, and its ratio to dstream's on threads": _times(times) + note,
+        "The median warm batch, and its ratio to dstream's on threads": _times(times) + _notes(results),
         "Chart: shorter is faster": _chart(times),
         "Peak memory": _memory({**workloads, "nexmark": results.of("nexmark")}),
         "From starting a process to its first commit": _starts(results.of("start")),
@@ -72,6 +71,13 @@ def _times(times, title="Workload"):
         return _ms(row[engine]) + ratio
 
     return _by_engine(title, times, show)
+
+
+def _notes(results):
+    notes = ["In `state`, Bytewax has a tenth of the keys."] if "bytewax" in results.of("state") else []
+    if stock := results.of("tick-stock").get("spark"):
+        notes.append(f"With its stock checkpoint settings, Spark takes {_ms(batch_ms(stock))} in `tick`.")
+    return "".join(f"\n\n{note}" for note in notes)
 
 
 def _by_query(runs):

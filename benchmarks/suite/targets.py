@@ -93,7 +93,7 @@ def _pace(results):
 def _idle(results):
     for engine, runs in _ours(results, "idle"):
         for run in runs["runs"]:
-            detail = f"beyond the {run['bare']:.1%} of the cluster alone" if engine == "cluster" else ""
+            detail = f"{run['share']:.1%} in all, less {run['bare']:.1%} with no job" if engine == "cluster" else ""
             what = f"Idle at {run['interval_ms']:,} ms: share of a core"
             yield Target(what, engine, 100 * (run["share"] - run["bare"]), "under", 2, "%", detail)
 
