@@ -23,7 +23,7 @@ from fsspec.implementations.local import LocalFileSystem
 from fsspec.implementations.memory import MemoryFileSystem
 
 from dstream.core import s3, secrets
-from dstream.core.errors import StorageRefused
+from dstream.core.errors import JobError, StorageRefused
 from dstream.core.outages import response_of, storage_error
 
 Location = str | os.PathLike[str]
@@ -52,6 +52,10 @@ class Storage:
     """A folder. It pickles, and then means the same folder on a worker with another working directory."""
 
     def __init__(self, url: Location, options: Mapping[str, Any] | None = None) -> None:
+        if not isinstance(url, str | os.PathLike):
+            raise JobError(f"a path is text or a Path, not {type(url).__name__}.")
+        if not isinstance(options, Mapping | None):
+            raise JobError(f"storageOptions is a dict of the file system's options, not {type(options).__name__}.")
         url = os.fspath(url)
         secrets.declare(url, options)
         self.on_s3 = url.startswith(s3.PREFIXES)

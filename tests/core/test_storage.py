@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from dstream import JobError
 from dstream.core.storage import Storage
 
 
@@ -64,3 +65,9 @@ def test_a_relative_path_keeps_its_meaning_in_another_working_directory(tmp_path
     monkeypatch.chdir("/")
     pickle.loads(sent).write("file", b"x")
     assert (tmp_path / "here" / "file").read_bytes() == b"x"
+
+
+@pytest.mark.parametrize(("given", "cause"), [((None,), "a path is"), (("out", "key"), "storageOptions is")])
+def test_arguments_of_the_wrong_type_are_named(given, cause):
+    with pytest.raises(JobError, match=cause):
+        Storage(*given)
