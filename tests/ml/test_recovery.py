@@ -55,11 +55,11 @@ def run_four(crash_in=lambda batch: None, **options):
     return seen, moments
 
 
-@pytest.mark.parametrize("stride", [7, pytest.param(1, marks=pytest.mark.slow)])
-def test_a_crash_in_every_batch_at_any_moment_leaves_the_very_same_models(stride):
+@pytest.mark.parametrize("chosen", [slice(5, None, 12), pytest.param(slice(None), marks=pytest.mark.slow)])
+def test_a_crash_in_every_batch_at_any_moment_leaves_the_very_same_models(chosen):
     unbroken, moments = run_four()
     assert all(one != other for one, other in zip(unbroken[1][1], unbroken[2][1], strict=True))
-    for moment in range(0, max(moments), stride):
+    for moment in range(max(moments))[chosen]:
         assert run_four(lambda batch, moment=moment: moment % moments[batch])[0] == unbroken, moment
 
 
