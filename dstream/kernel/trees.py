@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Mapping
 
-from dstream.kernel.calls import bare, reference, rewrite
+from dstream.kernel.calls import reference, rewrite
 from dstream.kernel.syntax import Expression, Tree, parse_one, walk
 
 _FLIPPED = {"<": ">", "<=": ">=", "=": "=", ">=": "<=", ">": "<"}
@@ -19,6 +19,7 @@ _SIGNS = {
 def filled(sql: str, /, **parts: Tree) -> Tree:
     """The expression `sql`, with trees in place of the columns that `parts` names.
 
+    >>> from dstream.kernel.calls import bare
     >>> bare(filled("x * 2", x=filled("a + b")))
     '((a + b) * 2)'
     """
@@ -76,8 +77,8 @@ def conjuncts(tree: Tree | None) -> list[Tree]:
 
 
 def conjunction(trees: list[Tree]) -> Tree:
-    """The condition that all of these hold, spelled the same whatever their order."""
-    return trees[0] if len(trees) == 1 else {**_parsed("a AND b"), "children": sorted(trees, key=bare)}
+    """The condition that all of these hold. Their order stays, as one may guard the next from failing."""
+    return trees[0] if len(trees) == 1 else {**_parsed("a AND b"), "children": trees}
 
 
 def readings(tree: Tree) -> list[tuple[Tree, str, Tree]]:

@@ -1,13 +1,13 @@
 """A whole query: its inputs, CTEs and set operations, and the last check that its columns are DuckDB's."""
 
-import functools
 from collections.abc import Mapping, Sequence
+from typing import TypeAlias
 
 import pyarrow as pa
 
 from dstream.core.errors import JobError
 from dstream.kernel.calls import bare, reference
-from dstream.kernel.database import SqlError
+from dstream.kernel.database import SqlError, literal
 from dstream.kernel.queries import column_types
 from dstream.kernel.schemas import check_names, format_schema
 from dstream.kernel.syntax import Tree, select_node
@@ -24,14 +24,16 @@ from dstream.sql.subqueries import Subqueries
 from dstream.sql.tables import Table, Tables, subquery
 from dstream.sql.vetting import Vetted
 
-Input = Flow | pa.Table | Lookup
+Input: TypeAlias = Flow | pa.Table | Lookup
 
 
 def compile_query(text: str, vetted: Vetted, inputs: Mapping[str, Input]) -> tuple[Flow, Mapping[str, Timing]]:
     """The stream that a vetted query gives, and how its columns follow event time."""
     schemas = {name: given.schema for name, given in inputs.items()}
     try:
-        names, kinds = zip(*column_types(text, macros_for(*vetted.windows), **schemas), strict=True)
+        names, kinds = zip(
+            *column_types(f"FROM query({literal(text)})", macros_for(*vetted.windows), **schemas), strict=True
+        )
     except SqlError as error:
         if "query_table" in str(error):
             raise JobError(
@@ -129,7 +131,13 @@ def _union(parts: list[Relation], by_name: bool) -> Relation:
         part.projected({n: v if was == k else cast(v, k) for n, v, was, k in zip(names, own, old, kinds, strict=True)})
         for part, own, old in zip(parts, values, found, strict=True)
     ]
-    rows = functools.reduce(lambda left, right: left.union(right), (part.flow for part in parts))
+    rows = _united([part.flow for part in parts])
     timings = {name: own for name, own in parts[0].timings.items() if all(p.timings.get(name) == own for p in parts)}
     columns = [Column("", column.name, reference(name)) for name, column in zip(names, first.values(), strict=True)]
     return Relation(rows, columns, timings, parts[0].casts)
+
+
+def _united(flows: list[Flow]) -> Flow:
+    """In halves, so that many parts make a shallow graph."""
+    half = len(flows) // 2
+    return _united(flows[:half]).union(_united(flows[half:])) if half else flows[0]

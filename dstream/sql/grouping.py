@@ -44,8 +44,7 @@ def grouped(
     source, values = subqueries.attached(source, [*by_text.values(), *calls.values()])
     values, arguments = values[: len(by_text)], values[len(by_text) :]
     if not (source.pending or source.flow.updates or closing_window(source, values)):
-        clocked, by_clock = with_clock(source, values)
-        source, values = (clocked, by_clock) if closing_window(clocked, by_clock) else (source, values)
+        source, values = with_clock(source, values, lambda timing: timing.window is not None)
     window, bounds = _window(source, dict(zip(by_text, values, strict=True)))
     plain = {text: value for text, value in zip(by_text, values, strict=True) if text not in bounds}
     taken = [WINDOW_START, WINDOW_END] if window else []
@@ -61,7 +60,8 @@ def grouped(
     for text, (value, kind) in bounds.items():
         made[text] = value if kind == sql_type(rows.schema.field(WINDOW_END).type) else cast(value, kind)
     result = Relation(rows, (), result_timings(window), casts_for(rows.schema, kinds))
-    return result, substituted(trees, made, "GROUP BY")
+    parts = {**by_text, **calls}
+    return result, substituted(trees, list(parts.values()), [made[text] for text in parts], "GROUP BY")
 
 
 def distinct(source: Relation, trees: Sequence[Tree], subqueries: Subqueries) -> tuple[Relation, list[Tree]]:
@@ -79,11 +79,13 @@ def closing_window(source: Relation, keys: Sequence[Tree]) -> TumblingWindow | N
     return min(windows, key=lambda window: (window == SAME_WINDOW, extent(window), window.text), default=None)
 
 
-def substituted(trees: Sequence[Tree], made: Mapping[str, Tree], clause: str) -> list[Tree]:
-    """The expressions, with what is `made` for their parts of that text. They must read nothing else."""
+def substituted(trees: Sequence[Tree], parts: Sequence[Tree], results: Sequence[Tree], clause: str) -> list[Tree]:
+    """The expressions, with one of the `results` for each of these `parts`. They must read nothing else."""
+    made = dict(zip(map(bare, parts), results, strict=True))
+    likely = {(part["type"], part.get("function_name")) for part in parts if part["class"] != "CONSTANT"}
 
     def replace(node: Tree) -> Tree | None:
-        if node["class"] not in ("CONSTANT", "TYPE", "WINDOW") and (found := made.get(bare(node))):
+        if (node["type"], node.get("function_name")) in likely and (found := made.get(bare(node))):
             return found
         if (name := column_of(node)) and (name in UNMADE or not name.startswith(PREFIX)):
             raise refusal(clause, f"{UNMADE.get(name, name)} is used after it, and is not a part of it", "Add it.")
@@ -110,8 +112,8 @@ def _window(source: Relation, keys: Mapping[str, Tree]) -> tuple[Window | None, 
     for text, key in keys.items():
         if window and (timing := source.timing(key)):
             if window == timing.window:
-                bounds[text] = reference(timing.bound), *source.kinds(key)
+                bounds[text] = reference(timing.bound), source.kinds(key)[0]
             elif window == timing.closing:
                 shifted = filled(f"x + to_microseconds({timing.low - 1})", x=reference(WINDOW_END))
-                bounds[text] = reference(WINDOW_END) if timing.low == 1 else shifted, *source.kinds(key)
+                bounds[text] = reference(WINDOW_END) if timing.low == 1 else shifted, source.kinds(key)[0]
     return window, bounds

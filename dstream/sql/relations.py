@@ -20,7 +20,7 @@ from dstream.kernel.calls import bare, reference, rewrite
 from dstream.kernel.database import quote
 from dstream.kernel.pipeline import ROWS
 from dstream.kernel.queries import column_types
-from dstream.kernel.schemas import sql_type
+from dstream.kernel.schemas import check_names, sql_type
 from dstream.kernel.syntax import Tree
 from dstream.kernel.trees import cast, column_of, columns_in, conjunction, varies
 from dstream.operators.aggregate.results import WINDOW_END, WINDOW_START
@@ -79,11 +79,12 @@ class Relation:
     @classmethod
     def of(cls, rows: Flow | Table | Lookup, kinds: Sequence[str] = ()) -> Self:
         """All of the columns, under their own names. `kinds` are their SQL types, if those may differ."""
+        check_names(rows.schema.names)
         columns = [Column("", name, reference(name)) for name in rows.schema.names]
         timings = {} if isinstance(rows, Table | Lookup) else rows.timings
         return cls(rows, columns, timings, casts_for(rows.schema, dict(zip(rows.schema.names, kinds, strict=False))))
 
-    @property
+    @functools.cached_property
     def names(self) -> list[str]:
         """The stream's own columns."""
         return self.rows.schema.names
@@ -135,7 +136,11 @@ class Relation:
 
     def where(self, conditions: list[Tree]) -> Self:
         """The rows that meet all of the conditions."""
-        return self.but(rows=self._steps.where(self.sql(conjunction(conditions)))) if conditions else self
+        if not conditions:
+            return self
+        test = conjunction(conditions)
+        is_boolean = test["class"] in ("COMPARISON", "CONJUNCTION") or self.kinds(test) == ["BOOLEAN"]
+        return self.but(rows=self._steps.where(self.sql(test if is_boolean else cast(test, "BOOLEAN"))))
 
     def storing(self, trees: Sequence[Tree], keep: Collection[str] | None = None) -> tuple[Self, list[Tree]]:
         """Make each expression a column, and drop the others unless they are to `keep`, as all are by default.

@@ -9,7 +9,7 @@ from dstream.sql.grouping import distinct, grouped, substituted
 from dstream.sql.names import Names, expand, output_name
 from dstream.sql.ranking import top, with_overs
 from dstream.sql.refusals import refusal, within
-from dstream.sql.relations import Column, Relation
+from dstream.sql.relations import UNMADE, Column, Relation
 from dstream.sql.sources import Queries, Source
 
 
@@ -36,9 +36,13 @@ class Select:
         node, count = self._node, len(self._items)
         orders, keys = self._orders(), self._keys()
         qualify = [self._names.bind(condition) for condition in conjuncts(node["qualify"])]
-        having = [self._having(keys).bind(condition) for condition in conjuncts(node["having"])]
+        having = self._having(keys)
         limits = self._outer_limits()
-        parts = [[value for _, value in self._items] + [value for value, _ in orders], qualify, limits, having]
+        # An item that is ordered by is worked out once, as it may be random.
+        values = [value for _, value in self._items]
+        values += [value for value, _ in orders if not any(value is item for item in values)]
+        places = [next(at for at, item in enumerate(values) if item is value) for value, _ in orders]
+        parts = [values, qualify, limits, having]
         with within("WHERE"):
             rows = self._source.filtered(self._rows, self._names)
         if keys or having or node["group_sets"] or any(map(is_aggregate, walk(parts))):
@@ -60,9 +64,8 @@ class Select:
             rows, values = rows.storing(values, keep=())
         if "LIMIT" in self._modifiers:
             with within("ORDER BY ... LIMIT"):
-                rows = self._limited(
-                    rows, values[:count], [*zip(values[count:], (way for _, way in orders), strict=True)]
-                )
+                ranking = [(values[at], way) for at, (_, way) in zip(places, orders, strict=True)]
+                rows = self._limited(rows, values[:count], ranking)
         return rows.but(
             columns=[Column("", name, value) for (name, _), value in zip(self._items, values, strict=False)]
         )
@@ -74,25 +77,24 @@ class Select:
         if node["aggregate_handling"] != "FORCE_AGGREGATES":
             return [self._by_position(key) or self._names.bind(key) for key in node["group_expressions"]]
         values = [value for _, value in self._items]
-        keys = [
-            v for v in values if has(v, "COLUMN_REF") and not has(v, "WINDOW") and not any(map(is_aggregate, walk(v)))
-        ]
+        reading = [value for value in values if columns_in(value) & {*self._rows.names, *UNMADE}]
+        keys = [value for value in reading if not (has(value, "WINDOW") or any(map(is_aggregate, walk(value))))]
         if not (keys or any(map(is_aggregate, walk(values)))):
             raise refusal("GROUP BY ALL", "the select list has neither a column nor an aggregate", "Use DISTINCT.")
         return keys
 
-    def _having(self, keys: list[Tree]) -> Names:
-        """In HAVING, an alias hides a column of its name, unless that column is a key."""
-        preferred = set()
-        for name, value in self._aliases.items():
-            if found := self._names.column([name]) if self._node["having"] else None:
-                own = bare(found[0].value)
-                if own not in (*map(bare, keys), bare(value)):
-                    preferred.add(name)
-                    is_used = name in map(str.lower, columns_in(self._node["having"]))
-                    if is_used and own in map(bare, (part for part in walk(keys) if part["class"] != "TYPE")):
-                        raise refusal("HAVING", f"{name} is both an alias and a part of a key", "Change the alias.")
-        return Names(self._rows.columns, self._subqueries.bind, self._aliases, frozenset(preferred))
+    def _having(self, keys: list[Tree]) -> list[Tree]:
+        """Its conditions. There, an alias hides a column of its name, except where that column is in a key."""
+        clause, texts = self._node["having"], set(map(bare, keys))
+        used = set(map(str.lower, columns_in(clause))) & set(self._aliases)
+        hidden = {name: bare(found[0].value) for name in used if (found := self._names.column([name]))}
+        hidden = {name: own for name, own in hidden.items() if own not in (*texts, bare(self._aliases[name]))}
+        for part in walk(self._names.bind(clause)) if hidden else ():
+            is_key = part["class"] != "TYPE" and bare(part) in texts
+            if is_key and any(inner["class"] != "TYPE" and bare(inner) in hidden.values() for inner in walk(part)):
+                raise refusal("HAVING", f"{min(hidden)} is both an alias and a part of a key", "Change the alias.")
+        names = Names(self._rows.columns, self._subqueries.bind, self._aliases, frozenset(hidden))
+        return [names.bind(condition) for condition in conjuncts(clause)]
 
     def _orders(self) -> list[tuple[Tree, Tree]]:
         """What ORDER BY ranks by, each with its entry in that clause."""
@@ -141,7 +143,7 @@ class Select:
             )
         with within("DISTINCT"):
             rows, stored = rows.storing(values, keep=())
-            orders = substituted(orders, dict(zip(map(bare, values), stored, strict=True)), "SELECT DISTINCT")
+            orders = substituted(orders, values, stored, "SELECT DISTINCT")
             return distinct(rows, [*stored, *orders], self._subqueries)
 
     def _limited(self, rows: Relation, values: list[Tree], orders: list[tuple[Tree, Tree]]) -> Relation:

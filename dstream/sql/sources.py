@@ -1,6 +1,7 @@
 """The FROM and WHERE of one SELECT. WHERE's conditions are offered to the joins first, as `FROM a, b WHERE` needs."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -50,12 +51,16 @@ class Source:
     def filtered(self, source: Relation, names: Names) -> Relation:
         """Those that meet the rest of WHERE."""
         tests = [condition for condition in self.conditions if not self._as_join(condition)]
-        source, bound = self._queries.subqueries.attached(source, [names.bind(test) for test in tests])
+        bound = [names.bind(test) for test in tests]
         if (pending := source.pending) and pending.keys is not None:
             keys = set(filter(None, map(column_of, pending.keys)))
             if len(tests) < len(self.conditions) or not columns_in(*bound) <= keys or any(map(varies, bound)):
                 raise pending.misuse("WHERE would take rows out of sessions that they have already shaped")
-        source = source.where(bound)
+        # Plain conditions go first: they spare the look-ups rows, and may guard the values that those seek.
+        asking = [self._queries.subqueries.asks(test) for test in bound]
+        source = source.where([test for test, asks in zip(bound, asking, strict=True) if not asks])
+        source, rest = self._queries.subqueries.attached(source, list(itertools.compress(bound, asking)))
+        source = source.where(rest)
         for condition in self.conditions:
             if found := self._as_join(condition):
                 source = self._semi_joined(source, names, *found)
@@ -126,7 +131,8 @@ class Source:
         if "" in stars or any(join["ref_type"] == "NATURAL" for join in self._waiting):
             return list(columns)
         paths = {tuple(part.lower() for part in _path(node)[:2]) for node in nodes}
-        words = {path[0] for path in paths if path} | stars
+        qualified = {(column.table.lower(), column.name.lower()) for column in columns}
+        words = {path[0] for path in paths - qualified if path} | stars
         words |= {name.lower() for join in self._waiting for name in join["using_columns"]}
         return [
             column
@@ -188,7 +194,8 @@ def _is_plain(query: Tree) -> bool:
     items = query["select_list"]
     computes = any(is_aggregate(node) or function_of(node)[0] in ("unnest", "unlist") for node in walk(items))
     has_clauses = any(query[key] for key in ("modifiers", "group_sets", "having", "qualify"))
-    has_more = has(items, "WINDOW") or has([items, query["where_clause"]], "SUBQUERY")
+    has_more = has(items, "WINDOW", "SUBQUERY") or has(query["where_clause"], "SUBQUERY")
+    has_more |= bool({item["alias"].lower() for item in items} & set(map(str.lower, columns_in(query["where_clause"]))))
     return not (computes or has_clauses or has_more) and query["aggregate_handling"] == "STANDARD_HANDLING"
 
 

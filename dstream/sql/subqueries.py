@@ -4,6 +4,7 @@ DuckDB answers each once, for every value of the equalities that tie it to the s
 a join, so a batch costs the same whatever the table's size. Until then, a subquery is a call of a made-up function.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -64,15 +65,17 @@ class Subqueries:
         arguments = [*values, *([names.bind(node["child"])] if kind == "ANY" else [])]
         return {**filled(f"{name}()"), "arguments": [{"name": "", "expression": value} for value in arguments]}
 
+    def asks(self, tree: Tree) -> bool:
+        """Whether a bound expression holds a subquery."""
+        return any(function_of(node)[0] in self._known for node in walk(tree))
+
     def attached(self, source: Relation, trees: Sequence[Tree]) -> tuple[Relation, list[Tree]]:
         """The stream with the answers to the subqueries in `trees`, and those over its columns."""
         trees = list(trees)
         while calls := [node for node in walk(trees) if function_of(node)[0] in self._known]:
             call = {**calls[-1], "alias": ""}  # The last holds no other.
             source, value = self._answered(source, *function_of(call))
-            trees = rewrite(
-                trees, lambda node, call=call, value=value: value if {**node, "alias": ""} == call else None
-            )
+            trees = rewrite(trees, functools.partial(_replaced, call, value))
         return source, trees
 
     def _untied(self, kind: str, inner: Tree, outer: Names) -> tuple[_Subquery, list[Tree]]:
@@ -80,7 +83,8 @@ class Subqueries:
             return _Subquery(kind, inner, []), []
         if inner["type"] != "SELECT_NODE" or not self._stands_alone(select_node(from_table=inner["from_table"])):
             raise _too_tied()
-        own, ties, values, rest = Names(self._scope(inner["from_table"]), self.bind), [], [], []
+        aliases = {item["alias"].lower(): item for item in inner["select_list"]}
+        own, ties, values, rest = Names(self._scope(inner["from_table"]), self.bind, aliases), [], [], []
         for condition in conjuncts(inner["where_clause"]):
             for tie, sign, value in () if has(condition, "SUBQUERY") else readings(condition):
                 columns = [part for part in walk(value) if part["class"] == "COLUMN_REF"]
@@ -123,7 +127,7 @@ class Subqueries:
             value = filled("CASE WHEN found THEN x ELSE y END", found=is_found, x=value, y=default)
         if found.kind != "ANY":
             return source, value
-        kind = key_type(*source.kinds(arguments[-1]), self._tables.types(found.query)[0][1])
+        kind = key_type(source.kinds(arguments[-1])[0], self._tables.types(found.query)[0][1])
         if otherwise not in (None, "0"):
             raise _too_tied()
         if kind is None:
@@ -160,6 +164,10 @@ class Subqueries:
     def _constant(self, value: Tree) -> str | None:
         table, _ = self._tables.evaluate(select_node(select_list=[cast(value, "VARCHAR")]))
         return table.rows[0][0].as_py()
+
+
+def _replaced(call: Tree, value: Tree, node: Tree) -> Tree | None:
+    return value if {**node, "alias": ""} == call else None
 
 
 def _too_tied() -> Refusal:

@@ -20,7 +20,7 @@ from dstream.kernel.trees import column_of, function_of, varies
 from dstream.sql.macros import WINDOW_FUNCTIONS
 from dstream.sql.refusals import refusal
 
-MOST_CHARACTERS, MOST_LEVELS, MOST_PARTS = 100_000, 100, 50_000
+MOST_CHARACTERS, MOST_LEVELS, MOST_PARTS = 100_000, 64, 50_000
 """Levels and parts are counted with each CTE and alias written out where it is used, as DuckDB binds them."""
 
 _GENERATORS = frozenset(["range", "generate_series", "unnest"])
@@ -81,7 +81,7 @@ class Vetted:
 
 
 def vet(text: str, inputs: Collection[str]) -> Vetted:
-    """Parse and check a query over `inputs`, whose names are in lower case."""
+    """Parse and check a query over `inputs`, whose names are `folded`."""
     if not isinstance(text, str):
         raise JobError(f"sql takes a query's text, not {type(text).__name__}.", 'For example: "SELECT * FROM clicks".')
     if len(text) > MOST_CHARACTERS:
@@ -92,6 +92,11 @@ def vet(text: str, inputs: Collection[str]) -> Vetted:
     vetter.found.root = parse_query(text, "sql")
     vetter.visit(vetter.found.root, {name: name for name in inputs}, {}, 0)
     return vetter.found
+
+
+def folded(name: str) -> str:
+    """A table's name as DuckDB compares it, which ignores the case of ASCII letters alone."""
+    return name.encode().lower().decode()
 
 
 def parts_of(tree: Any) -> Iterator[Tree]:
@@ -142,12 +147,12 @@ class _Vetter:
 
     def _define(self, entry: Tree, tables: Mapping[str, str], depth: int) -> dict[str, str]:
         given = entry["key"]
-        choices = (f"{PREFIX}cte{number}_{digest(given.lower())}" for number in itertools.count())
+        choices = (f"{PREFIX}cte{number}_{digest(folded(given))}" for number in itertools.count())
         name = next(choice for choice in choices if choice not in self._names)
         self._names.add(name)
         self._sizes[name] = self.visit(entry["value"], tables, {}, depth)
         entry["key"], self.found.ctes[name] = name, (given, entry)
-        return {given.lower(): name}
+        return {folded(given): name}
 
     def _read(self, node: Tree, tables: Mapping[str, str]) -> _Size:
         if node["type"] == "BASE_TABLE":
@@ -177,11 +182,13 @@ class _Vetter:
         return self._sizes.get(name, (0, 0))
 
     def _find(self, given: str, tables: Mapping[str, str]) -> str:
-        if (name := tables.get(given.lower())) is None:
+        if (name := tables.get(folded(given))) is None:
             raise JobError(
                 f"sql finds no stream, table or CTE named {given!r}.",
                 f"Pass it by name, as in ssc.sql(query, clicks=stream). The names are: {', '.join(tables) or 'none'}",
             )
+        if "." in given:  # DuckDB may take it for a file's.
+            raise refusal(f"the name {given!r}", "a table's name cannot hold a dot", "Give it another.")
         if name not in self._names:
             self.found.inputs.add(name)
         return name

@@ -1,6 +1,9 @@
 """`tumble`, `hop` and `session` in FROM. None adds a step: GROUP BY does, once it meets their bounds."""
 
+from collections.abc import Callable
 from datetime import timedelta
+
+import pyarrow as pa
 
 from dstream.kernel.calls import bare, reference, rewrite
 from dstream.kernel.syntax import Tree
@@ -10,7 +13,7 @@ from dstream.operators.timing import Timing
 from dstream.operators.windows import session, sliding
 from dstream.sql.refusals import refusal
 from dstream.sql.relations import UNMADE, Column, Pending, Relation, fresh
-from dstream.sql.times import interval
+from dstream.sql.times import interval, timing_of
 
 _NOW = ("now", "get_current_timestamp", "transaction_timestamp")
 _ZONED = "TIMESTAMP WITH TIME ZONE"
@@ -21,9 +24,7 @@ def windowed(source: Relation, function: str, arguments: list[Tree]) -> Relation
     if source.flow.updates:
         raise refusal(f"{function}()", "its stream updates its rows", "Take windows first, and aggregate those.")
     time, size, *rest = arguments
-    clocked, [by_clock] = with_clock(source, [time])
-    if by_clock != time and clocked.timing(by_clock):
-        source, time = clocked, by_clock
+    source, [time] = with_clock(source, [time], lambda timing: True)
     [kind] = source.kinds(time)
     if (timing := source.timing(time)) and (timing.nanoseconds or kind == "DATE"):
         time = filled("make_timestamp(epoch_us(x))", x=time)
@@ -53,13 +54,14 @@ def windowed(source: Relation, function: str, arguments: list[Tree]) -> Relation
     return source.but(columns=[*others, *added], pending=pending)
 
 
-def with_clock(source: Relation, trees: list[Tree]) -> tuple[Relation, list[Tree]]:
-    """The stream with the batch's time as its event time, and the expressions with that column for `now()`."""
+def with_clock(source: Relation, trees: list[Tree], suits: Callable[[Timing], bool]) -> tuple[Relation, list[Tree]]:
+    """Make the batch's time the event time, and a column in place of `now()`, if an expression then `suits`."""
     name = fresh("now()", source.names)
     changed = [rewrite(tree, lambda node: reference(name) if function_of(node)[0] in _NOW else None) for tree in trees]
-    if changed == trees:
+    timings, schema = {name: Timing(0, 0)}, pa.schema([(name, pa.timestamp("us", "UTC"))])
+    if not any((timing := timing_of(tree, timings, schema)) and suits(timing) for tree in changed):
         return source, trees
-    return source.but(rows=source.flow.by_clock(name), timings={name: Timing(0, 0)}), changed
+    return source.but(rows=source.flow.by_clock(name), timings=timings), changed
 
 
 def _length(function: str, tree: Tree, *, in_months: bool = False) -> timedelta:

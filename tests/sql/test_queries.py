@@ -15,6 +15,8 @@ APPENDING = [
     "SELECT k, v FROM a UNION ALL BY NAME SELECT d, K, v FROM c",
     "SELECT k, x FROM a UNION SELECT k, w FROM b",
     "SELECT DISTINCT k, tags FROM a",
+    """SELECT id FROM (SELECT id, coalesce(v::text, 'none') AS n FROM a)
+    WHERE regexp_matches(n, '[0-9]') AND n::int > 0 AND n::int IN (SELECT m FROM many)""",
     "SELECT id, v IN (SELECT m FROM many), v NOT IN (SELECT n FROM dim WHERE n > 0), (SELECT max(n) FROM dim) FROM a",
     "SELECT id, (SELECT count(*) FROM many WHERE k = a.k), v IN (SELECT m FROM many WHERE many.k = a.k) FROM a",
     "SELECT id FROM a WHERE v > 2 OR EXISTS (SELECT 1 FROM many m WHERE m.k = a.k AND m > 0)",
@@ -51,9 +53,10 @@ UPDATING = [
     """SELECT k, avg(top), count(*) FROM (
         SELECT a.id, a.k, max(w) AS top FROM a JOIN b ON a.v = b.w AND b.t >= a.t GROUP BY ALL) GROUP BY k""",
     "SELECT k, sum(v) AS v FROM a GROUP BY k HAVING v > 1 ORDER BY v DESC, k LIMIT 2",
-    "SELECT count(*), sum(v), max(k) FROM a WHERE v > 99",
+    "SELECT count(*), sum(v), max(k), list_sum([y FOR y IN [1]]) FROM a WHERE v > 99 GROUP BY ALL",
     "SELECT n, count(*), sum(d), avg(d) FROM (SELECT k, count(*) AS n, max(d) AS d FROM c GROUP BY k) GROUP BY n",
     "SELECT max(n), median(n), sum(x) FROM (SELECT k, count(*) AS n, sum(x) AS x FROM a GROUP BY k HAVING n < 5)",
+    "SELECT lower(k) AS k, count(*) FROM a GROUP BY 1 HAVING k = 'q'",
     "SELECT DISTINCT count(*) FROM a GROUP BY k",
     "SELECT label, total FROM (SELECT k, sum(v) AS total FROM a GROUP BY k) LEFT JOIN dim USING (k)",
     "SELECT k FROM a GROUP BY k HAVING sum(v) > (SELECT min(n) FROM dim)",
@@ -64,7 +67,13 @@ UPDATING = [
     "SELECT t::date, time_bucket(INTERVAL 1 DAY, t::timestamptz, 'Asia/Tokyo'::text), count(*) FROM a GROUP BY ALL",
 ]
 QUERIES = [(text, False) for text in APPENDING] + [(text, True) for text in UPDATING]
-FIRST = [QUERIES[at] for at in (0, 1, 2, 10, 23, 30, len(APPENDING), len(APPENDING) + 4)]
+
+
+def holding(*parts):
+    return [next(case for case in QUERIES if part in case[0]) for part in parts]
+
+
+FIRST = holding("tumble(", "LEFT JOIN b", "EXCLUDE", "WHERE k = a.k", "QUALIFY rank", "ASOF", "avg(top)", "median(n)")
 
 
 @pytest.mark.parametrize(("text", "updates"), oracle.slow_after(len(FIRST), dict.fromkeys([*FIRST, *QUERIES])))
@@ -93,5 +102,5 @@ def test_calendar_windows_lie_where_duckdb_puts_them(window, zone, tmp_path):
 
 @pytest.mark.slow
 def test_the_steps_that_only_sql_makes_run_on_a_cluster(client, tmp_path):
-    for text in (APPENDING[1], APPENDING[12], APPENDING[23], APPENDING[30], UPDATING[0], UPDATING[4]):
+    for text, _ in holding("LEFT JOIN b", "AND m > v", "QUALIFY rank", "ASOF", "avg(top)", "median(n)"):
         compare(text, inputs(2), 2, tmp_path, master=client, batches=2, restarts=0)

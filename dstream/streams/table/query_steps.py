@@ -1,7 +1,7 @@
 """The steps that a query is planned into, made from `TableStream`'s own, and from those that only SQL can ask for."""
 
 import dataclasses
-import hashlib
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -33,7 +33,7 @@ from dstream.operators.timing import Timing
 from dstream.operators.windows import TumblingWindow, Window
 from dstream.sql.compiler import Input, compile_query
 from dstream.sql.flow import Lookup, Match
-from dstream.sql.vetting import vet
+from dstream.sql.vetting import folded, vet
 from dstream.streams.context_base import ContextBase
 from dstream.streams.table.base import Shape
 from dstream.streams.table.lookups import LookupTable
@@ -42,7 +42,7 @@ from dstream.streams.table.stream import TableStream
 
 def planned(ssc: ContextBase, text: str, given: Mapping[str, Any]) -> TableStream:
     """What `ssc.sql` returns."""
-    inputs = {name.lower(): value for name, value in given.items()}
+    inputs = {folded(name): value for name, value in given.items()}
     if len(inputs) < len(given) or any(name.startswith(PREFIX) for name in inputs):
         raise JobError(f"sql was given names that differ only in letter case, or one that begins with {PREFIX}.")
     vetted = vet(text, inputs)
@@ -74,7 +74,7 @@ class Steps:
     stream: TableStream
     saving: Node | None = None
 
-    @property
+    @functools.cached_property
     def schema(self) -> pa.Schema:
         return self.stream.schema
 
@@ -179,7 +179,4 @@ def _steady_trait(pairing: Pairing, table: pa.Table) -> str:
             "the stream updates its rows, each by its key, and the table has several rows that one could match.",
             "Join before GROUP BY or LIMIT, or give the table one row for each key.",
         )
-    digest = hashlib.sha256()
-    for line in sorted(json_lines(table).to_pylist()):
-        digest.update(line.encode())
-    return digest.hexdigest()
+    return str(query("SELECT sum(md5_number_lower(line)) FROM t", t=pa.table({"line": json_lines(table)}))[0][0])
