@@ -29,13 +29,9 @@ def encode_keys(keys: Iterable[Any], *, exact: bool = True) -> pa.Array:
     keys = list(keys)
     if set(map(type, keys)) == {str}:
         with contextlib.suppress(UnicodeEncodeError):
-            return encode_texts(pa.array(keys, pa.large_string()))
+            texts = pa.array(keys, pa.large_string()).cast(pa.large_binary())
+            return pc.binary_replace_slice(texts, 0, 0, b"s")
     return pa.array([_encode(key, exact) for key in keys], pa.large_binary())
-
-
-def encode_texts(keys: pa.Array) -> pa.Array:
-    """`encode_keys` for text that is in Arrow."""
-    return pc.binary_replace_slice(keys.cast(pa.large_binary()), 0, 0, b"s")
 
 
 def hash_keys(keys: Iterable[Any]) -> Hashes:

@@ -16,9 +16,6 @@ from dstream.core import pickles
 from dstream.core.hashing import Indices, partition_of
 from dstream.core.keys import hash_keys
 from dstream.core.matching import hashes_of
-from dstream.dataset.counts import Counts
-
-_NO_ROWS: Iterator[Any] = iter(())
 
 
 class Format(ABC):
@@ -86,15 +83,13 @@ class Rows(Format):
         return pickles.dumps(rows) if rows else b""
 
     def encode_buckets(self, buckets: Sequence[Any]) -> list[bytes]:
-        return [pickles.dumps(rows) if type(rows) in (Pairs, Counts) else self.encode(rows) for rows in buckets]
+        return [pickles.dumps(rows) if type(rows) is Pairs else self.encode(rows) for rows in buckets]
 
-    def decode(self, encoded: bytes) -> Iterable[Any]:
-        rows = pickles.loads(encoded) if len(encoded) else _NO_ROWS
-        return rows if type(rows) is Counts else iter(rows)
+    def decode(self, encoded: bytes) -> Iterator[Any]:
+        return iter(pickles.loads(encoded) if len(encoded) else ())
 
-    def concat(self, parts: Sequence[Iterable[Any]]) -> Iterable[Any]:
-        filled: list[Any] = [part for part in parts if part is not _NO_ROWS]
-        return Counts.concat(filled) if set(map(type, filled)) == {Counts} else itertools.chain.from_iterable(filled)
+    def concat(self, parts: Sequence[Iterable[Any]]) -> Iterator[Any]:
+        return itertools.chain.from_iterable(parts)
 
     def split(self, data: Iterable[Any], width: int) -> list[Any]:
         rows = list(data)

@@ -11,7 +11,6 @@ from dstream.core.task import Task
 from dstream.dataset.dataset import Dataset, from_partitions
 from dstream.dataset.engine import Scope
 from dstream.dataset.formats import ROWS, TABLES, settle
-from dstream.dataset.text import Text
 from dstream.graph.batch import Batch
 from dstream.graph.contracts import Source
 from dstream.graph.nodes import Node
@@ -65,20 +64,7 @@ def _count_table(name: str, task: Task, index: int, data: Any) -> Any:
     return table
 
 
-def _count_rows(name: str, task: Task, index: int, rows: Iterable[Any]) -> Iterable[Any]:
-    return Text(_count_blocks(name, task, rows)) if type(rows) is Text else _count_singly(name, task, rows)
-
-
-def _count_blocks(name: str, task: Task, text: Text) -> Iterator[Any]:
-    sizes: list[int] = []
-    task.note(ROWS_IN, name, lambda: sum(sizes))
-    for block in text.blocks:
-        sizes.append(len(block))
-        yield block
-    _claim_counts(name, task)
-
-
-def _count_singly(name: str, task: Task, rows: Iterable[Any]) -> Iterator[Any]:
+def _count_rows(name: str, task: Task, index: int, rows: Iterable[Any]) -> Iterator[Any]:
     counter = itertools.count()
     task.note(ROWS_IN, name, counter.__next__)
     yield from map(operator.itemgetter(0), zip(rows, counter, strict=False))

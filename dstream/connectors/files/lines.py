@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -19,7 +19,6 @@ from dstream.core.storage import Location
 from dstream.core.task import Task
 from dstream.dataset.dataset import Dataset, Leaf
 from dstream.dataset.formats import ROWS
-from dstream.dataset.text import Text
 from dstream.graph.contracts import Demand
 from dstream.kernel.records import MAX_RECORD_BYTES
 
@@ -60,12 +59,10 @@ class FixedRecordSource(_RowSource):
         return f"now reads records of {length} bytes, and has read records of {saved['length']}"
 
 
-def _read(files: Files, task: Task, shares: Sequence[Share]) -> Iterable[Any]:
-    def arrays() -> Iterator[pa.Array]:
+def _read(files: Files, task: Task, shares: Sequence[Share]) -> Iterator[Any]:
+    def lists() -> Iterator[list[Any]]:
         for reader, rows in read_shares(files, task, shares, files.options.schema):
             task.origin = reader.content.label
-            yield rows.columns["value"]
+            yield rows.columns["value"].to_numpy(zero_copy_only=False).tolist()
 
-    if files.options.schema.types == [pa.string()]:
-        return Text(arrays())
-    return itertools.chain.from_iterable(array.to_pylist() for array in arrays())
+    return itertools.chain.from_iterable(lists())

@@ -10,10 +10,8 @@ from typing import Any
 
 from dstream.core.errors import NO_ROW, blame
 from dstream.core.task import Task
-from dstream.dataset.counts import Counts
 from dstream.dataset.rdd import bytecode
 from dstream.dataset.rdd.fusion import Chain, Kind, Step, drawn
-from dstream.dataset.rdd.tally import tally
 
 Rows = Iterable[Any]
 Function = Callable[..., Any]
@@ -32,9 +30,8 @@ def call(task: Task, step: str, fn: Function, *args: Any) -> Rows:
 
 def mapped(task: Task, step: str, index: int, rows: Rows, fn: Function) -> Rows:
     """`fn(row)` for each row."""
-    match bytecode.operations(fn):
-        case [bytecode.Pair(value)]:  # It cannot fail and has no effects, so nothing shows that it is not called.
-            return Chain.of(task, rows).then(Step(Kind.PAIR, step, value))
+    if constant := bytecode.paired_with(fn):  # It cannot fail and has no effects, so it need not be called.
+        return Chain.of(task, rows).then(Step(Kind.PAIR, step, *constant))
     return Chain.of(task, rows).then(Step(Kind.MAP, step, fn))
 
 
@@ -67,16 +64,9 @@ def combined(task: Task, step: str, index: int, rows: Rows, merge: Function, cre
     """A pair for each key, in order of first appearance. Without `create`, a key's first value starts its total."""
     chain, totals = Chain.of(task, rows), dict[Any, Any]()
     last = Step(Kind.ADD if merge is operator.add else Kind.COMBINE, step, merge)
-    if create is None and bytecode.adds(merge):
-        if type(rows) is Counts and rows.is_summable:
-            return rows.summed()
-        counted, rest = tally(chain)
-        if rest is None:
-            return counted
-        chain, totals = rest, dict(counted)
-        match chain.steps:
-            case [*earlier, Step(Kind.PAIR, _, number)] if type(number) is int:
-                chain, last = Chain(task, chain.source, earlier), Step(Kind.COUNT, step, number)
+    match chain.steps:
+        case [*earlier, Step(Kind.PAIR, _, number)] if type(number) is int and create is None and bytecode.adds(merge):
+            chain, last = Chain(task, chain.source, earlier), Step(Kind.COUNT, step, number)
     chain.fill(totals, last, create)
     return totals.items()
 

@@ -12,9 +12,8 @@ import pyarrow.compute as pc
 
 from dstream.core.errors import blame
 from dstream.core.hashing import Indices, hash_columns
-from dstream.core.keys import encode_keys, encode_texts
+from dstream.core.keys import encode_keys
 from dstream.core.task import Task
-from dstream.dataset.counts import Counts
 from dstream.dataset.dataset import BY_HASH, Dataset, Leaf, Narrow, from_partitions, union
 from dstream.dataset.formats import ROWS, Pairs, members_of, pick
 from dstream.dataset.frozen import Frozen
@@ -28,9 +27,6 @@ UNKNOWN = "unknown"
 
 _SLICED_TOGETHER = 1024
 _DEALT_TOGETHER = 10
-_LEAST_COUNTS = 256
-"""With fewer rows than this to a bucket, Arrow costs more than it saves."""
-
 _Totals: Any = type({}.items())
 """What a combiner gives."""
 
@@ -146,11 +142,6 @@ def _split_by_hash(step: str, width: int, task: Task, index: int, pairs: Iterabl
 
     if width == 1:
         return [list(pairs)]
-    if isinstance(pairs, _Totals) and len(pairs) >= _LEAST_COUNTS * width:
-        pairs = Counts.of(pairs.mapping) or pairs
-    if isinstance(pairs, Counts) and len(pairs) >= _LEAST_COUNTS * width:
-        targets = hash_columns([encode_texts(pairs.texts)], len(pairs)).view(np.int64) % width
-        return [pairs.take(own) for own in members_of(targets, width)]
     if isinstance(pairs, _Totals):
         keys, values = list(pairs.mapping), list(pairs.mapping.values())
         return [Pairs(pick(keys, own), pick(values, own)) if len(own) else [] for own in members(keys)]

@@ -20,7 +20,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import IO, Any, NamedTuple
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from dstream.core.errors import DStreamError, InputError
 from dstream.core.outages import outage
@@ -28,13 +27,12 @@ from dstream.core.storage import Location, Storage, redact
 from dstream.core.task import Task
 from dstream.dataset.dataset import Dataset, Leaf
 from dstream.dataset.formats import ROWS
-from dstream.dataset.text import Text
 
 Options = Mapping[str, Any] | None
 
 _BLOCK_BYTES = 32 << 20
 _SLACK = 1.1
-_CHUNK_CHARACTERS = 1 << 19
+_CHUNK_CHARACTERS = 1 << 16
 _UNPACKERS: dict[str, Callable[[Any], Any]] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
@@ -84,9 +82,6 @@ class Piece(NamedTuple):
 Reader = Callable[[Piece], Iterable[Iterable[Any]]]
 """Gives the rows of a piece, in groups, so that no Python code runs for each row."""
 
-Join = Callable[[Iterator[Any]], Iterable[Any]]
-"""Makes one partition of such groups."""
-
 
 def list_files(paths: Location, options: Options = None) -> list[File]:
     """The files of a comma-separated list of files, folders and globs. Names starting with `_` or `.` are left out."""
@@ -110,8 +105,7 @@ def text_files(files: list[File], least: int, unicode: bool) -> Dataset:
     """A row for each line."""
     goal = max(1, min(sum(file.size for file in files) // max(least, 1), _BLOCK_BYTES))
     pieces = [piece for file in files if file.size for piece in _cut(file, None if file.unpacker else goal)]
-    parts = [[piece] for piece in pieces]
-    return _leaf("textFile", parts, _lines, Text) if unicode else _leaf("textFile", parts, _byte_lines)
+    return _leaf("textFile", [[piece] for piece in pieces], _lines if unicode else _byte_lines)
 
 
 def record_files(files: list[File], length: int) -> Dataset:
@@ -187,7 +181,7 @@ def _cut(file: File, goal: int | None) -> Iterator[Piece]:
     yield Piece(file, start, file.size)
 
 
-def _leaf(name: str, parts: list[list[Piece]], reader: Reader, join: Join = itertools.chain.from_iterable) -> Dataset:
+def _leaf(name: str, parts: list[list[Piece]], reader: Reader) -> Dataset:
     def groups(task: Task, pieces: list[Piece]) -> Iterator[Iterable[Any]]:
         for piece in pieces:
             task.origin = piece.file.url.removeprefix("file:")
@@ -201,19 +195,10 @@ def _leaf(name: str, parts: list[list[Piece]], reader: Reader, join: Join = iter
                 kind = OSError if isinstance(error, OSError) else InputError  # A batch is retried after the first.
                 raise kind(f"{name} cannot read {task.origin}: {type(error).__name__}: {error}") from error
 
-    return Leaf(name, ROWS, parts, lambda task, pieces: join(groups(task, pieces)))
+    return Leaf(name, ROWS, parts, lambda task, pieces: itertools.chain.from_iterable(groups(task, pieces)))
 
 
-def _lines(piece: Piece) -> Iterator[pa.Array]:
-    for chunk in _chunks(piece, "utf-8"):
-        yield pc.split_pattern(pa.array([chunk], pa.large_string()), "\n").flatten()
-
-
-def _byte_lines(piece: Piece) -> Iterator[list[bytes]]:
-    return (chunk.encode("latin-1").split(b"\n") for chunk in _chunks(piece, "latin-1"))
-
-
-def _chunks(piece: Piece, encoding: str) -> Iterator[str]:
+def _lines(piece: Piece, encoding: str = "utf-8") -> Iterator[list[str]]:
     """The lines that start after a piece's first byte and no later than its end, and a file's very first line."""
     file, mark = piece.file, "" if piece.start else b"\xef\xbb\xbf".decode(encoding)
     with contextlib.ExitStack() as stack:
@@ -224,8 +209,12 @@ def _chunks(piece: Piece, encoding: str) -> Iterator[str]:
             stream = io.BytesIO(file.read(start, _next_line(file, piece.end, file.size)) if start <= piece.end else b"")
         text = io.TextIOWrapper(stream, encoding, errors="replace")
         while chunk := text.read(_CHUNK_CHARACTERS) + text.readline():
-            yield chunk.removeprefix(mark).removesuffix("\n")
+            yield chunk.removeprefix(mark).removesuffix("\n").split("\n")
             mark = ""
+
+
+def _byte_lines(piece: Piece) -> Iterator[list[bytes]]:
+    return ([line.encode("latin-1") for line in lines] for lines in _lines(piece, "latin-1"))
 
 
 def _next_line(file: File, position: int, limit: int) -> int:
