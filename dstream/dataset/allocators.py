@@ -1,12 +1,13 @@
 """How much freed memory a worker keeps for its next task: as a plain process would while there is room, else none.
 
 Dask's nanny starts a worker with glibc told to return every freed block over 64 kB, so each batch would fault all of
-its memory in afresh. That is lifted only while dstream's tasks keep coming and under half of the memory limit is in
-use, and never where the cluster's owner has chosen the allocator's settings.
+its memory in afresh. That is lifted only while dstream's tasks keep coming and well under half of the memory limit
+is in use, and never where the cluster's owner has chosen the allocator's settings.
 """
 
 import ctypes
 import functools
+import math
 import os
 import platform
 import threading
@@ -20,6 +21,7 @@ _NANNY = {_TRIM_THRESHOLD: 64 << 10, _MMAP_THRESHOLD: 128 << 10}
 _PLAIN = {_TRIM_THRESHOLD: 64 << 20, _MMAP_THRESHOLD: 32 << 20}
 """The values to which glibc, left alone, rises by itself."""
 
+_LEAST_ROOM = 2 * _PLAIN[_TRIM_THRESHOLD]
 _LOOK_SECONDS = 0.5
 
 
@@ -34,8 +36,9 @@ class Allocators:
 
     def after_task(self, worker: Any) -> None:
         """Keep what the task has freed, or return it."""
-        if _is_short(worker):
+        if (room := _room(worker)) < 0:
             pa.default_memory_pool().release_unused()  # Or Dask would pause the worker for it.
+        if room < _LEAST_ROOM:
             return
         with self._lock:
             self._used_at = time.monotonic()
@@ -45,7 +48,7 @@ class Allocators:
 
     def _watch(self, worker: Any) -> None:
         with self._lock:
-            if time.monotonic() - self._used_at < self.idle_seconds and not _is_short(worker):
+            if time.monotonic() - self._used_at < self.idle_seconds and _room(worker) >= _LEAST_ROOM:
                 worker.loop.call_later(_LOOK_SECONDS, self._watch, worker)
                 return
             self._set(keeps=False)
@@ -60,8 +63,10 @@ class Allocators:
 ALLOCATORS = Allocators()
 
 
-def _is_short(worker: Any) -> bool:
-    return bool((limit := worker.memory_manager.memory_limit) and worker.monitor.get_process_memory() > limit / 2)
+def _room(worker: Any) -> float:
+    """For each thread, the bytes that are left below half of the worker's limit."""
+    limit = worker.memory_manager.memory_limit
+    return (limit / 2 - worker.monitor.get_process_memory()) / worker.state.nthreads if limit else math.inf
 
 
 @functools.cache

@@ -34,7 +34,7 @@ def set_idle_seconds(seconds):
 def test_freed_memory_is_kept_only_while_it_is_wanted_and_there_is_room(client, ending):
     def set_limit(limit, dask_worker):
         manager = dask_worker.memory_manager
-        manager.memory_limit, earlier = limit or dask_worker.monitor.get_process_memory() * 1.8, manager.memory_limit
+        manager.memory_limit, earlier = limit or dask_worker.monitor.get_process_memory() * 2.1, manager.memory_limit
         return earlier
 
     [idle_seconds] = set(client.run(set_idle_seconds, 600).values())
