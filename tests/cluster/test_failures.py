@@ -49,6 +49,7 @@ def test_results_held_by_a_worker_that_freezes_are_computed_again(cluster, tmp_p
 
 @pytest.mark.parametrize("where", ["before", "after"])
 def test_a_straggler_is_overtaken_by_a_copy(cluster, tmp_path, where, caplog):
+    caplog.set_level("INFO", "dstream")  # A `LocalCluster` raises the level of pytest's handlers while it lives.
     trap = Trap(tmp_path)
     with DaskContext(cluster.address) as sc, Counting(sc, tmp_path / "checkpoint", **{where: trap}) as job:
         try:
