@@ -4,6 +4,7 @@ Keys match as they group: null equals null, NaN equals NaN, and -0.0 equals 0.0.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -40,15 +41,19 @@ def expand(starts: Indices, ends: Indices) -> tuple[Indices, Indices]:
 
 def bisect(values: NDArray[np.int64], starts: Indices, ends: Indices, targets: NDArray[np.int64]) -> Indices:
     """For each range `[start, end)` of `values`, sorted within it, the first position that is at least its target."""
-    low, high = starts.copy(), ends.copy()
-    active = np.flatnonzero(low < high)
-    while len(active):
-        middle = (low[active] + high[active]) >> 1
-        below = values[middle] < targets[active]
-        low[active[below]] = middle[below] + 1
-        high[active[~below]] = middle[~below]
-        active = active[low[active] < high[active]]
-    return low
+    places, lengths = starts.copy(), ends - starts
+    active = np.flatnonzero(lengths > 0)
+    # Most targets lie outside their range, or at its start, so the two ends are tried first.
+    active = active[values.take(starts[active]) < targets[active]]
+    places[active] = ends[active]
+    active = active[values.take(ends[active] - 1) >= targets[active]]
+    low, left, targets = starts[active], lengths[active], targets[active]
+    for _ in range(int(left.max(initial=1) - 1).bit_length()):  # The value at `low` is always below the target.
+        half = left >> 1
+        low += half * (values.take(low + half) < targets)
+        left -= half
+    places[active] = low + 1
+    return places
 
 
 def by_hash(hashes: Hashes) -> Indices:
@@ -124,24 +129,42 @@ def group_rows(table: pa.Table, keys: Sequence[str], subkeys: Sequence[str] = ()
 
     Returns the order, and which positions in it begin such a group.
     """
-    ranks = [hashes_of(table).view(np.int64), *(column(table, name) for name in subkeys)]
     hashes = hashes_of(table)
     order = by_hash(hashes)
-    if subkeys and len(order):
-        repeats = np.append(np.diff(hashes[order]) == 0, False)
-        tied = np.flatnonzero(repeats | np.roll(repeats, 1))
-        rows = order[tied]
-        order[tied] = rows[np.lexsort([*(rank[rows] for rank in ranks[:0:-1]), hashes[rows]])]
-    begins = np.zeros(len(order), bool)
-    begins[:1] = True
-    for rank in ranks:
-        ordered = rank[order]
-        begins[1:] |= ordered[1:] != ordered[:-1]
+    begins, ranks = _changes(hashes.take(order)), [column(table, name) for name in subkeys]
+    while ranks and not begins.all():
+        ranks = _refine(order, begins, ranks)
     followers = np.flatnonzero(~begins)
     collided = followers[~same_keys(table, order[followers], table, order[followers - 1], keys)]
     if len(collided):
         _separate(table, keys, order, begins, collided)
     return order, begins
+
+
+def _changes(values: NDArray[Any]) -> Mask:
+    changes = np.ones(len(values), bool)
+    np.not_equal(values[1:], values[:-1], out=changes[1:])
+    return changes
+
+
+def _refine(order: Indices, begins: Mask, ranks: list[NDArray[np.int64]]) -> list[NDArray[np.int64]]:
+    """Sort each group, in place, by as many leading `ranks` as fit in one word with its number. Returns the others."""
+    tied = np.flatnonzero(~(begins & np.append(begins[1:], True)))
+    rows, words = order.take(tied), np.cumsum(begins.take(tied), dtype=np.uint64) - np.uint64(1)
+    spare, packed = 64 - int(words[-1]).bit_length(), 0
+    for rank in ranks:
+        values = rank.take(rows)
+        least = values.min()
+        if (bits := (int(values.max()) - int(least)).bit_length()) > spare:
+            if packed:
+                break
+            values, least = np.unique(values, return_inverse=True)[1], 0  # Too far apart, so take their places.
+            bits = int(values.max()).bit_length()
+        words = words << np.uint64(bits) | (values - least).view(np.uint64)
+        spare, packed = spare - bits, packed + 1
+    within = by_hash(words << np.uint64(spare))
+    order[tied], begins[tied] = rows.take(within), _changes(words.take(within))
+    return ranks[packed:]
 
 
 def _separate(table: pa.Table, keys: Sequence[str], order: Indices, begins: Mask, collided: Indices) -> None:

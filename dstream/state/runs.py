@@ -56,9 +56,10 @@ class Run:
         for name, (low, high) in zip(self._layout.subkeys, bounds, strict=False):
             subkeys = column(self._file, name)
             starts, ends = bisect(subkeys, starts, ends, low[asked]), bisect(subkeys, starts, ends, high[asked] + 1)
+            if not (filled := starts < ends).all():
+                asked, starts, ends = asked[filled], starts[filled], ends[filled]
         if last_of is not None:  # Where the last row is another key's, of the same hash, the whole range is searched.
-            filled = np.flatnonzero(starts < ends)
-            own = filled[same_keys(last_of, asked[filled], self._file, ends[filled] - 1, self._layout.keys)]
+            own = same_keys(last_of, asked, self._file, ends - 1, self._layout.keys)
             starts[own] = ends[own] - 1
         ranges, found = expand(starts, ends)
         return asked[ranges], found

@@ -1,9 +1,11 @@
 """Sorting and searching hashes, against NumPy's plain routines."""
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 from dstream.core import matching
+from dstream.core.hashing import HASH, with_hash
 
 
 def hashes(rng, count):
@@ -29,3 +31,24 @@ def test_ranges_hold_exactly_the_equal_hashes(count, in_step, monkeypatch):
     starts, ends = np.searchsorted(stored, wanted), np.searchsorted(stored, wanted, "right")
     held = np.flatnonzero(starts < ends)
     assert np.array_equal(matching.hash_ranges(stored, wanted), [held, starts[held], ends[held]])
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_groups_are_in_order_of_hash_then_subkeys_then_arrival(seed):
+    rng = np.random.default_rng(seed)
+    count, scales = rng.choice([0, 1, 50, 3000]), rng.choice([0, 1, 2**20, 2**40, 2**61], 4)
+    columns = {f"s{at}": rng.integers(-4, 4, count) * scale for at, scale in enumerate(scales)}
+    table = with_hash(pa.table({"k": rng.integers(0, rng.choice([1, 9, 2000]), count), **columns}), ["k"])
+    order, begins = matching.group_rows(table, ["k"], list(columns))
+    rows = list(zip(*(table[name].to_pylist() for name in (HASH, *columns)), strict=True))
+    assert order.tolist() == sorted(range(count), key=rows.__getitem__)
+    assert begins.tolist() == [at == 0 or rows[order[at]] != rows[order[at - 1]] for at in range(count)]
+
+
+def test_a_search_within_ranges_equals_one_of_each_range_alone():
+    rng = np.random.default_rng(0)
+    values = np.sort(rng.integers(0, 40, 70))
+    starts, ends = np.sort(rng.integers(0, 71, (2, 3000)), axis=0)
+    targets = rng.integers(-1, 42, 3000)
+    wanted = [s + np.searchsorted(values[s:e], target) for s, e, target in zip(starts, ends, targets, strict=True)]
+    assert matching.bisect(values, starts, ends, targets).tolist() == wanted
