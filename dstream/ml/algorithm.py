@@ -23,15 +23,27 @@ from dstream.ml.intake import Intake, rejects
 from dstream.ml.learning import Before, Learner
 from dstream.ml.points import POINTS, Points
 from dstream.streams.dstream.stream import DStream
+from dstream.streams.handles import Handle
 from dstream.streams.job import Job
+from dstream.streams.recovery import being_set_up
 
 
-class Algorithm(ABC):
+class Algorithm(Handle, ABC):
     """A model that a job keeps up to date."""
 
     _initial: pa.Table | None = None
     _name: str | None = None
     _binding: Binding | None = None
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        made = super().__new__(cls)
+        vars(made)["_made_by_set_up"] = being_set_up.get() is not None
+        return made
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if being_set_up.get() is not None and name != "_binding":
+            vars(self)["_assigned_by_set_up"] = self._assigned_by_set_up | {name}
 
     def named(self, name: str) -> Self:
         """Name the model's state, so that it stays this model's however the job is edited.
@@ -63,7 +75,7 @@ class Algorithm(ABC):
         state = {**vars(self), "_binding": None, "_initial": self._initial, "_name": self._name}
         if self._binding and self._binding.has_run:
             state["_initial"] = self._binding.committed()
-        return dict(sorted(state.items()))
+        return {name: state[name] for name in sorted(state) if not hasattr(Handle, name)}
 
     @property
     def _label(self) -> str:
@@ -79,13 +91,22 @@ class Algorithm(ABC):
 
     def _bind(self, job: Job) -> Binding:
         if self._binding is None or self._binding.job is not job:
-            if self._binding and self._binding.is_active:
-                raise JobError(
-                    f"this {self._label} belongs to another context, which is still running.",
-                    "Stop that one first; or make another model, perhaps from this one's latestModel().",
-                )
+            self._require_free()
             self._binding = Binding(self, job)
         return self._binding
+
+    def _follow(self, binding: Binding) -> None:
+        """Of several contexts that were built with it, it belongs to the one that runs."""
+        if self._binding is not binding:
+            self._require_free()
+            self._binding = binding
+
+    def _require_free(self) -> None:
+        if self._binding and self._binding.is_active:
+            raise JobError(
+                f"this {self._label} belongs to another context, which is still running.",
+                "Stop that one first; or make another model, perhaps from this one's latestModel().",
+            )
 
     def _require_idle(self, method: str) -> None:
         if self._binding and self._binding.is_active:

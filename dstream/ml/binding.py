@@ -66,6 +66,7 @@ class Binding:
 
     def begin(self, batch: Batch) -> None:
         """Users' functions may ask for the model while a batch runs, and that of a replay is not the job's."""
+        self.owner._follow(self)
         if (scope := current_scope.get()) is not None:
             self._attempt = scope, batch.values.get(self.node)
 

@@ -1,7 +1,7 @@
 """A job's graph as a pickle, from which a context is made again without calling its set-up function.
 
 The copy must behave as a context that was set up afresh would. So whatever existed before set-up, and was not changed
-by it, is saved as a reference and found again in the new process; so are the context and its engine.
+by it, is saved as a reference and found again in the new process; so are the context, its engine and handles.
 """
 
 import io
@@ -24,6 +24,7 @@ from dstream.dataset.rdd.base import RDDBase
 from dstream.graph.contracts import Sink, Source
 from dstream.graph.graph import Graph
 from dstream.streams.context_base import ContextBase
+from dstream.streams.handles import Handle, Way, way_to
 
 _SECRET = re.compile(r"secret|passw|token|credential|connection.string|(account|private|api|ssl).key", re.IGNORECASE)
 _INSTEAD = "Build the job without getOrCreate: StreamingContext(checkpoint=...) resumes by itself, and saves no code."
@@ -34,9 +35,10 @@ def snapshot(objects: Mapping[str, Any]) -> dict[str, bytes | None]:
 
     def content(value: Any) -> bytes | None:
         try:
-            return pickles.dumps(value)
+            _ContentPickler(buffer := io.BytesIO()).dump(value)
         except Exception:
             return None
+        return buffer.getvalue()
 
     return {path: content(value) for path, value in objects.items()}
 
@@ -53,7 +55,7 @@ def dump(ssc: ContextBase, outside: Mapping[str, Any]) -> bytes:
         "recent": ssc._recent,
     }
     try:
-        _GraphPickler(buffer, ssc, _references(ssc, outside)).dump(graph)
+        _GraphPickler(buffer, ssc, outside).dump(graph)
     except JobError:
         raise
     except Exception as error:
@@ -87,15 +89,27 @@ def _references(ssc: ContextBase, outside: Mapping[str, Any]) -> dict[str, Any]:
     return {**outside, **constants, **own, "engine": job.engine, "executor": job.engine.executor}
 
 
+class _ContentPickler(pickles.DataPickler):
+    """A handle stays the program's own whatever set-up does to it, and so does what holds it."""
+
+    def reducer_override(self, value: Any) -> Any:
+        return (int, (id(value),)) if isinstance(value, Handle) else super().reducer_override(value)
+
+
 class _GraphPickler(pickles.DataPickler, pickles.CodePickler):
-    def __init__(self, file: io.BytesIO, ssc: ContextBase, references: Mapping[str, Any]) -> None:
+    def __init__(self, file: io.BytesIO, ssc: ContextBase, outside: Mapping[str, Any]) -> None:
         super().__init__(file)
-        self._engine = ssc._job.engine
+        self._engine, self._outside = ssc._job.engine, outside
+        self._ways: dict[Handle, Way | None] = {}
         self._paths: dict[int, list[str]] = {}
-        for path, value in references.items():
+        for path, value in _references(ssc, outside).items():
             self._paths.setdefault(id(value), []).append(path)
 
-    def persistent_id(self, value: Any) -> list[str] | None:
+    def persistent_id(self, value: Any) -> list[str] | Way | None:
+        if isinstance(value, Handle):
+            if value not in self._ways:
+                self._ways[value] = way_to(value, self._outside)
+            return self._ways[value]
         return None if value is None else self._paths.get(id(value))
 
     def reducer_override(self, value: Any) -> Any:
@@ -117,7 +131,9 @@ class _GraphUnpickler(pickle.Unpickler):
         super().__init__(io.BytesIO(data))
         self._references = references
 
-    def persistent_load(self, paths: list[str]) -> Any:
+    def persistent_load(self, paths: list[str] | Way) -> Any:
+        if isinstance(paths, Way):
+            return paths.follow(self._references)
         for path in paths:
             if path in self._references:
                 return self._references[path]

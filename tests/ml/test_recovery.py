@@ -3,6 +3,7 @@
 import functools
 import pickle
 import re
+import types
 
 import numpy as np
 import pytest
@@ -187,17 +188,72 @@ def test_a_model_can_be_added_to_a_job_that_is_run_by_hand_but_not_begun_again(c
             model.trainOn(other.queueStream(VECTORS))
 
 
+def test_a_model_that_two_contexts_were_built_with_follows_the_one_that_runs(context):
+    with context() as first, context("other") as second:
+        model = kmeans(first)
+        model.trainOn(second.queueStream(VECTORS[1:]))
+        first.step()
+        assert sum(model.latestModel().clusterWeights) == 22
+        with pytest.raises(JobError, match="belongs to another context"):
+            second.step()
+        first.stop()
+        second.step()
+        assert sum(model.latestModel().clusterWeights) == 32
+
+
+def test_get_or_create_recovers_the_programs_own_models_as_set_up_left_them(tmp_path, capsys):
+    def program(decay):
+        direct = ml.StreamingKMeans(decayFactor=decay)
+        held = {"models": [types.SimpleNamespace(inner=ml.StreamingKMeans())]}
+
+        def setup():
+            print("setting up")
+            ssc = StreamingContext()
+            for name, model in {"direct": direct, "inner": held["models"][0].inner}.items():
+                model.setRandomCenters(3, 1.0, 0).named(name).trainOn(ssc.queueStream(VECTORS).map(lambda v: v))
+            held["models"][0].inner.setDecayFactor(0.5)
+            return ssc
+
+        models = direct, held["models"][0].inner
+        with StreamingContext.getOrCreate(tmp_path, setup) as ssc:
+            before = [sum(model.latestModel().clusterWeights) for model in models]
+            ssc.step()
+        return before, [sum(model.latestModel().clusterWeights) for model in models]
+
+    assert [program(1), program(1), program(0)] == [
+        ([2, 2], [22, 21]),
+        ([22, 21], [52, 40.5]),
+        ([52, 40.5], [10, 30.25]),
+    ]
+    assert capsys.readouterr().out == "setting up\n"
+
+
+def test_get_or_create_refuses_a_model_that_it_could_not_find_again(tmp_path):
+    waiting = iter([ml.StreamingKMeans().setRandomCenters(3, 1.0, 0)])
+
+    def setup():
+        ssc = StreamingContext()
+        next(waiting).trainOn(ssc.queueStream(VECTORS))
+        return ssc
+
+    with pytest.raises(JobError, match="could not find this StreamingKMeans again"):
+        StreamingContext.getOrCreate(tmp_path, setup)
+
+
 JOB = """
     from sklearn.linear_model import SGDRegressor
     from dstream.ml import *
 
-    line = StreamingLinearRegressionWithSGD(stepSize=0.2, miniBatchFraction=0.7).setInitialWeights([0])
+    line = StreamingLinearRegressionWithSGD(stepSize=0.2, miniBatchFraction=0.7)
+    kept = {"mean": StreamingKMeans(1).setInitialCenters([[0]], [0])}
 
     def setup():
         print("setting up")
         ssc = StreamingContext()
         points = ssc.textFileStream("in").map(LabeledPoint.parse)
-        line.trainOn(points)
+        line.setInitialWeights([0]).trainOn(points)
+        kept["mean"].named("mean").trainOn(points.map(lambda point: point.features))
+        kept["changed"] = True
         points.map(lambda point: line.latestModel().predict(point.features)).saveAsTextFiles("out/lines")
         table = points.map(lambda point: (point.features[0], point.label)).toTable("x double, y double")
         other = StreamingEstimator(SGDRegressor(alpha=0.001), ["x"], "y").named("other")
@@ -211,6 +267,7 @@ JOB = """
     ssc.start()
     ssc.awaitTermination()
     print("after", line.latestModel().weights[0].round(1))
+    assert kept["mean"].latestModel().clusterWeights == Checkpoint("ckpt").state("mean").weight.tolist()
 """
 
 
