@@ -9,8 +9,14 @@ import pyarrow as pa
 
 from dstream.core.errors import JobError
 from dstream.kernel.schemas import find_column
+from dstream.ml.pipelines import steps_of, takes_one_column
+from dstream.operators.mapping import WrongSchema
 
 Names = str | Sequence[str]
+
+ONE_COLUMN = 'A vectorizer needs one column, named without a list: features="text"'
+
+_FLOATS = frozenset({np.dtype(np.float32), np.dtype(np.float64)})
 
 
 @dataclass(frozen=True)
@@ -24,7 +30,11 @@ class Columns:
     def of(cls, given: Names, what: str) -> "Columns":
         """From a name, or from a list of names."""
         names = (given,) if isinstance(given, str) or not hasattr(given, "__iter__") else tuple(given)
-        if not names or not all(isinstance(name, str) for name in names) or len(set(names)) < len(names):
+        if (
+            not names
+            or not all(isinstance(name, str) for name in names)
+            or len({str(name).lower() for name in names}) < len(names)
+        ):
             raise JobError(f"{what} must be a column's name or a list of different ones, not {given!r}.")
         return cls(tuple(map(str, names)), isinstance(given, str))
 
@@ -32,26 +42,61 @@ class Columns:
         """The names as a stream spells them."""
         return [find_column(schema, name, step) for name in self.names]
 
+    def require_fit(self, schema: pa.Schema, model: Any, step: str) -> None:
+        """Refuse features on which a model would fail at every row."""
+        kinds = [schema.field(name).type for name in self.within(schema, step)]
+        is_array = self.alone and pa.types.is_fixed_size_list(kinds[0])
+        given = kinds[0].list_size if is_array else len(kinds)
+        if takes_one_column(model) and len(kinds) > 1:
+            raise JobError(f"{step} takes one column, not {self}.", "Join them in one, or use a ColumnTransformer.")
+        if (known := _fitted_on(model)) and not is_array:
+            for name in (name for name in self.names if name.lower() not in known):
+                raise JobError(
+                    f"{step} is given {name}, but was fitted on {', '.join(known.values())}.",
+                    "Give the stream's columns those names.",
+                )
+        elif (wanted := getattr(model, "n_features_in_", given)) != given:
+            raise JobError(
+                f"{step} was fitted on {wanted} features, and {self} has {given}.",
+                f'List them all; or cast a vector to its size, as in v::double[{wanted}], and pass features="v" alone.',
+            )
+
     def values(self, rows: pa.Table) -> Any:
         """These columns of `rows`, with NumPy's types, which are what estimators are fitted with. Null is NaN."""
         spelled = {name.lower(): name for name in rows.column_names}
-        columns = [rows[spelled[name.lower()]] for name in self.names]
-        columns = [column.cast(pa.float64()) if pa.types.is_decimal(column.type) else column for column in columns]
+        columns = [_without_decimals(rows[spelled[name.lower()]]) for name in self.names]
         if self.alone and pa.types.is_fixed_size_list(columns[0].type):
             return matrix_of(columns[0])
         frame = pa.table(columns, self.names).to_pandas(use_threads=False)
+        for name, column in zip(self.names, columns, strict=True):
+            if column.null_count and frame[name].dtype == object:  # No imputer takes None for a gap.
+                frame[name] = frame[name].where(frame[name].notna(), np.nan)
         return frame[self.names[0]] if self.alone else frame
 
     def features(self, rows: pa.Table, model: Any) -> Any:
         """The `values`, in the form that `model` takes. Only text is of use to an estimator as a series."""
-        values = self.values(rows)
-        if values.ndim == 1 and values.dtype.kind in "biuf":
+        if takes_one_column(model):
+            return Columns(self.names, alone=True).values(rows)
+        values, knows_width = self.values(rows), hasattr(model, "n_features_in_")
+        if values.ndim == 1 and (knows_width or values.dtype.kind in "biuf"):
             values = values.to_frame()
-        had_no_names = hasattr(model, "n_features_in_") and not hasattr(model, "feature_names_in_")
-        return np.asarray(values) if had_no_names else values
+        if (known := _fitted_on(model)) and not isinstance(values, np.ndarray):
+            values = values.rename(columns=lambda name: known.get(name.lower(), name))
+            values = values[[name for name in known.values() if name in values]]
+        elif knows_width:
+            values = np.asarray(values)
+        return in_precision_of(getattr(steps_of(model)[-1], "cluster_centers_", None), values)
 
     def __str__(self) -> str:
         return self.names[0] if self.alone else f"({', '.join(self.names)})"
+
+
+def in_precision_of(learned: Any, values: Any) -> Any:
+    """Some estimators take floats only of the size that they were first given."""
+    kinds = values.dtypes if hasattr(values, "columns") else [getattr(values, "dtype", None)]
+    if getattr(learned, "dtype", None) in _FLOATS and all(kind in _FLOATS for kind in kinds):
+        return values if all(kind == learned.dtype for kind in kinds) else values.astype(learned.dtype)
+    return values
 
 
 def matrix_of(arrays: pa.ChunkedArray) -> Any:
@@ -69,8 +114,19 @@ def as_column(answers: Any, count: int, kind: pa.DataType) -> pa.Array:
         entries = pa.array(values.ravel())
         return pa.FixedSizeListArray.from_arrays(entries, len(entries) // count).cast(kind)
     if values.shape not in ((count,), (count, 1)):
-        raise ValueError(
+        remedy = 'If it has several numbers for each, pass outputType="double[]"'
+        raise WrongSchema(
             f"the model answers {count} rows with an array of shape {values.shape}. "
-            'If it has several numbers for each, pass outputType="double[]"'
+            + (remedy if values.ndim > 1 and not pa.types.is_nested(kind) else ONE_COLUMN)
         )
     return pa.array(values.ravel()).cast(kind)
+
+
+def _fitted_on(model: Any) -> dict[str, str]:
+    """The names of a model's columns, in order, by their lower case."""
+    return {name.lower(): name for name in map(str, getattr(model, "feature_names_in_", ()))}
+
+
+def _without_decimals(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """By way of text, since Arrow's own cast may miss the nearest float, and 0.35 must be the 0.35 of a model."""
+    return column.cast(pa.string()).cast(pa.float64()) if pa.types.is_decimal(column.type) else column

@@ -6,16 +6,19 @@ Each takes a copy of the user's object when it is made, and that object is never
 import copy
 import functools
 from collections.abc import Sequence
+from types import FunctionType
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from dstream.checkpoint.records import Json
+from dstream.core import pickles
 from dstream.core.errors import JobError
 from dstream.core.extras import need
 from dstream.core.task import Task
 from dstream.dataset.dataset import Dataset
+from dstream.dataset.functions import fingerprint
 from dstream.dataset.parcels import Parcel
 from dstream.graph.batch import Batch
 from dstream.graph.graph import digest
@@ -23,9 +26,10 @@ from dstream.graph.nodes import Transform
 from dstream.kernel.schemas import sql_type
 from dstream.ml.algorithm import Algorithm
 from dstream.ml.columns import Columns, Names
-from dstream.ml.incremental import TUNABLE, PartialFit, is_fitted, learns, state_of, steps_of
+from dstream.ml.incremental import PartialFit, state_of
 from dstream.ml.intake import rejects
 from dstream.ml.learning import Before, Learner
+from dstream.ml.pipelines import is_fitted, is_stock, learns, steps_of, takes_one_column
 from dstream.ml.scoring import Answer, Load, require_table, scored
 from dstream.streams.table.stream import TableStream
 
@@ -51,8 +55,8 @@ class StreamingEstimator(Algorithm):
         base = need("sklearn.base", "ml", "StreamingEstimator")
         if not isinstance(estimator, base.BaseEstimator):
             raise JobError(f"StreamingEstimator needs a scikit-learn estimator, not {estimator!r}.")
-        estimator, steps = copy.deepcopy(estimator), steps_of(estimator)
-        _check_steps(steps)
+        estimator = copy.deepcopy(estimator)
+        _check_steps(steps := steps_of(estimator))
         self._kind, parameters = type(steps[-1]).__name__, estimator.get_params()
         # An estimator with no seed would draw other numbers when a batch is run again.
         estimator.set_params(**{k: 0 for k, v in parameters.items() if _leaf(k) == "random_state" and v is None})
@@ -61,7 +65,7 @@ class StreamingEstimator(Algorithm):
             raise JobError(f"{self._kind} needs a target.", "Pass the name of the column to predict.")
         if columns[1] and (both := {*map(str.lower, columns[0].names)} & {*map(str.lower, columns[1].names)}):
             raise JobError(f"{min(both)} is both a feature and the target.")
-        tuning = {name: value for name, value in parameters.items() if _leaf(name) in TUNABLE}
+        tuning = _tuning(estimator)
         sizes = [getattr(step, name, None) for step in steps if learns(step) for name in ("n_clusters", "n_components")]
         least = max((size for size in sizes if isinstance(size, int)), default=1)
         known = _classes(steps[-1], classes, base.is_classifier(estimator))
@@ -87,13 +91,13 @@ class StreamingEstimator(Algorithm):
         stream, settings, rejecting = require_table(stream, "trainOn"), self._settings, rejects(onError)
         label, target = settings.label, settings.target
         names = [name for own in (settings.features, target) if own for name in own.within(stream.schema, label)]
-        for name in names:
-            self._check_type(stream.schema.field(name))
-        if settings.classes is not None and target and target.alone:
-            _check_classes(settings.classes, stream.schema.field(names[-1]))
-        for name in target.within(stream.schema, label) if target and settings.classes is None else ():
-            if sql_type(stream.schema.field(name).type) == "VARCHAR":
-                raise JobError(f"{label} cannot predict {name}, which is text.", "Cast it, or use a classifier.")
+        fields, count = [stream.schema.field(name) for name in names], len(settings.features.names)
+        self._check_features(stream)
+        for name, classes in settings.classes_of(names[count:]).items():
+            _check_classes(classes, stream.schema.field(name))
+        for field in fields[count:]:
+            if pa.types.is_nested(field.type) or (settings.classes is None and not _is_number(field.type)):
+                raise JobError(f"{label} cannot predict {_described(field)}.", "Cast it, or use a classifier.")
         usable = functools.partial(settings.usable, names, rejecting)
 
         def compute(batch: Batch, rows: Dataset) -> Dataset:
@@ -122,6 +126,7 @@ class StreamingEstimator(Algorithm):
         stream, settings = require_table(stream, "predictOn"), self._settings
         several = bool(settings.target and len(settings.target.names) > 1)
         answer = Answer.of(settings.model(self._initial), settings.classes, several, method, output, outputType)
+        self._check_features(stream)
         binding = self._bind(stream._job)
 
         def model(batch: Batch) -> Load:
@@ -139,14 +144,24 @@ class StreamingEstimator(Algorithm):
     def _signature(self) -> dict[str, Json]:
         return self._fixed
 
-    def _check_type(self, field: pa.Field) -> None:
-        features = self._settings.features
-        is_array = pa.types.is_fixed_size_list(field.type) and features.alone
-        if pa.types.is_nested(field.type) and not (is_array and field.name.lower() == features.names[0].lower()):
-            raise JobError(
-                f"{self._settings.label} cannot learn from {field.name}, which is {sql_type(field.type).lower()}.",
-                f'Cast a vector to its size, as in {field.name}::double[8], and pass features="{field.name}" alone.',
-            )
+    def _check_features(self, stream: TableStream) -> None:
+        features, estimator = self._settings.features, self._settings.model(self._initial)
+        first = steps_of(estimator)[0]
+        needs_numbers = is_stock(first) and learns(first) and not takes_one_column(first)
+        for field in map(stream.schema.field, features.within(stream.schema, self._kind)):
+            cause = f"{self._kind} cannot learn from {_described(field)}."
+            if pa.types.is_fixed_size_list(field.type) and features.alone:
+                continue
+            if pa.types.is_nested(field.type):
+                cast = f"{field.name}::double[8]"
+                raise JobError(
+                    cause, f'Cast a vector to its size, as in {cast}, and pass features="{field.name}" alone.'
+                )
+            if needs_numbers and not _is_number(field.type):
+                raise JobError(
+                    cause, "Turn it into numbers: in SQL, or with a fitted encoder at the head of a pipeline."
+                )
+        features.require_fit(stream.schema, estimator, self._kind)
 
 
 class FittedModel:
@@ -184,6 +199,7 @@ class FittedModel:
         [{'x': 7, 'chances': [0.25, 0.75]}]
         """
         stream, model = require_table(stream, "predictOn"), self._model
+        self._features.require_fit(stream.schema, model, f"predictOn({type(model).__name__})")
         classes = getattr(model, "classes_", None)
         several = classes is not None and np.ndim(classes[0]) > 0
         answer = Answer.of(model, classes, several, method, output, outputType)
@@ -233,6 +249,32 @@ def _check_classes(classes: list[Any], target: pa.Field) -> None:
         raise JobError(f"the classes {_shown(classes)} are not values of {target.name}, a {sql_type(target.type)}.")
 
 
+def _is_number(kind: pa.DataType) -> bool:
+    types = pa.types
+    return any(test(kind) for test in (types.is_integer, types.is_floating, types.is_decimal, types.is_boolean))
+
+
+def _described(field: pa.Field) -> str:
+    return f"{field.name}, which is {sql_type(field.type).lower().replace('varchar', 'text')}"
+
+
+def _tuning(estimator: Any) -> dict[str, Any]:
+    """The parameters whose edits apply to a saved estimator, as it reads them afresh at each call.
+
+    A wrapper, such as `OneVsRestClassifier`, trains copies of what it wraps, and no edit would reach those.
+    """
+    parameters, steps = estimator.get_params(), steps_of(estimator)
+    return {
+        name: value
+        for name, value in parameters.items()
+        if _leaf(name) in ("n_jobs", "verbose")
+        or (
+            _leaf(name) in ("alpha", "eta0", "l1_ratio")
+            and parameters.get(name.rpartition("__")[0], estimator) in steps
+        )
+    }
+
+
 def _leaf(parameter: str) -> str:
     return parameter.rpartition("__")[2]
 
@@ -247,6 +289,8 @@ def _shown(value: Any) -> str:
         text = f"[{', '.join(map(_shown, value))}]"
     elif isinstance(value, str | int | float | None):
         text = repr(value)
+    elif isinstance(value, FunctionType) and ("<" in value.__qualname__ or value.__module__ in pickles.job_modules()):
+        text = f"{value.__name__} #{fingerprint(value)}"  # The saved model has its code, and would ignore an edit.
     else:
         text = getattr(value, "__name__", type(value).__name__)
     return text if len(text) <= _LONGEST_SHOWN else f"{text[:_LONGEST_SHOWN]}... #{digest(text)}"

@@ -17,13 +17,11 @@ from dstream.core.task import Task
 from dstream.dataset.formats import settle
 from dstream.graph.prints import prints_of
 from dstream.graph.rejects import reject_rows
-from dstream.ml.columns import Columns, matrix_of
+from dstream.ml.columns import ONE_COLUMN, Columns, in_precision_of, matrix_of
 from dstream.ml.intake import LARGEST, refuse, within_range
 from dstream.ml.learning import ROW, Diverged, Learner, Over
+from dstream.ml.pipelines import is_fitted, learns, steps_of
 from dstream.state.layout import Layout
-
-TUNABLE = ("alpha", "eta0", "l1_ratio", "n_jobs", "verbose")
-"""Parameters that every estimator reads afresh at each call, so that an edit of them applies to a saved one."""
 
 _WAITING = "_ds_waiting"
 _LEARNED = ("coef_", "intercept_", "coefs_", "intercepts_", "cluster_centers_", "components_")
@@ -66,14 +64,20 @@ class PartialFit(Learner):
     def model(self, state: pa.Table) -> Any:
         return pickles.loads(state["pickle"][0].as_py()).set_params(**self.tuning)
 
+    def classes_of(self, targets: list[str]) -> dict[str, list[Any]]:
+        """The values that each may have. Several with one list of classes are flags, one for each class."""
+        if self.classes and isinstance(self.classes[0], list):
+            return dict(zip(targets, self.classes, strict=False))
+        return {targets[0]: self.classes} if self.classes and len(targets) == 1 else {}
+
     def usable(self, names: list[str], rejecting: bool, task: Task, index: int, data: Any) -> pa.Table:
         """On the map side: the good rows, with the columns that a stream spells as `names`, under the model's names."""
         rows = settle(data)
         wanted = [*self.features.names, *(self.target.names if self.target else ())]
         checks = [(f"{name} is {_flaw(rows[name].type)}", _is_usable(rows[name])) for name in names]
-        if self.classes is not None and self.target and self.target.alone:
-            known = pc.is_in(rows[names[-1]], pa.array(self.classes).cast(rows[names[-1]].type))
-            checks.append((f"{names[-1]} is not one of the classes", known.to_numpy()))
+        for name, classes in self.classes_of(names[len(self.features.names) :]).items():
+            known = pc.is_in(rows[name], pa.array(classes).cast(rows[name].type))
+            checks.append((f"{name} is not one of the classes", known.to_numpy()))
         good = np.ones(rows.num_rows, bool)
         for why, passed in checks:
             if (failed := good & ~passed).any():
@@ -87,11 +91,14 @@ class PartialFit(Learner):
     def _fit(self, estimator: Any, rows: pa.Table) -> None:
         *transformers, last = steps_of(estimator)
         values = self.features.features(rows, estimator)
+        target = [np.asarray(self.target.values(rows))] if self.target else []
         for transformer in transformers:
             if learns(transformer):
-                transformer.partial_fit(values)
+                transformer.partial_fit(values, *target)
             values = transformer.transform(values)
-        target = [np.asarray(self.target.values(rows))] if self.target else []
+            if (count := values.shape[0] if hasattr(values, "shape") else len(values)) != rows.num_rows:
+                raise ValueError(f"{type(transformer).__name__} turns {rows.num_rows} rows into {count}. {ONE_COLUMN}")
+        values = in_precision_of(getattr(last, "coef_", None), values)
         try:
             last.partial_fit(values, *target, **({} if self.classes is None else {"classes": self.classes}))
         except ValueError as error:
@@ -114,36 +121,6 @@ def state_of(estimator: Any, rows: int, waiting: pa.Table | None = None) -> pa.T
     """The state of an estimator that has learned from so many rows."""
     row = [0, rows, pickles.dumps(estimator), None if waiting is None else pickles.dumps(waiting)]
     return pa.table([[value] for value in row], schema=PartialFit.layout.schema)
-
-
-def steps_of(estimator: Any) -> list[Any]:
-    """The estimators of a pipeline, in order; or just the one."""
-    from sklearn.pipeline import Pipeline
-
-    if not isinstance(estimator, Pipeline):
-        return [estimator]
-    return [own for _, step in estimator.steps if step not in (None, "passthrough") for own in steps_of(step)]
-
-
-def learns(estimator: Any) -> bool:
-    """Whether batches change it."""
-    from sklearn.frozen import FrozenEstimator
-
-    return hasattr(estimator, "partial_fit") and not isinstance(estimator, FrozenEstimator)
-
-
-def is_fitted(estimator: Any) -> bool:
-    """Whether it can be used as it is. A user's own step that does not learn need show no sign of being fitted."""
-    from sklearn.exceptions import NotFittedError
-    from sklearn.utils.validation import check_is_fitted
-
-    try:
-        for step in steps_of(estimator):
-            if learns(step) or type(step).__module__.startswith("sklearn."):
-                check_is_fitted(step)
-    except NotFittedError:
-        return False
-    return True
 
 
 def _shuffled(rows: pa.Table, seed: int) -> pa.Table:

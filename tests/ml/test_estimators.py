@@ -1,22 +1,25 @@
 """scikit-learn on TableStreams, against scikit-learn called by hand."""
 
 import pickle
+from decimal import Decimal
 
 import numpy as np
 import pandas as pd
 import pytest
 from sklearn.base import BaseEstimator, TransformerMixin, clone
-from sklearn.cluster import MiniBatchKMeans
+from sklearn.cluster import KMeans, MiniBatchKMeans
 from sklearn.compose import make_column_transformer
 from sklearn.decomposition import IncrementalPCA
 from sklearn.ensemble import HistGradientBoostingRegressor
-from sklearn.feature_extraction.text import HashingVectorizer
+from sklearn.feature_extraction.text import HashingVectorizer, TfidfVectorizer
+from sklearn.feature_selection import SelectFromModel
 from sklearn.frozen import FrozenEstimator
+from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LinearRegression, LogisticRegression, SGDClassifier, SGDOneClassSVM, SGDRegressor
 from sklearn.multioutput import MultiOutputClassifier, MultiOutputRegressor
 from sklearn.naive_bayes import GaussianNB, MultinomialNB
 from sklearn.neural_network import MLPRegressor
-from sklearn.pipeline import make_pipeline
+from sklearn.pipeline import make_pipeline, make_union
 from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardScaler
 
 from dstream import BatchFailed, Checkpoint, JobError, StateMismatch, tumbling
@@ -169,6 +172,98 @@ def test_an_edit_is_applied_or_refused_and_never_ignored(context):
             step(*edit)
 
 
+@pytest.mark.parametrize(
+    ("make", "target", "said"),
+    [
+        (lambda n: MultiOutputRegressor(SGDRegressor(alpha=n)), ["y", "b"], "estimator__alpha = 2"),
+        (lambda n: make_pipeline(FunctionTransformer(lambda x: x * n), SGDRegressor()), "y", "func = <lambda>"),
+    ],
+)
+def test_an_edit_that_would_not_reach_the_saved_estimator_is_refused(context, make, target, said):
+    def step(n):
+        with context() as ssc:
+            StreamingEstimator(make(n), "a", target).trainOn(ssc.tableStream(frames()))
+            ssc.step()
+
+    step(1)
+    step(1)
+    with pytest.raises(StateMismatch, match=said):
+        step(2)
+
+
+def test_a_step_of_a_pipeline_is_given_the_target_and_can_be_retuned(context):
+    for alpha in (0.1, 0.2):
+        best = SelectFromModel(SGDRegressor(), max_features=1, threshold=-np.inf)
+        model = StreamingEstimator(make_pipeline(best, SGDRegressor(alpha=alpha)), ["b", "a"], "y")
+        with context() as ssc:
+            model.trainOn(ssc.tableStream(frames()))
+            ssc.step()
+    best, last = model.latestModel()
+    assert (best.get_support().tolist(), last.alpha, last.t_) == ([False, True], 0.2, 81)
+
+
+def test_each_of_several_targets_is_held_to_its_classes(context):
+    [batch] = frames(1)
+    model = StreamingEstimator(MultiOutputClassifier(GaussianNB()), "a", ["b", "c"], classes=[[0, 1, 2], [-1, 0, 1]])
+    with context() as ssc:
+        model.trainOn(ssc.tableStream([batch.assign(c=batch.b)]), onError="reject")
+        assert ssc.step().rejected == {"error": (~batch.b.isin([0, 1])).sum()}
+    assert model.latestModel().estimators_[0].class_count_.tolist() == [sum(batch.b == 0), sum(batch.b == 1), 0]
+
+
+def test_a_vectorizer_reads_the_text_and_never_the_name_of_its_column(context):
+    notes = pd.DataFrame({"text": ["win cash", "lunch at noon", "cash now"], "spam": [1, 0, 1]})
+    plain = make_pipeline(TfidfVectorizer(), LogisticRegression(C=100)).fit(notes.text, notes.spam)
+    with context() as ssc:
+        view = FittedModel(plain, ["text"]).predictOn(ssc.tableStream([notes]), onError="reject").toMemory()
+        ssc.step()
+    assert view.toPandas().prediction.tolist() == [1, 0, 1]
+    hidden = make_pipeline(make_union(HashingVectorizer(n_features=8)), MiniBatchKMeans(1)).fit(notes.text)
+    for number, use in enumerate(
+        [FittedModel(hidden, ["text"]).predictOn, StreamingEstimator(hidden, ["text"]).trainOn]
+    ):
+        with context(f"hidden-{number}") as ssc:
+            if scored := use(ssc.tableStream([notes]), onError="reject"):
+                scored.toMemory()
+            with pytest.raises(BatchFailed, match="named without a list"):
+                ssc.step()
+
+
+def test_columns_reach_a_fitted_model_as_they_did_when_it_was_fitted(context):
+    [batch] = frames(1)
+    prices = [Decimal(cents) / 100 for cents in range(30, 70)]
+    batch = batch.assign(price=prices, flag=pd.array([True, None, False, True] * 10, "boolean"))
+    plain = batch.assign(price=list(map(float, prices)), flag=batch.flag.astype(float), B=batch.b)
+    encoded = make_pipeline(OneHotEncoder(), LinearRegression())
+    cases = [
+        (LinearRegression(), ["a", "B"], ["b", "A"]),
+        (clone(encoded), ["side"], "side"),
+        (clone(encoded), ["price"], None),
+        (make_pipeline(SimpleImputer(strategy="most_frequent"), LinearRegression()), ["flag"], None),
+    ]
+    with context() as ssc:
+        table = ssc.tableStream([batch])
+        views = [FittedModel(m.fit(plain[own], plain.y), given).predictOn(table).toMemory() for m, own, given in cases]
+        ssc.step()
+    for view, (model, own, _) in zip(views, cases, strict=True):
+        np.testing.assert_allclose(view.toPandas().prediction, model.predict(plain[own]))
+
+
+def test_estimators_that_were_fitted_on_single_precision_score_and_go_on(context):
+    [batch] = frames(1)
+    single = batch[AB].to_numpy(np.float32)
+    clusters, line = MiniBatchKMeans(2, random_state=0).fit(single), SGDRegressor().partial_fit(single, batch.y)
+    models = StreamingEstimator(clusters, "v"), StreamingEstimator(line, "v", "y")
+    with context() as ssc:
+        table = ssc.tableStream([batch]).withColumn("v", "[a, b]::float[2]")
+        view = FittedModel(clusters, "v").predictOn(table).toMemory()
+        for model in models:
+            model.trainOn(table)
+        ssc.step()
+    assert view.toPandas().prediction.tolist() == clusters.predict(single).tolist()
+    assert (models[0].latestModel().n_steps_, models[1].latestModel().t_) == (clusters.n_steps_ + 1, 81)
+
+
 class Unchanged(TransformerMixin, BaseEstimator):
     def fit(self, values, target=None):
         return self
@@ -212,7 +307,7 @@ def test_what_cannot_work_is_refused_as_the_job_is_built(context):
     [sample] = frames(1)
     sgd, fitted = SGDRegressor(), LogisticRegression().fit(sample[AB], sample.side)
     with context() as ssc:
-        table = ssc.tableStream([sample]).withColumn("v", "[a]")
+        table = ssc.tableStream([sample.assign(t=pd.Timestamp(0))]).withColumn("v", "[a]")
         for said, build in {
             "needs a scikit-learn estimator": lambda: StreamingEstimator(SGDRegressor, AB, "y"),
             "no partial_fit": lambda: StreamingEstimator(LinearRegression(), AB, "y"),
@@ -223,6 +318,12 @@ def test_what_cannot_work_is_refused_as_the_job_is_built(context):
             "not values of b": lambda: StreamingEstimator(GaussianNB(), "a", "b", classes=SIDES).trainOn(table),
             "which is text": lambda: StreamingEstimator(sgd, AB, "side").trainOn(table),
             "finds no column 'z'": lambda: StreamingEstimator(sgd, AB, "z").trainOn(table),
+            "from side, which is text": lambda: StreamingEstimator(sgd, ["a", "side"], "y").trainOn(table),
+            "from t, which is timestamp": lambda: StreamingEstimator(sgd, "t", "y").predictOn(table),
+            "given y, but was fitted on a, b": lambda: FittedModel(fitted, ["a", "y"]).predictOn(table),
+            "on 2 features, and v has 1": lambda: FittedModel(KMeans(1).fit([[1, 2]]), "v").predictOn(table),
+            "different ones": lambda: FittedModel(fitted, ["a", "A"]),
+            "takes one column": lambda: FittedModel(HashingVectorizer(), ["side", "a"]).predictOn(table),
             "Cast a vector": lambda: StreamingEstimator(sgd, "v", "y").trainOn(table),
             "take a row back": lambda: FittedModel(fitted).predictOn(table.groupBy("a").agg("count(*) AS b")),
             "needs a TableStream": lambda: FittedModel(fitted).predictOn(table.toDStream()),
