@@ -38,8 +38,12 @@ def is_stock(step: Any) -> bool:
 
 def takes_one_column(model: Any) -> bool:
     """Whether it begins with the like of a vectorizer, which would take a frame's column names for its documents."""
-    first = steps_of(getattr(model, "best_estimator_", model))[:1]
-    return any(is_stock(step) and not step.__sklearn_tags__().input_tags.two_d_array for step in first)
+    first: Any = next(iter(steps_of(model)), None)
+    if not is_stock(first):
+        return False
+    members = [pair[1] for name in ("transformer_list", "estimators") for pair in vars(first).get(name, ())]
+    wrapped = [*members, vars(first).get("best_estimator_", vars(first).get("estimator"))]
+    return not first.__sklearn_tags__().input_tags.two_d_array or any(map(takes_one_column, wrapped))
 
 
 def _is_pipeline(estimator: Any) -> bool:

@@ -16,6 +16,7 @@ from sklearn.feature_selection import SelectFromModel
 from sklearn.frozen import FrozenEstimator
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LinearRegression, LogisticRegression, SGDClassifier, SGDOneClassSVM, SGDRegressor
+from sklearn.multiclass import OneVsRestClassifier
 from sklearn.multioutput import MultiOutputClassifier, MultiOutputRegressor
 from sklearn.naive_bayes import GaussianNB, MultinomialNB
 from sklearn.neural_network import MLPRegressor
@@ -213,12 +214,13 @@ def test_each_of_several_targets_is_held_to_its_classes(context):
 
 def test_a_vectorizer_reads_the_text_and_never_the_name_of_its_column(context):
     notes = pd.DataFrame({"text": ["win cash", "lunch at noon", "cash now"], "spam": [1, 0, 1]})
-    plain = make_pipeline(TfidfVectorizer(), LogisticRegression(C=100)).fit(notes.text, notes.spam)
+    words = make_pipeline(make_union(TfidfVectorizer()), LogisticRegression(C=100))
+    plain = OneVsRestClassifier(words).fit(notes.text, notes.spam)
     with context() as ssc:
         view = FittedModel(plain, ["text"]).predictOn(ssc.tableStream([notes]), onError="reject").toMemory()
         ssc.step()
     assert view.toPandas().prediction.tolist() == [1, 0, 1]
-    hidden = make_pipeline(make_union(HashingVectorizer(n_features=8)), MiniBatchKMeans(1)).fit(notes.text)
+    hidden = make_pipeline(Unchanged(), HashingVectorizer(n_features=8), MiniBatchKMeans(1)).fit(notes.text)
     for number, use in enumerate(
         [FittedModel(hidden, ["text"]).predictOn, StreamingEstimator(hidden, ["text"]).trainOn]
     ):
