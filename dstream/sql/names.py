@@ -82,6 +82,10 @@ class Names:
                 hidden = {f" {name}": parameters[name] for name in own if name in parameters}
                 inner = {**parameters, **hidden, **{name: f"{PREFIX}x{at}" for at, name in enumerate(own, first)}}
                 return {**node, **{part: self._bind(node[part], inner, preferred) for part in ("lhs", "expr")}}
+            if node["class"] == "TYPE":
+                path = [part.upper() for part in node["qualified_name"]["path"]]
+                children = self._bind(node["children"], {}, frozenset())
+                return {**node, "type_name": path[-1], "qualified_name": {"path": path}, "children": children}
             if node["class"] in ("FUNCTION", "WINDOW"):
                 call = _plain_call(node)
                 inside = frozenset() if is_aggregate(call) else preferred

@@ -145,7 +145,7 @@ class Relation:
     def storing(self, trees: Sequence[Tree], keep: Collection[str] | None = None) -> tuple[Self, list[Tree]]:
         """Make each expression a column, and drop the others unless they are to `keep`, as all are by default.
 
-        The columns come in order of name, so that the order of a select list does not show in saved state.
+        With `keep`, the columns come in order of name, so that the order of a select list does not show in saved state.
         """
         items = {name: reference(name) for name in self.names if keep is None or name in keep}
         known: dict[str, str] = {}
@@ -157,7 +157,7 @@ class Relation:
                 name = known[bare(tree)] = fresh(name_for(tree), [*self.names, *items])
             items[name] = tree
             stored.append(reference(name))
-        result = self.projected(dict(sorted(items.items()))) if items else self
+        result = self.projected(items if keep is None else dict(sorted(items.items()))) if items else self
         return result.but(columns=[column for column in self.columns if result.has(column.value)]), stored
 
     def projected(self, items: Mapping[str, Tree]) -> Self:

@@ -1,5 +1,7 @@
 """One query for each thing that SQL can say, against DuckDB. Each must be accepted, and must append or update."""
 
+import pyarrow as pa
+import pyarrow.compute as pc
 import pytest
 
 from tests import oracle
@@ -104,3 +106,20 @@ def test_calendar_windows_lie_where_duckdb_puts_them(window, zone, tmp_path):
 def test_the_steps_that_only_sql_makes_run_on_a_cluster(client, tmp_path):
     for text, _ in holding("LEFT JOIN b", "AND m > v", "QUALIFY rank", "ASOF", "avg(top)", "median(n)"):
         compare(text, inputs(2), 2, tmp_path, master=client, batches=2, restarts=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [pa.date32(), pa.timestamp("ns")], ids=str)
+def test_event_time_may_be_coarser_or_finer_than_a_microsecond(kind, tmp_path):
+    tables, delay_s = inputs(0, step_s=43_200), 3 * 86_400
+    for name in "ab":
+        times = tables[name]["t"].cast(kind)
+        if kind != pa.date32():  # Just beside the edges of windows, on both sides.
+            times = pc.add(times, pa.array([-300, 0, 700] * 8, pa.duration("ns")))
+        tables[name] = tables[name].drop_columns(["t"]).append_column("t", times)
+    for text in (
+        "SELECT window_start, count(*) FROM tumble(a, t, '36 hours') GROUP BY ALL",
+        "SELECT time_bucket(INTERVAL 36 HOUR, t), count(*) FROM a GROUP BY ALL",
+        "SELECT a.id, b.id FROM a LEFT JOIN b ON b.t > a.t AND b.t <= a.t + INTERVAL 1 DAY",
+    ):
+        assert len(compare(text, tables, 0, tmp_path, delay_s=delay_s, restarts=0).output) > 1

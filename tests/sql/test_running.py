@@ -42,8 +42,8 @@ def at(*seconds, **columns):
         2,
         [
             (
-                "WITH q AS (SELECT lower(k) AS low, v, x FROM a) SELECT low, x, sum(v) n, max(v) FROM q GROUP BY 1, 2",
-                """with unused as (from b), other as (select X, id, A.V as amount, LOWER(k) as name from A)
+                "WITH q AS (SELECT lower(k::text) l, v, x FROM a) SELECT l, x, sum(v) n, max(v) FROM q GROUP BY 1, 2",
+                """with unused as (from b), other as (select X, id, A.V as amount, LOWER(k::TEXT) as name from A)
                 select Sum(amount) + 1 total, x, o.name from other o group by all having total > 0""",
             ),
             (
