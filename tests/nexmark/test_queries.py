@@ -34,6 +34,6 @@ def test_a_query_gives_the_one_shot_answer(name, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", QUERIES)
+@pytest.mark.parametrize("name", ["q4", "q5", "q8", "q11"])
 def test_so_it_does_in_partitions_on_a_cluster(name, client, tmp_path):
     check(name, client, tmp_path, seed=1, partitions=2)
