@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 _DOWNTIME_MS = 60_000
 _DOWNTIME_INTERVALS = 10
+_AHEAD_INTERVALS = 10
 
 
 @dataclass
@@ -36,10 +37,16 @@ class Timing:
         return self.last_ms + 1 if self.ticks else max(self.last_ms + 1, now_ms)
 
     def wait_ms(self, now_ms: int) -> int:
-        """How long a live job waits for its next tick. One that is ahead of the clock waits an interval at most."""
-        if (self.last_ms is not None or not self.ticks) and self.next_tick(now_ms) <= now_ms:
+        """How long a live job waits for its next tick. One that is far ahead of the clock waits an interval at most.
+
+        A stop may run a tick before its time. So a DStream job that is a little ahead waits one interval longer,
+        or it would stay ahead for ever, and further with each restart.
+        """
+        early_ms, edge_ms = self.next_tick(now_ms) - now_ms, self.interval_ms - now_ms % self.interval_ms
+        if (self.last_ms is not None or not self.ticks) and early_ms <= 0:
             return 0
-        return self.interval_ms - now_ms % self.interval_ms
+        gives_back = self.ticks and edge_ms < early_ms <= _AHEAD_INTERVALS * self.interval_ms
+        return edge_ms + self.interval_ms if gives_back else edge_ms
 
     def passed(self, time_ms: int, now_ms: int) -> None:
         """Record that the batch time `time_ms` has been used."""
