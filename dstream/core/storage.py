@@ -29,6 +29,9 @@ from dstream.core.outages import response_of, storage_error
 Location = str | os.PathLike[str]
 
 _AT_ONCE = 16
+_SYNC_BYTES = 2 << 20
+"""A large file, such as a merge writes, is synced this much at a time. A commit's own sync waits behind no more."""
+
 _MEMORY_LOCK = threading.Lock()
 _UNDER_WAY: dict[object, tuple[float, str]] = {}
 
@@ -240,10 +243,12 @@ def _write_local(path: str, data: bytes | memoryview, durable: bool) -> None:
     _make_folder(posixpath.dirname(path))
     try:
         with open(path, "wb") as file:
-            file.write(data)
-            if durable:
-                file.flush()
-                os.fsync(file.fileno())
+            view = memoryview(data).cast("B") if len(data) else b""
+            for start in range(0, len(view) or 1, _SYNC_BYTES):
+                file.write(view[start : start + _SYNC_BYTES])
+                if durable:
+                    file.flush()
+                    os.fsync(file.fileno())
     except OSError:
         with contextlib.suppress(OSError):
             os.unlink(path)  # Its part would keep a full disk full.

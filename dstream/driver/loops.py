@@ -5,18 +5,25 @@ import threading
 from dstream.driver.driver import Driver
 from dstream.driver.planning import Call, Occasion
 
+_AWAKE_MS, _DOZE_MS = 1000, 100
+"""After a second with nothing to do, a job skips ticks, so that it looks for input about ten times a second."""
+
 
 def run_live(driver: Driver, stop: threading.Event) -> None:
     """Run a batch at each tick until `stop` is set or the job turns out to be sealed, then flush."""
-    behind = False
+    behind, idle_ms, timing = False, 0, driver.timing
     while not stop.is_set():
         # A table job has no reason to wait while input does.
         if not (behind or driver.has_plan or driver.sealed):
-            driver.clock.wait(driver.timing.wait_ms(driver.clock.now_ms()), stop)
+            skipped = max(_DOZE_MS // timing.interval_ms - 1, 0) if idle_ms >= _AWAKE_MS else 0
+            driver.clock.wait(timing.wait_ms(driver.clock.now_ms()) + skipped * timing.interval_ms, stop)
+            if skipped:
+                timing.skip_to(driver.clock.now_ms())
             if stop.is_set():
                 break
         progress = driver.run(Call(Occasion.BACKLOG if behind else Occasion.TICK, live=True))
         behind = not driver.graph.ticks and progress is not None and progress.backlog_bytes > 0
+        idle_ms = 0 if progress else idle_ms + timing.interval_ms
         if driver.sealed:
             return
     flush(driver)

@@ -48,6 +48,10 @@ class Timing:
         gives_back = self.ticks and edge_ms < early_ms <= _AHEAD_INTERVALS * self.interval_ms
         return edge_ms + self.interval_ms if gives_back else edge_ms
 
+    def skip_to(self, now_ms: int) -> None:
+        """Make the latest tick that has passed the next one, with no catching up on those before it."""
+        self.passed((now_ms // self.interval_ms - 1) * self.interval_ms, now_ms)
+
     def passed(self, time_ms: int, now_ms: int) -> None:
         """Record that the batch time `time_ms` has been used."""
         self.last_ms, self.seen_ms = max(time_ms, self.last_ms or time_ms), now_ms
