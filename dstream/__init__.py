@@ -30,7 +30,7 @@ from dstream.streams.dstream.stream import DStream
 from dstream.streams.listener import StreamingListener
 from dstream.streams.table.stream import TableStream
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "RDD",
