@@ -65,7 +65,7 @@ class TableJoin:
         starts, counts, places = index.find(pairing.keys(rows, LEFT))
         if test := pairing.condition:
             tested = rows.select(test.lefts), index.rows.select(list(test.rights))
-            owners, places = test.sift(*tested, starts, starts + counts, places)
+            owners, places = test.sift(*tested, starts, starts + counts, places, one=not pairing.gives_pairs)
             counts = np.bincount(owners, minlength=rows.num_rows)
             starts = np.cumsum(counts) - counts
         if unmatched := int(np.count_nonzero(counts == 0)):
