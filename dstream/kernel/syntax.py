@@ -137,7 +137,9 @@ def parse_query(text: str, step: str) -> Tree:
     """Parse one whole query. Nothing is bound, so nothing that it names is opened."""
     parsed = _serialize(text)
     if parsed["error"]:
-        raise JobError(f"{step} cannot parse the query: {parsed['error_message']}", "It takes one SELECT statement.")
+        cause = parsed["error_message"]
+        cause = "it is not a SELECT, or has a PIVOT" if cause.startswith("Only SELECT") else cause
+        raise JobError(f"{step} cannot parse the query: {cause}", "It takes one SELECT statement.")
     return parsed["statements"][0]["node"]
 
 

@@ -63,7 +63,7 @@ class _Upserts(Operator):
     keeps_written = False
 
     def __init__(self, schema: pa.Schema, key: Sequence[str], destination: str) -> None:
-        hidden = key_columns(schema)
+        hidden = key_columns(schema)[: len(key)]  # The place in a top of one is the same in every row.
         self._hidden, self._destination = dict(zip(key, hidden, strict=True)), digest(destination)
         self.layout, self.width = Layout(pa.schema(map(schema.field, hidden)), tuple(hidden)), None if key else 1
         self.schema = visible(schema).append(pa.field(IS_DELETED, pa.bool_()))

@@ -12,7 +12,7 @@ from dstream.kernel.trees import cast, column_of, columns_in, filled
 from dstream.operators.aggregate.results import WINDOW_END, WINDOW_START
 from dstream.operators.timing import SAME_WINDOW, extent, result_timings
 from dstream.operators.windows import TumblingWindow, Window
-from dstream.sql.refusals import refusal
+from dstream.sql.refusals import refusal, refuse_clock
 from dstream.sql.relations import UNMADE, Relation, casts_for, fresh, name_for
 from dstream.sql.subqueries import Subqueries
 from dstream.sql.windows import with_clock
@@ -41,6 +41,8 @@ def grouped(
     for text, call in calls.items():
         if call["function_name"] in _BY_ARRIVAL and not call["order_bys"]["orders"]:
             raise refusal(text, "it depends on the order of the rows", "Give it one, as in list(x ORDER BY t).")
+    refuse_clock("an aggregate", list(calls.values()))
+    refuse_clock("GROUP BY", [key for key in keys if columns_in(key)])
     source, values = subqueries.attached(source, [*by_text.values(), *calls.values()])
     values, arguments = values[: len(by_text)], values[len(by_text) :]
     if not (source.pending or source.flow.updates or closing_window(source, values)):

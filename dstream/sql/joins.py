@@ -6,7 +6,7 @@ what its condition does.
 
 import dataclasses
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from dstream.core.columns import PREFIX
@@ -16,6 +16,7 @@ from dstream.kernel.queries import column_types
 from dstream.kernel.syntax import Tree
 from dstream.kernel.trees import cast, column_of, columns_in, conjunction, filled, readings, renamed, varies
 from dstream.operators.timing import Timing
+from dstream.sql.distances import bounds_in
 from dstream.sql.flow import Lookup, Match
 from dstream.sql.refusals import refusal
 from dstream.sql.relations import UNMADE, Column, Relation, fresh
@@ -57,7 +58,7 @@ def joined(
 ) -> Relation:
     """The join, which shows `columns`, tagged as the conditions are. With a table, the stream's columns all stay."""
     for condition in filter(varies, conditions):
-        raise refusal(f"ON {_shown(condition)}", "its value would depend on the batch", "Test it in WHERE instead.")
+        raise refusal(f"ON {_shown(condition)}", "its value would depend on the batch", "Compare columns instead.")
     if isinstance(left.rows, Table) and isinstance(right.rows, Table):
         return _of_tables(left, right, how, conditions, columns, as_of)
     if right.is_stream and not left.is_stream and how in ("inner", "right") and not as_of:
@@ -92,13 +93,13 @@ class _Plan:
             return self.filters[0].append(condition)
         if sides == {True} and self.how not in ("right", "full") and not (is_lookup or as_of):
             return self.filters[1].append(_untagged(condition))
-        for ours, sign, theirs in readings(condition):
-            if (_sides(ours), _sides(theirs)) == ({False}, {True}):
-                theirs = _untagged(theirs)
-                is_exact = not (as_of and sign == "=") and self._bound(ours, sign, theirs)
-                if sign == "=" and self._key(ours, theirs):
-                    return None
-                return (self.implied if is_exact else self.tests).append(condition)
+        for ours, sign, theirs in _across([condition]):
+            is_exact = not (as_of and sign == "=") and self._bound(ours, sign, theirs)
+            if sign == "=" and self._key(ours, theirs):
+                return None
+            return (self.implied if is_exact else self.tests).append(condition)
+        for bound in _across(bounds_in(condition)):
+            self._bound(*bound)
         return self.tests.append(condition)
 
     def build(self, columns: Sequence[Column], as_of: bool) -> Relation:
@@ -171,7 +172,8 @@ class _Plan:
             raise refusal(
                 "ASOF JOIN",
                 "it takes equalities of plain values, and the left event time >= or > the right one",
-                "Give both streams withWatermark() on those columns, which cannot be in nanoseconds.",
+                "Give both streams withWatermark() on those columns. If one is in nanoseconds, cast it before that: "
+                'withColumn("t", "t::timestamptz").',
             )
         return -self.highs[0]
 
@@ -244,6 +246,12 @@ def _sides(tree: Tree) -> set[bool]:
     return {
         name.startswith(_RIGHT) for name in names if name.startswith((_RIGHT, *UNMADE)) or not name.startswith(PREFIX)
     }
+
+
+def _across(conditions: Iterable[Tree]) -> list[tuple[Tree, str, Tree]]:
+    """Those that compare a value of the left side with one of the right, read in that order."""
+    found = (reading for condition in conditions for reading in readings(condition))
+    return [(x, sign, _untagged(y)) for x, sign, y in found if (_sides(x), _sides(y)) == ({False}, {True})]
 
 
 def _untagged(tree: Tree) -> Tree:

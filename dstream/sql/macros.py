@@ -1,9 +1,11 @@
 """What `tumble`, `hop` and `session` mean, as DuckDB macros. A stream must give what these give over the same rows."""
 
 _OTHERS = "COLUMNS(lambda _ds_name: lower(_ds_name) NOT IN ('window_start', 'window_end', '_ds_at', '_ds_run'))"
+# A cast would round nanoseconds up, and `epoch_us` takes none that have a time zone.
+_WHEN = "if(typeof(_ds_when) LIKE '%NS', epoch_us(_ds_when::TIMESTAMP_NS), epoch_us(_ds_when::TIMESTAMPTZ))"
 _BOUND = "cast_to_type(make_timestamp({}), date_trunc('day', _ds_when))"
 _SIZE, _EVERY, _GAP = (f"epoch_us(_ds_{name}::INTERVAL)" for name in ("size", "every", "gap"))
-_START = f"time_bucket(_ds_size::INTERVAL, {_BOUND.format('epoch_us(_ds_when)')}, TIMESTAMP '1970-01-01')"
+_START = f"time_bucket(_ds_size::INTERVAL, {_BOUND.format(_WHEN)}, TIMESTAMP '1970-01-01')"
 
 _DEFINITIONS = {
     "tumble": f"""tumble(_ds_source, _ds_when, _ds_size) AS TABLE
@@ -14,8 +16,8 @@ SELECT {_OTHERS}, _ds_at AS window_start, _ds_at + _ds_size::INTERVAL AS window_
 FROM (
     SELECT *, {
         _BOUND.format(f'''unnest(range(
-        epoch_us(_ds_when) - (epoch_us(_ds_when) % {_EVERY} + {_EVERY}) % {_EVERY},
-        epoch_us(_ds_when) - {_SIZE},
+        {_WHEN} - ({_WHEN} % {_EVERY} + {_EVERY}) % {_EVERY},
+        {_WHEN} - {_SIZE},
         -{_EVERY}))''')
     } AS _ds_at
     FROM query_table(_ds_source))""",
@@ -28,8 +30,8 @@ FROM (
     FROM (
         SELECT *, struct_pack(
             key := _ds_key,
-            bound := {_BOUND.format("epoch_us(_ds_when)")},
-            pause := epoch_us(_ds_when) - lag(epoch_us(_ds_when)) OVER (PARTITION BY _ds_key ORDER BY _ds_when)
+            bound := {_BOUND.format(_WHEN)},
+            pause := {_WHEN} - lag({_WHEN}) OVER (PARTITION BY _ds_key ORDER BY _ds_when)
         ) AS _ds_at
         FROM query_table(_ds_source)))""",
 }

@@ -13,7 +13,7 @@ from dstream.kernel.syntax import Tree, walk
 from dstream.kernel.trees import cast, column_of, columns_in, filled, function_of, readings, whole_number
 from dstream.operators.timing import SAME_WINDOW, result_timings
 from dstream.sql.grouping import closing_window
-from dstream.sql.refusals import refusal
+from dstream.sql.refusals import refusal, refuse_clock
 from dstream.sql.relations import Relation, casts_for, fresh, name_for
 
 _WAYS = {"ORDER_DEFAULT": "ASC", "ASCENDING": "ASC", "DESCENDING": "DESC"}
@@ -24,6 +24,7 @@ def with_overs(source: Relation, trees: Sequence[Tree], conditions: Sequence[Tre
     calls = {bare(node): node for node in walk(list(trees)) if node["class"] == "WINDOW"}
     if not calls:
         return source, list(trees)
+    refuse_clock("OVER", list(calls.values()))
     first, *others = calls.values()
     shared = [key for key in first["partitions"] if all(bare(key) in map(bare, o["partitions"]) for o in others)]
     if closing_window(source, shared):

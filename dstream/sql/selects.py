@@ -8,7 +8,7 @@ from dstream.kernel.trees import column_of, columns_in, conjuncts, filled, readi
 from dstream.sql.grouping import distinct, grouped, substituted
 from dstream.sql.names import Names, expand, output_name
 from dstream.sql.ranking import top, with_overs
-from dstream.sql.refusals import refusal, within
+from dstream.sql.refusals import refusal, refuse_clock, within
 from dstream.sql.relations import UNMADE, Column, Relation
 from dstream.sql.sources import Queries, Source
 
@@ -19,6 +19,7 @@ class Select:
     def __init__(self, queries: Queries, node: Tree, outer: Sequence[Tree]) -> None:
         self._node, self._outer, self._subqueries = node, outer, queries.subqueries
         self._modifiers = {modifier["type"].removesuffix("_MODIFIER"): modifier for modifier in node["modifiers"]}
+        self._distinct_on = self._modifiers.get("DISTINCT", {}).get("distinct_on_targets", [])
         self._source = Source(queries, node)
         self._rows = self._source.read()
         self._aliases: dict[str, Tree] = {}
@@ -38,10 +39,13 @@ class Select:
         qualify = [self._names.bind(condition) for condition in conjuncts(node["qualify"])]
         having = self._having(keys)
         limits = self._outer_limits()
+        sorted_by = [*(value for value, _ in orders), *map(self._sort_key, self._distinct_on)]
+        for clause, trees in (("HAVING", having), ("QUALIFY", qualify), ("ORDER BY or DISTINCT ON", sorted_by)):
+            refuse_clock(clause, trees)
         # An item that is ordered by is worked out once, as it may be random.
         values = [value for _, value in self._items]
-        values += [value for value, _ in orders if not any(value is item for item in values)]
-        places = [next(at for at, item in enumerate(values) if item is value) for value, _ in orders]
+        values += [value for value in sorted_by if not any(value is item for item in values)]
+        places = [next(at for at, item in enumerate(values) if item is value) for value in sorted_by]
         parts = [values, qualify, limits, having]
         with within("WHERE"):
             rows = self._source.filtered(self._rows, self._names)
@@ -58,13 +62,16 @@ class Select:
         with within("QUALIFY" if qualify else "OVER"):
             rows, (values, qualify) = _each([values, qualify], lambda trees: with_overs(rows, trees, qualify + limits))
             rows = rows.where(qualify)
-        if "DISTINCT" in self._modifiers:
+        if "DISTINCT" in self._modifiers and not self._distinct_on:
             rows, values = self._distinct(rows, values[:count], values[count:])
         with within("SELECT"):
             rows, values = rows.storing(values, keep=())
+        ranking = [(values[at], way) for at, (_, way) in zip(places, orders, strict=False)]
+        if self._distinct_on:
+            with within("DISTINCT ON"):
+                rows, _ = top(rows, 1, ranking, [values[at] for at in places[len(orders) :]], columns_in(*values))
         if "LIMIT" in self._modifiers:
             with within("ORDER BY ... LIMIT"):
-                ranking = [(values[at], way) for at, (_, way) in zip(places, orders, strict=True)]
                 rows = self._limited(rows, values[:count], ranking)
         return rows.but(
             columns=[Column("", name, value) for (name, _), value in zip(self._items, values, strict=False)]
@@ -98,9 +105,10 @@ class Select:
 
     def _orders(self) -> list[tuple[Tree, Tree]]:
         """What ORDER BY ranks by, each with its entry in that clause."""
-        if ("ORDER" in self._modifiers) != ("LIMIT" in self._modifiers):
+        is_ordered, is_limited = "ORDER" in self._modifiers, "LIMIT" in self._modifiers
+        if is_ordered != is_limited and not (is_ordered and self._distinct_on):
             raise refusal(
-                "ORDER BY without LIMIT" if "ORDER" in self._modifiers else "LIMIT without ORDER BY",
+                "ORDER BY without LIMIT" if is_ordered else "LIMIT without ORDER BY",
                 "a stream has no order and no end",
                 "Give both, to keep a top of the whole stream; or sort and cut where the output is read.",
             )
@@ -110,8 +118,11 @@ class Select:
             if value["class"] == "STAR" and value["columns"] and not (value["expr"] or value["exclude_list"]):
                 found += [(item, order) for _, item in self._items]
             else:
-                found.append((self._by_position(value) or self._by_name(value) or self._names.bind(value), order))
+                found.append((self._sort_key(value), order))
         return found
+
+    def _sort_key(self, tree: Tree) -> Tree:
+        return self._by_position(tree) or self._by_name(tree) or self._names.bind(tree)
 
     def _by_position(self, tree: Tree) -> Tree | None:
         return None if (position := whole_number(tree)) is None else self._items[position - 1][1]
@@ -135,12 +146,6 @@ class Select:
         ]
 
     def _distinct(self, rows: Relation, values: list[Tree], orders: list[Tree]) -> tuple[Relation, list[Tree]]:
-        if self._modifiers["DISTINCT"]["distinct_on_targets"]:
-            raise refusal(
-                "DISTINCT ON",
-                "a later row may come first",
-                "Write QUALIFY row_number() OVER (PARTITION BY ... ORDER BY ...) = 1.",
-            )
         with within("DISTINCT"):
             rows, stored = rows.storing(values, keep=())
             orders = substituted(orders, values, stored, "SELECT DISTINCT")

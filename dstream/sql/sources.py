@@ -11,7 +11,7 @@ from dstream.kernel.trees import column_of, columns_in, conjuncts, filled, funct
 from dstream.sql.joins import joined, tagged
 from dstream.sql.macros import WINDOW_FUNCTIONS
 from dstream.sql.names import Names
-from dstream.sql.refusals import refusal, within
+from dstream.sql.refusals import refusal, refuse_clock, within
 from dstream.sql.relations import UNMADE, Column, Relation
 from dstream.sql.subqueries import Subqueries
 from dstream.sql.tables import Tables
@@ -52,6 +52,7 @@ class Source:
         """Those that meet the rest of WHERE."""
         tests = [condition for condition in self.conditions if not self._as_join(condition)]
         bound = [names.bind(test) for test in tests]
+        refuse_clock("WHERE", bound)
         if (pending := source.pending) and pending.keys is not None:
             keys = set(filter(None, map(column_of, pending.keys)))
             if len(tests) < len(self.conditions) or not columns_in(*bound) <= keys or any(map(varies, bound)):

@@ -77,7 +77,7 @@ class Tables:
             raise refusal(
                 f"{bare(call)} in a part that reads no stream",
                 "it would be worked out only once, as the job is built",
-                "Move it to the SELECT or the WHERE that reads the stream.",
+                "Move it to the select list that reads the stream.",
             )
         return Table(run(unparse_query(whole), tables, macros)), [kind for _, kind in self.types(node)]
 

@@ -22,6 +22,9 @@ from dstream.operators.windows import TumblingWindow
 LONGEST_US = 1000 * 365 * DAY_US
 """A longer interval is no bound and no window."""
 
+_MOST_HOURS = 2_500_000
+"""With more, an interval's nanoseconds wrap around in Arrow."""
+
 _UNITS = frozenset(["millisecond", "second", "minute", "hour", "day", "week", "month", "quarter", "year"])
 _TIMES = frozenset(["timestamp", "datetime", "timestamptz", "timestamp with time zone"])
 _EPOCH = "TIMESTAMP '1970-01-01'"
@@ -36,15 +39,18 @@ def timing_of(tree: Tree, timings: Mapping[str, Timing], schema: pa.Schema) -> T
     if tree["class"] == "CAST":
         kind = tree["type_expr"]
         inner = timing_of(tree["child"], timings, schema)
+        if inner and inner.nanoseconds and kind["type_name"].lower() == "timestamp_ns":
+            return inner
         is_kept = inner and kind["type_name"].lower() in _TIMES and not kind["children"]
         return dataclasses.replace(inner, nanoseconds=False) if inner and is_kept else None
     function, arguments = function_of(tree) if tree["class"] == "FUNCTION" else ("", [])
     if function == "make_timestamp" and len(arguments) == 1 and function_of(arguments[0])[0] == "epoch_us":
         inner = timing_of(function_of(arguments[0])[1][0], timings, schema)
         return Timing(0, 0) if inner and inner.nanoseconds else inner
+    function = "+" if function == "date_add" else function
     if function in ("+", "-") and len(arguments) == 2:
         for time, amount in (arguments, arguments[::-1]) if function == "+" else (arguments,):
-            if (inner := timing_of(time, timings, schema)) and (length := interval(amount)):
+            if (inner := timing_of(time, timings, schema)) and (length := interval(amount, or_text=function == "+")):
                 return _shifted(inner, *(part if function == "+" else -part for part in length))
     if function in ("time_bucket", "date_trunc", "datetrunc") and len(arguments) >= 2:
         inner = timing_of(arguments[1], timings, schema)
@@ -60,14 +66,19 @@ def interval(tree: Tree, *, or_text: bool = False) -> tuple[int, int] | None:
     return _interval(bare(tree), ("INTERVAL", "VARCHAR") if or_text else ("INTERVAL",))
 
 
+def unit_of(tree: Tree) -> str:
+    """The unit that a constant such as `'Minutes'` names, in the singular."""
+    return tree["literal"].get("text", "").lower().removesuffix("s") if tree["class"] == "CONSTANT" else ""
+
+
 @functools.lru_cache(maxsize=256)
 def _interval(sql: str, kinds: tuple[str, ...]) -> tuple[int, int] | None:
     try:
-        found = query(f"SELECT typeof({sql}), ({sql})::INTERVAL")
+        found = query(f"SELECT typeof({sql}), ({sql})::INTERVAL AS length, hour(length)")
     except SqlError:
         return None
-    kind, value = (column[0].as_py() for column in found.columns)
-    if kind not in kinds or value is None:
+    kind, value, hours = (column[0].as_py() for column in found.columns)
+    if kind not in kinds or value is None or abs(hours) > _MOST_HOURS:
         return None
     length_us = value.days * DAY_US + value.nanoseconds // 1000
     return (value.months, length_us) if abs(length_us) <= LONGEST_US and abs(value.months) <= 12_000 else None
@@ -86,8 +97,7 @@ def _window(function: str, arguments: list[Tree]) -> TumblingWindow | None:
     if function == "time_bucket":
         length = interval(size, or_text=True)
     else:
-        unit = size["literal"]["text"].lower().removesuffix("s") if size["class"] == "CONSTANT" else ""
-        length = interval(filled(f"INTERVAL 1 {unit}")) if unit in _UNITS else None
+        length = interval(filled(f"INTERVAL 1 {unit}")) if (unit := unit_of(size)) in _UNITS else None
     if (
         not length
         or min(length) != 0

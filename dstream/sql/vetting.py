@@ -207,7 +207,9 @@ def _check_expression(node: Tree) -> None:
         raise _unknown(node["class"])
     if node["class"] == "TYPE" and any(child["alias"].lower() == "collation" for child in node["children"]):
         raise _unknown("COLLATE")
-    name, _ = function_of(node)
+    name, arguments = function_of(node)
+    if name == "age" and len(arguments) + len(node["qualified_name"]["path"]) < 3:
+        raise refusal("age() of one time", "it reads the machine's clock, and not the batch's", "Give it two times.")
     is_volatile = node["class"] == "FUNCTION" and varies({**node, "arguments": [], "filter": None, "order_bys": None})
     if name not in CLOCK_WORDS | _RANDOM and (is_volatile or _LOOKS_OUTSIDE.fullmatch(name)):
         raise refusal(f"{name}()", "its value does not follow from the rows", "Pass the value in a table instead.")

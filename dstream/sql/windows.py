@@ -26,7 +26,9 @@ def windowed(source: Relation, function: str, arguments: list[Tree]) -> Relation
     time, size, *rest = arguments
     source, [time] = with_clock(source, [time], lambda timing: True)
     [kind] = source.kinds(time)
-    if (timing := source.timing(time)) and (timing.nanoseconds or kind == "DATE"):
+    if kind == "TIMESTAMPTZ_NS":
+        time, kind = filled("make_timestamp(epoch_us(x::TIMESTAMP_NS))::TIMESTAMPTZ", x=time), _ZONED
+    elif (timing := source.timing(time)) and (timing.nanoseconds or kind == "DATE"):
         time = filled("make_timestamp(epoch_us(x))", x=time)
     if function == "tumble":
         _length(function, size, in_months=True)

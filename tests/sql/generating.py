@@ -73,13 +73,19 @@ _AGGREGATES = {
     "bool": "bool_or({bool})",
     "time": "max({time})",
 }
+_DISTANCES = [
+    "abs(epoch({0}) - epoch({1})) {3} {2}",
+    "abs(epoch_ms({0} - {1})) {3} {2}500",
+    "date_diff('second', {0}, {1}) BETWEEN -1 AND {2}",
+    "date_diff('minute', {1}, {0}) = {2} - 1",
+    "abs(date_sub('minutes', {0}, {1})) {3} 1",
+]
 _SCALARS = ("int", "int", "num", "text", "text", "bool")
 _UNKEPT = [
     "SELECT * FROM {0} ORDER BY 1",
     "SELECT *, sum(1) OVER () AS total FROM {0}",
     "SELECT *, dense_rank() OVER (ORDER BY {1}) AS place FROM {0} QUALIFY place <= 2",
     "SELECT {1}, count(*) AS n FROM {0} GROUP BY ROLLUP ({1})",
-    "SELECT DISTINCT ON ({1}) {1} FROM {0}",
     "SELECT {1} FROM {0} EXCEPT SELECT NULL FROM b",
     "SELECT {1} FROM {0} INTERSECT ALL SELECT {1} FROM {0}",
     "SELECT {1}, (SELECT count(*) FROM b) AS n FROM {0}",
@@ -204,6 +210,8 @@ class _Maker:
                         f"{self.pick(times[0])} {second} {self.pick(times[1])} - {low}",
                     ],
                     [f"{ours} = {their}"],
+                    [f"{their} - {ours} {first} {low}", f"{high} {first} {their} - {ours}"],
+                    [self.pick(_DISTANCES).format(ours, their, self.rng.randint(0, 3), second)],
                     [f"time_bucket('4s', {ours}) = time_bucket('4s', {their})"],
                 ]
             )
@@ -359,6 +367,11 @@ class _Maker:
 
     def finished(self, texts, shown, source):
         distinct = "DISTINCT " * (self.chance(0.12) and all(col.kind != "approx" for col in shown))
+        exact = [str(at) for at, col in enumerate(shown, 1) if col.kind in _SCALARS]
+        if exact and self.chance(0.05):
+            order = self.order([(str(at), col) for at, col in enumerate(shown, 1)]) + self.pick(["", "", " LIMIT 2"])
+            on = self.pick(exact)
+            return Rel(f"SELECT DISTINCT ON ({on}) {', '.join(texts)} FROM {source} ORDER BY {order}", shown)
         return Rel(f"SELECT {distinct}{', '.join(texts)} FROM {source}{self.limit(shown)}", shown)
 
     def limit(self, shown):

@@ -28,11 +28,11 @@ def _narrowed(match):
 
 # What is patched, what a query must hold to meet the fault, and a seed from which one is soon found.
 FAULTS = {
-    "a join misses its lower bound": (_altered(joins, "Match", _narrowed), r"BETWEEN \S+ \+ INTERVAL", 217),
+    "a join misses its lower bound": (_altered(joins, "Match", _narrowed), r"BETWEEN \S+ \+ INTERVAL", 666),
     "a join skips its tests": (
         _altered(joins, "Match", lambda match: dataclasses.replace(match, condition=None)),
         "JOIN",
-        2,
+        31,
     ),
     "as-of > is read as >=": (_altered(joins._Plan, "_lag", lambda lag: lag // 2 * 2), r"ASOF.*\.t > ", 326),
     "IN forgets nulls": ((subqueries, "_IN", "coalesce(found, false)"), r"IN \(SELECT . FROM (many|dim)", 107),
@@ -44,7 +44,7 @@ FAULTS = {
     "no row is taken back": (
         _altered(regroup, "_sides", lambda sides: [sides[0], "count(NULL)"]),
         r"(count|sum)\(.*GROUP BY.*GROUP BY",
-        13,
+        238,
     ),
     "a rank without a limit is accepted": (_altered(ranking, "greatest", lambda n: n or 2), r"row_number.*> 1", 132),
 }

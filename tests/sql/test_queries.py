@@ -46,6 +46,16 @@ APPENDING = [
     "SELECT a.id, c.id FROM a, c WHERE a.k = c.k AND a.v = c.v + 1 AND d < 2",
     "SELECT id FROM a WHERE v IN (SELECT w FROM b WHERE w > 1)",
     "SELECT id FROM a WHERE NOT EXISTS (FROM b WHERE k = a.k AND t BETWEEN a.t AND a.t + INTERVAL 3 SECOND)",
+    *(
+        f"SELECT a.id, b.id FROM a FULL JOIN b ON {distance}"
+        for distance in (
+            "b.t - a.t BETWEEN INTERVAL '-2 seconds' AND INTERVAL 3 SECOND",
+            "abs(epoch(a.t) - epoch(b.t)) < 2.5",
+            "date_diff('minute', a.t, b.t) = 1",
+            "extract(epoch FROM a.t - b.t) > 1 AND b.t + '4 seconds' >= a.t",
+        )
+    ),
+    "SELECT DISTINCT ON (name) upper(k) AS name FROM a",
     "SELECT a.id, b.id FROM a ASOF LEFT JOIN b USING (k, t)",
     "SELECT a.id, w FROM a ASOF JOIN b ON a.t > b.t",
     """SELECT time_bucket('5s', a.t), count(w) FROM a JOIN b ON a.k = b.k
@@ -66,6 +76,8 @@ UPDATING = [
     "SELECT k FROM a UNION ALL SELECT k FROM b ORDER BY ALL LIMIT 5",
     "SELECT k, id, row_number() OVER (PARTITION BY k ORDER BY v DESC, id) AS place FROM a QUALIFY place < 3",
     "WITH r AS (SELECT id, row_number() OVER (PARTITION BY k ORDER BY t, id) AS rn FROM a) FROM r WHERE r.rn = 2",
+    "SELECT DISTINCT ON (k) id, v FROM a ORDER BY k, t DESC, id",
+    "SELECT DISTINCT ON (1) k, v, count(*) AS n FROM a GROUP BY k, v ORDER BY n DESC, v, k LIMIT 3",
     "SELECT t::date, time_bucket(INTERVAL 1 DAY, t::timestamptz, 'Asia/Tokyo'::text), count(*) FROM a GROUP BY ALL",
 ]
 QUERIES = [(text, False) for text in APPENDING] + [(text, True) for text in UPDATING]
@@ -109,7 +121,7 @@ def test_the_steps_that_only_sql_makes_run_on_a_cluster(client, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", [pa.date32(), pa.timestamp("ns")], ids=str)
+@pytest.mark.parametrize("kind", [pa.date32(), pa.timestamp("ns"), pa.timestamp("ns", "UTC")], ids=str)
 def test_event_time_may_be_coarser_or_finer_than_a_microsecond(kind, tmp_path):
     tables, delay_s = inputs(0, step_s=43_200), 3 * 86_400
     for name in "ab":
@@ -119,6 +131,8 @@ def test_event_time_may_be_coarser_or_finer_than_a_microsecond(kind, tmp_path):
         tables[name] = tables[name].drop_columns(["t"]).append_column("t", times)
     for text in (
         "SELECT window_start, count(*) FROM tumble(a, t, '36 hours') GROUP BY ALL",
+        "SELECT window_end, count(*) FROM hop(a, t, '36 hours', '12 hours') GROUP BY ALL",
+        "SELECT window_start, count(*) FROM session(a, t, '36 hours') GROUP BY ALL",
         "SELECT time_bucket(INTERVAL 36 HOUR, t), count(*) FROM a GROUP BY ALL",
         "SELECT a.id, b.id FROM a LEFT JOIN b ON b.t > a.t AND b.t <= a.t + INTERVAL 1 DAY",
     ):

@@ -33,7 +33,17 @@ def plan():
         ("FROM a QUALIFY rank() OVER (ORDER BY v) = 1", "OVER"),
         ("FROM a QUALIFY row_number() OVER (ORDER BY v) <= 2 OR v = 0", "OVER"),
         ("FROM (SELECT row_number() OVER (ORDER BY v) AS n FROM a ORDER BY id LIMIT 5) WHERE n < 3", "OVER"),
-        ("SELECT DISTINCT ON (k) k, v FROM a ORDER BY v LIMIT 2", "DISTINCT ON"),
+        ("SELECT DISTINCT ON (tags) k, v FROM a ORDER BY v", "DISTINCT ON"),
+        ("SELECT count(*) FROM a WHERE t > now() - INTERVAL 1 HOUR", r"now\(\) in WHERE"),
+        ("SELECT t > ago(INTERVAL 1 HOUR) AS fresh FROM a JOIN dim USING (k) WHERE fresh", r"ago\(\) in WHERE"),
+        ("SELECT count(*) FILTER (t >= current_date) FROM a", r"today\(\) in an aggregate"),
+        ("SELECT count(*) FROM a GROUP BY t < now()", r"now\(\) in GROUP BY"),
+        ("SELECT window_end FROM tumble(a, t, '2s') GROUP BY 1 HAVING max(t) < now()", r"now\(\) in HAVING"),
+        ("FROM a ORDER BY now() - t LIMIT 3", r"now\(\) in ORDER BY"),
+        ("SELECT rank() OVER (PARTITION BY window_end ORDER BY now() - t) FROM tumble(a, t, '2s')", r"now\(\) in OVER"),
+        ("SELECT age(t) FROM a", r"age\(\)"),
+        ("FROM a LEFT JOIN b ON a.k = b.k AND abs(epoch(b.t - a.t)) > 2", "JOIN"),
+        ("FROM a LEFT JOIN b ON b.t BETWEEN a.t AND a.t + INTERVAL 18446744075 SECOND", "JOIN"),
         ("SELECT DISTINCT k FROM a ORDER BY v LIMIT 2", "SELECT DISTINCT"),
         ("SELECT k, count(*) FROM a GROUP BY CUBE (k)", "GROUPING SETS"),
         ("SELECT list(v) FROM a", r"list\(v\)"),
@@ -71,6 +81,7 @@ def plan():
         ("WITH RECURSIVE r AS (SELECT v FROM a UNION SELECT v + 1 FROM r) FROM r", "WITH RECURSIVE"),
         ("FROM a USING SAMPLE 3", "SAMPLE"),
         ("FROM a PIVOT (sum(v) FOR k IN ('p'))", "PIVOT"),
+        ("FROM a JOIN (PIVOT many ON m IN (1, 2) USING count(*) GROUP BY k) USING (k)", "PIVOT"),
         ("SELECT DISTINCT k COLLATE nocase FROM a", "COLLATE"),
         ("SELECT COLUMNS('v|x') + 1 FROM a", "COLUMNS"),
         ("SELECT k::ENUM('q', 'p') FROM a", "CAST"),
@@ -151,6 +162,7 @@ def test_mistakes_are_named(plan):
     for text, more, message in [
         ("SELEC 1", {}, "cannot parse"),
         ("", {}, "no statement"),
+        ("FROM a JOIN (PIVOT many ON m USING count(*) GROUP BY k) USING (k)", {}, "not a SELECT, or has a PIVOT"),
         (None, {}, "takes a query's text"),
         ("FROM a\0", {}, "NUL"),
         ("FROM nowhere", {}, "no stream, table or CTE named 'nowhere'"),
@@ -159,6 +171,8 @@ def test_mistakes_are_named(plan):
         ("FROM a", {"A": pd.DataFrame()}, "differ only in letter case"),
         ("SELECT id FROM a, (SELECT 1 AS _ds_time)", {}, "begins with _ds_"),
         ("FROM a JOIN tumble(a, t, '1s') USING (id)", {}, "single quotes"),
+        ("FROM TABLE(TUMBLE(TABLE a, DESCRIPTOR(t), INTERVAL '5' MINUTES))", {}, "Windows go in FROM"),
+        ("SELECT count(*) FROM a GROUP BY k, session_window(t, '5 minutes')", {}, "Windows go in FROM"),
     ]:
         with pytest.raises(JobError, match=message):
             plan(text, **more)

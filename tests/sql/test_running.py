@@ -1,5 +1,7 @@
 """A query as a job: when rows come out, what stays in state, and what an edit or a restart keeps."""
 
+import sqlite3
+from contextlib import closing
 from datetime import datetime, timedelta
 
 import pandas as pd
@@ -197,6 +199,66 @@ def test_a_keyed_sink_finds_the_keys_under_their_aliases(tmp_path):
         assert ssc.sql("SELECT k AS name, max(v) FROM a GROUP BY 1", a=rows)._key("sink") == ("name",)
 
 
-def test_pairs_are_tested_a_few_at_a_time(tmp_path, monkeypatch):
-    monkeypatch.setattr(pair_condition, "_PAIRS_PER_QUERY", 7)
-    assert len(compare("SELECT a.id, m FROM a LEFT JOIN many ON m > v", TABLES, 0, tmp_path, restarts=0).output) > 7
+@pytest.mark.parametrize(
+    ("text", "wanted"),
+    oracle.slow_after(
+        1,
+        [
+            ("SELECT DISTINCT ON (k) k, v FROM s ORDER BY v DESC", [("p", 4), ("q", 2)]),
+            ("FROM s QUALIFY row_number() OVER (PARTITION BY k ORDER BY v DESC) = 1", [("p", 4), ("q", 2)]),
+            ("FROM s ORDER BY v DESC LIMIT 1", [("p", 4)]),
+        ],
+    ),
+)
+def test_the_best_row_of_each_key_is_upserted_without_its_place(text, wanted, tmp_path):
+    batches = [pa.table({"k": ["p", "q"], "v": [1, 2]}), pa.table({"k": ["p", "q"], "v": [4, 0]})]
+    for count in (1, 2):
+        with oracle.context(tmp_path / "checkpoint") as ssc:
+            ssc.sql(text, s=ssc.tableStream(batches[:count])).toDatabase(tmp_path / "best.db", "best")
+            ssc.processAllAvailable()
+    with closing(sqlite3.connect(tmp_path / "best.db")) as database:
+        assert database.execute("SELECT k, v FROM best ORDER BY k").fetchall() == wanted
+
+
+def test_a_join_by_the_distance_between_times_forgets_old_rows(tmp_path):
+    with oracle.context(tmp_path) as ssc:
+        sides = {name: ssc.tableStream([at(0, k=[1]), at(60, k=[1])]).withWatermark("t", 0) for name in "lr"}
+        ssc.sql("FROM l JOIN r USING (k) WHERE abs(date_diff('second', l.t, r.t)) < 5", **sides).named("j").toMemory()
+        ssc.processAllAvailable()
+    assert len(Checkpoint(tmp_path).state("j")) == 2
+
+
+def test_the_time_of_arrival_can_be_a_column_and_be_tested():
+    with oracle.context() as ssc:
+        text = "WITH q AS (SELECT t, now() AS arrived FROM s) SELECT count(*) AS n FROM q WHERE t < arrived"
+        view = ssc.sql(text, s=ssc.tableStream([at(0, 10**9)])).toMemory()
+        ssc.step()
+        assert view.toArrow()["n"].to_pylist() == [1]
+
+
+@pytest.mark.parametrize(
+    "text",
+    oracle.slow_after(
+        1,
+        [
+            "SELECT a.id, m FROM a LEFT JOIN many ON m > v",
+            "SELECT a.id, m FROM a LEFT JOIN many ON m + 1 > v AND m < x + 2",
+            "SELECT a.id, m FROM a LEFT JOIN many ON a.k = many.k AND m > v",
+            "SELECT id FROM a SEMI JOIN many ON m >= v OR m IS NULL",
+            "SELECT id FROM a ANTI JOIN many ON a.k = many.k AND m > v",
+        ],
+    ),
+)
+def test_many_pairs_are_tested_a_few_at_a_time_or_joined(text, tmp_path, monkeypatch):
+    monkeypatch.setattr(pair_condition, "_PAIRS_PER_QUERY", 3)
+    assert len(compare(text, TABLES, 0, tmp_path, restarts=0).output) > 7
+
+
+def test_a_join_with_ranges_does_not_try_every_pair():
+    count = 100_000  # Ten billion pairs.
+    ranges = pa.table({"low": range(0, 2 * count, 2), "high": range(2, 2 * count + 2, 2)})
+    with oracle.context() as ssc:
+        text = "SELECT count(*) AS n, max(v - low) AS most FROM s JOIN ranges ON v >= low AND v < high"
+        view = ssc.sql(text, s=ssc.tableStream([pa.table({"v": range(count)})]), ranges=ranges).toMemory()
+        ssc.step()
+        assert view.toArrow().to_pylist() == [{"n": count, "most": 1}]

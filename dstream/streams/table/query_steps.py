@@ -33,6 +33,7 @@ from dstream.operators.timing import Timing
 from dstream.operators.windows import TumblingWindow, Window
 from dstream.sql.compiler import Input, compile_query
 from dstream.sql.flow import Lookup, Match
+from dstream.sql.refusals import translating
 from dstream.sql.vetting import folded, vet
 from dstream.streams.context_base import ContextBase
 from dstream.streams.table.base import Shape
@@ -45,10 +46,10 @@ def planned(ssc: ContextBase, text: str, given: Mapping[str, Any]) -> TableStrea
     inputs = {folded(name): value for name, value in given.items()}
     if len(inputs) < len(given) or any(name.startswith(PREFIX) for name in inputs):
         raise JobError(f"sql was given names that differ only in letter case, or one that begins with {PREFIX}.")
-    vetted = vet(text, inputs)
-    steps, timings = compile_query(
-        text, vetted, {name: _input(ssc, name, inputs[name]) for name in sorted(vetted.inputs)}
-    )
+    with translating(text):
+        vetted = vet(text, inputs)
+        read = {name: _input(ssc, name, inputs[name]) for name in sorted(vetted.inputs)}
+        steps, timings = compile_query(text, vetted, read)
     assert isinstance(steps, Steps)
     stream, shape = steps.stream, steps.stream._shape
     time_column = next((name for name, timing in timings.items() if timing == Timing(0, 0) or timing.nanoseconds), None)
@@ -121,7 +122,10 @@ class Steps:
         return self._saved(self.stream.dropDuplicates(columns))
 
     def top(self, n: int, orders: Sequence[str], per: Sequence[str], rank: str) -> Self:
-        return self._saved(self.stream.top(n, orders, per, rank=rank))
+        best = self.stream.top(n, orders, per, rank=rank)
+        if n == 1:  # The group alone tells the rows apart, so a sink that upserts does not need the place.
+            best = best._derive(best._node, dataclasses.replace(best._shape, key=best._shape.key[:-1]))
+        return self._saved(best)
 
     def over(self, window: TumblingWindow, keys: Sequence[str], calls: Sequence[str]) -> Self:
         label, schema = f"over({', '.join([*keys, window.text])}: {', '.join(calls)})", self.stream._shape.schema
