@@ -64,7 +64,7 @@ class IntervalJoin(StreamJoin):
         due, puts, deletes = store.due(EVENT_DUE, step.watermark.end), [], []
         for side in (LEFT, RIGHT):
             arrived = _marked(new[side], matched[side])
-            found = _marked(old[side].filter(met[side] & ~_is_matched(old[side])), True)
+            found = _marked(old[side].filter(met[side] & ~is_matched(old[side])), True)
             if self.pairing.how == "semi" and side == LEFT:
                 outputs += [self.output(rows, None) for rows in (found, arrived.filter(matched[side]))]
             touched = pa.concat_tables([self._newest(self.own(of_side(due, side), side), found), arrived])
@@ -72,7 +72,7 @@ class IntervalJoin(StreamJoin):
             closed = touched.filter(closes)
             puts.append(touched.filter(~closes))
             deletes.append(closed.filter(column(closed, BATCH) != task.batch.number))
-            alone = pa.concat_tables([closed.filter(~_is_matched(closed)), keyless[side]])
+            alone = pa.concat_tables([closed.filter(~is_matched(closed)), keyless[side]])
             count_unmatched(task, step, alone.num_rows)
             if self.pairing.keeps_unmatched(side):
                 outputs.append(self.output(alone, None) if side == LEFT else self.output(None, alone))
@@ -139,7 +139,8 @@ def _searches(new: Sequence[pa.Table], old: Sequence[pa.Table]) -> list[tuple[pa
     return [(new[LEFT], pa.concat_tables([new[RIGHT], old[RIGHT]])), (old[LEFT], new[RIGHT])]
 
 
-def _is_matched(rows: pa.Table) -> Mask:
+def is_matched(rows: pa.Table) -> Mask:
+    """Which rows of state have found a partner."""
     return rows[_MATCHED].to_numpy().astype(bool, copy=False)
 
 

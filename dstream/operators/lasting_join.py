@@ -1,23 +1,27 @@
-"""The join of two streams with no bound in time. Every row is kept for ever, so none is late and none is unmatched."""
+"""The join of two streams with no bound in time. A row waits for ever, so none is late and none is unmatched."""
 
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from dstream.checkpoint.records import Json
 from dstream.core.columns import EARLIEST, TIME
 from dstream.core.errors import JobError
+from dstream.core.matching import column
 from dstream.core.task import Task
 from dstream.dataset.formats import settle
 from dstream.graph.contracts import Step
 from dstream.operators.aggregate.rows import assign
-from dstream.operators.interval_join import IntervalJoin
-from dstream.operators.pairing import Pairing
+from dstream.operators.interval_join import IntervalJoin, is_matched
+from dstream.operators.pairing import LEFT, Pairing
+from dstream.operators.stream_join import SIDE
 
 
 class LastingJoin(IntervalJoin):
-    """An interval join in which all rows are at one time and never fall due. Its output has no event time."""
+    """An interval join in which all rows are at one time and never fall due. Its output has no event time.
+
+    A semi join forgets a left row once it has been emitted, or each later partner would read it again.
+    """
 
     def __init__(self, pairing: Pairing) -> None:
         if pairing.how not in ("inner", "semi"):
@@ -30,6 +34,11 @@ class LastingJoin(IntervalJoin):
 
     def signature(self) -> Json:
         return {**super().signature(), "within_us": None}
+
+    def misfit(self, saved: Json) -> str | None:
+        if saved["how"] == "semi" != self.pairing.how:
+            return "now gives pairs, but was a semi join, which has forgotten the rows that it emitted"
+        return super().misfit(saved)
 
     def view(self) -> Json:
         return {"sql": f"SELECT * EXCLUDE (time) FROM ({super().view()['sql']})"}
@@ -44,4 +53,4 @@ class LastingJoin(IntervalJoin):
         return pa.nulls(rows.num_rows, pa.int64())
 
     def closes(self, rows: pa.Table, step: Step) -> Any:
-        return np.zeros(rows.num_rows, bool)
+        return is_matched(rows) & (column(rows, SIDE) == LEFT) & (self.pairing.how == "semi")

@@ -120,6 +120,8 @@ class _Plan:
         is_inner_as_of = as_of and how == "inner"
         left, ours = left.storing([key for key, _ in pairs], read if right.is_stream else None)
         right, theirs = _stored(right, [*(key for _, key in pairs), *[filled("true")] * is_inner_as_of], wanted)
+        if how == "semi" and right.is_stream and not bounds:  # A left row would read every repeat that ever came.
+            right = right.but(rows=right.flow.distinct(right.names))
         wanted |= columns_in(*theirs[len(pairs) :])
         names = _right_names([*self.left.names, *left.names], sorted(wanted))
         tags = {_RIGHT + old: new for old, new in names.items()}

@@ -228,6 +228,21 @@ def test_a_join_by_the_distance_between_times_forgets_old_rows(tmp_path):
     assert len(Checkpoint(tmp_path).state("j")) == 2
 
 
+def test_a_semi_join_at_any_time_keeps_neither_repeats_nor_what_it_has_emitted(tmp_path):
+    def run(how):
+        with oracle.context(tmp_path) as ssc:
+            left = ssc.tableStream([pa.table({"k": [1, 1, 2]}), pa.table({"k": [1, 3]}), pa.table({"k": [2]})])
+            right = ssc.tableStream([pa.table({"k": [1, 1]}), pa.table({"k": [1, 2]}), pa.table({"k": [1, 2]})])
+            view = ssc.sql(f"SELECT k FROM l {how} JOIN r USING (k)", l=left, r=right).named("j").toMemory()
+            ssc.processAllAvailable()
+            return sorted(view.toArrow()["k"].to_pylist())
+
+    assert run("SEMI") == [1, 1, 1, 2, 2]
+    assert Checkpoint(tmp_path).state("j")["side"].tolist() == ["left", "right", "right"]
+    with pytest.raises(StateMismatch, match="was a semi join"):
+        run("INNER")
+
+
 def test_the_time_of_arrival_can_be_a_column_and_be_tested():
     with oracle.context() as ssc:
         text = "WITH q AS (SELECT t, now() AS arrived FROM s) SELECT count(*) AS n FROM q WHERE t < arrived"
