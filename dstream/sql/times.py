@@ -41,6 +41,8 @@ def timing_of(tree: Tree, timings: Mapping[str, Timing], schema: pa.Schema) -> T
         inner = timing_of(tree["child"], timings, schema)
         if inner and inner.nanoseconds and kind["type_name"].lower() == "timestamp_ns":
             return inner
+        if inner and kind["type_name"].lower() == "date":
+            return Timing(inner.low + 1 - DAY_US, inner.high)
         is_kept = inner and kind["type_name"].lower() in _TIMES and not kind["children"]
         return dataclasses.replace(inner, nanoseconds=False) if inner and is_kept else None
     function, arguments = function_of(tree) if tree["class"] == "FUNCTION" else ("", [])
@@ -88,7 +90,8 @@ def _shifted(timing: Timing, months: int, length_us: int) -> Timing | None:
     if (window := timing.window) and timing.bound == WINDOW_START and (months, length_us) == _size(window):
         longest = 1 if timing.closed and isinstance(window.grid, MonthGrid) else _longest(window)
         return Timing(1, min(longest, timing.high + _longest(window)), window, WINDOW_END, timing.closed)
-    return None if months else Timing(timing.low + length_us, timing.high + length_us, closed=timing.closed)
+    least, most = sorted(months * days * DAY_US + length_us for days in (28, 31))
+    return Timing(timing.low + least, timing.high + most, closed=timing.closed)
 
 
 def _window(function: str, arguments: list[Tree]) -> TumblingWindow | None:

@@ -115,6 +115,16 @@ def test_calendar_windows_lie_where_duckdb_puts_them(window, zone, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    "bound", ["a.t::date = b.t::date", "b.t BETWEEN a.t - INTERVAL 1 MONTH AND a.t + INTERVAL '1 month -1 day'"]
+)
+def test_dates_and_months_bound_a_join(bound, tmp_path):
+    step_s = 40_000 if "date" in bound else 2 * 86_400
+    text = f"SELECT a.id, b.id FROM a FULL JOIN b ON {bound}"
+    compare(text, inputs(2, step_s=step_s), 2, tmp_path, delay_s=DELAY_S * step_s)
+
+
+@pytest.mark.slow
 def test_the_steps_that_only_sql_makes_run_on_a_cluster(client, tmp_path):
     for text, _ in holding("LEFT JOIN b", "AND m > v", "QUALIFY rank", "ASOF", "avg(top)", "median(n)"):
         compare(text, inputs(2), 2, tmp_path, master=client, batches=2, restarts=0)
