@@ -80,7 +80,7 @@ def test_a_small_batch_reads_little_of_a_large_state(ssc, monkeypatch, within):
     ssc.tableStream(frames).withWatermark("t", 0).dropDuplicates("k", within=within).foreachBatch(lambda *_: None)
     ssc.step()
     read = []
-    for name in ("all", "_take"):
+    for name in ("all", "take"):
         real = getattr(Run, name)
         monkeypatch.setattr(Run, name, lambda *args, real=real: read.append(rows := real(*args)) or rows)
     assert ssc.step().rows_out.popitem()[1] == 1
