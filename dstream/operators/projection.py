@@ -46,7 +46,7 @@ def filtering(schema: pa.Schema, condition: Expression, label: str) -> Projectio
     sql = f"SELECT * FROM {ROWS} WHERE {condition.hiding(hidden(schema))}"
     _describe(sql, schema, label)
     columns = visible(schema).names
-    return Projection(label, sql, schema, _reads([condition], columns), frozenset(columns))
+    return Projection(label, sql, schema, columns_read([condition], columns), frozenset(columns))
 
 
 def selecting(schema: pa.Schema, items: Sequence[Expression], label: str) -> Projection:
@@ -61,10 +61,12 @@ def selecting(schema: pa.Schema, items: Sequence[Expression], label: str) -> Pro
         raise JobError(f"{label} has a COLUMNS pattern that is too broad.", "List the columns, or use COLUMNS(*).")
     columns = visible(schema).names
     plain = [item for item in items if (item.column and not item.alias) or item.is_plain_star]
-    passed = _reads(plain, columns) & set(output.names)
+    passed = columns_read(plain, columns) & set(output.names)
     replacements = [part for item in plain if item.has_star for part in item.tree["replace_list"]]
     computed = [item for item in items if item not in plain] + [Expression("", part["value"]) for part in replacements]
-    return Projection(label, sql, result, _reads(computed, columns) | (_reads(plain, columns) - passed), passed)
+    return Projection(
+        label, sql, result, columns_read(computed, columns) | (columns_read(plain, columns) - passed), passed
+    )
 
 
 def bind(schema: pa.Schema, items: Sequence[Expression], label: str) -> pa.Schema:
@@ -103,7 +105,8 @@ def _check_types(schema: pa.Schema, items: Sequence[Expression], label: str) -> 
             )
 
 
-def _reads(items: Sequence[Expression], columns: Sequence[str]) -> frozenset[str]:
+def columns_read(items: Sequence[Expression], columns: Sequence[str]) -> frozenset[str]:
+    """Those of `columns` that the items may read."""
     if any(item.has_star or item.mentions([ROWS]) or "POSITIONAL_REFERENCE" in str(item.tree) for item in items):
         return frozenset(columns)
     return frozenset(name for item in items for name in item.mentions(columns))

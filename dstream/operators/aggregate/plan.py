@@ -21,6 +21,7 @@ from dstream.kernel.syntax import Expression, Tree, is_aggregate, walk
 from dstream.operators.aggregate.columns import HIGH, KEPT, LOW, ROW, saved_as
 from dstream.operators.aggregate.recipes import Partial, Recipe, distinct_recipe, filter_clause, recipe_for
 from dstream.operators.grouping import Key, require_scalar
+from dstream.operators.projection import columns_read
 
 _ORDERED = frozenset(["list", "array_agg", "string_agg", "group_concat", "listagg", "variant_group_object"])
 _PICKING = ("first", "last", "any_value", "arbitrary", "arg_m", "argm", "min_by", "max_by")
@@ -111,7 +112,7 @@ class Plan:
         call = Call.of(node)
         name = f"{saved_as(call.text)}_call"
         if name not in self.finals:
-            self._probe([f"typeof({call.text})"])
+            self._probe(call, [f"typeof({call.text})"])
             if (expansion := expand_macro(node)) is not None:
                 return rewrite({"body": expansion}, self._replace)["body"]
             self.reads |= call.expression.mentions(visible(self.input).names)
@@ -122,7 +123,7 @@ class Plan:
         parts = [*call.arguments, *(value for value, _ in call.orders)]
         probes = [f"{call.text} IS NULL", f"typeof({call.text})", *(f"typeof(first({part}))" for part in parts)]
         probes += [f"first({part})" for part in parts]
-        found = self._probe(probes)
+        found = self._probe(call, probes)
         is_null, result, *kinds = (column[0].as_py() for column in found.columns[: 2 + len(parts)])
         types, saved_types = dict(zip(parts, kinds, strict=True)), found.schema.types[2 + len(parts) :]
         # A type that Arrow lacks, such as an enum, would compare differently once saved.
@@ -144,7 +145,7 @@ class Plan:
         return f"{name}_raw" if is_null else f"coalesce({name}_raw, 0)"
 
     def _merged(self, call: Call, name: str, recipe: Recipe, result: str, partials: dict[str, Partial]) -> str:
-        kinds = self._probe([partial.start for partial in recipe.partials]).schema.types
+        kinds = self._probe(call, [partial.start for partial in recipe.partials]).schema.types
         for partial, kind in zip(recipe.partials, kinds, strict=True):
             partials[partial.column] = partial
             self.saved.setdefault(partial.column, (call.text, kind))
@@ -165,10 +166,11 @@ class Plan:
             self.saved.setdefault(self.kept[name], (call.text, self.input.field(name).type))
         return call.ordered_by([*time, HIGH, LOW]) if _minds_order(call) and not call.distinct else call.text
 
-    def _probe(self, aggregates: Sequence[str]) -> pa.Table:
-        """The aggregates' values over no rows."""
+    def _probe(self, call: Call, aggregates: Sequence[str]) -> pa.Table:
+        """The values over no rows of aggregates that read only what `call` does, however wide the input."""
+        read = columns_read([call.expression], self.input.names) | {TIME}
         try:
-            return _over_no_rows(self.input, tuple(aggregates))
+            return _over_no_rows(pa.schema(f for f in self.input if f.name in read), tuple(aggregates))
         except SqlError as error:
             raise JobError(f"{self.label}: {error}", f"The columns are: {format_schema(visible(self.input))}") from None
 
