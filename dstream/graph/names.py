@@ -62,7 +62,7 @@ def claim(graph: Graph, commit: Commit | None, resets: Collection[str] = ()) -> 
         misfit = misfit or (
             "is now another kind of step" if _kind(step) != _kind(nodes[node]) else node.misfit(step.signature)
         )
-        is_stale = node.original and (node.original not in saved or step.traits != nodes[node].traits)
+        is_stale = any(original not in saved or step.traits != nodes[node].traits for original in node.originals)
         if (node.role == "sink" and step.origins != nodes[node].origins) or (misfit and step.disposable) or is_stale:
             del saved[node]
         elif misfit:

@@ -29,8 +29,8 @@ class Node:
     keeper: Callable[[Batch, Dataset], None] | None = None
     """Is given each batch's dataset, which is then held."""
 
-    original: "Node | None" = None
-    """The step that can make its state again. That state is dropped if the step starts afresh, or after an edit."""
+    originals: Sequence["Node"] = ()
+    """The steps that can make its state again. That state is dropped if one starts afresh, or after an edit."""
 
     eager = False
     """Whether `compute` runs users' code, which may read an input in part, often or never. Such inputs are held."""

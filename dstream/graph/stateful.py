@@ -7,6 +7,7 @@ from typing import Any
 from dstream.checkpoint.records import Json
 from dstream.core.columns import EARLIEST, LATEST
 from dstream.core.hashing import slots_of
+from dstream.core.ordering import inputs_first
 from dstream.core.task import Task
 from dstream.dataset.dataset import BY_HASH, Dataset, Narrow
 from dstream.dataset.engine import Scope
@@ -37,12 +38,12 @@ class Stateful(Node):
         self.operator, self.base, self.disposable = operator, operator.base, operator.disposable
         self._mirrors: list[Stateful] = []
         if operator.mirrors:
-            producer = self.parents[0]
-            while not isinstance(producer, Stateful):
-                [producer] = producer.parents
-            producer._mirrors.append(self)
-            if producer.operator.restates_all:
-                self.original, self.disposable = producer, True
+            steps = inputs_first(self.parents[:1], lambda node: () if isinstance(node, Stateful) else node.parents)
+            producers = [node for node in steps if isinstance(node, Stateful)]
+            for producer in producers:
+                producer._mirrors.append(self)
+            if all(producer.operator.restates_all for producer in producers):
+                self.originals, self.disposable = producers, True
 
     def compute(self, batch: Batch, *inputs: Dataset | None) -> Dataset | None:
         datasets = [dataset for dataset in inputs if dataset is not None]

@@ -29,6 +29,23 @@ def key_columns(schema: pa.Schema) -> list[str]:
     return [name for name in map(key_column, range(len(schema))) if name in schema.names]
 
 
+def united_schema(left: pa.Schema, right: pa.Schema) -> pa.Schema:
+    """That of two updating streams as one. Its key is a row's side, then the left key, then the right key."""
+    shown = pa.unify_schemas([visible(left), visible(right)], promote_options="permissive")
+    keys = [side.field(name).type for side in (left, right) for name in key_columns(side)]
+    return updating_schema(shown, [pa.bool_(), *keys])
+
+
+def as_side(united: pa.Schema, is_right: bool, rows: pa.Table) -> pa.Table:
+    """One side's rows under `united_schema`, with nulls for the other side's key."""
+    own, places = key_columns(rows.schema), key_columns(united)
+    first = len(places) - len(own) if is_right else 1
+    columns = {name: rows[name] for name in rows.column_names if name not in own}
+    columns |= {places[0]: pa.repeat(is_right, rows.num_rows)}
+    columns |= {place: rows[name] for place, name in zip(places[first:], own, strict=False)}
+    return pa.table([columns.get(name, pa.nulls(rows.num_rows)) for name in united.names], united.names).cast(united)
+
+
 def pair_up(old: pa.Table, new: pa.Table) -> pa.Table:
     """The updating rows for one partition, from two tables of visible and key columns that each hold a key once."""
     both = pa.concat_tables([old, new])

@@ -41,12 +41,12 @@ class UpsertNode(Stateful):
         operator = _Upserts(schema, key, destination)
         super().__init__("upserts", [parent], operator, trait=destination)
         # Unlike a view's, its state must outlive the step that it mirrors: it says what there is to delete.
-        self._producer, self.original, operator.keeps_written = self.original, None, self.original is not None
+        self._producers, self.originals, operator.keeps_written = self.originals, (), bool(self.originals)
         self._recipe, self.schema = Graph([parent]).lineages[parent], operator.schema
 
     def is_fresh(self, batch: Batch) -> bool:
         saved = batch.values.get(self)
-        is_reset = any(node in batch.names and batch.values.get(node) is None for node in (self.sink, self._producer))
+        is_reset = any(node in batch.names and batch.values.get(node) is None for node in (self.sink, *self._producers))
         return saved is None or saved["recipe"] != self._recipe or is_reset
 
     def is_due(self, batch: Batch) -> bool:

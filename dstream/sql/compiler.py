@@ -111,13 +111,12 @@ class _Compiler:
 
 
 def _union(parts: list[Relation], by_name: bool) -> Relation:
-    for part in parts:
-        if not part.is_stream or part.flow.updates:
-            raise refusal(
-                "UNION",
-                "one of its parts updates its rows" if part.is_stream else "one of its parts reads no stream",
-                "Unite first, and aggregate after. ssc.tableStream([table]) makes a stream of a table.",
-            )
+    if not all(part.is_stream for part in parts):
+        raise refusal(
+            "UNION", "one of its parts reads no stream", "ssc.tableStream([table]) makes a stream of a table."
+        )
+    if len({part.flow.updates for part in parts}) > 1:
+        raise refusal("UNION", "only some of its parts update their rows", "Unite first, and aggregate after.")
     places = [
         {column.name.lower() if by_name else at: column for at, column in enumerate(part.columns)} for part in parts
     ]

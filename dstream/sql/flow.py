@@ -59,7 +59,7 @@ class Flow(Protocol):
         """Add the batch's time as a column, and make that the event time."""
 
     def union(self, other: Self) -> Self:
-        """The rows of two streams with one schema. They have event time only if both streams have."""
+        """The rows of two streams with one schema, which both append or both update. Event time needs it in both."""
 
     def aggregate(self, keys: Sequence[str], window: Window | None, calls: Sequence[str]) -> Self:
         """The window's bounds, the keys and the calls. With a window it appends, and otherwise it updates."""

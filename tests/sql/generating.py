@@ -388,13 +388,14 @@ class _Maker:
             self.chance(0.4),
             [],
         )
+        grouped = self.chance(0.35)
         for index in range(self.pick([2, 2, 3])):
             source, cols = self.source(self.pick([0, depth]))
             own = self.rng.sample(shown, self.rng.randint(1, len(shown))) if by_name and index else shown
             values = [self.value(self.pick([c.kind, "int"]) if c.kind == "num" else c.kind, cols, 0) for c in own]
-            parts.append(
-                f"SELECT {', '.join(f'{v} AS {c.name}' for v, c in zip(values, own, strict=True))} FROM {source}"
-            )
+            values = [f"{self.pick(['', '', 'min', 'max'])}({value})" for value in values] if grouped else values
+            listed = ", ".join(f"{value} AS {col.name}" for value, col in zip(values, own, strict=True))
+            parts.append(f"SELECT {listed} FROM {source}{' GROUP BY ALL' * grouped}")
         operator = f" UNION{' ALL' * self.chance(0.75)}{' BY NAME' * by_name} "
         return Rel(operator.join(parts) + self.limit(shown), shown)
 

@@ -73,6 +73,11 @@ UPDATING = [
     "SELECT label, total FROM (SELECT k, sum(v) AS total FROM a GROUP BY k) LEFT JOIN dim USING (k)",
     "SELECT k FROM a GROUP BY k HAVING sum(v) > (SELECT min(n) FROM dim)",
     "SELECT id, k FROM a ORDER BY x DESC NULLS FIRST, 1 LIMIT 3 OFFSET 2",
+    """SELECT k, count(*) FROM a GROUP BY k UNION ALL SELECT k, sum(w) FROM b GROUP BY k
+    UNION ALL SELECT '', max(x) FROM a""",
+    "WITH n AS (SELECT k, count(*) AS n FROM a GROUP BY k) SELECT sum(n), min(n) FROM (FROM n UNION ALL FROM n)",
+    "SELECT count(*) AS n FROM a GROUP BY v UNION SELECT count(*) FROM b GROUP BY k ORDER BY n DESC LIMIT 3",
+    "(SELECT id, NULL AS w FROM a ORDER BY id DESC LIMIT 2) UNION ALL BY NAME (SELECT w, id FROM b ORDER BY 2 LIMIT 2)",
     "SELECT k FROM a UNION ALL SELECT k FROM b ORDER BY ALL LIMIT 5",
     "SELECT k, id, row_number() OVER (PARTITION BY k ORDER BY v DESC, id) AS place FROM a QUALIFY place < 3",
     "WITH r AS (SELECT id, row_number() OVER (PARTITION BY k ORDER BY t, id) AS rn FROM a) FROM r WHERE r.rn = 2",

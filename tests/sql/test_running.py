@@ -9,6 +9,7 @@ import pyarrow as pa
 import pytest
 
 from dstream import Checkpoint, sliding
+from dstream.core import launch
 from dstream.core.errors import StateMismatch
 from dstream.operators import pair_condition
 from tests import oracle
@@ -65,6 +66,11 @@ def at(*seconds, **columns):
                 """SELECT x.id, y.id FROM a x, b y
                 WHERE w = v AND y.k = x.k AND x.t <= y.t AND x.t >= y.t - INTERVAL 60 SECOND""",
             ),
+            (
+                "SELECT k, count(*) FROM a GROUP BY k UNION ALL SELECT k, sum(w) FROM b GROUP BY k",
+                """SELECT max(n), sum(n), count(*)
+                FROM (SELECT sum(w) AS n FROM b GROUP BY k UNION ALL SELECT count(*) FROM a GROUP BY k)""",
+            ),
             ("SELECT id, k FROM a ORDER BY v, id LIMIT 3", "SELECT k AS name, id FROM a z ORDER BY z.v ASC, 2 LIMIT 3"),
         ],
     ),
@@ -85,6 +91,19 @@ def test_steps_after_an_updating_join_follow_a_new_table(tmp_path):
     text = "SELECT label, sum(c) FROM (SELECT k, count(*) AS c FROM a GROUP BY k) JOIN dim USING (k) GROUP BY label"
     dim = pa.table({"k": ["p", "r"], "label": ["new", "new"], "n": [1, 2]})
     oracle.assert_same(halves(tmp_path, text, text, dim=dim), one_shot(text, {**TABLES, "dim": dim}))
+
+
+def test_a_union_follows_the_reset_of_one_of_its_parts(tmp_path, monkeypatch):
+    text = """
+        WITH p AS MATERIALIZED (SELECT count(*) AS n FROM a),
+             q AS MATERIALIZED (SELECT count(*) AS n FROM b GROUP BY id)
+        SELECT sum(n)::int AS total FROM (FROM p UNION ALL FROM q)"""
+    for resets, total in (((), len(TABLES["a"]) + len(TABLES["b"])), (("q",), len(TABLES["a"]))):
+        monkeypatch.setattr(launch, "current", launch.Launch(resets=[*resets]))
+        with oracle.context(tmp_path) as ssc:
+            view = ssc.sql(text, **{name: ssc.tableStream([TABLES[name]]).named(name) for name in "ab"}).toMemory()
+            ssc.processAllAvailable()
+            assert view.toArrow().to_pylist() == [{"total": total}]
 
 
 def test_steps_can_be_named_and_looked_into(tmp_path):

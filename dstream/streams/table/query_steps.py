@@ -12,8 +12,11 @@ import pyarrow as pa
 from dstream.core.columns import PREFIX, TIME
 from dstream.core.errors import JobError
 from dstream.core.frames import to_arrow
+from dstream.core.task import Task
+from dstream.dataset.dataset import union
+from dstream.dataset.formats import settle
 from dstream.graph.contracts import Operator
-from dstream.graph.nodes import Node
+from dstream.graph.nodes import Node, Transform
 from dstream.graph.stateful import Stateful
 from dstream.kernel.database import json_lines, query, quote, quote_all
 from dstream.kernel.pipeline import ROWS
@@ -30,6 +33,7 @@ from dstream.operators.projection import Projection
 from dstream.operators.regroup import regrouping
 from dstream.operators.stream_join import StreamJoin, format_bounds
 from dstream.operators.timing import Timing
+from dstream.operators.updates import as_side, united_schema
 from dstream.operators.windows import TumblingWindow, Window
 from dstream.sql.compiler import Input, compile_query
 from dstream.sql.flow import Lookup, Match
@@ -103,6 +107,8 @@ class Steps:
         return self._then(self.stream.withColumn(column, "now()").withWatermark(column, 0, idleAfter="1ms"))
 
     def union(self, other: Self) -> Self:
+        if self.updates:
+            return type(self)(_united_updates(self.stream, other.stream))
         is_timed = self.stream._shape.timed and other.stream._shape.timed
         ours, theirs = (side.stream if is_timed else _untimed(side.stream) for side in (self, other))
         return type(self)(ours.union(theirs))
@@ -163,6 +169,25 @@ class Steps:
 
     def _stateful(self, label: str, operator: Operator, shape: Shape, *others: Node) -> Self:
         return self._saved(self.stream._derive(Stateful(label, [self.stream._node, *others], operator), shape))
+
+
+def _united_updates(left: TableStream, right: TableStream) -> TableStream:
+    """Partitions stay apart, as pair numbers need. No visible column tells the sides apart, so the key is lost."""
+    if left._form() or right._form():
+        raise JobError(
+            "one of its parts updates rows within windows, and cannot give them all again after an edit.",
+            "Unite first, and aggregate after.",
+        )
+    schema = united_schema(left._shape.schema, right._shape.schema)
+    sides = [
+        side._map("key by side", functools.partial(_as_side, schema, is_right), Shape(schema))._node
+        for side, is_right in ((left, False), (right, True))
+    ]
+    return left._derive(Transform("union", sides, lambda batch, *datasets: union(datasets)), Shape(schema, key=(None,)))
+
+
+def _as_side(schema: pa.Schema, is_right: bool, task: Task, index: int, data: Any) -> pa.Table:
+    return as_side(schema, is_right, settle(data))
 
 
 def _untimed(stream: TableStream) -> TableStream:
