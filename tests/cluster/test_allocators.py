@@ -6,7 +6,8 @@ import resource
 import pytest
 
 from dstream import DaskContext
-from dstream.dataset.allocators import ALLOCATORS, Allocators
+from dstream.dataset import allocators
+from dstream.dataset.allocators import Allocators
 from tests.cluster.jobs import until
 
 pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the setting is glibc's")
@@ -22,7 +23,7 @@ def is_reused():
 
 
 def keeps():
-    return ALLOCATORS.keeps
+    return allocators.ALLOCATORS.keeps  # Through the module, or a copy of the object would be sent to the worker.
 
 
 def set_idle_seconds(seconds):
