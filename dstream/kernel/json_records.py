@@ -15,6 +15,7 @@ from dstream.kernel.records import (
     Mask,
     Sieve,
     Values,
+    all_begin_with,
     as_array,
     concat,
     fault_where,
@@ -29,12 +30,15 @@ from dstream.kernel.text_values import read_values
 
 MAX_DEPTH = 256
 
+_PARSED_TOGETHER = 1024
+"""DuckDB keeps the trees of a chunk's records until its end. With this many they stay in the CPU's cache."""
+
 _STRING = r'"(?:[^"\\]|\\.)*"'
 
 
 def keep_objects(sieve: Sieve) -> None:
     """Leave the records that begin like an object and are not nested too deeply. They may yet be invalid."""
-    if pc.starts_with(sieve.records, "{").false_count:
+    if not all_begin_with(sieve.records, b"{"):
         sieve.drop(matches(sieve.records, r"^\s*$"))
         sieve.set_aside(fault_where(~matches(sieve.records, r"^\s*\{"), "the line is not a JSON object"))
     sieve.set_aside(fault_where(_too_deep(sieve.records), f"the record is nested over {MAX_DEPTH} levels deep"))
@@ -106,7 +110,10 @@ def extract(objects: pa.Array, keys: Sequence[str], as_json: bool) -> list[pa.Ar
     paths = ", ".join(literal("/" + key.replace("~", "~0").replace("/", "~1")) for key in keys)
     picks = ", ".join(f"nullif(v[{n}]::varchar, 'null')" if as_json else f"v[{n}]" for n in range(1, len(keys) + 1))
     sql = f"SELECT {picks} FROM (SELECT json_extract{'' if as_json else '_string'}(x, [{paths}]) AS v FROM t)"
-    return [as_array(column) for column in query(sql, t=pa.table({"x": objects})).columns]
+    chunks = pa.Table.from_batches(
+        pa.table({"x": objects}).to_batches(_PARSED_TOGETHER), pa.schema({"x": objects.type})
+    )
+    return [as_array(column) for column in query(sql, t=chunks).columns]
 
 
 def _read(texts: pa.Array, kind: pa.DataType, spelling: Spelling, closed: bool = False) -> Values:

@@ -16,6 +16,7 @@ Mask = NDArray[np.bool_]
 
 MAX_RECORD_BYTES = 16 << 20
 _CACHED_BYTES = 1 << 19
+_BIT_PLACES = np.array([byte.bit_length() - 1 for byte in range(256)])
 
 _UTF8 = (
     r"^(?:[\x00-\x7f]|[\xc2-\xdf][\x80-\xbf]|(?:\xe0[\xa0-\xbf]|[\xe1-\xec\xee\xef][\x80-\xbf]|\xed[\x80-\x9f])"
@@ -37,8 +38,16 @@ def line_bounds(data: bytes) -> Offsets:
     [0, 2, 3, 5]
     """
     view, blocks = np.frombuffer(data, np.uint8), range(0, len(data), _CACHED_BYTES)
-    ends = (np.flatnonzero(view[at : at + _CACHED_BYTES] == 10) + (at + 1) for at in blocks)
+    ends = (_places(view[at : at + _CACHED_BYTES] == 10) + (at + 1) for at in blocks)
     return np.concatenate([[0], *ends, np.array([len(data)] if data[-1:] not in (b"", b"\n") else [], np.int64)])
+
+
+def _places(flags: Mask) -> Offsets:
+    """`flatnonzero`, which is twice as fast eight flags at a time, provided that no eight have two that are set."""
+    packed = np.packbits(flags, bitorder="little")
+    eights = np.flatnonzero(packed != 0)
+    bits = packed.take(eights)
+    return np.flatnonzero(flags) if (bits & (bits - 1)).any() else (eights << 3) + _BIT_PLACES.take(bits)
 
 
 def slices(data: bytes, bounds: Offsets) -> pa.Array:
@@ -54,6 +63,15 @@ def joined(records: pa.Array) -> pa.Buffer:
     _, offsets, data = records.buffers()
     first, last = np.frombuffer(offsets, np.int32)[[records.offset, records.offset + len(records)]]
     return data.slice(first, last - first) if last > first else pa.py_buffer(b"")
+
+
+def all_begin_with(records: pa.Array, byte: bytes) -> bool:
+    """Whether each record has that first byte. It is several times faster than Arrow's `starts_with`."""
+    if not len(data := joined(records)):
+        return not len(records)
+    offsets = np.frombuffer(records.buffers()[1], np.int32)[records.offset : records.offset + len(records) + 1]
+    firsts = np.frombuffer(data, np.uint8).take(offsets[:-1] - offsets[0], mode="clip")
+    return bool((firsts == ord(byte)).all() and np.diff(offsets).all())
 
 
 def as_array(column: pa.ChunkedArray) -> pa.Array:

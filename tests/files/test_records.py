@@ -1,7 +1,9 @@
 """Malformed records are rejected one by one, exactly once, and no value is changed on the way in."""
 
 import gzip
+import itertools
 import json
+import random
 import tracemalloc
 from datetime import UTC, date, datetime, time
 from decimal import Decimal
@@ -12,7 +14,7 @@ import pytest
 from dstream.connectors.files import line_reader
 from dstream.core.errors import InputError
 from dstream.kernel.json_records import MAX_DEPTH, read_records
-from dstream.kernel.records import Sieve, line_bounds
+from dstream.kernel.records import Sieve, all_begin_with, line_bounds
 from dstream.kernel.schemas import parse_schema
 from dstream.kernel.spelling import PLAIN, Spelling
 from dstream.kernel.text_values import read_values
@@ -91,6 +93,21 @@ def test_a_text_gives_its_exact_value_or_a_fault_alone_or_among_others(kind):
         assert array.type == arrow_type
         read = [BAD if faults and faults[at].is_valid else array[at].as_py() for at in range(len(texts))]
         assert dict(zip(texts, read, strict=True)) == {text: cases[text] for text in texts}
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_lines_are_found_however_close_together(seed):
+    rng = random.Random(seed)
+    for shortest, longest in ((0, 3), (7, 9), (6, 300), (8, 300)):
+        lines = [b"x" * rng.randint(shortest, longest) + b"\n" for _ in range(5000)] + [b"x"] * (seed % 2)
+        assert line_bounds(b"".join(lines)).tolist() == [0, *itertools.accumulate(map(len, lines))]
+
+
+def test_first_bytes_are_judged_as_python_would():
+    for records in itertools.product([b"", b"{", b"{a", b"a{"], repeat=3):
+        for start in range(4):
+            wanted = all(record.startswith(b"{") for record in records[start:])
+            assert all_begin_with(pa.array(records)[start:], b"{") == wanted
 
 
 @pytest.mark.parametrize("kind", JSONS)
