@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from dstream.core.errors import JobError
 from dstream.kernel.schemas import find_column
-from dstream.ml.pipelines import steps_of, takes_one_column
+from dstream.ml.pipelines import is_stock, steps_of, takes_one_column
 from dstream.operators.mapping import WrongSchema
 
 Names = str | Sequence[str]
@@ -124,6 +124,9 @@ def as_column(answers: Any, count: int, kind: pa.DataType) -> pa.Array:
 
 def _fitted_on(model: Any) -> dict[str, str]:
     """The names of a model's columns, in order, by their lower case."""
+    first = next(iter(steps_of(model)), None)
+    if is_stock(first) and not hasattr(model, "feature_names_in_"):
+        model = next(iter(getattr(first, "estimators_", ())), None)  # A multi-output wrapper forgets them as it learns.
     return {name.lower(): name for name in map(str, getattr(model, "feature_names_in_", ()))}
 
 

@@ -19,11 +19,12 @@ from dstream.graph.prints import prints_of
 from dstream.graph.rejects import reject_rows
 from dstream.ml.columns import ONE_COLUMN, Columns, in_precision_of, matrix_of
 from dstream.ml.intake import LARGEST, refuse, within_range
-from dstream.ml.learning import ROW, Diverged, Learner, Over
+from dstream.ml.learning import ROW, RUNAWAY, Diverged, Learner, Over
 from dstream.ml.pipelines import is_fitted, learns, steps_of
 from dstream.state.layout import Layout
 
 _WAITING = "_ds_waiting"
+_CHECKED_ROWS = 1000
 _LEARNED = ("coef_", "intercept_", "coefs_", "intercepts_", "cluster_centers_", "components_")
 
 
@@ -57,6 +58,7 @@ class PartialFit(Learner):
             return state_of(estimator, 0, rows)
         try:
             self._fit(estimator, rows)
+            self._check_error(state, estimator, rows[:_CHECKED_ROWS])
             return state_of(estimator, seen + rows.num_rows)
         except Exception as error:
             blame(self.label, error)
@@ -110,6 +112,22 @@ class PartialFit(Learner):
             if not all(np.isfinite(_numbers(part)).all() for part in (learned if type(learned) is list else [learned])):
                 raise self._diverged(f"its {name} is no longer finite.")
 
+    def _check_error(self, state: pa.Table, estimator: Any, rows: pa.Table) -> None:
+        """scikit-learn clips gradients, so a regressor that runs away has huge weights that never overflow."""
+        from sklearn.base import is_regressor
+
+        if self.target is None or not is_regressor(steps_of(estimator)[-1]) or not hasattr(estimator, "predict"):
+            return
+        labels = np.asarray(self.target.values(rows), float).ravel()
+
+        def error_of(model: Any) -> float:
+            return _root_mean_square(np.ravel(model.predict(self.features.features(rows, model))) - labels)
+
+        if (error := error_of(estimator)) > RUNAWAY * max(size := _root_mean_square(labels), 1):
+            earlier = self.model(state)
+            if not is_fitted(earlier) or error > error_of(earlier):
+                raise self._diverged(f"its root mean squared error is {error:.3g}, on targets of size {size:.3g}.")
+
     def _diverged(self, sign: str) -> Diverged:
         return Diverged(
             f"{self.label} has diverged: {sign}",
@@ -128,6 +146,11 @@ def _shuffled(rows: pa.Table, seed: int) -> pa.Table:
     hashes, phases = prints_of(rows)
     order = np.argsort(hashes) if phases is None else np.lexsort((phases, hashes))
     return rows.take(order[np.random.RandomState(seed % 2**32).permutation(len(order))])
+
+
+def _root_mean_square(values: Any) -> float:
+    with np.errstate(over="ignore"):
+        return float(np.sqrt(np.mean(np.square(values))))
 
 
 def _flaw(kind: pa.DataType) -> str:

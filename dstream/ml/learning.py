@@ -23,6 +23,9 @@ from dstream.state.layout import Layout
 from dstream.state.manifest import Manifest
 from dstream.state.store import Store
 
+RUNAWAY = 1000
+"""An error so many times the size of the labels is no bad fit, but a descent that has left the valley."""
+
 ROW = "_ds_row"
 """The subkey of a state that is one row."""
 

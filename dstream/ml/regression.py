@@ -7,12 +7,9 @@ import pyarrow as pa
 
 from dstream.ml.descent import Descent, LinearModel, StreamingLinearAlgorithm, weights_of
 from dstream.ml.labeled import LabeledPoint as LabeledPoint
-from dstream.ml.learning import Over
+from dstream.ml.learning import RUNAWAY, Over
 from dstream.ml.linalg import Floats
 from dstream.ml.points import Points
-
-_RUNAWAY = 1000
-"""An error so many times the size of the labels is no bad fit, but a descent that has left the valley."""
 
 
 class LinearRegressionModel(LinearModel):
@@ -33,7 +30,7 @@ class _LeastSquares(Descent):
     def check(self, before: Floats, after: Floats, over: Over) -> None:
         count, *squares = sum(over(functools.partial(_squares, before, after)), np.zeros(4))
         labels, earlier, error = np.sqrt(np.array(squares) / count)
-        if not error <= max(earlier, _RUNAWAY * max(labels, 1)):
+        if not error <= max(earlier, RUNAWAY * max(labels, 1)):
             self.diverged(f"this batch takes its root mean squared error from {earlier:.3g} to {error:.3g}")
 
     def model(self, state: pa.Table) -> LinearRegressionModel:

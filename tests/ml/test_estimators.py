@@ -154,6 +154,38 @@ def test_divergence_is_named(context):
             ssc.step()
 
 
+def test_a_regressor_that_runs_away_without_overflowing_is_not_committed(context):
+    calm, *rest = frames()
+    batches = [calm, *(batch.assign(a=batch.a * 2000) for batch in rest)]
+
+    def train(ssc, **settings):
+        (model := StreamingEstimator(SGDRegressor(**settings), AB, "y")).trainOn(ssc.tableStream(batches))
+        return model
+
+    with context() as ssc:
+        model = train(ssc)
+        with pytest.raises(BatchFailed, match=r"(?s)batch 1 .*has diverged: its root mean squared error"):
+            ssc.processAllAvailable()
+    assert model.latestModel().t_ == len(calm) + 1
+    with context() as ssc:
+        model = train(ssc, eta0=1e-8)
+        ssc.processAllAvailable()
+    assert model.latestModel().t_ == sum(map(len, batches)) + 1
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_multi_output_wrapper_gets_its_columns_by_name_at_every_batch(context):
+    batches = [batch.assign(y=3 * batch.a, z=-2 * batch.b) for batch in frames()]
+    fitted = MultiOutputRegressor(SGDRegressor(random_state=0)).fit(batches[0][AB], batches[0][["y", "z"]])
+    with context() as ssc:
+        table, model = ssc.tableStream(batches), StreamingEstimator(fitted, AB[::-1], ["y", "z"])
+        model.trainOn(table)
+        view = model.predictOn(table).toMemory()
+        ssc.processAllAvailable()
+    scored = view.toPandas()
+    np.testing.assert_allclose(np.stack(scored.prediction), scored[["y", "z"]].to_numpy(float), atol=0.5)
+
+
 def test_an_edit_is_applied_or_refused_and_never_ignored(context):
     def step(estimator, features=AB):
         with context() as ssc:
