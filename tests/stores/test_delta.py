@@ -8,6 +8,7 @@ from decimal import Decimal
 
 import pyarrow as pa
 import pytest
+import s3fs
 
 from dstream import JobError, OutputError
 from tests.stores.places import bag, context, run
@@ -128,6 +129,18 @@ def test_on_s3_only_workers_that_write_files_get_the_keys(delta_on_s3, client, t
         assert [b"testsecret" in pickle.dumps(node.sink) for node in ssc._job.outputs] == [True, False]
     assert (len(delta_on_s3.read("rows")), delta_on_s3.read()) == (2, [{"k": 1, "n": 2}])
     assert not [path for path in tmp_path.rglob("*") if path.is_file() and b"testsecret" in path.read_bytes()]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("variable", ["AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"])
+def test_an_s3_server_may_be_named_in_the_environment(delta_on_s3, minio, tmp_path, monkeypatch, variable):
+    monkeypatch.setenv(variable, minio["endpoint_url"])
+    s3fs.S3FileSystem.clear_instance_cache()
+    with context(tmp_path) as ssc:
+        keys = {"key": minio["key"], "secret": minio["secret"]}
+        ssc.tableStream([pa.table({"k": [1]})]).toDelta(f"{delta_on_s3.url}/rows", storageOptions=keys)
+        ssc.step()
+    assert delta_on_s3.read("rows") == [{"k": 1}]
 
 
 @pytest.mark.slow

@@ -39,9 +39,11 @@ def locate(path: Location, options: Mapping[str, Any] | None) -> tuple[Storage, 
             f"toDelta cannot pass the storage option {unknown[0]!r} on to deltalake.",
             f"It takes {', '.join(_S3_OPTIONS)}. Set others through AWS's environment variables.",
         )
+    given["endpoint_url"] = given.get("endpoint_url") or os.getenv("AWS_ENDPOINT_URL_S3")  # As s3fs would.
     translated = {_S3_OPTIONS[name]: str(value) for name, value in given.items() if value}
-    if endpoint := translated.get("aws_endpoint_url"):
-        translated = {"aws_region": "us-east-1", "aws_allow_http": str(endpoint.startswith("http:")), **translated}
+    if endpoint := translated.get("aws_endpoint_url") or os.getenv("AWS_ENDPOINT_URL"):
+        region = os.getenv("AWS_REGION") or os.getenv("AWS_DEFAULT_REGION") or "us-east-1"
+        translated = {"aws_region": region, "aws_allow_http": str(endpoint.startswith("http:")), **translated}
     return storage, f"s3://{storage.root}", {**_PATIENCE, **translated}
 
 
