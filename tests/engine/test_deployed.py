@@ -11,7 +11,7 @@ from benchmarks.processes import Processes
 from dstream import Checkpoint
 from dstream.core.world import ManualClock
 from tests.cli import support as command
-from tests.conftest import require_program
+from tests.conftest import free_port, require_program
 from tests.engine.support import START_MS, as_totals, context, expected_totals, totals
 from tests.engine.test_early_outages import JOB
 
@@ -42,6 +42,15 @@ def test_the_tls_example_runs_a_job_and_a_driver_of_another_authority_is_refused
         assert command.dstream(tmp_path, *arguments)[0].split()[0] == "3"
         messages = command.dstream(stranger, *arguments, status=1)[1]
     assert "is waiting" not in messages and "certificate" in messages.lower()
+
+
+@pytest.mark.parametrize(("config", "cause"), [(None, "none are set"), (TLS, "cannot be loaded")])
+def test_a_driver_without_its_certificates_is_refused_at_once(tmp_path, monkeypatch, config, cause):
+    command.write(tmp_path / "job.py", JOB)
+    if config:
+        monkeypatch.setenv("DASK_CONFIG", str(config))
+    messages = command.dstream(tmp_path, "run", "job.py", "--scheduler", f"tls://127.0.0.1:{free_port()}", status=1)[1]
+    assert cause in messages and "is waiting" not in messages
 
 
 def set_quota(minio, bucket, size):

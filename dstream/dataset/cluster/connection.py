@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import dask
 from dask.base import normalize_token
-from distributed import Client
+from distributed import Client, Security
 from distributed.core import Status
 
 from dstream.core.errors import JobError, Unavailable
@@ -27,6 +27,8 @@ class Connection:
 
     def __init__(self, master: Any) -> None:
         self._owned = not isinstance(master, Client)
+        if isinstance(master, str) and master.startswith("tls://"):
+            _require_certificates(master)
         try:
             self.client = Client(master, set_as_default=False) if self._owned else master
         except OSError as error:
@@ -110,6 +112,17 @@ class Connection:
             self._owned = False
             with contextlib.suppress(OSError):  # Which a timeout is, too.
                 self.client.close(timeout=_CONNECT_SECONDS)
+
+
+def _require_certificates(address: str) -> None:
+    """A client that is made without them fails in such a way that its process cannot end for a minute."""
+    remedy = "Name the authority's file, and the client's certificate and key, in Dask's distributed.comm.tls settings."
+    try:
+        context = Security().get_connection_args("client")["ssl_context"]
+    except OSError as error:
+        raise JobError(f"the certificates for {address} cannot be loaded: {error}", remedy) from None
+    if context is None:
+        raise JobError(f"{address} needs certificates, and none are set.", remedy)
 
 
 class _Tasks(dict[Any, Any]):
