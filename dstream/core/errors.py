@@ -1,5 +1,6 @@
 """Every error that dstream raises on purpose. A message names the cause and, on a second line, the remedy."""
 
+import contextlib
 import os
 import reprlib
 import traceback
@@ -8,7 +9,7 @@ from typing import NoReturn
 
 from dstream.core.secrets import scrub
 
-_PACKAGE = f"{Path(__file__).parent.parent}{os.sep}"
+_PLUMBING = (f"{Path(__file__).parent.parent}{os.sep}", contextlib.__file__, "<frozen contextlib>")
 
 
 class DStreamError(Exception):
@@ -102,7 +103,7 @@ def one_line(error: BaseException) -> str:
 def user_trace(error: BaseException, *, chain: bool = True) -> str:
     """Format `error` without dstream's own frames; empty if there are no others."""
     summary = traceback.TracebackException.from_exception(error)
-    summary.stack[:] = [frame for frame in summary.stack if not frame.filename.startswith(_PACKAGE)]
+    summary.stack[:] = [frame for frame in summary.stack if not frame.filename.startswith(_PLUMBING)]
     return "".join(summary.format(chain=chain)) if summary.stack else ""
 
 
@@ -111,6 +112,8 @@ def format_failure(error: BaseException) -> str:
     cause = error.__cause__ if isinstance(error, BatchFailed) else None
     if isinstance(cause, UserCodeError):
         text = cause.trace
+    elif isinstance(cause, DStreamError):
+        text = ""
     elif cause is not None:  # Nobody foresaw it, so every frame may matter.
         remote = cause.__cause__
         is_remote = isinstance(remote, RemoteTraceback)

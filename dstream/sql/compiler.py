@@ -40,6 +40,11 @@ def compile_query(text: str, vetted: Vetted, inputs: Mapping[str, Input]) -> tup
                 "sql: a window function's first argument is also the name of a table or a column to its left.",
                 "Put it in single quotes, as in tumble('clicks', t, INTERVAL 10 SECOND).",
             ) from None
+        if vetted.windows and "'date_trunc(" in str(error) and "date_trunc" not in text.lower():  # The macros' own.
+            raise JobError(
+                "sql: a window function's second argument is not a timestamp or a date.",
+                "Give the stream's event time. To make one of text or a number, cast it before withWatermark.",
+            ) from None
         listed = "; ".join(f"{name}({format_schema(schema)})" for name, schema in schemas.items())
         raise JobError(f"sql: {error}", f"The columns are: {listed}") from None
     check_names(shown := told_apart(names))

@@ -36,7 +36,7 @@ def explain(graph: Graph, names: dict[Node, str], engine: Engine, settings: Sett
         if isinstance(node, SourceNode) and (columns := graph.demands[node]) is not None:
             facts.append(f"parses {', '.join(sorted(columns)) or 'no column'}")
         inputs, notes = f" <- {parents}" if parents else "", f"  [{'; '.join(facts)}]" if facts else ""
-        lines.append(f"  {number}. {node.label}{inputs}{notes}")
+        lines.append(f"  {number}. {node.label or 'check rows for the sink'}{inputs}{notes}")
     width, datasets = _stand_in_batch(graph, names, engine, settings)
     stages = engine.explain(datasets)
     return Text(

@@ -123,6 +123,7 @@ def test_explain_runs_nothing_and_flags_beat_the_script_which_beats_conf(tmp_pat
     write(tmp_path / "conf.yaml", "dstream:\n  partitions: 5\n")
     output, _ = dstream(tmp_path, "explain", "job.py", "--conf", "conf.yaml", "--checkpoint", "ckpt")
     assert "parses item, price]" in output and 'state "takings"' in output
+    assert ".  <-" not in output
     stages = output.partition("Stages of a batch with 3 partitions\n")[2].splitlines()
     assert len(stages) == 2
     assert "where(price > 0) -> prepare takings -> shuffle into 3" in stages[0] and "after 1" in stages[1]

@@ -171,6 +171,7 @@ def test_mistakes_are_named(plan):
         ("FROM a", {"A": pd.DataFrame()}, "differ only in letter case"),
         ("SELECT id FROM a, (SELECT 1 AS _ds_time)", {}, "begins with _ds_"),
         ("FROM a JOIN tumble(a, t, '1s') USING (id)", {}, "single quotes"),
+        ("FROM tumble(a, id, '1s')", {}, "second argument is not a timestamp"),
         ("FROM TABLE(TUMBLE(TABLE a, DESCRIPTOR(t), INTERVAL '5' MINUTES))", {}, "Windows go in FROM"),
         ("SELECT count(*) FROM a GROUP BY k, session_window(t, '5 minutes')", {}, "Windows go in FROM"),
     ]:

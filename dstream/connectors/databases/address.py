@@ -15,7 +15,7 @@ class Address:
     """`backend` is `sqlite` or `postgresql`, and `shown` a path or a URL without user, password or options."""
 
     def __init__(self, given: Any) -> None:
-        sqlalchemy = need("sqlalchemy", "sql", "toDatabase")
+        sqlalchemy = need("sqlalchemy", "postgres" if re.match(r"postgres\S*://", str(given)) else "sql", "toDatabase")
         url = given if isinstance(given, sqlalchemy.URL) else _parse(sqlalchemy, given)
         self.backend = re.sub("^postgres$", "postgresql", url.get_backend_name())
         hidden = {name: value for name, value in url.query.items() if re.search("password|secret|_key$", name)}

@@ -23,7 +23,7 @@ class SinkBase(TableBase):
             raise JobError(
                 f"{step} finds a row by its key, and a part of this stream's key is dropped, changed or not a column.",
                 "Keep the keys, window_start, and top's rank and per as plain columns; they may be renamed. "
-                "Or append changes() instead.",
+                "In SQL, a top's rank is the row_number() of QUALIFY. Or append changes() instead.",
             )
         if IS_DELETED in map(str.lower, self.columns):
             raise JobError(f"{step} marks deleted rows in a column named {IS_DELETED}.", "Rename the stream's own.")
