@@ -176,14 +176,14 @@ def test_a_regressor_that_runs_away_without_overflowing_is_not_committed(context
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_a_multi_output_wrapper_gets_its_columns_by_name_at_every_batch(context):
     batches = [batch.assign(y=3 * batch.a, z=-2 * batch.b) for batch in frames()]
-    fitted = MultiOutputRegressor(SGDRegressor(random_state=0)).fit(batches[0][AB], batches[0][["y", "z"]])
+    fitted = MultiOutputRegressor(SGDRegressor(tol=None, random_state=0)).fit(batches[0][AB], batches[0][["y", "z"]])
     with context() as ssc:
         table, model = ssc.tableStream(batches), StreamingEstimator(fitted, AB[::-1], ["y", "z"])
         model.trainOn(table)
         view = model.predictOn(table).toMemory()
         ssc.processAllAvailable()
     scored = view.toPandas()
-    np.testing.assert_allclose(np.stack(scored.prediction), scored[["y", "z"]].to_numpy(float), atol=0.5)
+    np.testing.assert_allclose(np.stack(scored.prediction), scored[["y", "z"]].to_numpy(float), atol=0.05)
 
 
 def test_an_edit_is_applied_or_refused_and_never_ignored(context):

@@ -34,7 +34,7 @@ FAULTS = {
         "JOIN",
         31,
     ),
-    "as-of > is read as >=": (_altered(joins._Plan, "_lag", lambda lag: lag // 2 * 2), r"ASOF.*\.t > ", 326),
+    "as-of > is read as >=": (_altered(joins._Plan, "_lag", lambda lag: lag // 2 * 2), r"ASOF.*\.t > ", 808),
     "IN forgets nulls": ((subqueries, "_IN", "coalesce(found, false)"), r"IN \(SELECT . FROM (many|dim)", 107),
     "buckets begin at the epoch": (
         _altered(times, "_start_of_epoch", lambda _: (0, False)),
