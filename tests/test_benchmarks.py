@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from benchmarks.__main__ import main
+from benchmarks.__main__ import main, middle
 from benchmarks.suite import inputs, parts
 from benchmarks.suite.checks import check_job
 from benchmarks.suite.home import Home, files_below
@@ -45,6 +45,13 @@ def test_speed_is_judged_by_the_warm_batches(results):
         results.save("words", engine, {"batches_ms": times, "peak_mb": 1})
     assert verdicts(results) == [(4, False), (80, True)]
     assert "40.0 ms (4.00x)" in report(Results(results.path, 1))
+
+
+def test_the_middle_round_counts_unless_one_has_failed(results):
+    rounds = [{"batches_ms": [ms], "peak_mb": ms} for ms in (30, 10, 20)]
+    results.save("words", "threads", middle(rounds))
+    assert all(text in report(results) for text in ("20 MB", "30.0 ms, 10.0 ms, 20.0 ms"))
+    assert middle([*rounds, {"failure": "wrong"}, *rounds]) == {"failure": "wrong"}
 
 
 @pytest.mark.parametrize(

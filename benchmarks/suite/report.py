@@ -21,6 +21,7 @@ def report(results):
     sections = {
         "Runs": _about(results),
         "The median warm batch, and its ratio to dstream's on threads": _times(times) + _notes(results),
+        "Each round's median": _rounds(workloads),
         "Chart: shorter is faster": _chart(times),
         "Peak memory": _memory({**workloads, "nexmark": results.of("nexmark")}),
         "From starting a process to its first commit": _starts(results.of("start")),
@@ -71,6 +72,11 @@ def _times(times, title="Workload"):
         return _ms(row[engine]) + ratio
 
     return _by_engine(title, times, show)
+
+
+def _rounds(workloads):
+    repeated = {name: {on: run for on, run in runs.items() if "rounds_ms" in run} for name, runs in workloads.items()}
+    return _by_engine("Workload", repeated, lambda row, engine: ", ".join(map(_ms, row[engine]["rounds_ms"])))
 
 
 def _notes(results):
