@@ -53,8 +53,10 @@ def parse(arguments):
 
 def middle(rounds):
     """The round with the median time, unless one has failed."""
-    if len(rounds) == 1 or any("failure" in figures for figures in rounds):
-        return max(rounds, key=lambda figures: "failure" in figures)
+    if failed := [figures for figures in rounds if "failure" in figures]:
+        return failed[0]
+    if len(rounds) == 1:
+        return rounds[0]
     return {**sorted(rounds, key=batch_ms)[len(rounds) // 2], "rounds_ms": [*map(batch_ms, rounds)]}
 
 

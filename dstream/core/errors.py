@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from dstream.core.secrets import scrub
 
-_PLUMBING = (f"{Path(__file__).parent.parent}{os.sep}", contextlib.__file__, "<frozen contextlib>")
+_PLUMBING = (f"{Path(__file__).parent.parent}{os.sep}", contextlib.__file__)
 
 
 class DStreamError(Exception):

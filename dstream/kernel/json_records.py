@@ -110,9 +110,8 @@ def extract(objects: pa.Array, keys: Sequence[str], as_json: bool) -> list[pa.Ar
     paths = ", ".join(literal("/" + key.replace("~", "~0").replace("/", "~1")) for key in keys)
     picks = ", ".join(f"nullif(v[{n}]::varchar, 'null')" if as_json else f"v[{n}]" for n in range(1, len(keys) + 1))
     sql = f"SELECT {picks} FROM (SELECT json_extract{'' if as_json else '_string'}(x, [{paths}]) AS v FROM t)"
-    chunks = pa.Table.from_batches(
-        pa.table({"x": objects}).to_batches(_PARSED_TOGETHER), pa.schema({"x": objects.type})
-    )
+    whole = pa.table({"x": objects})
+    chunks = pa.Table.from_batches(whole.to_batches(_PARSED_TOGETHER), whole.schema)
     return [as_array(column) for column in query(sql, t=chunks).columns]
 
 
