@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from dstream.core.task import Task
+from dstream.dataset.call_sites import CallSite, next_site
 from dstream.dataset.formats import ROWS, Format
 
 current_scope: ContextVar[Any] = ContextVar("scope", default=None)
@@ -24,10 +25,20 @@ Split = Callable[[Task, int, Any], Sequence[Any]]
 class Dataset:
     """`width` partitions of one `format`. Two with equal `partitioner` and `width` have each key in the same place."""
 
+    site: CallSite | None = None
+
     def __init__(
-        self, name: str, width: int, format: Format, parents: Sequence["Dataset"], partitioner: Hashable = None
+        self,
+        name: str,
+        width: int,
+        format: Format,
+        parents: Sequence["Dataset"],
+        partitioner: Hashable = None,
+        *,
+        shuffles: bool = False,
     ) -> None:
         self.name, self.width, self.format = name, width, format
+        self.site = next_site("shuffle" if shuffles else name)
         self.parents, self.partitioner = tuple(parents), partitioner
         self.held: dict[int, Any] | None = None
         # Inherited as well, so that an action on a batch's data belongs to that batch on any thread.
@@ -69,7 +80,7 @@ class Dataset:
             return self
         deal: Split = split or (lambda task, index, data: format.split(data, width))
         if self.width == width == 1:
-            return Narrow(name, 1, format, [self], lambda *args: deal(*args)[0], partitioner=partitioner)
+            return Narrow(name, 1, format, [self], lambda *args: deal(*args)[0], partitioner=partitioner, shuffles=True)
         return Shuffle(name, width, self, deal, partitioner)
 
     def __reduce__(self) -> Any:
@@ -92,6 +103,7 @@ class Narrow(Dataset):
     `reads(i)` lists the inputs as `(parent index, partition)`; by default, partition `i` of every parent.
     If several partitions read one input, say so with `fans_out`, and it is computed once.
     With `parts`, `fn` gets `parts[i]` in place of `i`, and a task is sent only its own.
+    One that `shuffles` stands for a shuffle of one partition into one.
     """
 
     def __init__(
@@ -106,8 +118,9 @@ class Narrow(Dataset):
         fans_out: bool = False,
         parts: Sequence[Any] | None = None,
         partitioner: Hashable = None,
+        shuffles: bool = False,
     ) -> None:
-        super().__init__(name, width, format, parents, partitioner)
+        super().__init__(name, width, format, parents, partitioner, shuffles=shuffles)
         count = len(self.parents)
         self.fn, self.fans_out, self.parts = fn, fans_out, range(width) if parts is None else parts
         self.reads: Reads = reads or (lambda index: [(parent, index) for parent in range(count)])
@@ -117,7 +130,7 @@ class Shuffle(Dataset):
     """Every partition takes rows from every partition of the parent. It ends the parent's stage."""
 
     def __init__(self, name: str, width: int, parent: Dataset, split: Split, partitioner: Hashable) -> None:
-        super().__init__(name, width, parent.format, [parent], partitioner)
+        super().__init__(name, width, parent.format, [parent], partitioner, shuffles=True)
         self.split = split
 
 

@@ -17,6 +17,7 @@ from dstream.core.messages import count, log
 from dstream.core.task import BatchInfo, running
 from dstream.dataset.accumulators import Accumulators
 from dstream.dataset.admission import NotAdmitted
+from dstream.dataset.call_sites import CallSite
 from dstream.dataset.dataset import Dataset, current_scope
 from dstream.dataset.execution import Ledger, Timing, merge_ledgers
 from dstream.dataset.executors import Executor, Shape
@@ -25,6 +26,8 @@ from dstream.dataset.stages import Outline, Stages
 
 T = TypeVar("T")
 Targets = Sequence[tuple[Dataset, Sequence[int]]]
+StageTimes = dict[tuple[str, tuple[CallSite, ...]], float]
+"""The milliseconds that tasks took, by their stage's name and sites. Different stages may share a name."""
 
 _ATTEMPTS = 4
 _REMIND_SECONDS = 30
@@ -40,6 +43,7 @@ class Scope:
         self.graphs = itertools.count()
         self.lock = threading.Lock()
         self.spoiled: DivergedTask | Unavailable | None = None
+        self.stage_times: StageTimes = defaultdict(float)
         self._timings: list[Timing] = []
 
     def timings(self) -> list[Timing]:
@@ -47,10 +51,10 @@ class Scope:
         return list(self._timings)
 
     def stage_ms(self) -> dict[str, float]:
-        """The milliseconds that tasks took, summed by stage."""
+        """The milliseconds that tasks took, summed by stage name."""
         sums: dict[str, float] = defaultdict(float)
-        for timing in self._timings:
-            sums[timing.stage] += 1000 * timing.seconds
+        for (name, _), ms in self.stage_times.items():
+            sums[name] += ms
         return dict(sums)
 
     def time(self, shape: Shape) -> list[Timing]:
@@ -58,6 +62,7 @@ class Scope:
         ran = ((index, self.ledger[key]) for index, key in shape.keys.items() if key in self.ledger)
         timings = [Timing(shape.name, index, entry.worker, entry.seconds) for index, entry in ran]
         self._timings += timings
+        self.stage_times[shape.name, shape.sites] += 1000 * sum(timing.seconds for timing in timings)
         return timings
 
     def notes(self, channel: str) -> dict[Any, list[Any]]:
@@ -118,7 +123,7 @@ class Engine:
     def explain(self, datasets: Sequence[Dataset]) -> list[str]:
         """The stages that would compute `datasets`, a line each."""
         lines = []
-        for at, (_, steps, tasks, inputs) in enumerate(self.outline(datasets), 1):
+        for at, (_, steps, tasks, inputs, _) in enumerate(self.outline(datasets), 1):
             after = f", after {', '.join(map(str, inputs))}" if inputs else ""
             lines.append(f"stage {at} ({count(tasks, 'task')}{after}): {' -> '.join(steps)}")
         return lines

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Protocol
 import dask.threaded
 
 from dstream.core.world import Ids
+from dstream.dataset.call_sites import CallSite
 from dstream.dataset.execution import Result, TaskKey, Timing
 
 Check = Callable[[], str | None]
@@ -43,6 +44,7 @@ class Shape(NamedTuple):
     width: int
     keys: dict[int, TaskKey]
     follows: dict[TaskKey, Any]
+    sites: tuple[CallSite, ...] = ()
 
 
 class Graph(dict[TaskKey, Any]):

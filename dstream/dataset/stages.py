@@ -18,6 +18,7 @@ from dask.task_spec import TaskRef
 from dstream.core import pickles
 from dstream.core.ordering import inputs_first
 from dstream.core.task import BatchInfo
+from dstream.dataset.call_sites import CallSite
 from dstream.dataset.dataset import Dataset, Leaf, Narrow, Shuffle
 from dstream.dataset.execution import (
     Call,
@@ -45,6 +46,7 @@ class Outline(NamedTuple):
     steps: list[str]
     tasks: int
     inputs: list[int]
+    sites: tuple[CallSite, ...]
 
 
 @dataclass(eq=False)
@@ -70,6 +72,11 @@ class Stage:
     def steps(self) -> list[str]:
         """The names of the fused steps, inputs first."""
         return [dataset.name for dataset in self.functions if dataset.name and dataset is not self.feeds]
+
+    @property
+    def sites(self) -> tuple[CallSite, ...]:
+        """Where its steps, and the shuffle that it feeds, were made."""
+        return tuple(dataset.site for dataset in self.functions if dataset.site)
 
     @property
     def name(self) -> str:
@@ -139,6 +146,7 @@ class Stages:
                 stage.steps + ([f"shuffle into {stage.feeds.width}"] if stage.feeds else []),
                 len(stage.tasks),
                 sorted(shown[other] for other in stage.inputs),
+                stage.sites,
             )
             for stage in order
         ]
@@ -154,7 +162,7 @@ class Stages:
             reads = ((keys[index], inputs, _first_read(tree)) for index, (tree, inputs) in stage.tasks.items())
             follows = {key: getattr(inputs[at], "key", None) for key, inputs, at in reads if at is not None}
             depth = max((shapes[number].depth + 1 for number in stage.inputs), default=0)
-            shapes[stage.number] = Shape(stage.name, depth, stage.root.width, keys, follows)
+            shapes[stage.number] = Shape(stage.name, depth, stage.root.width, keys, follows, stage.sites)
         return list(shapes.values())
 
     def _key(self, stage: Stage, index: int) -> TaskKey:

@@ -10,6 +10,7 @@ from dstream.checkpoint.records import Json
 from dstream.core.errors import blame
 from dstream.core.progress import Progress
 from dstream.core.task import Task
+from dstream.dataset.call_sites import made_by
 from dstream.dataset.dataset import Dataset
 from dstream.dataset.execution import SCRATCH
 from dstream.dataset.formats import ROWS, TABLES, settle
@@ -52,9 +53,13 @@ def run_batch(graph: Graph, batch: Batch, observers: Sequence[Observer], dropped
             batch.engine.run([(drained, range(drained.width)) for drained in drains(batch)])
         for callback in graph.of_kind(Callback):
             if (dataset := batch.computed.get(callback.parents[0])) is not None:
-                with _reported(graph, batch, callback, observers):
+                with _reported(graph, batch, callback, observers), made_by(graph.nodes.index(callback)):
                     rows_out[callback.label] += _call(callback, batch, dataset) or 0
     rejects = {**scope.notes(REJECTS), **record_dropped(batch, dropped)}
+    for observer in observers:
+        observer.batch_ran(
+            scope.stage_times, {reason: [name for name, _ in files] for reason, files in rejects.items()}
+        )
     rows_in, staged, unmatched = (
         {name: sum(counts) for name, counts in scope.notes(channel).items() if name}
         for channel in (ROWS_IN, ROWS_OUT, UNMATCHED)

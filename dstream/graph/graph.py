@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from dstream.core.ordering import inputs_first
+from dstream.dataset.call_sites import made_by
 from dstream.dataset.dataset import Dataset
 from dstream.graph.batch import Batch
 from dstream.graph.contracts import Demand
@@ -56,9 +57,10 @@ class Graph:
 
         Nothing runs, except the actions that users' `transform` functions call.
         """
-        for node in self.nodes:
+        for position, node in enumerate(self.nodes):
             inputs = [batch.computed.get(parent) for parent in node.parents]
-            dataset = compute(node, *inputs) if compute else node.compute(batch, *inputs)
+            with made_by(position):
+                dataset = compute(node, *inputs) if compute else node.compute(batch, *inputs)
             if dataset is None:
                 continue
             if node in self._shared:

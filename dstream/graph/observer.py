@@ -1,7 +1,10 @@
 """What the driver tells those who watch it."""
 
+from collections.abc import Mapping, Sequence
+
 from dstream.checkpoint.records import Commit, Plan
 from dstream.core.progress import Progress
+from dstream.dataset.engine import StageTimes
 
 
 class Observer:
@@ -18,6 +21,9 @@ class Observer:
 
     def output_ended(self, plan: Plan, index: int, label: str, error: BaseException | None) -> None:
         """That work is over."""
+
+    def batch_ran(self, stage_times: StageTimes, rejected_files: Mapping[str, Sequence[str]]) -> None:
+        """An attempt's tasks and callbacks are done. The files that it has staged are by reason, oldest rows first."""
 
     def batch_committed(self, progress: Progress) -> None:
         """The batch is committed and published."""
