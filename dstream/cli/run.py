@@ -51,10 +51,11 @@ def run(options: argparse.Namespace) -> int:
         job.observers.append(line)
 
     with contextlib.ExitStack() as stack:
+        page = None
         if options.ui:
             from dstream.cli.page import serve
 
-            stack.enter_context(serve(options.ui, jobs))
+            page = stack.enter_context(serve(options.ui, jobs))
         master = options.scheduler
         if options.workers:
             from dstream.cli.local_cluster import local_cluster
@@ -68,6 +69,8 @@ def run(options: argparse.Namespace) -> int:
         launch.current.connect = _connect_patiently
         _stop_on_signals(jobs)
         failure = _run_to_the_end(options.job, jobs)
+        if page:
+            page.report(failure)
     line.erase()
     if failure is not None and not isinstance(failure, SystemExit):
         report(failure)

@@ -4,24 +4,26 @@ It is read from other threads, and takes no lock that the driver holds for longe
 """
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from dstream.core.errors import format_failure
 from dstream.core.progress import Progress
 from dstream.core.secrets import scrub
+from dstream.dataset.engine import StageTimes
+from dstream.dataset.stages import Outline
 from dstream.streams.job import Job
-from dstream.views.explain import outline
-from dstream.views.html import format_ms
+from dstream.views.explain import described, outline
+from dstream.views.health import ENDED
+from dstream.views.html import format_ms, middle_cut
 from dstream.views.notebook.cells import name_cells
 from dstream.views.probe import Probe
 from dstream.views.recent import RecentBatches
-from dstream.views.samples import RejectedSamples
+from dstream.views.samples import RejectedSamples, Samples
+from dstream.views.stage_times import RecentStages
 
 _LEAST_PATIENCE_MS = 5000
 """A job is behind, or idle, after two intervals or this long. Less would flap with every hiccup."""
-
-_MOST_FAILURE_CHARACTERS = 20_000
 
 
 class Watch(RecentBatches):
@@ -30,8 +32,10 @@ class Watch(RecentBatches):
     def __init__(self, job: Job, name: str) -> None:
         super().__init__()
         self._job, self._name, self._rejected = job, name, RejectedSamples()
-        self._stages: Probe[list[dict[str, Any]]] = Probe(self._read_stages, [], fresh_seconds=10)
-        self._samples: Probe[list[dict[str, Any]]] = Probe(self._read_samples, [], fresh_seconds=0.5)
+        self._stages: Probe[list[Outline]] = Probe(self._read_stages, [], fresh_seconds=10)
+        self._samples = Probe(self._read_samples, Samples([], []), fresh_seconds=0)
+        self._stage_times = RecentStages()
+        self._attempt: tuple[StageTimes, Mapping[str, Sequence[str]]] = {}, {}
         job.observers.append(self)
 
     @classmethod
@@ -39,9 +43,17 @@ class Watch(RecentBatches):
         """The watches of some jobs. One whose context is still being made has none yet."""
         return [observer for job in jobs for observer in job.observers if isinstance(observer, cls)]
 
+    def batch_ran(self, stage_times: StageTimes, rejected_files: Mapping[str, Sequence[str]]) -> None:
+        self._attempt = dict(stage_times), rejected_files
+
     def batch_committed(self, progress: Progress) -> None:
+        stage_times, staged = self._attempt
+        self._stage_times.add(stage_times)
         if progress.rejected and self._job.driver and (commit := self._job.driver.commit):
-            self._rejected.note(progress.rejected, commit.rejected_files)
+            committed = set(commit.rejected_files)
+            for reason in progress.rejected:  # The commit may be an older driver's, with other files.
+                own = [name for name in staged.get(reason, ()) if name in committed]
+                self._rejected.note(reason, own or commit.rejected_files)
         super().batch_committed(progress)
 
     def summary(self) -> dict[str, Any]:
@@ -51,28 +63,36 @@ class Watch(RecentBatches):
         batches, error = self.batches(), job.error
         lag_ms = 0 if is_over else self._lag_ms(batches[-1] if batches else None)
         status, detail = ("failed", "") if error else self._status(is_over, lag_ms)
-        described = {
+        rates = self.rates(time.monotonic(), job.interval_ms if job.started else 0)
+        figures = {
             "name": self._name,
             "status": status,
             "detail": detail,
-            "failure": error and _middle_cut(format_failure(error).rstrip()),
+            "failure": error and middle_cut(format_failure(error).rstrip()),
             "checkpoint": job.storage and job.storage.url,
             "live": job.started,
             "interval_ms": job.interval_ms,
             "lag_ms": lag_ms,
             "totals": self.totals(),
-            "rates": self.rates(self.committed_at if is_over and batches else time.monotonic(), job.interval_ms),
+            "rates": dict.fromkeys(rates, 0.0) if status in ENDED else rates,
             "stage_ms": self.stage_ms(),
             "last": vars(batches[-1]) if batches else None,
         }
-        return {**masked(described), "batches": [self._point(progress) for progress in batches]}
+        return {**masked(figures), "batches": [self._point(progress) for progress in batches]}
 
     def details(self) -> dict[str, Any]:
         """The summary, and the stages, workers and rejected rows as they were last seen."""
         executor = self._job.engine.executor
         cluster = {"workers": [worker._asdict() for worker in executor.workers()], "dashboard": executor.dashboard_link}
-        probed = {"stages": self._stages.value, "rejected_samples": self._samples.value}
-        return {**self.summary(), **masked(cluster), "threads": None if executor.remote else executor.threads, **probed}
+        stages, samples, driver = self._stages.value, self._samples.value, self._job.driver
+        labels = [node.label for node in driver.graph.nodes] if driver else []
+        return {
+            **self.summary(),
+            **masked({**cluster, "stages": described(stages), "stage_times": self._stage_times.means(stages, labels)}),
+            "threads": None if executor.remote else executor.threads,
+            "rejected_samples": samples.rows,
+            "rejected_unreadable": samples.unreadable,
+        }
 
     def refresh(self) -> None:
         """Have stale details fetched."""
@@ -120,12 +140,12 @@ class Watch(RecentBatches):
         numbers = {key: sum(v.values()) if isinstance(v, Mapping) else v for key, v in vars(progress).items()}
         return {**numbers, "lag_ms": self._lag_of(progress)}
 
-    def _read_stages(self) -> list[dict[str, Any]]:
+    def _read_stages(self) -> list[Outline]:
         job, driver = self._job, self._job.driver
         assert driver is not None
-        return masked([stage._asdict() for stage in outline(driver.graph, driver.names, job.engine, job.settings)])
+        return outline(driver.graph, driver.names, job.engine, job.settings)
 
-    def _read_samples(self) -> list[dict[str, Any]]:
+    def _read_samples(self) -> Samples:
         assert self._job.storage is not None
         return self._rejected.read(self._job.storage)
 
@@ -137,8 +157,3 @@ def masked(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [masked(item) for item in value]
     return name_cells(scrub(value)) if isinstance(value, str) else value
-
-
-def _middle_cut(text: str) -> str:
-    half = _MOST_FAILURE_CHARACTERS // 2
-    return text if len(text) <= 2 * half else f"{text[:half]}\n…\n{text[-half:]}"

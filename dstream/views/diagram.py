@@ -1,29 +1,46 @@
-"""Where a job's stages and the arrows between them go in a drawing. Data flows from left to right."""
+"""Where a job's stages and the arrows between them go in a drawing. Data flows from left to right.
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+Every step is shown whole. An arrow that skips a column gets a lane of its own there, so it never crosses a stage.
+"""
 
-HEADER, LINE = 26, 18
-_CHARACTER, _PADDING, _GAP_X, _GAP_Y = 6.7, 10, 34, 14
-_FEWEST_CHARACTERS, _MOST_CHARACTERS, _MOST_STEPS = 19, 34, 12
+import re
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from dstream.views.frames import printable, text_width
+
+_HEADER, _LINE, _WRAPPED_LINE, _INDENT = 22, 18, 14, 2
+_CHARACTER, _PADDING, _GAP_X, _GAP_Y = 6.7, 10, 40, 14
+_FEWEST_CHARACTERS, _MOST_CHARACTERS = 19, 40
 
 
-@dataclass
+class Line(NamedTuple):
+    """Some of a step's text, placed within its box."""
+
+    text: str
+    x: float
+    y: float
+
+
+@dataclass(eq=False)
 class Box:
-    """A stage. Each of its `lines` is a step, as it fits and in full."""
+    """A stage, with the lines of each step; or a lane for the arrows from that stage. Sizes are in pixels."""
 
     number: int
-    tasks: int
-    lines: list[tuple[str, str]]
+    tasks: int = 0
+    steps: list[list[Line]] = field(default_factory=list)
+    inputs: list["Box"] = field(default_factory=list)
+    height: float = 0
     x: float = 0
     y: float = 0
     width: float = 0
 
     @property
-    def height(self) -> int:
-        """In pixels, as every size here is."""
-        return HEADER + LINE * len(self.lines) + _PADDING
+    def middle(self) -> float:
+        """The height at which arrows come and go."""
+        return self.y + self.height / 2
 
 
 @dataclass(frozen=True)
@@ -44,32 +61,65 @@ def lay_out(stages: Sequence[Mapping[str, Any]]) -> Diagram:
     >>> first.x == second.x < joined.x and first.y < joined.y < second.y
     True
     """
-    boxes = [Box(number, stage["tasks"], _lines(stage["steps"])) for number, stage in enumerate(stages, 1)]
-    depths: list[int] = []
-    columns: dict[int, list[Box]] = {}
+    boxes = [_box(number, stage) for number, stage in enumerate(stages, 1)]
+    columns: list[dict[int, Box]] = []
+    depths: dict[int, int] = {}
     for box, stage in zip(boxes, stages, strict=True):
-        depths.append(1 + max((depths[number - 1] for number in stage["inputs"]), default=-1))
-        columns.setdefault(depths[-1], []).append(box)
-    heights = [sum(box.height + _GAP_Y for box in column) - _GAP_Y for column in columns.values()]
+        depth = depths[box.number] = 1 + max((depths[number] for number in stage["inputs"]), default=-1)
+        if depth == len(columns):
+            columns.append({})
+        columns[depth][box.number] = box
+        for number in stage["inputs"]:
+            for at in range(depths[number] + 1, depth):
+                columns[at].setdefault(number, Box(number, inputs=[columns[at - 1][number]]))
+            box.inputs.append(columns[depth - 1][number])
+    width, height = _place([list(column.values()) for column in columns])
+    return Diagram(boxes, [_arrow(source, box) for box in boxes for source in box.inputs], width, height)
+
+
+def _box(number: int, stage: Mapping[str, Any]) -> Box:
+    box, y = Box(number, stage["tasks"]), _HEADER
+    for step in stage["steps"]:
+        box.steps.append([])
+        for at, text in enumerate(_wrapped(printable(step))):
+            y += _WRAPPED_LINE if at else _LINE
+            box.steps[-1].append(Line(text, _PADDING + bool(at) * _INDENT * _CHARACTER, y))
+    lines = [line for step in box.steps for line in step]
+    ends = [_PADDING + _FEWEST_CHARACTERS * _CHARACTER, *(x + text_width(text) * _CHARACTER for text, x, _ in lines)]
+    box.width, box.height = round(max(ends)) + _PADDING, y + _PADDING + 4
+    return box
+
+
+def _wrapped(text: str) -> Iterator[str]:
+    """Lines that add up to the text. They break after a space, comma or bracket, or else anywhere."""
+    line = ""
+    for word in re.findall(r"[^ ,(]*[ ,(]* *", text):
+        for piece in word if text_width(word) > _MOST_CHARACTERS else [word]:
+            if line and text_width(line + piece) > _MOST_CHARACTERS:
+                yield line
+                line = ""
+            line += piece
+    yield line
+
+
+def _place(columns: Sequence[list[Box]]) -> tuple[float, float]:
+    """Each column is centred, and in the order of its inputs, so that few arrows cross. Returns the drawing's size."""
+    heights = [sum(box.height + _GAP_Y for box in column) - _GAP_Y for column in columns]
     x, height = 1.0, max(heights, default=0) + 2
-    for column, own_height in zip(columns.values(), heights, strict=True):
-        characters = max([_FEWEST_CHARACTERS, *(len(shown) for box in column for shown, _ in box.lines)])
-        y, width = (height - own_height) / 2, round(characters * _CHARACTER) + 2 * _PADDING
-        for box in column:
+    for column, own_height in zip(columns, heights, strict=True):
+        y, width = (height - own_height) / 2, max(box.width for box in column)
+        for box in sorted(column, key=lambda box: statistics.fmean([source.middle for source in box.inputs] or [0])):
             box.x, box.y, box.width = x, y, width
             y += box.height + _GAP_Y
         x += width + _GAP_X
-    arrows = [_arrow(boxes[n - 1], box) for box, stage in zip(boxes, stages, strict=True) for n in stage["inputs"]]
-    return Diagram(boxes, arrows, max(0, x - _GAP_X + 1), height)
-
-
-def _lines(steps: Sequence[str]) -> list[tuple[str, str]]:
-    if len(steps) > _MOST_STEPS:
-        steps = [*steps[: _MOST_STEPS - 2], f"… {len(steps) - _MOST_STEPS + 1} more steps", steps[-1]]
-    return [(step if len(step) <= _MOST_CHARACTERS else f"{step[: _MOST_CHARACTERS - 1]}…", step) for step in steps]
+    return max(0, x - _GAP_X + 1), height
 
 
 def _arrow(source: Box, target: Box) -> str:
-    x0, y0, x1, y1 = source.x + source.width, source.y + source.height / 2, target.x, target.y + target.height / 2
-    bend = x1 - _GAP_X / 2 - 3
-    return f"M{x0} {y0} H{x1 - _GAP_X} C{bend} {y0} {bend} {y1} {x1 - 6} {y1} H{x1 - 1} m-5 -4 l5 4 l-5 4"
+    path = f"H{target.x - 1} m-5 -4 l5 4 l-5 4"
+    while True:
+        bend, end = target.x - _GAP_X / 2 - 3, target.x - 6
+        path = f"C{bend} {source.middle} {bend} {target.middle} {end} {target.middle} {path}"
+        if source.height:
+            return f"M{source.x + source.width} {source.middle} {path}"
+        path, source, target = f"H{source.x + source.width} {path}", source.inputs[0], source

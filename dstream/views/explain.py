@@ -1,6 +1,7 @@
 """A job's graph, and the stages of one of its batches, as text. No input is read and none of the user's code runs."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 from dstream.checkpoint.records import Plan
@@ -47,6 +48,11 @@ def explain(graph: Graph, names: dict[Node, str], engine: Engine, settings: Sett
 def outline(graph: Graph, names: dict[Node, str], engine: Engine, settings: Settings) -> list[Outline]:
     """The same stages, as data."""
     return engine.outline(_stand_in_batch(graph, names, engine, settings)[1])
+
+
+def described(stages: Sequence[Outline]) -> list[dict[str, Any]]:
+    """Stages as JSON."""
+    return [{key: getattr(stage, key) for key in ("name", "steps", "tasks", "inputs")} for stage in stages]
 
 
 def _stand_in_batch(

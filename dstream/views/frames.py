@@ -18,7 +18,7 @@ _NARROWEST = 12
 
 def format_frame(frame: "pd.DataFrame", max_rows: int | None = None) -> str:
     """A table with no index. Past `max_rows`, the middle is left out. pandas itself escapes line ends and tabs."""
-    return _escaped(frame.to_string(index=False, max_rows=max_rows, max_colwidth=160))
+    return escaped(frame.to_string(index=False, max_rows=max_rows, max_colwidth=160))
 
 
 def format_table(rows: pa.Table, width: int | None = None) -> str:
@@ -30,7 +30,7 @@ def format_table(rows: pa.Table, width: int | None = None) -> str:
     null            12
     """
     columns = [[printable(name), *_cells(rows[at])] for at, name in enumerate(rows.column_names)]
-    widths = [max(map(_width, cells)) for cells in columns]
+    widths = [max(map(text_width, cells)) for cells in columns]
     kinds = rows.schema.types
     numeric = [pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind) for kind in kinds]
     texts = [at for at, kind in enumerate(kinds) if not numeric[at] and not pa.types.is_temporal(kind)]
@@ -47,20 +47,21 @@ def format_table(rows: pa.Table, width: int | None = None) -> str:
 
 def printable(text: str) -> str:
     """Text as one line."""
-    return _escaped(text).replace("\n", "\\n")
+    return escaped(text).replace("\n", "\\n")
 
 
 def shortened(text: str, width: int | None) -> str:
     """Text that has lost its middle, if it was wider than `width`."""
-    if width is None or _width(text) <= width:
+    if width is None or text_width(text) <= width:
         return text
     keep = min(width, len(text)) - 1
-    while _width(short := f"{text[: (keep + 1) // 2]}…{text[len(text) - keep // 2 :]}") > width:
+    while text_width(short := f"{text[: (keep + 1) // 2]}…{text[len(text) - keep // 2 :]}") > width:
         keep -= 1
     return short
 
 
-def _escaped(text: str) -> str:
+def escaped(text: str) -> str:
+    """Text in which each control character but a line feed is spelt out, as Python would."""
     return _CONTROLS.sub(lambda control: repr(control[0])[1:-1], text)
 
 
@@ -70,7 +71,8 @@ def _cells(column: pa.ChunkedArray) -> list[str]:
     return ["null" if value is None else printable(str(value)) for value in column.to_pylist()]
 
 
-def _width(text: str) -> int:
+def text_width(text: str) -> int:
+    """The columns that text takes in a monospaced font."""
     if text.isascii():
         return len(text)
     return sum(0 if unicodedata.combining(c) else 1 + (unicodedata.east_asian_width(c) in "WF") for c in text)
@@ -78,5 +80,5 @@ def _width(text: str) -> int:
 
 def _padded(text: str, width: int, to_the_right: bool) -> str:
     text = shortened(text, width)
-    padding = " " * (width - _width(text))
+    padding = " " * (width - text_width(text))
     return padding + text if to_the_right else text + padding

@@ -6,6 +6,7 @@ STATUSES = ("failed", "waiting", "behind", "running", "idle", "standby", "starti
 """Of several jobs, the status that comes first here speaks for all."""
 
 UNHEALTHY = ("failed", "waiting")
+ENDED = ("failed", "stopped", "finished")
 
 
 class Watched(Protocol):

@@ -13,9 +13,10 @@ from dask.utils import format_bytes
 from dstream.core.durations import format_us
 from dstream.core.messages import count, format_time
 from dstream.core.progress import format_seconds
-from dstream.views import diagram
+from dstream.views import diagram, frames, health
 
 _SPARK_BARS = 60
+_MOST_FAILURE_CHARACTERS = 20_000
 
 
 def render(macro: str, *arguments: Any) -> str:
@@ -55,6 +56,12 @@ def format_rate(rate: float) -> str:
     return f"{rate / 1e6:,.1f}M" if rate >= 1e6 else f"{rate:,.0f}" if rate >= 10 else f"{round(rate, 1):g}"
 
 
+def middle_cut(text: str) -> str:
+    """A traceback, without its middle if it is very long."""
+    half = _MOST_FAILURE_CHARACTERS // 2
+    return text if len(text) <= 2 * half else f"{text[:half]}\n…\n{text[-half:]}"
+
+
 def _bars(values: Sequence[float]) -> str:
     """An SVG path of the newest values, in a box of 60 by 20."""
     shown = values[-_SPARK_BARS:]
@@ -73,10 +80,11 @@ def _parts() -> Any:
         bars=_bars,
         bytes=format_bytes,
         counted=count,
+        escaped=frames.escaped,
         interval=lambda ms: format_us(ms * 1000),
         ms=format_ms,
         number="{:,}".format,
         rate=format_rate,
         time=lambda us: format_time(us).partition(".")[0],
     )
-    return environment.from_string(asset("parts.html"), {"diagram": diagram}).module
+    return environment.from_string(asset("parts.html"), {"diagram": diagram, "ENDED": health.ENDED}).module

@@ -17,7 +17,7 @@ KEPT_BATCHES = 300
 DURATION_BOUNDS_MS = (10, 25, 50, 100, 250, 500, 1000, 2500, 5000, 10_000, 30_000, 60_000, 300_000)
 _COUNTED = ("rows_in", "rows_out", "rejected", "unmatched")
 _RATE_SECONDS = 30
-_BATCHES_FOR_STAGES = 20
+BATCHES_FOR_STAGES = 20
 
 
 class _Seen(NamedTuple):
@@ -75,20 +75,24 @@ class RecentBatches(Observer):
             return {"batches": sum(self._durations), **counts, **durations}
 
     def rates(self, now: float, interval_ms: int) -> dict[str, float]:
-        """Rows a second, over the half minute or the three intervals before `now`, whichever is longer."""
+        """Rows a second, over the half minute or the three intervals before `now`, whichever is longer.
+
+        A batch has an interval's worth of rows, so they are never spread over less than that.
+        """
         with self._lock:
             seen = list(self._seen)
         known_since = seen[0].at if len(seen) == KEPT_BATCHES else self._opened_at
         since = max(known_since, now - max(_RATE_SECONDS, 3 * interval_ms / 1000))
         inside = [progress for at, progress in seen if at > since]
         return {
-            name: sum(sum(getattr(progress, name).values()) for progress in inside) / max(now - since, 0.001)
+            name: sum(sum(getattr(progress, name).values()) for progress in inside)
+            / max(now - since, interval_ms / 1000, 0.001)
             for name in ("rows_in", "rows_out")
         }
 
     def stage_ms(self) -> dict[str, float]:
         """Each stage's task time, as a mean over the last few batches, slowest first."""
-        batches = self.batches()[-_BATCHES_FOR_STAGES:]
+        batches = self.batches()[-BATCHES_FOR_STAGES:]
         sums: Counter[str] = Counter()
         for progress in batches:
             sums.update(progress.stage_ms)

@@ -1,54 +1,73 @@
-"""A few of the newest rejected rows for each reason. However many there are, only the heads of a few files are read."""
+"""A few of the newest rejected rows for each reason. However many there are, only a few files are read."""
 
-import math
 from collections import deque
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from dstream.checkpoint.writer import published_name
+from dstream.core.messages import log
 from dstream.core.secrets import scrub
 from dstream.core.storage import Storage
 
 _ROWS = 4
-_FILES_PER_BATCH = 6
+_KEPT_FILES = 16
 _SHOWN_CHARACTERS = 400
 _SEARCHED_CHARACTERS = 10_000
+
+Row = dict[str, Any]
+
+
+class Samples(NamedTuple):
+    """`rows` are newest first. `unreadable` are the reasons whose newest files are all gone or damaged."""
+
+    rows: list[Row]
+    unreadable: list[str]
 
 
 class RejectedSamples:
     """The driver's thread notes file names, and one other thread reads them."""
 
     def __init__(self) -> None:
-        self._files: dict[str, deque[Sequence[str]]] = {}
-        self._heads: dict[str, list[dict[str, Any]]] = {}
+        self._files: dict[str, deque[str]] = {}
+        self._tails: dict[tuple[str, str], list[Row]] = {}
 
-    def note(self, reasons: Iterable[str], files: Sequence[str]) -> None:
-        """A batch has rejected rows for `reasons`, into `files`."""
-        for reason in reasons:
-            spread = files[:: math.ceil(len(files) / _FILES_PER_BATCH) or 1]
-            self._files.setdefault(reason, deque(maxlen=_ROWS)).appendleft([*spread, *files[-1:]])
+    def note(self, reason: str, files: Sequence[str]) -> None:
+        """A batch has rejected rows for `reason` into `files`, the newest last."""
+        self._files.setdefault(reason, deque(maxlen=_KEPT_FILES)).extend(files)
 
-    def read(self, storage: Storage) -> list[dict[str, Any]]:
-        """Newest first."""
-        names = dict.fromkeys(name for batches in self._files.copy().values() for b in batches.copy() for name in b)
-        self._heads = {name: self._heads.get(name) or _head(storage, name) for name in names}
-        by_reason: dict[str, list[dict[str, Any]]] = {}
-        for row in _newest_first(row for head in self._heads.values() for row in head):
-            by_reason.setdefault(row["reason"], []).append(row)
-        return _newest_first(row for rows in by_reason.values() for row in rows[:_ROWS])
+    def read(self, storage: Storage) -> Samples:
+        """Each file is read once. One that cannot be is passed over, and tried again next time."""
+        tails, samples = {}, Samples([], [])
+        for reason, files in self._files.copy().items():
+            rows: list[Row] = []
+            for name in reversed(files.copy()):
+                if len(rows) < _ROWS:
+                    tails[reason, name] = self._tails.get((reason, name)) or _tail(storage, name, reason)
+                    rows += tails[reason, name]
+            samples.rows.extend(rows[:_ROWS])
+            if not rows:
+                samples.unreadable.append(reason)
+        self._tails = tails
+        samples.rows.sort(key=lambda row: -row["batch"])
+        return samples
 
 
-def _newest_first(rows: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
-    return sorted(rows, key=lambda row: -row["batch"])
-
-
-def _head(storage: Storage, staged: str) -> list[dict[str, Any]]:
+def _tail(storage: Storage, staged: str, reason: str) -> list[Row]:
+    """A file's last rows, newest first."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
     import pyarrow.parquet as pq
 
-    with storage.fs.open(storage.path(published_name(staged)), "rb") as file:
-        rows = next(pq.ParquetFile(file, buffer_size=1 << 16, pre_buffer=False).iter_batches(_ROWS)).to_pylist()
+    rows: deque[Row] = deque(maxlen=_ROWS)
+    try:
+        with storage.fs.open(storage.path(published_name(staged)), "rb") as file:
+            for part in pq.ParquetFile(file, buffer_size=1 << 16, pre_buffer=False).iter_batches(use_threads=False):
+                rows.extend(part.filter(pc.equal(part["reason"], reason))[-_ROWS:].to_pylist())
+    except (OSError, pa.ArrowException):
+        log.debug("could not read rejected rows", exc_info=True)
+        return []
     texts = ("reason", "origin", "detail", "record")
-    return [{"batch": row["batch"], **{name: _short(row[name] or "") for name in texts}} for row in rows]
+    return [{"batch": row["batch"], **{name: _short(row[name] or "") for name in texts}} for row in reversed(rows)]
 
 
 def _short(text: str) -> str:

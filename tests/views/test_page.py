@@ -42,7 +42,7 @@ def test_json_and_metrics_say_what_the_job_did(ssc, page, tmp_path):
         2,
         {"malformed": 50},
     )
-    assert [row["record"] for row in job["rejected_samples"]] == [f"bun,many {n}" for n in range(4)]
+    assert [row["record"] for row in job["rejected_samples"]] == [f"bun,many {n}" for n in (49, 48, 47, 46)]
     assert job["stages"][0]["steps"][0].startswith("fileStream") and job["stages"][1]["inputs"] == [1]
     assert job["stage_ms"] and job["batches"][0]["rows_in"] == 53
 
@@ -85,7 +85,7 @@ def test_health_fails_with_the_job_or_as_the_caller_chooses(ssc, page):
 
 def test_storage_that_hangs_holds_up_neither_the_page_nor_the_job(ssc, page, tmp_path, monkeypatch):
     release, calls = threading.Event(), []
-    monkeypatch.setattr(samples, "_head", lambda *_: (calls.append(1), release.wait(), [])[-1])
+    monkeypatch.setattr(samples, "_tail", lambda *_: (calls.append(1), release.wait(), [])[-1])
     monkeypatch.setattr(probe, "_PATIENCE_SECONDS", 0)
     sell(ssc, tmp_path, "bun,many")
     try:

@@ -1,6 +1,7 @@
 """The page's charts. They are built once, empty, and the browser fills their data source as batches commit."""
 
 import functools
+import itertools
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -19,12 +20,22 @@ _CHARTS = {
     "Lag, ms": ("0,0", {"lag_ms": ("lag", _BLUE)}),
     "State, bytes": ("0.[0]a", {"state_bytes": ("state", _BLUE)}),
 }
+_JITTER_MS = 250
 _COLUMNS = ["batch", "started_ms", *(column for _, lines in _CHARTS.values() for column in lines)]
 
 
 def columns(batches: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
-    """The charts' data."""
-    return {name: [batch[name] for batch in batches] for name in _COLUMNS}
+    """The charts' data. Lines break, at a `None`, wherever the job sat out an interval with no batch.
+
+    >>> batch = {**dict.fromkeys(_COLUMNS, 10), "interval_ms": 1000}
+    >>> columns([{**batch, "started_ms": ms} for ms in (0, 1000, 9000)])["started_ms"]
+    [0, 1000, None, 9000]
+    """
+    points: list[Mapping[str, Any]] = list(batches[:1])
+    for before, batch in itertools.pairwise(batches):
+        rest_ms = batch["started_ms"] - before["started_ms"] - before["duration_ms"]
+        points += [{}, batch] if rest_ms > batch["interval_ms"] + _JITTER_MS else [batch]
+    return {name: [point.get(name) for point in points] for name in _COLUMNS}
 
 
 @functools.cache
@@ -49,15 +60,15 @@ def _chart(title: str, numerals: str, lines: Mapping[str, tuple[str, str]]) -> A
         border_fill_color=None,
         outline_line_color=None,
     )
-    drawn = []
+    drawn, dots = [], []
     for column, (label, colour) in lines.items():
         is_limit = column == "interval_ms"
         line = chart.line("started_ms", column, source=source, color=colour, width=1.5, dash=[4, 4] if is_limit else [])
-        if not is_limit:  # A line alone would not show a job's only batch.
-            chart.scatter("started_ms", column, source=source, color=colour, size=2.5)
+        if not is_limit:  # A line alone would not show a batch between two idle spells.
+            dots.append(chart.scatter("started_ms", column, source=source, color=colour, size=3.5))
         drawn.append((label, [line]))
     tips = [("batch", "@batch"), *((label, f"@{column}{{0,0}}") for column, (label, _) in lines.items())]
-    chart.add_tools(HoverTool(tooltips=tips, renderers=drawn[0][1], mode="vline"))
+    chart.add_tools(HoverTool(tooltips=tips, renderers=dots[:1], mode="vline"))
     text = {"label_text_color": _GREY, "label_text_font_size": "11px", "label_height": 12, "glyph_height": 12}
     frame = {"border_line_color": None, "background_fill_color": None, "padding": 0, "margin": 0, "spacing": 10}
     chart.add_layout(Legend(items=drawn, orientation="horizontal", glyph_width=14, **text, **frame), "below")

@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import ipaddress
 import json
+import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,13 +18,14 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from tornado import web
 from tornado.iostream import StreamClosedError
 
+from dstream.core.messages import format_time
 from dstream.views import html
-from dstream.views.health import STATUSES, UNHEALTHY, Watched
+from dstream.views.health import ENDED, STATUSES, UNHEALTHY, Watched
 from dstream.views.page import charts, metrics
 
 _MOST_JOBS = 20
-_MOST_STREAMS = 32
-_EVERY_SECONDS = 1
+_MOST_STREAMS = 3
+_EVERY_SECONDS, _RECONNECT_SECONDS, _TAB_GONE_SECONDS = 1, 0.25, 4
 _PARTS = ("heading", "tiles", "graph", "times", "workers", "rejected")
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
 _HEADERS = {
@@ -39,12 +41,29 @@ _HEADERS = {
 
 @dataclass
 class Site:
-    """What the handlers share. `streams` are the browsers that are looking, which are owed a last word."""
+    """What the handlers share. `failure` is the traceback that has ended the program.
+
+    Tabs that are looking are owed a last word: `streams` counts those with a connection, and `polls` has the others.
+    """
 
     watched: Callable[[], Sequence[Watched]]
     is_local: bool
     closing: asyncio.Event = field(default_factory=asyncio.Event)
-    streams: set[asyncio.Task[Any] | None] = field(default_factory=set)
+    failure: str | None = None
+    streams: int = 0
+    polls: dict[str, float] = field(default_factory=dict)
+    states: dict[tuple[int | None, bool], tuple[float, dict[str, Any]]] = field(default_factory=dict)
+
+    @property
+    def has_viewers(self) -> bool:
+        """Whether a tab has yet to hear the last state."""
+        return bool(self.streams) or any(time.monotonic() < gone_at for gone_at in self.polls.values())
+
+    def note_poll(self, tab: str, *, is_last: bool) -> None:
+        """Expect a tab to ask again soon, or not."""
+        now = time.monotonic()
+        self.polls = {other: gone_at for other, gone_at in self.polls.items() if now < gone_at}
+        self.polls[tab] = now if is_last else now + _TAB_GONE_SECONDS
 
     def jobs(self) -> dict[int, Watched]:
         """The newest jobs, by number."""
@@ -52,7 +71,13 @@ class Site:
 
     def summaries(self) -> dict[int, dict[str, Any]]:
         """Their summaries."""
-        return {number: job.summary() for number, job in self.jobs().items()}
+        return {number: self.with_failure(job.summary()) for number, job in self.jobs().items()}
+
+    def with_failure(self, job: dict[str, Any]) -> dict[str, Any]:
+        """A job fails with its program."""
+        if self.failure is None or job["failure"]:
+            return job
+        return {**job, "status": "failed", "detail": "the program raised an error", "failure": self.failure}
 
 
 def application(site: Site) -> web.Application:
@@ -131,7 +156,7 @@ class _Jobs(_Handler):
     async def get(self) -> None:
         jobs = self.site.jobs()
         await _freshen(jobs.values())
-        self.finish({"jobs": [{"context": number, **job.details()} for number, job in jobs.items()]})
+        self.finish({"jobs": [{"context": n, **self.site.with_failure(job.details())} for n, job in jobs.items()]})
 
 
 class _Metrics(_Handler):
@@ -147,7 +172,9 @@ class _Health(_Handler):
             self.refuse(400, f"ok takes some of these, with commas between: {', '.join(STATUSES)}")
         keys = ("name", "status", "detail", "lag_ms")
         jobs = [{"context": n, **{key: job[key] for key in keys}} for n, job in self.site.summaries().items()]
-        status = min((job["status"] for job in jobs), key=STATUSES.index, default="starting")
+        status = min(
+            (job["status"] for job in jobs), key=STATUSES.index, default="failed" if self.site.failure else "starting"
+        )
         self.set_status(200 if status in healthy else 503)
         self.finish({"status": status, "jobs": jobs})
 
@@ -155,48 +182,75 @@ class _Health(_Handler):
 
 
 class _Events(_Handler):
-    """Server-sent events. They are pushed, so even a tab in the background hears how the job ended."""
+    """Server-sent events, at least one a second, so that silence means trouble.
+
+    The first few tabs keep their connection, and hear how the job ended even if the browser has put them to sleep.
+    A browser has only six connections for all of its tabs, so each further tab gets one event, and asks again.
+    """
 
     async def get(self) -> None:
-        if len(self.site.streams) >= _MOST_STREAMS:
-            self.refuse(503, f"{_MOST_STREAMS} browsers are looking already.")
         self.set_header("Content-Type", "text/event-stream")
-        self.site.streams.add(task := asyncio.current_task())
+        site, tab, asked = self.site, self.get_query_argument("tab", "")[:40], self.get_query_argument("job", "")
+        if site.streams >= _MOST_STREAMS:
+            state = await _state(site, asked)
+            await self.finish(_event(state, _EVERY_SECONDS))
+            site.note_poll(tab, is_last="goodbye" in state)
+            return
+        site.note_poll(tab, is_last=True)
+        site.streams += 1
         try:
             with contextlib.suppress(StreamClosedError, asyncio.CancelledError):
-                await self._stream()
+                await self._stream(asked)
         finally:
-            self.site.streams.discard(task)
+            site.streams -= 1
 
-    async def _stream(self) -> None:
+    async def _stream(self, asked: str) -> None:
         sent: dict[str, Any] = {}
         while "goodbye" not in sent:
-            state = await self._state(self.site.closing.is_set())
-            self.write(f"data: {json.dumps({key: now for key, now in state.items() if sent.get(key) != now})}\n\n")
+            state = await _state(self.site, asked)
+            self.write(_event({key: now for key, now in state.items() if sent.get(key) != now}, _RECONNECT_SECONDS))
             await self.flush()  # A browser that does not read is sent no more.
             sent = state
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self.site.closing.wait(), _EVERY_SECONDS)
 
-    async def _state(self, is_last: bool) -> dict[str, Any]:
-        jobs, summaries = self.site.jobs(), self.site.summaries()
-        if not jobs:
-            waiting = {"heading": html.render("notice", "The program has not made a context yet.")}
-            return {**waiting, "goodbye": "The program has ended."} if is_last else waiting
-        asked = self.get_query_argument("job", "")
-        shown = next((number for number in jobs if str(number) == asked), max(jobs))
-        await _freshen([jobs[shown]])
-        job = jobs[shown].details()
-        state = {
-            "title": f"{job['status']} · {job['name']}",
-            "jobs": html.render("jobs", summaries, shown),
-            "columns": charts.columns(job["batches"]),
-            **{part: html.render(part, job).strip() for part in _PARTS},
-        }
-        if is_last:
-            ending = f"has {job['status']}" if job["status"] in ("failed", "stopped", "finished") else "may go on"
-            state["goodbye"] = f"The job {ending}, and this page is no longer served."
-        return state
+
+def _event(data: dict[str, Any], retry_seconds: float) -> str:
+    return f"data: {json.dumps(data)}\nretry: {round(retry_seconds * 1000)}\n\n"
+
+
+async def _state(site: Site, asked: str) -> dict[str, Any]:
+    """Every part of the page, so that nothing is left of an earlier run. Tabs share it, so many cost little more."""
+    is_last, jobs = site.closing.is_set(), site.jobs()
+    shown = next((number for number in jobs if str(number) == asked), max(jobs, default=None))
+    site.states = {key: kept for key, kept in site.states.items() if time.monotonic() - kept[0] < _EVERY_SECONDS / 2}
+    if (kept := site.states.get((shown, is_last))) is not None:
+        return kept[1]
+    if shown is None:
+        state = _without_a_job(site.failure, is_last)
+    else:
+        for _ in range(1 + is_last):  # What was being fetched already may be from before the last batch.
+            await _freshen([jobs[shown]])
+        state = _of_a_job(site.with_failure(jobs[shown].details()), is_last)
+    state.update(jobs=html.render("jobs", site.summaries(), shown), at=format_time(int(time.time()) * 10**6))
+    site.states[shown, is_last] = time.monotonic(), state
+    return state
+
+
+def _without_a_job(failure: str | None, is_last: bool) -> dict[str, Any]:
+    status = "failed" if failure else "stopped" if is_last else "starting"
+    detail = "before it made a context" if status in ENDED else "it has not made a context yet"
+    program = {"name": "The program", "status": status, "detail": detail, "failure": failure, "last": None}
+    state = {"title": f"{status} · dstream", "columns": charts.columns([]), **dict.fromkeys(_PARTS, "")}
+    goodbye = {"goodbye": f"The program has {status}, and this page is no longer served."} if is_last else {}
+    return {**state, "heading": html.render("heading", program), **goodbye}
+
+
+def _of_a_job(job: dict[str, Any], is_last: bool) -> dict[str, Any]:
+    state = {"title": f"{job['status']} · {job['name']}", "columns": charts.columns(job["batches"])}
+    ending = f"has {job['status']}" if job["status"] in ENDED else "may go on"
+    goodbye = {"goodbye": f"The job {ending}, and this page is no longer served."} if is_last else {}
+    return {**state, **{part: html.render(part, job).strip() for part in _PARTS}, **goodbye}
 
 
 async def _freshen(jobs: Collection[Watched]) -> None:

@@ -4,17 +4,21 @@ import asyncio
 import atexit
 import re
 import socket
+import sys
 import threading
+import time
 from collections.abc import Callable, Sequence
 from typing import Self
 
-from dstream.core.errors import JobError
+from dstream.core.errors import JobError, format_failure
 from dstream.core.extras import need
 from dstream.core.messages import log
 from dstream.views import html
 from dstream.views.health import Watched
 
 _GOODBYE_SECONDS = 3
+_LEAST_SECONDS = 2
+"""A page on a known port is served for this long, so that a tab left open by an earlier run finds even a short one."""
 
 
 def parse_address(address: str | int) -> tuple[str, int]:
@@ -51,8 +55,9 @@ class Page:
         self._site = handlers.Site(watched, all(handlers.is_loopback(each.getsockname()[0]) for each in sockets))
         self._application, self._loop = handlers.application(self._site), asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._run, args=[sockets], name="dstream-page", daemon=True)
+        self._found_by = time.monotonic() + (_LEAST_SECONDS if port else 0)
         self._thread.start()
-        atexit.register(self.close)  # By then the jobs have stopped, so browsers are told how they ended.
+        atexit.register(self._close_at_exit)  # By then the jobs have stopped, so browsers are told how they ended.
         if not self._site.is_local:
             log.warning("the page has no login: whoever can reach %s sees errors and rejected rows", self.url)
 
@@ -61,9 +66,15 @@ class Page:
         """Whether it still serves."""
         return self._thread.is_alive()
 
+    def report(self, error: BaseException | None) -> None:
+        """Show what has ended the program, if that is a failure. A job that has failed itself keeps its own error."""
+        if error is None or isinstance(error, KeyboardInterrupt) or (isinstance(error, SystemExit) and not error.code):
+            return
+        self._site.failure = html.middle_cut(format_failure(error).rstrip())
+
     def close(self) -> None:
         """Send the last state to the browsers that are looking, and free the port."""
-        atexit.unregister(self.close)
+        atexit.unregister(self._close_at_exit)
         if self.is_open:
             self._loop.call_soon_threadsafe(self._site.closing.set)
             self._thread.join()
@@ -71,7 +82,8 @@ class Page:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *error: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        self.report(error)
         self.close()
 
     def __repr__(self) -> str:
@@ -79,6 +91,11 @@ class Page:
 
     def _repr_html_(self) -> str:
         return html.standalone("link", self.url)
+
+    def _close_at_exit(self) -> None:
+        if not hasattr(sys, "ps1"):  # An interactive session outlives its errors.
+            self.report(getattr(sys, "last_value", None))
+        self.close()
 
     def _run(self, sockets: list[socket.socket]) -> None:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
@@ -90,7 +107,9 @@ class Page:
         server = HTTPServer(self._application, max_body_size=1024, idle_connection_timeout=60)
         server.add_sockets(sockets)
         await self._site.closing.wait()
+        await asyncio.sleep(self._found_by - time.monotonic())
+        deadline = time.monotonic() + _GOODBYE_SECONDS
+        while self._site.has_viewers and time.monotonic() < deadline:
+            await asyncio.sleep(0.01)
         server.stop()
-        if streams := [task for task in self._site.streams if task]:
-            await asyncio.wait(streams, timeout=_GOODBYE_SECONDS)
         await server.close_all_connections()
