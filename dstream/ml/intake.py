@@ -8,12 +8,13 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from dstream.core.errors import JobError, UserCodeError
+from dstream.core.errors import UserCodeError
 from dstream.core.task import Task, running
 from dstream.graph.rejects import reject
 from dstream.ml.labeled import LabeledPoint
 from dstream.ml.linalg import Vector, as_vector
 from dstream.ml.points import Points
+from dstream.operators.row_errors import Rejecting
 
 LARGEST = 1e150
 """Sums of the squares of larger numbers overflow."""
@@ -26,9 +27,7 @@ _short.maxstring = _short.maxother = 200
 
 def rejects(onError: str) -> bool:
     """Whether that option asks for bad rows to be rejected."""
-    if onError not in ("fail", "reject"):
-        raise JobError(f'onError must be "fail" or "reject", not {onError!r}.')
-    return onError == "reject"
+    return Rejecting.of(onError) is not None
 
 
 def refuse(step: str, row: object, why: str, can_reject: bool = True) -> NoReturn:

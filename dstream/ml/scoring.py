@@ -18,9 +18,9 @@ from dstream.graph.contracts import Demand
 from dstream.graph.nodes import Transform
 from dstream.kernel.schemas import canonical, check_names, parse_schema
 from dstream.ml.columns import Columns, as_column
-from dstream.ml.intake import rejects
 from dstream.operators.mapping import Function, Mapping
 from dstream.operators.results import Results
+from dstream.operators.row_errors import Rejecting
 from dstream.streams.table.stream import TableStream
 
 Load = Callable[[Task], Any]
@@ -52,7 +52,7 @@ def scored(
     stream: TableStream, what: str, features: Columns, answer: Answer, onError: str, model: Callable[[Batch], Load]
 ) -> TableStream:
     """Add the step. `model(batch)` is called on the driver, and its result is pickled for tasks."""
-    label, rejecting = f"predictOn({what})", rejects(onError)
+    label, rejecting = f"predictOn({what})", Rejecting.of(onError)
     read = frozenset(features.within(stream.schema, label))
     if answer.field.name.lower() in map(str.lower, stream.columns):
         raise JobError(f"{label} would add the column {answer.field.name}, which is there.", 'Pass output="NAME".')
@@ -82,7 +82,7 @@ class _Scoring(Mapping):
 
     def __call__(self, task: Task, index: int, data: Any) -> pa.Table:
         try:
-            return self.results.gather(task, "", self._isolate(task, data) if self.rejects else [self._call(data)])
+            return self.results.gather(task, "", self._results(task, data))
         except Exception as error:
             blame(self.function.label, error, origin=task.origin)
 
@@ -93,7 +93,7 @@ def _score(
     features: Columns,
     answer: Answer,
     schema: pa.Schema,
-    rejecting: bool,
+    rejecting: Rejecting | None,
     task: Task,
     index: int,
     data: Any,
@@ -108,7 +108,10 @@ def _score(
         answers = getattr(model, answer.method)(features.features(rows, model))
         return rows.append_column(answer.field, as_column(answers, rows.num_rows, kind))
 
-    step = _Scoring(Function(label, add, on_pandas=False), Results(schema, None), inferred=False, rejects=rejecting)
+    # scikit-learn's own models call no service, and give one and the same error for every row with a NaN.
+    is_local = type(model).__module__.startswith("sklearn.")
+    rejecting = None if model is None or rejecting is None else dataclasses.replace(rejecting, local=is_local)
+    step = _Scoring(Function(label, add, on_pandas=False), Results(schema, None), inferred=False, rejecting=rejecting)
     return step(task, index, rows)
 
 

@@ -1,4 +1,4 @@
-"""`mapPandas` and `mapArrow`: a user's function over each partition, and the search for the rows that make it fail."""
+"""`mapPandas` and `mapArrow`: a user's function over each partition."""
 
 import contextlib
 import re
@@ -6,11 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from dstream.core.columns import visible
-from dstream.core.errors import JobError, Unavailable, blame
+from dstream.core.errors import JobError, blame
 from dstream.core.frames import to_pandas
 from dstream.core.task import Task
 from dstream.dataset.formats import settle
@@ -18,12 +17,8 @@ from dstream.graph.rejects import reject_rows
 from dstream.kernel.nested import is_sequence
 from dstream.kernel.schemas import canonical, format_schema
 from dstream.operators.results import BadResult, Results, as_table
+from dstream.operators.row_errors import Rejecting, WrongSchema
 
-MANY_ROWS = 1000
-"""A partition of more rows than this is not searched once `_SAMPLES` rows from all over it have each failed."""
-
-_SAMPLES = 200
-_DETAIL_CHARACTERS = 500
 _PASS_SCHEMA = 'Pass the columns that it returns, as schema="name type, ...".'
 
 
@@ -64,13 +59,13 @@ class Mapping:
     function: Function
     results: Results
     inferred: bool
-    rejects: bool
+    rejecting: Rejecting | None
 
     def __call__(self, task: Task, index: int, data: Any) -> pa.Table:
         rows = settle(data)
         rows, label = rows.select(visible(rows.schema).names), self.function.label
         try:
-            fitted = self._isolate(task, rows) if self.rejects else [self._call(rows)] if rows.num_rows else []
+            fitted = self._results(task, rows)
         except Exception as error:
             blame(label, error, origin=task.origin)
         return self.results.gather(task, label, fitted)
@@ -79,38 +74,12 @@ class Mapping:
         result = self.function(rows)
         return self._fit_guess(result) if self.inferred and result.num_rows else self.results.fit(result)
 
-    def _try(self, rows: pa.Table) -> pa.Table | Exception:
-        try:
-            return self._call(rows)
-        except (WrongSchema, Unavailable):
-            raise
-        except Exception as error:
-            return error
-
-    def _isolate(self, task: Task, rows: pa.Table) -> list[pa.Table]:
-        """Halve what fails, down to single rows. That takes at most two calls a row, and rejects no row unfairly."""
-        fitted, failed, details = [], [], []
-        spans = [(0, rows.num_rows)] if rows.num_rows else []
-        while spans:
-            start, count = spans.pop()
-            outcome = self._try(rows.slice(start, count))
-            if not isinstance(outcome, Exception):
-                fitted.append(outcome)
-            elif count > 1:
-                spans += [(start + count // 2, count - count // 2), (start, count // 2)]
-            else:
-                failed.append(start)
-                details.append(_describe(outcome))
-                if not fitted and len(failed) == 1 and self._always_fails(rows):
-                    raise BadResult(f"it fails on every row tried, so none is rejected. {details[0]}") from outcome
-        reject_rows(task, "error", self.function.label, details, rows.take(pa.array(failed, pa.int64())))
-        return fitted
-
-    def _always_fails(self, rows: pa.Table) -> bool:
-        if rows.num_rows <= MANY_ROWS:
-            return False
-        picks = np.random.default_rng(0).choice(rows.num_rows, _SAMPLES, replace=False)  # Bad rows may have a period.
-        return all(isinstance(self._try(rows.slice(at, 1)), Exception) for at in picks)
+    def _results(self, task: Task, rows: pa.Table) -> list[pa.Table]:
+        if self.rejecting is None:
+            return [self._call(rows)] if rows.num_rows else []
+        results, bad, details = self.rejecting.split(self._call, rows)
+        reject_rows(task, "error", self.function.label, details, bad)
+        return results
 
     def _fit_guess(self, result: pa.Table) -> pa.Table:
         """A cast would hide a wrong guess, turning "007" into 7, and `fit` would drop a column that is new."""
@@ -127,10 +96,6 @@ class Mapping:
         )
 
 
-class WrongSchema(BadResult):
-    """No row is to blame for this, so it stops the job."""
-
-
 def _kind(kind: pa.DataType) -> object:
     """Equal for types between which a cast keeps a value's meaning, or else fails."""
     if pa.types.is_dictionary(kind):
@@ -144,7 +109,3 @@ def _kind(kind: pa.DataType) -> object:
     if pa.types.is_duration(kind) or pa.types.is_interval(kind):
         return "interval"
     return re.split(r"\W|_view", str(kind).removeprefix("large_"))[0]
-
-
-def _describe(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}"[:_DETAIL_CHARACTERS].encode(errors="replace").decode()

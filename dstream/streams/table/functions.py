@@ -11,6 +11,7 @@ from dstream.kernel.schemas import SchemaLike, parse_schema
 from dstream.operators.aggregate.results import WINDOW_END
 from dstream.operators.mapping import Function, Mapping
 from dstream.operators.results import Results
+from dstream.operators.row_errors import Rejecting
 from dstream.streams.table.base import Shape, TableBase
 from dstream.streams.table.lanes import keeping_lanes
 
@@ -27,7 +28,8 @@ class FunctionSteps(TableBase):
         """Replace rows by the frame that `fn(frame)` returns, which may have more rows or fewer.
 
         With no `schema`, `fn` is called once now, on an empty frame. With `onError="reject"`, the rows on which it
-        fails go to the rejected rows, and the others go on.
+        fails go to the rejected rows, and the others go on; but what looks like an outage of a service that it calls
+        stops the job. `"reject-all"` rejects rows even then.
 
         >>> parse = lambda frame: frame.assign(n=frame["text"].map(int))
         >>> rows(stream(text=["1", "two"]).mapPandas(parse, "n bigint", onError="reject"))
@@ -48,12 +50,11 @@ class FunctionSteps(TableBase):
         self._require_appending(method)
         if not callable(fn):
             raise JobError(f"{method} needs a function, not {type(fn).__name__}.")
-        if on_error not in ("fail", "reject"):
-            raise JobError(f'onError must be "fail" or "reject", not {on_error!r}.')
+        rejecting = Rejecting.of(on_error)
         function = Function(step_name(method, fn), fn, on_pandas=method == "mapPandas")
         columns = function.infer(self.schema) if schema is None else parse_schema(schema)
         by_window = WINDOW_END in self._shape.window_columns
         results = Results.of(columns, WINDOW_END, 1) if by_window else Results.of(columns, self._shape.time_column)
-        step = Mapping(function, results, inferred=schema is None, rejects=on_error == "reject")
+        step = Mapping(function, results, inferred=schema is None, rejecting=rejecting)
         mapping, shape = keeping_lanes(self, step, Shape(results.schema, None if by_window else results.time_column))
         return self._map(function.label, mapping, shape, trait=fingerprint(fn))
