@@ -40,33 +40,46 @@ class Memory(Operator):
 
 
 class NewestRows(Memory):
-    """The last `limit` rows of an appending stream, numbered in order of arrival. Row -1 holds their count."""
+    """The rows of an appending stream, or the last `limit`, numbered in order of arrival.
+
+    Row -1 holds their count, and row -2 how many of them have been dropped. A view without row -2 has never had another
+    limit than the one in its signature.
+    """
 
     width = 1
 
-    def __init__(self, schema: pa.Schema, limit: int) -> None:
+    def __init__(self, schema: pa.Schema, limit: int | None) -> None:
         self.layout = Layout(pa.schema([*visible(schema), (_NUMBER, pa.int64()), (_COUNT, pa.int64())]), (), (_NUMBER,))
-        self._limit = limit
+        self._limit = self._saved_limit = limit
 
     def signature(self) -> Json:
         return [self._limit, *super().signature()]
 
+    def resume(self, saved: Json) -> None:
+        self._saved_limit = saved[0] if isinstance(saved[0], int) else None
+
+    def misfit(self, saved: Json) -> str | None:
+        return super().misfit([self._limit, *saved[1:]])
+
     def apply(self, task: Task, step: Step, inputs: Sequence[Any], store: Store) -> tuple[Any, pa.Table | None]:
         rows = settle(inputs[0])
-        if not rows.num_rows:
+        if rows.num_rows:
+            task.note(ROWS_OUT, step.name, rows.num_rows)
+        elif self._limit == self._saved_limit:
             return [], None
-        task.note(ROWS_OUT, step.name, rows.num_rows)
-        counter = pa.table({_NUMBER: [-1]})
-        before = sum(store.get_exact(counter)[_COUNT].to_pylist())
-        after = before + rows.num_rows
-        kept = rows.append_column(_NUMBER, pa.array(np.arange(before, after))).slice(
-            max(0, rows.num_rows - self._limit)
-        )
-        dropped = pa.table({_NUMBER: np.arange(max(0, before - self._limit), min(before, after - self._limit))})
-        return [], self.layout.changes(put=[kept, counter.append_column(_COUNT, [[after]])], delete=[dropped])
+        counters = pa.table({_NUMBER: [-2, -1]})
+        saved = store.get_exact(counters)
+        counts = dict(zip(saved[_NUMBER].to_pylist(), saved[_COUNT].to_pylist(), strict=True))
+        before = counts.get(-1, 0)
+        after, was_first = before + rows.num_rows, counts.get(-2, _surplus(before, self._saved_limit))
+        first = max(was_first, _surplus(after, self._limit))
+        kept = rows.append_column(_NUMBER, pa.array(np.arange(before, after))).slice(max(0, first - before))
+        dropped = pa.table({_NUMBER: np.arange(was_first, min(before, first))})
+        return [], self.layout.changes(put=[kept, counters.append_column(_COUNT, [[first, after]])], delete=[dropped])
 
     def shown(self, state: pa.Table) -> pa.Table:
-        return state.filter(pc.greater_equal(state[_NUMBER], 0))
+        rows = state.filter(pc.greater_equal(state[_NUMBER], 0))
+        return rows.slice(_surplus(rows.num_rows, self._limit))
 
     def view(self) -> Json:
         return {"sql": f"SELECT * EXCLUDE ({_NUMBER}, {_COUNT}) FROM state WHERE {_NUMBER} >= 0"}
@@ -92,3 +105,7 @@ class CurrentRows(Memory):
     def shown(self, state: pa.Table) -> pa.Table:
         keys = [(key, "ascending") for key in self.layout.keys if not pa.types.is_null(state[key].type)]
         return state.sort_by(keys) if keys else state
+
+
+def _surplus(count: int, limit: int | None) -> int:
+    return 0 if limit is None else max(0, count - limit)

@@ -116,16 +116,18 @@ class MemoryView:
 class DriverOutputs(RowSteps):
     """For notebooks, tests and small results."""
 
-    def toMemory(self, maxRows: int = 1_000_000) -> MemoryView:
-        """A view of the last `maxRows` rows of an appending stream, or of the current rows of an updating one.
+    def toMemory(self, maxRows: int | None = None) -> MemoryView:
+        """A view of every row of an appending stream, or of the current rows of an updating one.
+
+        With `maxRows`, an appending stream's view keeps only that many of the newest. It can change between runs.
 
         >>> view = stream(n=[1, 2, 3]).toMemory(maxRows=2)
         >>> ssc.processAllAvailable()
         >>> view.toPandas()["n"].tolist()
         [2, 3]
         """
-        schema = self._shape.schema
-        operator = CurrentRows(schema) if self._shape.updates else NewestRows(schema, whole(maxRows, "maxRows"))
+        schema, limit = self._shape.schema, None if maxRows is None else whole(maxRows, "maxRows")
+        operator = CurrentRows(schema) if self._shape.updates else NewestRows(schema, limit)
         node = Stateful("toMemory", [self._node], operator)
         self._job.add_output(node)
         return MemoryView(self._job, node, operator)
