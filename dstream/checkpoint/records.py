@@ -22,6 +22,7 @@ class Plan:
 
     `inputs` maps a source's name to its `origin`, `range`, `size` and `backlog`. DStream steps run only at a `tick`.
     `flush` empties buffers; `finish` closes every window and seals the checkpoint. Steps in `resets` start afresh.
+    `clock_ms` is what the machine's clock said.
     """
 
     batch: int
@@ -33,6 +34,7 @@ class Plan:
     flush: bool = False
     finish: bool = False
     resets: list[str] = field(default_factory=list)
+    clock_ms: int = 0
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,7 @@ class Commit:
     were not read, since the user had them planned afresh. `pool` is a file that holds part of the commit's own text.
     `digests` sum up the rows given to each sink that had any. In a savepoint's first commit, `author` is the job that
     made it, whose receipts it may hold. `resets` are the steps that the batch started afresh.
+    `clock` lets a restart notice a jump of the machine's clock, and `sinks` a sink that has missed batches.
     """
 
     batch: int
@@ -80,6 +83,8 @@ class Commit:
     digests: dict[str, Json] = field(default_factory=dict)
     author: str | None = None
     resets: list[str] = field(default_factory=list)
+    clock: Json = None
+    sinks: Json = None
 
     @property
     def files(self) -> set[str]:

@@ -23,6 +23,7 @@ class SocketSource(Source):
     """Its origin leaves the address out: a job keeps its state, and its logged lines, when the server moves."""
 
     base = origin = "socket"
+    replayable = False
 
     def __init__(self, host: str, port: int, report: Callable[[str, str], None]) -> None:
         self.address = f"{host}:{port}"

@@ -22,6 +22,7 @@ class Launch:
     on_open: Callable[[Any], None] | None = None
     replaying: bool = False
     standby: bool = False
+    accept_sink_change: int | None = None
     replans: list[tuple[str, int]] = field(default_factory=list)
     connect: Callable[[Any, Callable[[], Any]], Any] = lambda settings, attempt: attempt()
 

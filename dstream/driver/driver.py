@@ -38,6 +38,7 @@ from dstream.driver.planning import Call, Occasion, make_plan, with_passive_inpu
 from dstream.driver.publishing import publish
 from dstream.driver.rate import Rate, task_memory
 from dstream.driver.running import Outcome, progress_of, run_batch
+from dstream.driver.sink_changes import check_sinks, sink_history
 from dstream.driver.timing import Timing
 from dstream.graph.batch import Batch
 from dstream.graph.graph import Graph
@@ -70,6 +71,7 @@ class Driver:
         resets: Collection[str] = (),
         *,
         replans: Collection[tuple[str, int]] = (),
+        accepted_at: int | None = None,
         patience: Patience | None = None,
         background: Background | None = None,
     ) -> None:
@@ -80,7 +82,8 @@ class Driver:
         self._rate, self._merges = Rate(settings, interval_ms), Merges(engine.executor)
         self.cleaner = Cleaner(writer, [node.sink for node in graph.of_kind(SinkNode)], self._background)
         self._first_totals = engine.accumulators.totals()
-        self.commit = writer.newest()
+        self.commit, self._accepted_at = writer.newest(), accepted_at
+        clock.resume(self.commit and self.commit.clock)
         self._resets, self._reset_at, self._replans = resets, self.next_batch, replans
         self._warned: deque[str] = deque(maxlen=1000)
         self._unsure = True
@@ -213,6 +216,7 @@ class Driver:
         following = commit.batch + 1 if commit else 0
         plan = self.writer.pending_plan(following)
         storage, resets = self.writer.storage, self._resets_for(following)
+        check_sinks(self.graph, commit, [*resets, *(plan.resets if plan else ())], self._accepted_at)
         claims, plan, self._dropped = amending.resume(self.graph, storage, commit, plan, resets, self._replans)
         self.commit, self.names, self._plan = commit, claims.names, plan
         self.values = {node: saved.value for node, saved in claims.saved.items()}
@@ -233,7 +237,8 @@ class Driver:
             zero_ms = self.commit.zero_ms // interval_ms * interval_ms if self.commit else tick_ms - interval_ms
             if self.sealed:
                 call = Call(Occasion.BACKLOG, final=True)
-            draft = self._batch(Plan(self.next_batch, tick_ms, zero_ms, resets=self._resets_for(self.next_batch)))
+            resets, clock_ms = self._resets_for(self.next_batch), self.clock.machine_ms()
+            draft = self._batch(Plan(self.next_batch, tick_ms, zero_ms, resets=resets, clock_ms=clock_ms))
             last_rows = self.commit.progress.get("rows_in", {}) if self.commit else {}
             batch = make_plan(self.graph, draft, call, max_bytes, self.timing.next_instant(now_ms), last_rows)
             if self.sealed and batch and batch.plan.inputs:
@@ -276,6 +281,8 @@ class Driver:
             dropped=sorted(self._dropped),
             digests=outcome.digests,
             resets=sorted({*plan.resets, *self._resets_for(plan.batch)}),
+            clock=self.clock.save(),
+            sinks=sink_history(self.graph, self.commit),
         )
 
     def _create(self, commit: Commit, batch: Batch) -> Commit | None:
@@ -303,5 +310,5 @@ class Driver:
         given = f"Input: {self._describe(self._batch(self._plan))}. " if self._plan else ""
         return BatchFailed(
             f"batch {number} failed {count(attempts, 'time')}: {one_line(error)}",
-            f"{given}Nothing is lost: mend the cause and start the job again, and it goes on from this batch.",
+            f"{given}{self._patience.advice}",
         )

@@ -12,6 +12,7 @@ from dstream.core.progress import format_seconds
 from dstream.core.settings import Settings
 from dstream.core.storage import oldest_request
 from dstream.core.world import Clock
+from dstream.driver.advice import RESUMES
 
 T = TypeVar("T")
 
@@ -27,7 +28,12 @@ STALL_MS = 20_000
 
 
 class Patience:
-    """`doing` is what the attempt under way is busy with. If `endless`, as a standby is, no outage is too long."""
+    """`doing` is what the attempt under way is busy with. If `endless`, as a standby is, no outage is too long.
+
+    `advice` ends each error that gives up.
+    """
+
+    advice = RESUMES
 
     def __init__(self, settings: Settings, clock: Clock, stop: threading.Event, *, endless: bool = False) -> None:
         self._settings, self._clock, self._stop, self._endless = settings, clock, stop, endless
@@ -86,7 +92,7 @@ class Patience:
 
     def _wait_or_raise(self, what: str, away: DStreamError, lost_ms: int) -> None:
         self._away, waited = str(away).partition("\n")[0], format_seconds(lost_ms / 1000)
-        remedy = "Nothing that was committed is lost: start the job again, and it goes on from there."
+        remedy = self.advice
         if self._must_stop(lost_ms):
             raise Unavailable(f"the job was stopped when {what} had waited for {waited}: {away}", remedy) from away
         if lost_ms >= self._settings.outage_ms and not self._endless:

@@ -38,6 +38,7 @@ class Call:
     """A request for one batch. `look`, `final` and `live` are passed to sources.
 
     A timer in batch time wakes the job only if it is due by `timers_ms`, or else by the batch's own time.
+    A watermark that follows the clock goes no further than that either.
     """
 
     occasion: Occasion
@@ -63,9 +64,9 @@ def make_plan(
     time_ms = draft.time_ms if tick else instant_ms
     if tick and occasion is Occasion.FINISH:  # The last rows of tables must pass through every DStream window at once.
         time_ms += (draft.plan.zero_ms - time_ms) % math.lcm(*(node.period_ms or 1 for node in graph.nodes))
-    flushing = occasion is Occasion.FLUSH
+    flushing, due_ms = occasion is Occasion.FLUSH, time_ms if call.timers_ms is None else min(time_ms, call.timers_ms)
     watermarks = {
-        draft.names[clock]: clock.mark(draft, slices, time_ms, flushing=flushing) for clock in graph.of_kind(EventTime)
+        draft.names[clock]: clock.mark(draft, slices, due_ms, flushing=flushing) for clock in graph.of_kind(EventTime)
     }
     plan = dataclasses.replace(
         draft.plan,
@@ -80,8 +81,7 @@ def make_plan(
     if slices or plan.finish or (occasion is Occasion.TICK and graph.ticks):
         return batch
     graph.set_watermarks(batch)
-    if call.timers_ms is not None:
-        plan = dataclasses.replace(plan, time_ms=min(time_ms, call.timers_ms))
+    plan = dataclasses.replace(plan, time_ms=due_ms)
     # A DStream step's timers are in batch time, which stands still between ticks.
     waiting = (node for node in graph.nodes if node.period_ms is None or (tick and node.role == "window"))
     return batch if any(node.is_due(dataclasses.replace(batch, plan=plan)) for node in waiting) else None

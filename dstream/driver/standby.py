@@ -14,6 +14,7 @@ from dstream.core.messages import log
 from dstream.core.progress import format_seconds
 from dstream.core.storage import Storage
 from dstream.core.world import Clock, Ids
+from dstream.driver.sink_changes import check_sinks
 from dstream.graph.graph import Graph
 from dstream.graph.names import claim
 
@@ -26,7 +27,8 @@ _LONGEST_POLL_MS = 1000
 class Standby:
     """`waiting` says what for. It `is_blind` while storage is away."""
 
-    def __init__(self, storage: Storage, graph: Graph, quiet_ms: int) -> None:
+    def __init__(self, storage: Storage, graph: Graph, quiet_ms: int, accepted_at: int | None = None) -> None:
+        self._accepted_at = accepted_at
         self._log, self._graph, self._quiet_ms = Log(storage), graph, quiet_ms
         self._poll_ms = min(quiet_ms / SIGNS, _LONGEST_POLL_MS)
         self._seen: Sighting | None = None
@@ -67,5 +69,6 @@ class Standby:
     def _check_fit(self) -> None:
         """The job was built from what the checkpoint held then. If it could not go on, that should be known early."""
         if commit := self._log.newest():
+            check_sinks(self._graph, commit, (), self._accepted_at)
             claim(self._graph, commit)
             self._fits = True

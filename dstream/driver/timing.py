@@ -37,15 +37,16 @@ class Timing:
         return self.last_ms + 1 if self.ticks else max(self.last_ms + 1, now_ms)
 
     def wait_ms(self, now_ms: int) -> int:
-        """How long a live job waits for its next tick. One that is far ahead of the clock waits an interval at most.
+        """How long a live job waits for its next tick. One that is ahead of the clock keeps running.
 
-        A stop may run a tick before its time. So a DStream job that is a little ahead waits one interval longer,
-        or it would stay ahead for ever, and further with each restart.
+        A stop may run a tick before its time, and a clock may be set back for good. So that the job does not stay ahead
+        for ever, every tenth tick waits one interval longer, and so does each of a DStream job that is a little ahead.
         """
-        early_ms, edge_ms = self.next_tick(now_ms) - now_ms, self.interval_ms - now_ms % self.interval_ms
+        tick_ms, edge_ms = self.next_tick(now_ms), self.interval_ms - now_ms % self.interval_ms
+        early_ms, span_ms = tick_ms - now_ms, _AHEAD_INTERVALS * self.interval_ms
         if (self.last_ms is not None or not self.ticks) and early_ms <= 0:
             return 0
-        gives_back = self.ticks and edge_ms < early_ms <= _AHEAD_INTERVALS * self.interval_ms
+        gives_back = edge_ms < early_ms and (tick_ms % span_ms == 0 or (self.ticks and early_ms <= span_ms))
         return edge_ms + self.interval_ms if gives_back else edge_ms
 
     def skip_to(self, now_ms: int) -> None:

@@ -81,6 +81,9 @@ class Source(Part):
     passive = False
     """Whether it is asked to plan only once a batch is sure to run, on any occasion. It never wakes the job."""
 
+    replayable = True
+    """Whether input that no batch has taken is still there for a later run."""
+
     def check(self, position: Json) -> None:
         """On the driver, while an earlier one may still be running: refuse what `begin` would, and change nothing."""
 

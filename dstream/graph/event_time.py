@@ -1,10 +1,11 @@
 """The transform that gives rows an event time, and keeps the watermark that follows from it.
 
 The watermark is fixed in each plan from what earlier commits saw, so a batch that is run again uses the same one.
+It never passes the batch's time minus the delay: a row that is ahead of the clock counts as far as the clock has got.
 """
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -13,7 +14,7 @@ import pyarrow.compute as pc
 from dstream.checkpoint.records import Json, Plan
 from dstream.core.columns import EARLIEST, LATEST, TIME
 from dstream.core.durations import format_us
-from dstream.core.messages import format_time, log
+from dstream.core.messages import count, format_time, log
 from dstream.core.task import Task
 from dstream.dataset.dataset import Dataset
 from dstream.dataset.engine import Scope
@@ -25,20 +26,41 @@ from dstream.graph.nodes import Node, Transform
 from dstream.graph.rejects import reject_rows
 from dstream.graph.source import SourceNode
 
-_SEEN = "seen"
+_SEEN, _AHEAD = "seen", "ahead"
+_SKEW_US = 1_800_000_000
+"""Rows that are further ahead of the clock than this suggest a wrong time zone."""
+
 _DAY_US = 86_400_000_000
 _YEAR_ONE_US = -62_135_596_800_000_000
 
 
 class _Pace(NamedTuple):
-    """The greatest time that an input has shown, and when it last had rows or a backlog."""
+    """The greatest time that counts for an input, and when it last had rows or a backlog.
+
+    `ahead` is a greater time, which came ahead of the clock and does not count in full yet.
+    """
 
     seen: int | None
     active_ms: int
+    ahead: int | None = None
 
-    def after(self, seen: int | None, time_ms: int, behind: bool = False) -> "_Pace":
-        greatest = max((time for time in (self.seen, seen) if time is not None), default=None)
-        return _Pace(greatest, time_ms if behind or seen is not None else self.active_ms)
+    @classmethod
+    def of(cls, saved: Json) -> "_Pace":
+        return cls(saved["seen"], saved["active_ms"], saved.get("ahead"))
+
+    def after(self, times: Sequence[int], time_ms: int, *, backlog: bool, active: bool = False) -> "_Pace":
+        """The pace after a batch with these `times`.
+
+        A time that is ahead counts up to the batch's, unless other rows say how far the input has really got, or a
+        `backlog` may hold such rows.
+        """
+        now = time_ms * 1000
+        known = [time for time in (self.seen, *times) if time is not None and time <= now + _DAY_US]
+        seen = max((time for time in known if time <= now), default=None)
+        greatest = max(known if self.ahead is None else [*known, self.ahead], default=None)
+        if greatest is not None and not backlog and all(time > now for time in times):
+            seen = min(greatest, now)
+        return _Pace(seen, time_ms if times or active else self.active_ms, None if greatest == seen else greatest)
 
 
 def _paces(saved: Json, source: str, time_ms: int) -> dict[str, _Pace]:
@@ -49,7 +71,8 @@ def _paces(saved: Json, source: str, time_ms: int) -> dict[str, _Pace]:
 class EventTime(Transform):
     """Its saved value has the `watermark`, the greatest time `seen`, and when it last had rows (`active_ms`).
 
-    Rows that are `laned` count apart: `lanes` has that pair for each source and lane, and the slowest one decides.
+    A time that the clock has yet to reach is kept as `ahead`.
+    Rows that are `laned` count apart: `lanes` has those three for each source and lane, and the slowest decides.
     `zoned` says that the column is a `timestamptz`, as the bounds of windows over it then are.
     """
 
@@ -61,7 +84,8 @@ class EventTime(Transform):
     ) -> None:
         super().__init__(f"withWatermark({column}, {format_us(delay_us)})", [parent], self._stamp, trait=column)
         self.base, self.column, self.delay_us, self.idle_ms = f"watermark-{column}", column, delay_us, idle_ms
-        self.zoned, self._said_held = zoned, False
+        self.zoned, self._said_held, self._said_ahead = zoned, False, False
+        self._rows = self._rows_ahead = 0
         self._laned, self._others = lanes_at(parent, laned)
         for node in self._laned:
             node.followed = True
@@ -72,7 +96,7 @@ class EventTime(Transform):
         # Sources are not asked for their backlog in a flush, so it may be in the middle of one.
         if saved is None or flushing or any(taken.continues for taken in others):
             return saved["watermark"] if saved else EARLIEST
-        inputs = [(_Pace(saved["seen"], saved["active_ms"]), bool(others))] if self._others else []
+        inputs = [(_Pace.of(saved), bool(others))] if self._others else []
         for node in self._laned:
             paces = _paces(saved, draft.names[node], saved["time_ms"])
             if node in slices:
@@ -80,8 +104,8 @@ class EventTime(Transform):
                 inputs += [(paces.get(lane.name, _Pace(None, time_ms)), lane.has_input) for lane in lanes]
             else:
                 inputs += [(pace, False) for pace in paces.values()]
-        # New input may hold rows for this step, so it is known to have been quiet only until the last batch.
-        least = min(self._reach(pace, saved["time_ms"] if has_input else time_ms) for pace, has_input in inputs)
+        last_ms = saved["time_ms"]
+        least = min(self._reach(pace, has_input, last_ms, max(time_ms, last_ms)) for pace, has_input in inputs)
         return max(saved["watermark"], least)
 
     @staticmethod
@@ -97,21 +121,23 @@ class EventTime(Transform):
 
     def save(self, batch: Batch, scope: Scope) -> Json:
         saved = batch.values.get(self) or {"seen": None, "active_ms": batch.time_ms}
-        seen: dict[int | None, int] = {}
+        seen: dict[int | None, list[int]] = {}
         for lane, time in scope.notes(_SEEN).get(batch.names[self], []):
-            seen[lane] = max(time, seen.get(lane, time))
-        pace = _Pace(saved["seen"], saved["active_ms"]).after(seen.get(None), batch.time_ms)
+            seen.setdefault(lane, []).append(time)
+        self._say_ahead(scope.notes(_AHEAD).get(batch.names[self], []))
+        backlog = any(entry["backlog"] for node in self._others if (entry := node.planned(batch)))
+        pace = _Pace.of(saved).after(seen.get(None, []), batch.time_ms, backlog=backlog)
         lanes = {batch.names[node]: self._save_lanes(node, batch, saved, seen) for node in self._laned}
         value = {"watermark": self.watermark(batch).start, **pace._asdict(), "time_ms": batch.time_ms}
         return {**value, "lanes": lanes} if lanes else value
 
-    def _save_lanes(self, node: LanedNode, batch: Batch, saved: Json, seen: Mapping[int | None, int]) -> Json:
+    def _save_lanes(self, node: LanedNode, batch: Batch, saved: Json, seen: Mapping[int | None, list[int]]) -> Json:
         paces = _paces(saved, batch.names[node], batch.time_ms)
         if entry := node.planned(batch):
             lanes = node.source.lanes(entry["range"])
             paces = {
                 lane.name: paces.get(lane.name, _Pace(None, batch.time_ms)).after(
-                    seen.get(n), batch.time_ms, lane.behind
+                    seen.get(n, []), batch.time_ms, backlog=lane.behind, active=lane.behind
                 )
                 for n, lane in enumerate(lanes, node.first_number(batch))
             }
@@ -127,15 +153,29 @@ class EventTime(Transform):
                 *(self.label, empty[0], f" and {len(empty) - 1:,} more" if empty[1:] else ""),
             )
 
-    def _reach(self, pace: _Pace, quiet_until_ms: int) -> int:
+    def _say_ahead(self, counts: Sequence[tuple[int, int]]) -> None:
+        self._rows += sum(rows for rows, _ in counts)
+        self._rows_ahead += sum(ahead for _, ahead in counts)
+        if 2 * self._rows_ahead > self._rows and not self._said_ahead:
+            self._said_ahead = True
+            log.warning(
+                "%s: %s of %s so far are over %s ahead of the clock, so their windows wait for it. Times without a "
+                'zone are read as UTC. If these are local times, tell the source, as in timezone="Asia/Tokyo"',
+                *(self.label, f"{self._rows_ahead:,}", count(self._rows, "row"), format_us(_SKEW_US)),
+            )
+
+    def _reach(self, pace: _Pace, has_input: bool, last_ms: int, time_ms: int) -> int:
         """How far one input lets the watermark go."""
-        reach = EARLIEST if pace.seen is None else pace.seen - self.delay_us
+        # New input may hold rows for this step, so it is known to have been quiet only until the last batch.
+        quiet_until_ms = last_ms if has_input else time_ms
+        greatest = pace.seen if has_input or pace.ahead is None else pace.ahead
         if self.idle_ms is not None and quiet_until_ms - pace.active_ms >= self.idle_ms:
-            return max(reach, quiet_until_ms * 1000 - self.delay_us)
-        return reach
+            return quiet_until_ms * 1000 - self.delay_us
+        return EARLIEST if greatest is None else min(greatest, quiet_until_ms * 1000) - self.delay_us
 
     def _stamp(self, batch: Batch, dataset: Dataset) -> Dataset:
-        return dataset.map(self.label, functools.partial(_stamp, batch.names[self], self.column))
+        clock_us = max(batch.time_ms, batch.plan.clock_ms) * 1000  # The batch's time may lag, as after a suspend.
+        return dataset.map(self.label, functools.partial(_stamp, batch.names[self], self.column, clock_us))
 
 
 def to_microseconds(times: pa.ChunkedArray) -> pa.ChunkedArray:
@@ -151,26 +191,30 @@ def to_microseconds(times: pa.ChunkedArray) -> pa.ChunkedArray:
     return pc.multiply(pc.min_element_wise(low, LATEST // per_unit, skip_nulls=False), per_unit)
 
 
-def _stamp(name: str, column: str, task: Task, index: int, data: Any) -> pa.Table:
+def _stamp(name: str, column: str, clock_us: int, task: Task, index: int, data: Any) -> pa.Table:
     table = settle(data)
     if TIME in table.column_names:
         table = table.drop_columns([TIME])
     table = table.append_column(TIME, to_microseconds(table[column]))
-    limit = task.batch.time_ms * 1000 + _DAY_US
+    now, limit = task.batch.time_ms * 1000, clock_us + _DAY_US
     least, greatest = pc.min_max(table[TIME]).as_py().values()
+    is_ahead = greatest is not None and greatest > now
+    if table.num_rows:
+        skewed = pc.sum(pc.greater(table[TIME], clock_us + _SKEW_US)).as_py() if is_ahead else 0
+        task.note(_AHEAD, name, (table.num_rows, skewed))
     if table[TIME].null_count or (table.num_rows and (least < _YEAR_ONE_US or greatest > limit)):
         timeless = pc.fill_null(pc.less(table[TIME], _YEAR_ONE_US), True)
         future = pc.fill_null(pc.greater(table[TIME], limit), False)
         reject_rows(task, "no time", name, f"{column} holds no time", table.filter(timeless))
-        ahead = f"{column} is over a day past the batch's time, {format_time(limit - _DAY_US)}"
+        ahead = f"{column} is over a day past the batch's time, {format_time(now)}"
         reject_rows(task, "future", name, ahead, table.filter(future))
         table = table.filter(pc.invert(pc.or_(timeless, future)))
         greatest = pc.max(table[TIME]).as_py()
-    if LANE.name in table.column_names:
-        latest = table.group_by(LANE.name, use_threads=False).aggregate([(TIME, "max")])
-        for seen in zip(latest[LANE.name].to_pylist(), latest[f"{TIME}_max"].to_pylist(), strict=True):
-            task.note(_SEEN, name, seen)
-        return table.drop_columns([LANE.name])
-    if table.num_rows:
+    lanes = [LANE.name] if LANE.name in table.column_names else []
+    if lanes or is_ahead:
+        times = table.select([TIME, *lanes]).append_column(_AHEAD, pc.greater(table[TIME], now))
+        for latest in times.group_by([_AHEAD, *lanes], use_threads=False).aggregate([(TIME, "max")]).to_pylist():
+            task.note(_SEEN, name, (latest.get(LANE.name), latest[f"{TIME}_max"]))
+    elif table.num_rows:
         task.note(_SEEN, name, (None, greatest))
-    return table
+    return table.drop_columns(lanes) if lanes else table

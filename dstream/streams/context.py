@@ -31,7 +31,8 @@ from dstream.views.page.server import Page
 class StreamingContext(DStreamSources, TableSources, FileSources, CustomSources, Lookups, Queries, Recovery):
     """Cuts input into batches of `batchDuration`, and runs them on Dask.
 
-    It resumes if `checkpoint` has commits. As a context manager, it stops on exit.
+    It resumes if `checkpoint` has commits. As a context manager, it stops on exit. A job that keeps none of
+    the checkpoint's sinks, or brings one back, is refused until `acceptSinkChangeAt` is the batch that the error names.
 
     >>> with StreamingContext(batchDuration="1s", checkpoint=folder / "ckpt") as ssc:
     ...     view = ssc.tableStream([pd.DataFrame({"n": [1, 2, 3]})]).where("n > 1").toMemory()
@@ -48,6 +49,7 @@ class StreamingContext(DStreamSources, TableSources, FileSources, CustomSources,
         checkpoint: Location | None = None,
         partitions: int | None = None,
         storageOptions: Mapping[str, Any] | None = None,
+        acceptSinkChangeAt: int | None = None,
     ) -> None:
         if not isinstance(sparkContext, DaskContext | None):
             raise JobError(
@@ -61,6 +63,8 @@ class StreamingContext(DStreamSources, TableSources, FileSources, CustomSources,
             settings = dataclasses.replace(settings, partitions=whole(partitions, "partitions"))
         self._job = Job(self._sc.engine, settings, interval_ms)
         self._job.set_checkpoint(*(being_set_up.get() or (checkpoint or settings.checkpoint, storageOptions)))
+        if acceptSinkChangeAt is not None and self._job.accepted_at is None:
+            self._job.accepted_at = whole(acceptSinkChangeAt, "acceptSinkChangeAt")
         self._listeners, self._recent = Listeners(self._job), Recent()
         self._job.observers.append(self._listeners)
         self._watch = Watch(self._job, self._sc.appName)
@@ -191,6 +195,8 @@ class StreamingContext(DStreamSources, TableSources, FileSources, CustomSources,
 
     def _take_checkpoint(self) -> None:
         if self._notebook:
+            if self._job.driver is None:  # A job that will be refused must not stop the one that is running.
+                self._job.patiently("the start", self._job.check_sinks)
             self._notebook.take_checkpoint()
 
     def __enter__(self) -> Self:

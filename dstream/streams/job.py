@@ -29,11 +29,13 @@ from dstream.core.task import BatchInfo, Task
 from dstream.core.world import Clock, ManualClock
 from dstream.dataset.engine import Engine
 from dstream.driver import loops
+from dstream.driver.advice import restart_advice
 from dstream.driver.background import Background, Inline
 from dstream.driver.driver import Driver
 from dstream.driver.patience import Patience
 from dstream.driver.planning import Call, Occasion
 from dstream.driver.rehearsal import Rehearsal
+from dstream.driver.sink_changes import check_sinks
 from dstream.driver.standby import Standby
 from dstream.driver.tenure import Tenure
 from dstream.graph.graph import Graph
@@ -75,6 +77,7 @@ class Job:
         self.stopping, self.ended = threading.Event(), threading.Event()
         self.wants_standby, self.wants_last_tick = launch.current.standby, False
         self._resets, self._replans = launch.current.resets, launch.current.replans
+        self.accepted_at = launch.current.accept_sink_change
         self._patience: Patience | None = None
         self._standby: Standby | None = None
         self._tenure: Tenure | None = None
@@ -128,6 +131,14 @@ class Job:
         """The graph and its stages."""
         graph = Graph(self.outputs)
         return explain(graph, claim(graph, self._newest(), self._resets).names, self.engine, self.settings)
+
+    def check_sinks(self) -> None:
+        """Refuse a checkpoint that seems to be another job's, before anything is written to it."""
+        if self.storage and self.outputs and (commit := (saved := Log(self.storage)).newest()):
+            resets = [*self._resets]
+            with contextlib.suppress(FileNotFoundError):
+                resets += saved.plan(commit.batch + 1).resets
+            check_sinks(Graph(self.outputs), commit, resets, self.accepted_at)
 
     def open(self) -> None:
         """Recover, and publish the newest commit, without running a batch."""
@@ -267,15 +278,17 @@ class Job:
         graph, ids, quiet_ms = Graph(self.outputs), self.engine.executor.ids, self.settings.takeover_ms
         background = self.background or (Inline() if isinstance(self.clock, ManualClock) else Background())
         patience = self._patience = Patience(self.settings, self.clock, self.stopping)
+        patience.advice = restart_advice(graph, temporary=self._temporary)
         tenure = self._tenure = Tenure(patience, background)
         stands_by = self.wants_standby and earlier is None
         if stands_by:
-            self._standby = Standby(storage, graph, quiet_ms)
+            self._standby = Standby(storage, graph, quiet_ms, self.accepted_at)
             try:
                 writer = self._standby.take_over(self.clock, ids, self.stopping)
             finally:
                 self._standby = None
         else:
+            patience.keep_trying("the start", self.check_sinks)
             if earlier is None:
                 patience.keep_trying("the start", functools.partial(self._rehearse, graph, storage))
             writer = patience.keep_trying("the start", lambda: Writer(storage, ids, quiet_ms))
@@ -289,7 +302,14 @@ class Job:
             self._sharing.require_checkpoint(writer)
             parts = (graph, self.engine, writer, self.settings, self.clock, self.interval_ms, self.observers)
             resets = self._resets if earlier is None else ()
-            return Driver(*parts, resets, replans=self._replans, patience=patience, background=background)
+            return Driver(
+                *parts,
+                resets,
+                replans=self._replans,
+                accepted_at=self.accepted_at,
+                patience=patience,
+                background=background,
+            )
 
         try:
             with contextlib.ExitStack() as on_failure:

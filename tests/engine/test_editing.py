@@ -104,9 +104,11 @@ def test_a_reset_that_is_under_way_survives_a_failure(tmp_path, monkeypatch):
     assert counts(run(tmp_path, job)) == {0: 2, 1: 1}
 
 
-def test_a_sink_that_may_owe_output_cannot_be_dropped_unawares(tmp_path):
+def test_a_sink_that_may_owe_output_cannot_be_dropped_unawares(tmp_path, monkeypatch):
     run(tmp_path, lambda ssc: ssc.tableStream(sales(1)).toFiles(tmp_path / "first"))
+    monkeypatch.setattr(launch, "current", launch.Launch(accept_sink_change=1))
     run(tmp_path, lambda ssc: ssc.tableStream(sales(2)).toFiles(tmp_path / "second"))
+    monkeypatch.setattr(launch, "current", launch.Launch(accept_sink_change=2))
     for marker in (tmp_path / "ckpt/published").iterdir():  # As a crash would have left it.
         marker.unlink()
     with pytest.raises(StateMismatch, match=r"may owe batch 1 to .*second"):

@@ -170,3 +170,17 @@ def test_no_step_shows_the_partition_that_rows_carry(kafka, tmp_path):
         assert [view.toArrow().to_pylist() for view in views] == [[{"s": 1}], [{"s": 1, "n": 1}], [{"columns": "s"}]]
     assert [path.read_text() for path in (tmp_path / "out").glob("*.json")] == ['{"s":1}\n']
     assert pairs == [(1,)]
+
+
+@pytest.mark.parametrize("arguments", [{}, {"idleAfter": "1h"}])
+def test_rows_ahead_of_the_clock_in_every_partition_make_none_late(kafka, tmp_path, arguments):
+    topic, now = kafka.topic(2), 100_000
+    with job(tmp_path) as ssc:
+        rows = counted(events(ssc, kafka, topic), **arguments)
+        for second in (now + 9 * 3600, now + 60):
+            send(kafka, topic, 0, second)
+            send(kafka, topic, 1, second)
+            ssc.processAllAvailable()
+        assert not rows
+        ssc.processAllAvailable(finish=True)
+    assert sorted(windows(rows).values()) == [2, 2] and Checkpoint(tmp_path).rejected().empty

@@ -1,0 +1,78 @@
+"""Refuses a start that would leave a gap in a sink's output, as when two jobs take turns on one checkpoint.
+
+Input that has been read is not read again, so a sink never gets the batches that ran without it. Sinks are known by
+their destinations. A commit's `sinks` has the batch at which those last `changed`, and for each one that is `gone`,
+the first batch that it missed.
+"""
+
+from collections.abc import Collection
+
+from dstream.checkpoint.records import Commit, Json
+from dstream.core import launch
+from dstream.core.errors import StateMismatch
+from dstream.graph.graph import Graph
+from dstream.graph.names import claim
+from dstream.graph.sink import SinkNode
+
+_REPLAYED = {"changed": -1, "gone": {}, "replayed": True}
+"""A replay's sinks are stand-ins, so any job may go on from its checkpoint."""
+
+
+def check_sinks(graph: Graph, commit: Commit | None, resets: Collection[str], accepted_at: int | None) -> None:
+    """The user confirms with a batch's number, which covers one change and so may be left in the script."""
+    if commit is None or launch.current.replaying:
+        return
+    following, history = commit.batch + 1, _history(commit)
+    if accepted_at is not None and history["changed"] < accepted_at <= following:
+        return
+    now, then = _destinations(graph), _saved(commit)
+    confirm = f"pass acceptSinkChangeAt={following} to StreamingContext, or run with --accept-sink-change {following}"
+    lost = sorted({origin for name, origin in then.items() if name not in resets})
+    if lost and now.isdisjoint(then.values()) and not commit.author:  # A savepoint is there to begin another job.
+        raise StateMismatch(
+            f"this job keeps none of the checkpoint's sinks: up to batch {commit.batch} it wrote to "
+            f"{' and '.join(lost)}, which would miss the input that this run takes.{_misfit(graph, commit, resets)}",
+            f"If this is another job, give it a checkpoint of its own. If its output has moved on purpose, {confirm}",
+        )
+    for origin in sorted(now & set(history["gone"])):
+        first = history["gone"][origin]
+        missed = f"batch {first}" if first == commit.batch else f"batches {first} to {commit.batch}"
+        raise StateMismatch(
+            f"the sink {origin} has missed {missed}, which ran without it. That input will not be read again.",
+            f"For whole output, give this job a new checkpoint and a new destination. To go on with the gap, {confirm}",
+        )
+
+
+def sink_history(graph: Graph, previous: Commit | None) -> Json:
+    """What the commit after `previous` saves as `sinks`."""
+    if launch.current.replaying:
+        return _REPLAYED
+    if previous is None:
+        return None
+    now, then, batch = _destinations(graph), set(_saved(previous).values()), previous.batch + 1
+    if now == then:
+        return previous.sinks
+    gone = _history(previous)["gone"] | dict.fromkeys(sorted(then), batch)
+    return {"changed": batch, "gone": {origin: first for origin, first in gone.items() if origin not in now}}
+
+
+def _misfit(graph: Graph, commit: Commit, resets: Collection[str]) -> str:
+    """A further sign that it is another job. Its remedy, a reset, would harm the job that owns the checkpoint."""
+    try:
+        claim(graph, commit, resets)
+    except StateMismatch as error:
+        return f" Also, {str(error).splitlines()[0]}"
+    return ""
+
+
+def _history(commit: Commit) -> Json:
+    return commit.sinks or {"changed": -1, "gone": {}}
+
+
+def _destinations(graph: Graph) -> set[str]:
+    return {node.origin for node in graph.of_kind(SinkNode) if node.origin}
+
+
+def _saved(commit: Commit) -> dict[str, str]:
+    steps = {} if commit.sinks == _REPLAYED else commit.steps
+    return {name: step.origins[0] for name, step in steps.items() if step.role == "sink"}
