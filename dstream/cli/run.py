@@ -31,6 +31,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--standby", action="store_true", help="wait until no other driver is running the checkpoint")
     replan = "drop a source's planned input for one batch, and go on with what is left of it"
     parser.add_argument("--replan", metavar="NAME:BATCH", type=_replan, action="append", default=[], help=replan)
+    accept = "confirm, at the batch that the error names, that the job drops all of its sinks or brings one back"
+    parser.add_argument("--accept-sink-change", metavar="BATCH", type=int, help=accept)
 
 
 def _replan(text: str) -> tuple[str, int]:
@@ -66,6 +68,7 @@ def run(options: argparse.Namespace) -> int:
             master, options.checkpoint, options.partitions, until_idle, options.finish, options.reset, watch
         )
         launch.current.standby, launch.current.replans = options.standby, options.replan
+        launch.current.accept_sink_change = options.accept_sink_change
         launch.current.connect = _connect_patiently
         _stop_on_signals(jobs)
         failure = _run_to_the_end(options.job, jobs)
