@@ -22,6 +22,12 @@ UNMATCHED = "unmatched"
 REASONS = ("malformed", "late", "future", "no time", "error", "replanned")
 SCHEMA = pa.schema([("batch", pa.int64()), *((name, pa.string()) for name in ("reason", "origin", "detail", "record"))])
 
+_ENCODING = {
+    "use_dictionary": ["batch", "reason", "detail", "record"],
+    "column_encoding": {"origin": "DELTA_BYTE_ARRAY"},  # Origins all differ, but only in their last digits.
+    "write_statistics": False,
+}
+
 Texts: TypeAlias = str | Sequence[str] | pa.Array | pa.ChunkedArray
 
 
@@ -57,7 +63,8 @@ def reject(task: Task, reason: str, origin: Texts, detail: Texts, records: Texts
         pa.repeat(value, count) if isinstance(value, str) else value for value in (reason, origin, detail, records)
     ]
     sink, schema = pa.BufferOutputStream(), SCHEMA.with_metadata({"form": json.dumps((form or Form())._asdict())})
-    pq.write_table(pa.table([pa.repeat(task.batch.number, count), *texts], schema=schema), sink, compression="zstd")
+    table = pa.table([pa.repeat(task.batch.number, count), *texts], schema=schema)
+    pq.write_table(table, sink, compression="zstd", **_ENCODING)
     task.note(REJECTS, reason, (task.write("parquet", memoryview(sink.getvalue())), count))
 
 

@@ -1,4 +1,4 @@
-"""JSON objects as typed columns. Keys match whatever their letter case, and only the wanted ones are extracted.
+"""JSON objects as typed columns. Keys match exactly or else in any letter case, and only the wanted ones are extracted.
 
 DuckDB parses, and gives values back as text, so that they pass through the same checked casts as a CSV file's.
 """
@@ -13,6 +13,7 @@ from dstream.kernel.database import SqlError, literal, query
 from dstream.kernel.nested import entries_of, is_sequence, list_of, struct_of
 from dstream.kernel.records import (
     Mask,
+    Offsets,
     Sieve,
     Values,
     all_begin_with,
@@ -27,13 +28,16 @@ from dstream.kernel.records import (
 from dstream.kernel.schemas import sql_type
 from dstream.kernel.spelling import Spelling
 from dstream.kernel.text_values import read_values
+from dstream.kernel.twin_names import stems
 
 MAX_DEPTH = 256
 
 _PARSED_TOGETHER = 1024
 """DuckDB keeps the trees of a chunk's records until its end. With this many they stay in the CPU's cache."""
 
-_STRING = r'"(?:[^"\\]|\\.)*"'
+STRING = r'"(?:[^"\\]|\\.)*"'
+_SURROGATE = r"\\u[dD][89a-fA-F][0-9a-fA-F]{2}"
+_UP_TO_LONE_SURROGATE = rf"((?:[^\\]|\\[^u]|\\u[^dD]|\\u[dD][0-7]|\\u[dD][89abAB]..\\u[dD][c-fC-F])*){_SURROGATE}"
 
 
 def keep_objects(sieve: Sieve) -> None:
@@ -46,7 +50,22 @@ def keep_objects(sieve: Sieve) -> None:
 
 def keep_valid(sieve: Sieve) -> None:
     """Leave the records that are valid JSON."""
-    sieve.set_aside(fault_where(~is_valid(sieve.records), "the line is not valid JSON"))
+    sieve.records, valid = validated(sieve.records)
+    sieve.set_aside(fault_where(~valid, "the line is not valid JSON"))
+
+
+def validated(texts: pa.Array) -> tuple[pa.Array, Mask]:
+    """The texts, with U+FFFD for half a surrogate pair, which UTF-8 cannot hold; and which of them are valid JSON."""
+    valid = is_valid(texts)
+    halved = ~valid
+    halved[halved] = matches(texts.filter(halved), _SURROGATE)
+    if not halved.any():
+        return texts, valid
+    # With a lone one at the very end, each match begins where the last one ended, so none begins inside an escape.
+    marked = pc.replace_substring_regex(concat(texts.filter(halved), r" \ud800"), _UP_TO_LONE_SURROGATE, r"\1\\ufffd")
+    mended = pc.utf8_slice_codeunits(marked, 0, -7)
+    valid[halved] = is_valid(mended)
+    return pc.replace_with_mask(texts, halved & valid, mended.filter(valid[halved])), valid
 
 
 def is_valid(texts: pa.Array) -> Mask:
@@ -54,17 +73,29 @@ def is_valid(texts: pa.Array) -> Mask:
     return mask(_select("json_valid(x)", texts))
 
 
-def read_records(sieve: Sieve, wanted: pa.Schema, spelling: Spelling, *, closed: bool) -> dict[str, pa.Array]:
-    """The columns of the sound records. If `closed`, a value under any other key makes its record malformed."""
+def read_records(
+    sieve: Sieve, wanted: pa.Schema, spelling: Spelling, *, closed: bool, names: Sequence[str] = ()
+) -> dict[str, pa.Array]:
+    """The columns of the sound records. If `closed`, a value under any other key makes its record malformed.
+
+    `names` are those of the whole schema, if only some are wanted, so that no column takes the key of another.
+    """
     keep_objects(sieve)
-    if not wanted.names:
-        keep_valid(sieve)
-        return {}
     try:
-        columns, strangers = _read_fields(sieve.records, list(wanted), spelling, closed)
+        return read_objects(sieve, wanted, spelling, closed=closed, names=names)
     except SqlError:
         keep_valid(sieve)
-        columns, strangers = _read_fields(sieve.records, list(wanted), spelling, closed)
+        return read_objects(sieve, wanted, spelling, closed=closed, names=names)
+
+
+def read_objects(
+    sieve: Sieve, wanted: pa.Schema, spelling: Spelling, *, closed: bool, names: Sequence[str] = ()
+) -> dict[str, pa.Array]:
+    """Like `read_records` after `keep_objects`, but if any is invalid it raises `SqlError`, and changes nothing."""
+    if not wanted.names:
+        _select("json_type(x)", sieve.records)
+        return {}
+    columns, strangers = _read_fields(sieve.records, list(wanted), spelling, closed, names)
     if strangers is not None:
         sieve.set_aside(strangers)
         known = strangers.is_null()
@@ -98,6 +129,19 @@ def keys_of(objects: pa.Array) -> list[str]:
     return pc.unique(_select("json_keys(x)", objects).flatten()).to_pylist()
 
 
+def twin_keys(objects: pa.Array, keys: Sequence[str]) -> set[str]:
+    """Those of the objects' `keys` that some object has in more than one letter case, in all their spellings."""
+    lowered = [key.lower() for key in keys]
+    if len(set(lowered)) == len(keys):
+        return set()
+    lists = _select("json_keys(x)", objects)
+    codes = pc.fill_null(pc.index_in(lists.flatten(), pa.array(keys)), -1).to_numpy()
+    held = np.unique((pc.list_parent_indices(lists).to_numpy() * len(keys) + codes)[codes >= 0])
+    groups = pc.index_in(pa.array(lowered), pa.array(lowered)).to_numpy()
+    pairs, times = np.unique(held - held % len(keys) + groups[held % len(keys)], return_counts=True)
+    return {keys[at] for at in np.flatnonzero(np.isin(groups, pairs[times > 1] % len(keys)))}
+
+
 def children(texts: pa.Array, wildcard: str, as_json: bool) -> pa.Array:
     """For each text, the list of the values at a path."""
     return _select(f"json_extract{'' if as_json else '_string'}(x, '{wildcard}')::varchar[]", texts)
@@ -120,20 +164,23 @@ def _read(texts: pa.Array, kind: pa.DataType, spelling: Spelling, closed: bool =
 
 
 def _read_fields(
-    objects: pa.Array, fields: Sequence[pa.Field], spelling: Spelling, closed: bool
+    objects: pa.Array, fields: Sequence[pa.Field], spelling: Spelling, closed: bool, all_names: Sequence[str] = ()
 ) -> tuple[dict[str, Values], pa.Array | None]:
     """The fields' values, and faults for the objects that have others."""
     groups: dict[tuple[bool, bool], list[str]] = {}
     for field in fields:
         groups.setdefault((pa.types.is_nested(field.type), _has_decimal(field.type)), []).append(field.name)
     texts: dict[str, pa.Array] = {}
+    all_names = all_names or [field.name for field in fields]
     for (nested, exact), names in groups.items():
-        texts |= _in_any_case(_numbers_quoted(objects) if exact else objects, names, nested)
+        texts |= _in_any_case(_numbers_quoted(objects) if exact else objects, names, nested, all_names)
     columns = {field.name: _read(texts[field.name], field.type, spelling, closed) for field in fields}
-    return columns, _strangers(objects, {field.name.lower() for field in fields}) if closed else None
+    return columns, _strangers(objects, all_names) if closed else None
 
 
-def _in_any_case(objects: pa.Array, names: Sequence[str], as_json: bool) -> dict[str, pa.Array]:
+def _in_any_case(
+    objects: pa.Array, names: Sequence[str], as_json: bool, all_names: Sequence[str]
+) -> dict[str, pa.Array]:
     """Like `extract`. Only objects that lack a key can have it in another letter case, and are parsed again."""
     texts = dict(zip(names, extract(objects, names, as_json), strict=True))
     lacking = [mask(column.is_null()) for column in texts.values() if column.null_count > objects.null_count]
@@ -141,31 +188,46 @@ def _in_any_case(objects: pa.Array, names: Sequence[str], as_json: bool) -> dict
         return texts
     rows = np.flatnonzero(np.logical_or.reduce(lacking))
     doubtful = objects.take(rows) if len(rows) < len(objects) else objects
-    keys, lowered = _select("json_keys(x)", doubtful), {name.lower(): name for name in names}
-    spellings: dict[str, list[str]] = {}
-    for key in pc.unique(keys.flatten()).to_pylist():
-        if lowered.get(key.lower(), key) != key:
-            spellings.setdefault(lowered[key.lower()], []).append(key)
-    if not spellings:
+    keys = _select("json_keys(x)", doubtful)
+    if not (respelled := _respelled(keys, all_names)).keys() & set(names):
         return texts
-    values = children(doubtful, "$.*", as_json).flatten()
-    for name, others in spellings.items():
-        found = np.flatnonzero(mask(pc.is_in(keys.flatten(), pa.array(others))))[::-1]
+    values, parents = children(doubtful, "$.*", as_json).flatten(), pc.list_parent_indices(keys).to_numpy()
+    for name in respelled.keys() & set(names):
         places = np.full(len(objects), -1)
-        places[rows[pc.list_parent_indices(keys).to_numpy()[found]]] = found
+        places[rows[parents[respelled[name]]]] = respelled[name]
         texts[name] = pc.coalesce(texts[name], values.take(pa.array(places, mask=places < 0)))
     return texts
 
 
-def _strangers(objects: pa.Array, known: set[str]) -> pa.Array | None:
+def _respelled(keys: pa.Array, names: Sequence[str]) -> dict[str, Offsets]:
+    """For each name that objects spell otherwise, the places among their flattened keys of those that stand for it.
+
+    In one object, the exact name comes first, then the stem of a name such as `B_1`, then any other letter case.
+    """
+    flat, twins, lowered = keys.flatten(), stems(names), {name.lower(): name for name in names}
+    spellings: dict[str, list[str]] = {}
+    for key in sorted(set(pc.unique(flat).to_pylist()).difference(names), key=lambda key: (key not in twins, key)):
+        if name := twins.get(key) or lowered.get(key.lower()):
+            spellings.setdefault(name, [name]).append(key)
+    places = {}
+    for name, ranked in spellings.items():
+        ranks = pc.index_in(flat, pa.array(ranked))
+        found = np.flatnonzero(mask(ranks.is_valid()))
+        found = found[np.argsort(ranks.drop_null().to_numpy(), kind="stable")]
+        places[name] = found[np.unique(pc.list_parent_indices(keys).to_numpy()[found], return_index=True)[1]]
+    return places
+
+
+def _strangers(objects: pa.Array, names: Sequence[str]) -> pa.Array | None:
     keys = _select("json_keys(x)", objects)
-    unknown = [key for key in pc.unique(keys.flatten()).to_pylist() if key.lower() not in known]
-    if not unknown:
+    unknown = ~mask(pc.is_in(keys.flatten(), pa.array(names)))
+    for places in _respelled(keys, names).values() if unknown.any() else ():
+        unknown[places] = False
+    if not unknown.any():
         return None
     held = mask(pc.not_equal(children(objects, "$.*", True).flatten(), "null"))
     cause = concat("the inferred schema has no ", keys.flatten(), ". Pass schema=... to read it or to leave it out")
-    faults = fault_where(mask(pc.is_in(keys.flatten(), pa.array(unknown))) & held, cause)
-    return list_of(keys, Values(keys.flatten(), faults), keys.type).faults
+    return list_of(keys, Values(keys.flatten(), fault_where(unknown & held, cause)), keys.type).faults
 
 
 def _has_decimal(kind: pa.DataType) -> bool:
@@ -178,7 +240,7 @@ def _numbers_quoted(objects: pa.Array) -> pa.Array:
         return objects
     _select("json_type(x)", objects)  # Quoting could make an invalid number pass.
     # With a number at the very end, each match begins where the last one ended, so none begins inside a string.
-    pattern = rf'((?:{_STRING}|[^"\d-]|-I)*)(-?\d[\d.eE+-]*)'
+    pattern = rf'((?:{STRING}|[^"\d-]|-I)*)(-?\d[\d.eE+-]*)'
     return pc.utf8_slice_codeunits(pc.replace_substring_regex(concat(objects, " 0"), pattern, r'\1"\2"'), 0, -3)
 
 
@@ -188,7 +250,7 @@ def _too_deep(records: pa.Array) -> Mask:
         long = records.filter(deep)
         deep[deep] = pc.add(pc.count_substring(long, "["), pc.count_substring(long, "{")).to_numpy() > MAX_DEPTH
     if deep.any():
-        bare = pc.replace_substring_regex(records.filter(deep), _STRING, "_")
+        bare = pc.replace_substring_regex(records.filter(deep), STRING, "_")
         lengths, folded = pc.binary_length(bare).to_numpy(), np.frombuffer(joined(bare), np.uint8) | 32
         levels = np.cumsum((folded == ord("{")).view(np.int8) - (folded == ord("}")).view(np.int8), dtype=np.int32)
         starts = np.cumsum(lengths) - lengths

@@ -3,7 +3,8 @@
 Each record that enters a sieve stays in it, is dropped as blank, or is set aside with a reason, exactly once.
 """
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,9 @@ Offsets = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 
 MAX_RECORD_BYTES = 16 << 20
+BLOCK_RECORDS = 1 << 17
+"""The most records that are parsed or rejected together. Each takes some hundred bytes meanwhile, however short."""
+
 _CACHED_BYTES = 1 << 19
 _BIT_PLACES = np.array([byte.bit_length() - 1 for byte in range(256)])
 
@@ -48,6 +52,26 @@ def _places(flags: Mask) -> Offsets:
     eights = np.flatnonzero(packed != 0)
     bits = packed.take(eights)
     return np.flatnonzero(flags) if (bits & (bits - 1)).any() else (eights << 3) + _BIT_PLACES.take(bits)
+
+
+def blocks(bounds: Offsets) -> Iterator[Offsets]:
+    """The bounds of the same records, in equal blocks of at most `BLOCK_RECORDS`."""
+    if count := len(bounds) - 1:
+        size = math.ceil(count / math.ceil(count / BLOCK_RECORDS))
+        yield from (bounds[at : at + size + 1] for at in range(0, count, size))
+
+
+def escapes(data: bytes, escape: str) -> Offsets:
+    """Where `escape` stands before a byte, and is not itself escaped.
+
+    >>> escapes(b"^a^^^b^", "^").tolist()
+    [0, 2, 4]
+    """
+    if escape.encode() not in data:
+        return np.zeros(0, np.int64)
+    places = np.flatnonzero(np.frombuffer(data, np.uint8)[:-1] == ord(escape))
+    runs = np.maximum.accumulate(np.where(np.diff(places, prepend=-2) > 1, places, 0))
+    return places[(places - runs) & 1 == 0]
 
 
 def slices(data: bytes, bounds: Offsets) -> pa.Array:
@@ -121,10 +145,11 @@ def not_utf8(records: pa.Array) -> Mask:
 
 def printable(records: pa.Array) -> pa.Array:
     """Binary records as text, without their line ending. Bytes that are not UTF-8 are escaped."""
-    records = pc.replace_substring_regex(records.view(pa.binary()), r"\r?\n$", "")
+    records = pc.ascii_rtrim(records.view(pa.string()), "\r\n").view(pa.binary())
     if (bad := not_utf8(records)).any():
-        escaped = [record.decode(errors="backslashreplace").encode() for record in records.filter(bad).to_pylist()]
-        records = pc.replace_with_mask(records, bad, pa.array(escaped, pa.binary()))
+        distinct = records.filter(bad).dictionary_encode()
+        escaped = [record.decode(errors="backslashreplace").encode() for record in distinct.dictionary.to_pylist()]
+        records = pc.replace_with_mask(records, bad, pa.array(escaped, pa.binary()).take(distinct.indices))
     return records.view(pa.string())
 
 
@@ -134,7 +159,7 @@ class Sieve:
     def __init__(self, data: bytes, bounds: Offsets, encoding: str = "utf-8") -> None:
         self.records, self._starts = slices(data, bounds), bounds[:-1]
         self.malformed: list[tuple[Offsets, pa.Array, pa.Array]] = []
-        if np.frombuffer(data, np.uint8).max(initial=0) > 127:  # Unlike `isascii`, it lets other threads run.
+        if np.frombuffer(joined(self.records), np.uint8).max(initial=0) > 127:  # `isascii` would hold the GIL.
             reason = f"the record is not {encoding} text. If the file is in another encoding, pass it as encoding=..."
             self.set_aside(fault_where(not_utf8(self.records), reason))
         self.records = self.records.view(pa.string())

@@ -118,13 +118,6 @@ def test_a_column_named_twice_is_not_guessed(bench):
     assert bench.read("csv", "m int, n int", header=False, skipRows=1) == [(1, 2)]
 
 
-@pytest.mark.parametrize("document", [json.dumps([{"n": 1}, {"n": 2}]), json.dumps({"n": 1}, indent=2)])
-def test_a_json_document_is_not_taken_for_lines(bench, document):
-    bench.write("a", document + "\n")
-    with pytest.raises(InputError, match="not one object on each line"):
-        bench.read("json", "n int")
-
-
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16-be", "utf-32", "utf-8-sig"])
 def test_the_encoding_option_decodes(bench, encoding):
     bench.write("a", CLEAN.encode(encoding))

@@ -136,7 +136,7 @@ def test_a_json_value_gives_its_exact_value_or_a_fault(kind):
         ("csv", b"n,s", "repeats the header"),
         ("json", b'{"n":2,"s":"\xff"}', "not utf-8 text"),
         ("json", b'{"n":2', "not valid JSON"),
-        ("json", b'{"n":2}{"n":2}', "not valid JSON"),
+        ("json", b'{"n":2} and more', "not valid JSON"),
         ("json", b"\0\0", "not a JSON object"),
         ("json", b"[2]", "not a JSON object"),
         ("json", b'{"n":true}', 'column n: "true" does not fit integer'),

@@ -1,31 +1,37 @@
-"""Files with a JSON object on each line."""
+"""Files of JSON objects: one on each line, which is read fastest, or else indented, run together or in arrays."""
 
+import contextlib
+import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property
 
 import pyarrow as pa
 
-from dstream.connectors.files.content import Unreadable
+from dstream.connectors.files.content import SMALL_BYTES, Unreadable
+from dstream.connectors.files.ledger import Entry
 from dstream.connectors.files.line_reader import LineReader
-from dstream.connectors.files.reader import Ending, Piece
+from dstream.connectors.files.reader import Ending, Piece, Room
 from dstream.core.task import Task
 from dstream.graph.rejects import warn
 from dstream.kernel import json_records
+from dstream.kernel.database import SqlError
 from dstream.kernel.inference import json_fields
-from dstream.kernel.records import MAX_RECORD_BYTES, Sieve, line_bounds
+from dstream.kernel.json_bounds import PUNCTUATION, is_document, object_end, record_bounds
+from dstream.kernel.records import MAX_RECORD_BYTES, Offsets, Sieve, all_begin_with, blocks, line_bounds, matches
 from dstream.kernel.spelling import Spelling
 
 _MAX_INFERRED_KEYS = 2000
-_DOCUMENT = re.compile(rb'\s*(?:\[\s*\{|\{[ \t\r]*\n\s*")')
+_GLANCE_BYTES = 16 << 10
+_OBJECT_LINE = re.compile(rb"(?m)^\{.*\}\r?$")
+_OBJECT_START = re.compile(rb"[\s,\[\]]*\{")
 _DATE_VALUES = r""""(\d\d?[-/]\d\d?[-/]\d{4})"""
 
 
 class JsonReader(LineReader):
-    """A last line is whole if it is a valid object, since no such line is the start of another."""
+    """The last record is whole if it is a valid object, since no such record is the start of another."""
 
     format = "json"
-    padding = b" \t\r"
 
     def infer(self) -> list[pa.Field]:
         objects = self._objects(self._head()).records
@@ -42,8 +48,35 @@ class JsonReader(LineReader):
             longer.append(piece)
         return longer
 
+    def _sift(
+        self, task: Task, data: bytes, bounds: Offsets | None, wanted: pa.Schema, closed: bool
+    ) -> Iterator[tuple[Sieve, dict[str, pa.Array]]]:
+        """Lines are taken for the records until one is no valid object."""
+        for block in blocks(line_bounds(data)):
+            sieve = Sieve(data, block, self.options.encoding)
+            if (columns := self._parse_lines(sieve, wanted, closed)) is None:
+                yield from super()._sift(task, data, record_bounds(data[block[0] :]) + block[0], wanted, closed)
+                return
+            self._warn_of_other_keys(task, sieve, columns)
+            yield sieve, columns
+
+    def _parse_lines(self, sieve: Sieve, wanted: pa.Schema, closed: bool) -> dict[str, pa.Array] | None:
+        if all_begin_with(sieve.records, b"{") or matches(sieve.records, r"^\s*(?:\{|$)").all():
+            json_records.keep_objects(sieve)
+            if not sieve.malformed:
+                with contextlib.suppress(SqlError):
+                    names = self.options.schema.names
+                    return json_records.read_objects(sieve, wanted, self._spelling, closed=closed, names=names)
+        return None
+
     def _parse(self, task: Task, sieve: Sieve, wanted: pa.Schema, closed: bool) -> dict[str, pa.Array]:
-        columns = json_records.read_records(sieve, wanted, self._spelling, closed=closed)
+        _drop_punctuation(sieve)
+        names = self.options.schema.names
+        columns = json_records.read_records(sieve, wanted, self._spelling, closed=closed, names=names)
+        self._warn_of_other_keys(task, sieve, columns)
+        return columns
+
+    def _warn_of_other_keys(self, task: Task, sieve: Sieve, columns: dict[str, pa.Array]) -> None:
         empty = [name for name, values in columns.items() if values.null_count == len(values) > 0]
         empty = [name for name in empty if name.lower() not in self.folders]
         if empty and not self.options.allow_missing:
@@ -57,23 +90,82 @@ class JsonReader(LineReader):
                     f"that the schema lacks, such as {keys[min(others)]}. "
                     "If that is right, pass allowMissingColumns=True",
                 )
-        return columns
 
-    def _data_start(self) -> int:
-        start = super()._data_start()
-        if _DOCUMENT.match(head := self._glance[start:]):
-            objects = len(re.findall(rb"(?m)^\{.*\}\r?$", head))
-            if 2 * objects < len(head.strip().splitlines()):
-                raise Unreadable(
-                    "looks like a JSON array or an indented document, not one object on each line.",
-                    "Save it as JSON lines, for example with: jq -c 'if type == \"array\" then .[] else . end'",
-                )
-        return start
+    def _bounds(self, data: bytes) -> Offsets:
+        return record_bounds(data)
+
+    def _most_rows(self, data: bytes) -> int:
+        return data.count(b"}") - data.count(b":{") - data.count(b": {")
+
+    def _last_boundary(self, start: int, stop: int) -> int:
+        """No object has a line that begins with `{` after one that ends with `}`, so the end of JSON lines suffices."""
+        low = start if self.content.packed else max(start, stop - _GLANCE_BYTES)
+        tail = self._bytes(low, stop)
+        end = tail.rfind(b"\n") + 1
+        last = tail.rfind(b"\n", 0, max(end - 1, 0)) + 1
+        if tail.startswith(b"{", last) and (low + last == start or tail.endswith((b"}\n", b"}\r\n"), 0, last)):
+            with contextlib.suppress(ValueError, RecursionError):
+                if end and len(tail) - last < _GLANCE_BYTES:
+                    json.loads(tail[last:end])
+                    return low + end
+            if low + last > start:
+                return low + last
+        data = self._utf8(tail if low == start else self._bytes(start, stop))
+        return start + self._stored_size(data[: record_bounds(data, final=False)[-1]])
 
     def _ending(self, tail: bytes) -> tuple[Ending, int]:
+        """In a file of JSON lines, a line that leaves an object open is broken, and holds up no line after it."""
         data = self._utf8(tail)
-        whole = len(self._objects(Sieve(data, line_bounds(data))))
-        return Ending.COMPLETE if whole else Ending.PLAUSIBLE if data.isspace() else Ending.INCOMPLETE, len(tail)
+        first = data[: record_bounds(data)[1]]
+        sieve = self._objects(Sieve(first, line_bounds(first)[[0, -1]]))
+        if not sieve.malformed:
+            ending = Ending.COMPLETE
+        elif b"\n" not in first:
+            ending = Ending.INCOMPLETE
+        elif _OBJECT_LINE.search(self._glance):
+            ending = Ending.PLAUSIBLE if is_document(data) else Ending.COMPLETE
+        else:
+            ending = Ending.INCOMPLETE if is_document(data) else Ending.PLAUSIBLE
+        return ending, self._stored_size(first)
+
+    def _resume(self, entry: Entry) -> int:
+        """Only a malformed record can have been taken before its end."""
+        is_whole = entry.unterminated and self._bytes(entry.offset - 1, entry.offset) in b"}[], \t\r\x1e\xbf"
+        return entry.offset if is_whole else super()._resume(entry)
+
+    def _long_record(self, start: int, length: int, room: Room) -> Piece | None:
+        """An object is passed over as far as its braces match, or to the next line if it has been on one so far."""
+        head = self._bytes(start, start + MAX_RECORD_BYTES)
+        if not _OBJECT_START.match(head):
+            return super()._long_record(start, length, room)
+        limit, reached = next((mark for mark in (b"\n", b"\n{") if mark not in head), None), 0
+
+        def chunks() -> Iterator[bytes]:
+            nonlocal reached
+            for low in range(start, length, SMALL_BYTES):
+                chunk = self._bytes(low, low + SMALL_BYTES + 1)
+                if limit and (found := chunk.find(limit) + 1):
+                    reached = low + found
+                    yield chunk[:found]
+                    return
+                yield chunk[:SMALL_BYTES]
+
+        size = object_end(chunks())
+        if not (size or reached or room.takes(Ending.INCOMPLETE)):
+            return None
+        size = size + (self._bytes(start + size, start + size + 1) == b"\n") if size else (reached or length) - start
+        return Piece(start, start + size, size, size > MAX_RECORD_BYTES)
+
+    def _head(self) -> Sieve:
+        """At least one record, however long."""
+        for size in (SMALL_BYTES, MAX_RECORD_BYTES):
+            raw = self._bytes(self._start, self._start + size)
+            data = self._utf8(raw)
+            sieve = Sieve(data, record_bounds(data, final=len(raw) < size))
+            _drop_punctuation(sieve)
+            if len(sieve) or len(raw) < size:
+                break
+        return sieve
 
     @cached_property
     def _spelling(self) -> Spelling:
@@ -86,6 +178,12 @@ class JsonReader(LineReader):
 
     @staticmethod
     def _objects(sieve: Sieve) -> Sieve:
+        _drop_punctuation(sieve)
         json_records.keep_objects(sieve)
         json_records.keep_valid(sieve)
         return sieve
+
+
+def _drop_punctuation(sieve: Sieve) -> None:
+    if not all_begin_with(sieve.records, b"{"):
+        sieve.drop(matches(sieve.records.view(pa.binary()), PUNCTUATION))

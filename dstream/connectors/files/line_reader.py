@@ -1,10 +1,13 @@
 """What files of lines share: where a piece may end, what becomes of the last line, and the way from bytes to text.
 
 A piece ends where a record does. It is no longer than a record may be, unless it is that one overlong record.
+Its size is its bytes or, if they are more, the cells of its rows: `{}` in a wide schema is far larger decoded.
 """
 
 import codecs
+import math
 from abc import abstractmethod
+from collections.abc import Callable, Iterator
 from functools import cached_property
 
 import numpy as np
@@ -17,10 +20,11 @@ from dstream.connectors.files.listing import Watched
 from dstream.connectors.files.reader import UNFINISHED, Cut, Ending, Options, Piece, Reader, Room, Rows
 from dstream.core.task import Task
 from dstream.graph.rejects import Form
-from dstream.kernel.records import MAX_RECORD_BYTES, Offsets, Sieve, concat, line_bounds, printable
+from dstream.kernel.records import MAX_RECORD_BYTES, Offsets, Sieve, blocks, concat, line_bounds, printable
 
 _GLANCE_BYTES = 16 << 10
 _KEPT_OF_OVERSIZE = 1 << 10
+_FEW_CELLS = 4
 _ASCII = '\r\n",;|\t{a0'
 
 
@@ -52,6 +56,18 @@ class LineReader(Reader):
     def _bounds(self, data: bytes) -> Offsets:
         return line_bounds(data)
 
+    def _most_rows(self, data: bytes) -> int:
+        """About how many rows these bytes can give."""
+        return data.count(b"\n")
+
+    def _sift(
+        self, task: Task, data: bytes, bounds: Offsets | None, wanted: pa.Schema, closed: bool
+    ) -> Iterator[tuple[Sieve, dict[str, pa.Array]]]:
+        """Each block of records, and the columns of those that are sound."""
+        for block in blocks(self._bounds(data) if bounds is None else bounds):
+            sieve = Sieve(data, block, self.options.encoding)
+            yield sieve, self._parse(task, sieve, wanted, closed)
+
     def _last_boundary(self, start: int, stop: int) -> int:
         """The end of the last record that surely lies between a boundary and `stop`."""
         for low in dict.fromkeys([start if self.content.packed else max(start, stop - _GLANCE_BYTES), start]):
@@ -68,18 +84,20 @@ class LineReader(Reader):
                 raise
             cut.held = f"so far it {' '.join(error.args)}"
             return cut
-        first, budget = at, room.budget
-        while at < cut.length and at - first < budget:
-            want = int(min(room.piece_bytes, budget - (at - first), MAX_RECORD_BYTES))
-            piece = self._piece(at, want, cut.length, room)
+        spent, most, weight = 0, min(room.piece_bytes, MAX_RECORD_BYTES), 1.0
+        while at < cut.length and spent < room.budget:
+            want = min(most, room.budget - spent)
+            weight = self._weight(at, math.ceil(want / weight))
+            piece = self._piece(at, math.ceil(want / weight), cut.length, room)
             if piece is None:
                 cut.held = UNFINISHED
                 break
-            last = cut.pieces[-1] if cut.pieces else None
-            if last and not piece.oversize and last.size + piece.size <= min(room.piece_bytes, MAX_RECORD_BYTES):
-                piece = Piece(cut.pieces.pop().start, piece.end, last.size + piece.size)
+            size = piece.size if piece.oversize else round(piece.size * weight)
+            at, spent, piece = piece.end, spent + size, piece._replace(size=size)
+            if cut.pieces and not piece.oversize and cut.pieces[-1].size + size <= most:
+                last = cut.pieces.pop()
+                piece = Piece(last.start, piece.end, last.size + size)
             cut.pieces.append(piece)
-            at = piece.end
         cut.left = 0 if cut.held else max(cut.length - at, 0)
         cut.unterminated = bool(cut.pieces) and at == cut.length and self._bytes(at - 1, at) != b"\n"
         return cut
@@ -89,19 +107,24 @@ class LineReader(Reader):
         if piece.oversize:
             detail = f"the record has {piece.size:,} bytes, and the limit is {MAX_RECORD_BYTES:,}. Its start is kept"
             record = printable(pa.array([self._utf8(self._bytes(start, min(start + _KEPT_OF_OVERSIZE, piece.end)))]))
-            self._reject(task, self._origins(start, np.zeros(1, np.int64), b""), pa.array([detail]), record, 1)
+            self._reject(task, self._origins(start, b"", b"")(np.zeros(1, np.int64)), pa.array([detail]), record, 1)
             return Rows(0, {})
         raw = self._bytes(start, piece.end)
         data = self._utf8(raw)
-        sieve = Sieve(data, self._bounds(data), self.options.encoding)
-        columns = self._parse(task, sieve, wanted, closed)
-        if sieve.malformed:
-            offsets, records, details = zip(*sieve.malformed, strict=True)
-            order = np.argsort(starts := np.concatenate(offsets))
-            origins = self._origins(start, np.searchsorted(line_bounds(data), starts[order]), raw)
-            details, records = (pa.concat_arrays(texts).take(order) for texts in (details, records))
-            self._reject(task, origins, details, records, len(sieve))
-        return Rows(len(sieve), dict(columns))
+        origins, rows, parts = None, 0, []
+        for sieve, columns in self._sift(task, data, None, wanted, closed):
+            if sieve.malformed:
+                starts, records, details = zip(*sieve.malformed, strict=True)
+                order = np.argsort(offsets := np.concatenate(starts), kind="stable")
+                details, records = (
+                    t[0] if len(t) == 1 else pa.concat_arrays(t).take(order) for t in (details, records)
+                )
+                origins = origins or self._origins(start, raw, data)
+                self._reject(task, origins(offsets[order]), details, records, len(sieve))
+            if len(sieve):
+                rows += len(sieve)
+                parts.append(columns)
+        return Rows(rows, {name: pa.chunked_array([part[name] for part in parts]) for name in parts[0]} if rows else {})
 
     def _form(self) -> Form:
         head = self._utf8(self._bytes(0, self._start)).decode(errors="replace").removeprefix("\ufeff")
@@ -112,6 +135,17 @@ class LineReader(Reader):
         raw = self._bytes(self._start, self._start + SMALL_BYTES)
         data = self._utf8(raw if len(raw) < SMALL_BYTES else raw[: raw.rfind(b"\n") + 1])
         return Sieve(data, self._bounds(data))
+
+    def _weight(self, start: int, size: int) -> float:
+        """Cells for each byte, and at least 1. The start of a file stands for the rest, unless that is read anyway."""
+        if self._cells <= _FEW_CELLS:
+            return 1
+        sample = self._bytes(start, start + max(size, _GLANCE_BYTES)) if self.content.packed else self._glance
+        return max(1, self._most_rows(sample) * self._cells / max(len(sample), _GLANCE_BYTES))
+
+    @cached_property
+    def _cells(self) -> int:
+        return sum(map(_leaves, self.options.schema.types))
 
     def _open(self, watched: Watched, name: str, size: int, options: Options) -> Content:
         wide = _ASCII.encode(options.encoding) != _ASCII.encode()
@@ -139,6 +173,12 @@ class LineReader(Reader):
             return raw
         return raw.decode(self.options.encoding, "surrogateescape").encode(errors="surrogatepass")
 
+    def _stored_size(self, data: bytes) -> int:
+        """How many bytes `_utf8` made these from."""
+        if self.options.encoding == "utf-8" or self.content.wide:
+            return len(data)
+        return len(data.decode(errors="surrogatepass").encode(self.options.encoding, "surrogateescape"))
+
     def _resume(self, entry: Entry) -> int:
         """Where the next record begins, now that a line which was taken without its ending may have one."""
         if not entry.unterminated:
@@ -163,19 +203,29 @@ class LineReader(Reader):
                 ending, size = self._ending(self._bytes(start, stop))
                 return Piece(start, start + size, size) if room.takes(ending) else None
             if want == MAX_RECORD_BYTES:
-                return self._one_line(start, length, room)
+                return self._long_record(start, length, room)
             want = min(4 * want, MAX_RECORD_BYTES)
 
-    def _one_line(self, start: int, length: int, room: Room) -> Piece | None:
+    def _long_record(self, start: int, length: int, room: Room) -> Piece | None:
         for low in range(start, length, 4 * SMALL_BYTES):
             if found := self._bytes(low, low + 4 * SMALL_BYTES).find(b"\n") + 1:
                 return Piece(start, low + found, low + found - start, low + found - start > MAX_RECORD_BYTES)
         return Piece(start, length, length - start, True) if room.takes(Ending.PLAUSIBLE) else None
 
-    def _origins(self, start: int, lines: Offsets, raw: bytes) -> pa.Array:
-        """Lines of the piece at `start`, by their number if that takes little reading, and else by their offset."""
-        if start <= SMALL_BYTES:
-            unit, numbers = "line", lines + self._bytes(0, start).count(b"\n") + 1
-        else:
-            unit, numbers = "byte", line_bounds(raw)[lines] + start
-        return concat(f"{self.content.label}, {unit} ", pc.cast(pa.array(numbers), pa.string()))
+    def _origins(self, start: int, raw: bytes, data: bytes) -> Callable[[Offsets], pa.Array]:
+        """Names places in `data`, the piece at `start`: by line if that takes little reading, and else by byte."""
+        by_line = start <= SMALL_BYTES
+        lines = line_bounds(data) if by_line or data is not raw else None
+        above = self._bytes(0, start).count(b"\n") + 1 if by_line else 0
+        stored = None if by_line or data is raw else line_bounds(raw)
+
+        def name(offsets: Offsets) -> pa.Array:
+            numbers = offsets if lines is None else np.searchsorted(lines, offsets, "right") - 1
+            numbers = (numbers if stored is None else stored[numbers]) + (above if by_line else start)
+            return concat(f"{self.content.label}, {'line' if by_line else 'byte'} ", pc.cast(numbers, pa.string()))
+
+        return name
+
+
+def _leaves(kind: pa.DataType) -> int:
+    return sum(_leaves(field.type) for field in kind) if pa.types.is_struct(kind) else 1

@@ -2,9 +2,9 @@
 
 import enum
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -37,6 +37,8 @@ class Options:
     allow_missing: bool = False
     header: bool | None = None
     delimiter: str | None = None
+    quote: str | None = None
+    escape: str | None = None
     decimal: str | None = None
     null_values: tuple[str, ...] = ()
     skip_rows: int | None = None
@@ -44,12 +46,16 @@ class Options:
 
 
 class Piece(NamedTuple):
-    """Whole records from `start` to `end`, of about `size` bytes. One that is `oversize` is a record past the limit."""
+    """Whole records from `start` to `end`, of about `size` bytes. One that is `oversize` is a record past the limit.
+
+    `dialect` is what the driver found of how the file is written, since a worker may see less of it.
+    """
 
     start: int
     end: int
     size: int
     oversize: bool = False
+    dialect: Sequence[Any] = ()
 
 
 class Ending(enum.Enum):
@@ -95,6 +101,8 @@ class Reader(ABC):
 
     grows = True
     """Whether bytes that are appended to the file are further records."""
+
+    _has_warned = False
 
     def __init__(self, watched: Watched, name: str, size: int, options: Options) -> None:
         self.options, self.content = options, self._open(watched, name, size, options)
@@ -142,7 +150,8 @@ class Reader(ABC):
             )
         reject(task, "malformed", origins, details, records, self._form())
         task.note(ROWS_IN, None, len(records))
-        if len(records) > sound:
+        if len(records) > sound and not self._has_warned:
+            self._has_warned = True
             share = f"{len(records):,} of {count(len(records) + sound, 'record')}"
             warn(task, f"rejected {share} read from one file. The first is {first}")
 

@@ -17,6 +17,7 @@ from dstream.core.settings import whole
 from dstream.core.storage import Location
 from dstream.graph.source import SourceNode
 from dstream.kernel.schemas import SchemaLike, parse_schema
+from dstream.kernel.twin_names import with_distinct_names
 from dstream.streams.context_base import ContextBase
 from dstream.streams.table.base import Shape
 from dstream.streams.table.stream import TableStream
@@ -72,7 +73,7 @@ class FileSources(ContextBase):
         if reader.format == "text":
             schema = "value varchar" if schema is None else schema
             check_text_schema(parse_schema(schema))
-        columns = self._inferred(files) if schema is None else parse_schema(schema)
+        columns = self._inferred(files) if schema is None else parse_schema(with_distinct_names(schema))
         options = dataclasses.replace(options, schema=columns, inferred=schema is None)
         source = TableSource(dataclasses.replace(files, options=options), max_files, settle_ms)
         return TableStream(self, SourceNode("fileStream", source), Shape(columns))
