@@ -111,16 +111,22 @@ class IntervalJoin(StreamJoin):
         return outputs, matched, [np.ones(rows.num_rows, bool) for rows in old]
 
     def _sift(self, new: Sequence[pa.Table], old: Sequence[pa.Table]) -> _Paired:
-        """Like `_pair`, where each pair must be listed, to be tested."""
+        """Like `_pair`, where pairs must be tested. Only a join that gives pairs lists those that pass."""
         test, outputs, marks = self.pairing.condition, [], []
         assert test is not None
         names = [saved(LEFT, name) for name in test.lefts], [saved(RIGHT, name) for name in test.rights]
         for lefts, rights in _searches(new, old):
             order, starts, ends = self.spans(lefts, rights)
-            ours, theirs = test.sift(lefts.select(names[LEFT]), rights.select(names[RIGHT]), starts, ends, order)
-            marks += [np.bincount(at, minlength=rows.num_rows) > 0 for at, rows in ((ours, lefts), (theirs, rights))]
+            tested = lefts.select(names[LEFT]), rights.select(names[RIGHT])
             if self.pairing.gives_pairs:
+                ours, theirs = test.sift(*tested, starts, ends, order)
+                marks += [np.bincount(at, minlength=len(rows)) > 0 for at, rows in ((ours, lefts), (theirs, rights))]
                 outputs.append(self.output(lefts.take(ours), rights.take(theirs)))
+            else:
+                found = test.exists(*tested, starts, ends, order)
+                order, starts, ends = self.spans(rights, lefts.filter(found), RIGHT)
+                ends = np.where(is_matched(rights), starts, ends)  # Their marks are saved already.
+                marks += [found, test.mirrored().exists(*tested[::-1], starts, ends, np.flatnonzero(found)[order])]
         new_lefts, all_rights, old_lefts, by_old = marks
         by_new, old_rights = np.split(all_rights, [new[RIGHT].num_rows])
         return outputs, [new_lefts, by_new | by_old], [old_lefts, old_rights]

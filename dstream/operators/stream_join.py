@@ -101,17 +101,17 @@ class StreamJoin(Operator):
         other, times, (low, high) = np.full(rows.num_rows, 1 - side), column(rows, TIME), self.reach[side]
         return (other, other), (times + low, times + high)
 
-    def spans(self, lefts: pa.Table, rights: pa.Table) -> Spans:
-        """The partners of each left row among `rights`."""
-        keys = pa.concat_tables([rows.select([*self.keys, HASH]) for rows in (lefts, rights)])
+    def spans(self, probe: pa.Table, others: pa.Table, side: int = LEFT) -> Spans:
+        """The partners among `others` of each row of `probe`, which is from that `side`."""
+        keys = pa.concat_tables([rows.select([*self.keys, HASH]) for rows in (probe, others)])
         order, begins = group_rows(keys, self.keys)
         groups = np.empty(len(order), np.int64)
         groups[order] = np.cumsum(begins)
-        ours, theirs, times = groups[: lefts.num_rows], groups[lefts.num_rows :], column(rights, TIME)
+        ours, theirs, times = groups[: probe.num_rows], groups[probe.num_rows :], column(others, TIME)
         order = np.lexsort([times, theirs])
         theirs, times = theirs[order], times[order]
         starts, ends = np.searchsorted(theirs, ours), np.searchsorted(theirs, ours, "right")
-        _, (low, high) = self.sought(lefts, LEFT)
+        _, (low, high) = self.sought(probe, side)
         return Spans(order, bisect(times, starts, ends, low), bisect(times, starts, ends, high + 1))
 
     def output(self, lefts: pa.Table | None, rights: pa.Table | None) -> pa.Table:

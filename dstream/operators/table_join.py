@@ -65,9 +65,12 @@ class TableJoin:
         starts, counts, places = index.find(pairing.keys(rows, LEFT))
         if test := pairing.condition:
             tested = rows.select(test.lefts), index.rows.select(list(test.rights))
-            owners, places = test.sift(*tested, starts, starts + counts, places, one=not pairing.gives_pairs)
-            counts = np.bincount(owners, minlength=rows.num_rows)
-            starts = np.cumsum(counts) - counts
+            if pairing.gives_pairs:
+                owners, places = test.sift(*tested, starts, starts + counts, places)
+                counts = np.bincount(owners, minlength=rows.num_rows)
+                starts = np.cumsum(counts) - counts
+            else:
+                counts = test.exists(*tested, starts, starts + counts, places).astype(np.int64)
         if unmatched := int(np.count_nonzero(counts == 0)):
             task.note(UNMATCHED, pairing.label, unmatched)
         if not pairing.gives_pairs:
