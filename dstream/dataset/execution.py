@@ -5,8 +5,10 @@ Dask reruns lost tasks, and a function need not be deterministic. Two tokens for
 one execution and some from another, so rows may be lost or doubled, and the whole attempt is discarded.
 """
 
+import contextlib
+import pickle
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,7 +17,7 @@ from dstream.core.task import BatchInfo, Note, Task, running
 from dstream.core.world import Ids
 from dstream.dataset import exchange
 from dstream.dataset.exchange import SCRATCH as SCRATCH
-from dstream.dataset.formats import Format, size_of
+from dstream.dataset.formats import Format, Rows, size_of
 
 TaskKey = tuple[str, str, int, int, int]
 """A name from a bounded set, since schedulers keep names for ever; then scope, graph, stage and partition."""
@@ -88,7 +90,10 @@ Expression = Read | Gather | Call | Relay
 
 @dataclass(frozen=True)
 class Program:
-    """What all tasks of a stage share. A map side returns buckets, and if it `spills`, large ones go to a file."""
+    """What all tasks of a stage share. A map side returns buckets, and if it `spills`, large ones go to a file.
+
+    The driver reads what is `fetched`. Other results are read only by tasks.
+    """
 
     functions: list[Any]
     format: Format
@@ -96,10 +101,41 @@ class Program:
     ids: Ids
     buckets: bool = False
     spills: bool = False
+    fetched: bool = True
 
 
-def run_task(key: TaskKey, program: Program, expression: Expression, *inputs: Result, worker: str = "") -> Result:
-    """Run one task in this process."""
+@dataclass(frozen=True)
+class Lineage:
+    """Stands for a partition whose rows do not pickle. Each reader computes them again, as it would in PySpark."""
+
+    program: Program | bytes
+    expression: Expression | bytes
+    partition: int
+    inputs: Sequence[Result]
+
+    @property
+    def nbytes(self) -> int:
+        """Those of the inputs, which it keeps alive."""
+        return sum(size_of(given.value) for given in self.inputs)
+
+    def rows(self) -> Iterator[Any]:
+        """The notes of the first execution have counted, so these are dropped."""
+        program, expression = _loaded(self.program), _loaded(self.expression)
+        task = Task(program.ids.draw(), self.partition, program.batch)
+        outer = running.set(task)
+        try:
+            rows = list(_evaluate(expression, program, task, self.inputs))
+        finally:
+            running.reset(outer)
+        _settled(task.notes)
+        yield from rows
+
+
+def run_task(
+    key: TaskKey, code: Program | bytes, tree: Expression | bytes, *inputs: Result, worker: str = ""
+) -> Result:
+    """Run one task in this process. On a cluster, its program and expression come pickled."""
+    program, expression = _loaded(code), _loaded(tree)
     task, started = Task(program.ids.draw(), key[-1], program.batch), time.perf_counter()
     ledger = merge_ledgers(_own(given.ledger, key) for given in inputs)
     outer = running.set(task)
@@ -108,12 +144,15 @@ def run_task(key: TaskKey, program: Program, expression: Expression, *inputs: Re
             value = exchange.relay(program.format, _consignments(inputs), task)
         elif program.buckets:
             value = exchange.send(program.format, _evaluate(expression, program, task, inputs), task, program.spills)
-        else:
+        elif program.fetched or not isinstance(program.format, Rows):
             value = program.format.encode(_evaluate(expression, program, task, inputs))
+        else:
+            rows, value = list(_evaluate(expression, program, task, inputs)), Lineage(code, tree, key[-1], inputs)
+            with contextlib.suppress(Exception):  # An object's own `__reduce__` may raise anything.
+                value = program.format.encode(rows)
     finally:
         running.reset(outer)
-    notes = [(c, k, v() if callable(v) else v) for c, k, v in task.notes]
-    ledger[key] = Execution(task.token, notes, worker, time.perf_counter() - started)
+    ledger[key] = Execution(task.token, _settled(task.notes), worker, time.perf_counter() - started)
     return Result(value, ledger, task.origin)
 
 
@@ -156,10 +195,18 @@ def _own(ledger: Ledger, key: TaskKey) -> Ledger:
     return {other: entry for other, entry in ledger.items() if other[1] == key[1]}
 
 
+def _loaded(given: Any) -> Any:
+    return pickle.loads(given) if isinstance(given, bytes) else given
+
+
+def _settled(notes: Sequence[Note]) -> list[Note]:
+    return [(channel, key, value() if callable(value) else value) for channel, key, value in notes]
+
+
 def _evaluate(expression: Expression, program: Program, task: Task, inputs: Sequence[Result]) -> Any:
     if isinstance(expression, Read):
-        task.origin = inputs[expression.at].origin
-        return expression.format.decode(inputs[expression.at].value)
+        task.origin, value = inputs[expression.at].origin, inputs[expression.at].value
+        return value.rows() if isinstance(value, Lineage) else expression.format.decode(value)
     if isinstance(expression, Gather):
         task.origin = None
         consignments = _consignments([inputs[at] for at in expression.inputs])

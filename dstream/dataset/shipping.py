@@ -24,7 +24,7 @@ def run_shipped(
     """Run one task."""
     with pickles.using(catalog):
         return first_failure(inputs) or guarded(
-            ticket, lambda at: run_task(key, pickle.loads(program), pickle.loads(expression), *inputs, worker=at)
+            ticket, lambda at: run_task(key, program, expression, *inputs, worker=at)
         )
 
 

@@ -89,7 +89,8 @@ class Stages:
 
     def __init__(self, targets: Sequence[tuple[Dataset, Iterable[int]]], executor: Executor, name: tuple[str, int]):
         self._executor, self._name = executor, name
-        self._ends = _stage_ends([dataset for dataset, _ in targets], executor)
+        self._targets = dict.fromkeys(dataset for dataset, _ in targets)
+        self._ends = _stage_ends(list(self._targets), executor)
         self._stages: dict[tuple[Dataset, Shuffle | None], Stage] = {}
         self._todo: list[tuple[Stage, int]] = []
         self._barriers: dict[Stage, TaskKey] = {}
@@ -224,7 +225,8 @@ class Stages:
         functions = [d.split if isinstance(d, Shuffle) else d.fn for d in stage.functions]  # type: ignore[attr-defined]
         # Threads share memory. Outside a batch there is no storage that all workers are known to see.
         spills = batch is not None and self._executor.spills
-        return Program(functions, stage.root.format, batch, self._executor.ids, stage.feeds is not None, spills)
+        buckets, fetched = stage.feeds is not None, stage.root in self._targets
+        return Program(functions, stage.root.format, batch, self._executor.ids, buckets, spills, fetched)
 
 
 def _first_read(expression: Expression) -> int | None:
