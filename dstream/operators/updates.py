@@ -8,6 +8,7 @@ For a consumer that is added to a job later, the other current rows are said aga
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -15,7 +16,10 @@ import pyarrow as pa
 from dstream.core.columns import DELETED, PAIR, key_column, visible
 from dstream.core.hashing import Indices, hashable, with_hash
 from dstream.core.matching import Mask, group_rows, same_keys
+from dstream.dataset.formats import settle
 from dstream.kernel.database import query
+
+_MOST_KEYS_APART = 64
 
 
 def updating_schema(columns: pa.Schema, keys: Sequence[pa.DataType]) -> pa.Schema:
@@ -30,9 +34,13 @@ def key_columns(schema: pa.Schema) -> list[str]:
 
 
 def united_schema(left: pa.Schema, right: pa.Schema) -> pa.Schema:
-    """That of two updating streams as one. Its key is a row's side, then the left key, then the right key."""
+    """That of two updating streams as one. Its key is a row's side, then the left key, then the right key.
+
+    Long keys of the same types share their columns, which would otherwise double at each union of a stream's branches.
+    """
     shown = pa.unify_schemas([visible(left), visible(right)], promote_options="permissive")
-    keys = [side.field(name).type for side in (left, right) for name in key_columns(side)]
+    ours, theirs = ([side.field(name).type for name in key_columns(side)] for side in (left, right))
+    keys = ours if ours == theirs and len(ours) > _MOST_KEYS_APART else [*ours, *theirs]
     return updating_schema(shown, [pa.bool_(), *keys])
 
 
@@ -44,6 +52,14 @@ def as_side(united: pa.Schema, is_right: bool, rows: pa.Table) -> pa.Table:
     columns |= {places[0]: pa.repeat(is_right, rows.num_rows)}
     columns |= {place: rows[name] for place, name in zip(places[first:], own, strict=False)}
     return pa.table([columns.get(name, pa.nulls(rows.num_rows)) for name in united.names], united.names).cast(united)
+
+
+def concat_pairs(parts: Sequence[Any]) -> pa.Table:
+    """Several partitions as one. Each has numbered its own pairs, so they are numbered again."""
+    tables = [settle(part) for part in parts]
+    distinct = np.concatenate([rows[PAIR].to_numpy() * len(tables) + at for at, rows in enumerate(tables)])
+    both, pairs = pa.concat_tables(tables), np.unique(distinct, return_inverse=True)[1]
+    return both.set_column(both.schema.get_field_index(PAIR), PAIR, pa.array(pairs, pa.int64()))
 
 
 def pair_up(old: pa.Table, new: pa.Table) -> pa.Table:

@@ -21,7 +21,8 @@ from dstream.sql.macros import WINDOW_FUNCTIONS
 from dstream.sql.refusals import refusal
 
 MOST_CHARACTERS, MOST_LEVELS, MOST_PARTS = 100_000, 64, 50_000
-"""Levels and parts are counted with each CTE and alias written out where it is used, as DuckDB binds them."""
+"""Levels are counted with each CTE and alias written out where it is used. So are parts, as DuckDB binds them: it binds
+a CTE only once, unless that is NOT MATERIALIZED."""
 
 _GENERATORS = frozenset(["range", "generate_series", "unnest"])
 _CLASSES = "BETWEEN CASE CAST COLUMN_REF COMPARISON CONJUNCTION CONSTANT FUNCTION LAMBDA OPERATOR STAR SUBQUERY TYPE"
@@ -90,7 +91,8 @@ def vet(text: str, inputs: Collection[str]) -> Vetted:
         raise JobError("sql cannot parse the query: it holds a NUL character.", "Write chr(0).")
     vetter = _Vetter()
     vetter.found.root = parse_query(text, "sql")
-    vetter.visit(vetter.found.root, {name: name for name in inputs}, {}, 0)
+    levels, parts = vetter.visit(vetter.found.root, {name: name for name in inputs}, {}, 0)
+    _checked((levels, parts + vetter.shared_parts))
     return vetter.found
 
 
@@ -123,6 +125,7 @@ class _Vetter:
     def __init__(self) -> None:
         self.found, self._names = Vetted(), set[str]()
         self._sizes: dict[str, _Size] = {}
+        self.shared_parts = 0
 
     def visit(self, item: Any, tables: Mapping[str, str], aliases: Mapping[str, _Size], depth: int) -> _Size:
         if not isinstance(item, dict | list):
@@ -150,7 +153,10 @@ class _Vetter:
         choices = (f"{PREFIX}cte{number}_{digest(folded(given))}" for number in itertools.count())
         name = next(choice for choice in choices if choice not in self._names)
         self._names.add(name)
-        self._sizes[name] = self.visit(entry["value"], tables, {}, depth)
+        levels, parts = self.visit(entry["value"], tables, {}, depth)
+        is_inlined = entry["value"]["materialized"] == "CTE_MATERIALIZE_NEVER"
+        self._sizes[name] = levels, parts if is_inlined else 0
+        self.shared_parts += 0 if is_inlined else parts
         entry["key"], self.found.ctes[name] = name, (given, entry)
         return {folded(given): name}
 
@@ -228,7 +234,7 @@ def _checked(size: _Size) -> _Size:
     if size[0] > MOST_LEVELS:
         raise _too_large(f"is nested over {MOST_LEVELS} levels deep")
     if size[1] > MOST_PARTS:
-        raise _too_large(f"has over {MOST_PARTS:,} parts, with its CTEs and aliases written out")
+        raise _too_large(f"has over {MOST_PARTS:,} parts, with its aliases and NOT MATERIALIZED CTEs written out")
     return size
 
 

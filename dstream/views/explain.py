@@ -13,6 +13,7 @@ from dstream.dataset.dataset import Dataset, Leaf, union
 from dstream.dataset.engine import Engine
 from dstream.dataset.formats import ROWS, TABLES
 from dstream.dataset.stages import Outline
+from dstream.dataset.unions import bounded
 from dstream.graph.batch import Batch
 from dstream.graph.graph import Graph
 from dstream.graph.nodes import Node, Transform
@@ -70,5 +71,5 @@ def _stand_in(node: Node, batch: Batch, width: int, *inputs: Any) -> Dataset | N
     if isinstance(node, SourceNode):
         return Leaf(node.label, ROWS if node.source.schema is None else TABLES, [None] * width, lambda task, part: None)
     if isinstance(node, Transform) and node.eager:
-        return union(inputs).map(node.label, lambda task, index, data: data)
+        return bounded(union(inputs)).map(node.label, lambda task, index, data: data)
     return node.compute(batch, *inputs)

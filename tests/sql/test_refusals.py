@@ -124,6 +124,9 @@ def test_a_query_reaches_nothing_that_it_is_not_given(plan, text, tmp_path, monk
     assert path.read_text() == "t\n2024-01-01\n"
 
 
+_TWICE = "(FROM q{1} UNION ALL FROM q{1})"
+
+
 def _doubling(first, form, count=40):
     return ", ".join([first, *(form.format(at + 1, at) for at in range(count))])
 
@@ -136,7 +139,8 @@ def _doubling(first, form, count=40):
         (f"SELECT {'(' * 5000}v{')' * 5000} FROM a", "depth"),
         (f"FROM {'(FROM ' * 300}a{')' * 300}", "levels|recursion"),
         (f"WITH {_doubling('q0 AS (FROM a)', 'q{} AS (FROM q{})')} FROM q40", "levels"),
-        (f"WITH {_doubling('q0 AS (FROM a)', 'q{0} AS (FROM q{1} UNION ALL FROM q{1})')} FROM q40", "parts"),
+        (f"WITH {_doubling('q0 AS (FROM a)', f'q{{0}} AS {_TWICE}')} FROM q40", "levels"),
+        (f"WITH {_doubling('q0 AS (FROM a)', f'q{{0}} AS NOT MATERIALIZED {_TWICE}')} FROM q40", "parts"),
         (f"SELECT {_doubling('v AS v0', 'v{1} + v{1} AS v{0}')} FROM a", "parts"),
     ],
     ids=lambda value: value[:20],

@@ -8,6 +8,7 @@ from typing import Any
 from dstream.core.settings import whole
 from dstream.dataset.dataset import Dataset
 from dstream.dataset.rdd.rdd import RDD
+from dstream.dataset.unions import bounded
 from dstream.graph.batch import Batch
 from dstream.graph.nodes import Transform
 from dstream.streams.dstream.base import DStreamBase, Function, Stream, describe, nodes_of
@@ -134,7 +135,7 @@ class RowSteps(DStreamBase):
         sc = self._sc
 
         def compute(batch: Batch, left: Dataset, right: Dataset) -> Dataset:
-            return build(RDD(left, sc), RDD(right, sc))._dataset
+            return bounded(build(RDD(left, sc), RDD(right, sc))._dataset)
 
         nodes = nodes_of(self._ssc, [self, other], method, in_step=in_step)
         return self._derive(Combined(method, nodes, compute, self._period_ms))

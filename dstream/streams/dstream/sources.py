@@ -14,6 +14,7 @@ from dstream.dataset.conf import StorageLevel
 from dstream.dataset.dataset import Dataset, from_partitions
 from dstream.dataset.formats import ROWS
 from dstream.dataset.rdd.rdd import RDD
+from dstream.dataset.unions import bounded
 from dstream.graph.batch import Batch
 from dstream.graph.contracts import Source
 from dstream.graph.source import SourceNode
@@ -102,7 +103,7 @@ class DStreamSources(ContextBase):
         sc = self._sc
 
         def compute(batch: Batch, *inputs: Dataset) -> Dataset:
-            return sc.union([RDD(dataset, sc) for dataset in inputs])._dataset
+            return bounded(sc.union([RDD(dataset, sc) for dataset in inputs])._dataset)
 
         return DStream(self, Combined("union", nodes, compute, nodes[0].period_ms))
 

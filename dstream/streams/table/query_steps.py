@@ -13,8 +13,8 @@ from dstream.core.columns import PREFIX, TIME
 from dstream.core.errors import JobError
 from dstream.core.frames import to_arrow
 from dstream.core.task import Task
-from dstream.dataset.dataset import union
 from dstream.dataset.formats import settle
+from dstream.dataset.unions import union_tables
 from dstream.graph.contracts import Operator
 from dstream.graph.nodes import Node, Transform
 from dstream.graph.stateful import Stateful
@@ -33,7 +33,7 @@ from dstream.operators.projection import Projection
 from dstream.operators.regroup import regrouping
 from dstream.operators.stream_join import StreamJoin, format_bounds
 from dstream.operators.timing import Timing
-from dstream.operators.updates import as_side, united_schema
+from dstream.operators.updates import as_side, concat_pairs, united_schema
 from dstream.operators.windows import TumblingWindow, Window
 from dstream.sql.compiler import Input, compile_query
 from dstream.sql.flow import Lookup, Match
@@ -172,7 +172,7 @@ class Steps:
 
 
 def _united_updates(left: TableStream, right: TableStream) -> TableStream:
-    """Partitions stay apart, as pair numbers need. No visible column tells the sides apart, so the key is lost."""
+    """No visible column tells the sides apart, so the key is lost."""
     if left._form() or right._form():
         raise JobError(
             "one of its parts updates rows within windows, and cannot give them all again after an edit.",
@@ -183,7 +183,8 @@ def _united_updates(left: TableStream, right: TableStream) -> TableStream:
         side._map("key by side", functools.partial(_as_side, schema, is_right), Shape(schema))._node
         for side, is_right in ((left, False), (right, True))
     ]
-    return left._derive(Transform("union", sides, lambda batch, *datasets: union(datasets)), Shape(schema, key=(None,)))
+    step = Transform("union", sides, lambda batch, *both: union_tables(both, concat_pairs))
+    return left._derive(step, Shape(schema, key=(None,)))
 
 
 def _as_side(schema: pa.Schema, is_right: bool, task: Task, index: int, data: Any) -> pa.Table:

@@ -10,8 +10,8 @@ from dstream.core.columns import DELETED, TIME, visible
 from dstream.core.durations import Duration, to_ms, to_us
 from dstream.core.errors import JobError
 from dstream.core.task import Task
-from dstream.dataset.dataset import union
 from dstream.dataset.formats import settle
+from dstream.dataset.unions import union_tables
 from dstream.graph.event_time import EventTime
 from dstream.graph.nodes import Transform
 from dstream.kernel.calls import with_results
@@ -74,7 +74,7 @@ class RowSteps(TableBase):
         sides = alike_in_lanes(self, other)
         schema = _common_schema(*(side._shape.schema for side in sides))
         parents = [side._cast(schema)._node for side in sides]
-        step = Transform("union", parents, lambda batch, *datasets: union(datasets), needs=lambda demand, side: demand)
+        step = Transform("union", parents, lambda batch, *both: union_tables(both), needs=lambda demand, side: demand)
         same_time = self._shape.time_column == other._shape.time_column
         return self._derive(step, Shape(schema, self._shape.time_column if same_time else None))
 
