@@ -66,7 +66,8 @@ class CustomSource(Source):
             raise InputError(
                 f"{self.origin} has been read up to {start}, and {type(source).__name__} now gives the positions "
                 f"{reprlib.repr([*cuts, self._latest])}, which do not go up from there.",
-                "If the input was emptied or replaced, start the source afresh with --reset.",
+                "If the input was emptied or replaced, start the source afresh with --reset NAME. "
+                "dstream explain shows its name.",
             )
         self._before_latest.append(edges[-1])
         # Only a piece that has been cut is known to be of about a task's size.

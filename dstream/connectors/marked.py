@@ -5,6 +5,7 @@ nothing, whichever driver makes it. Each commit notes how far the marker had got
 noticed. A row that the table could never take is rejected before the commit, since afterwards it would block the job.
 """
 
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ import pyarrow.compute as pc
 from dstream.checkpoint.records import Json
 from dstream.connectors.staged import CheckpointSink
 from dstream.core.errors import JobError, OutputError
+from dstream.core.outages import limit_remedy
 from dstream.core.task import Task
 from dstream.dataset.formats import settle
 from dstream.graph.contracts import IS_DELETED
@@ -23,6 +25,12 @@ from dstream.kernel.database import literal, query, quote
 
 NOTHING = -1
 """The marker of a table that has taken no batch."""
+
+_NO_ACCESS = re.compile(
+    r"unable to open database|readonly database|read-only|permission denied|access ?denied|authentication failed"
+    r"|expiredtoken|status code: 40[13]",
+    re.IGNORECASE,
+)
 
 
 class Rule(NamedTuple):
@@ -51,6 +59,9 @@ def in_range(field: pa.Field) -> list[Rule]:
 
 class MarkedSink(CheckpointSink):
     """`key` is `None` for an appending stream. Rows reach `stage` through `screen`, which applies `rules`."""
+
+    rewrites_all = False
+    """Whether a reset writes every row of the table again."""
 
     def __init__(self, schema: pa.Schema, key: tuple[str, ...] | None, if_exists: str) -> None:
         if if_exists not in ("fail", "append"):
@@ -100,10 +111,17 @@ class MarkedSink(CheckpointSink):
 
     @property
     def way_on(self) -> str:
-        """For a remedy. Deletions may be among what is given up, so an updating stream's table must be emptied."""
-        if self.key is None:
-            return f"Or go on without those rows, with {self.reset_flag}"
-        return f"Or empty the table, and have its current rows written again, with {self.reset_flag}"
+        """For a remedy. Deletions may be among what is given up, so a table that can be written again is emptied."""
+        if self.rewrites_all:
+            return f"Or empty the table, and have its current rows written again, with {self.reset_flag}"
+        kept = "" if self.key is None else "Do not empty the table, as closed windows are not written again. "
+        return f"{kept}Or go on without those rows, with {self.reset_flag}"
+
+    def refusal(self, failed: str, text: str, remedy: str | None) -> OutputError:
+        """The error for a library's `text`. A fault of the machine or the login is no reason to give up any rows."""
+        denied = "Check the path, the login and its rights, and the limit on open files (ulimit -n)."
+        own = limit_remedy(text) or (denied if _NO_ACCESS.search(text) else None)
+        return OutputError(f"{self.origin} {failed}: {text}", own or remedy)
 
     def screen(self, task: Task, index: int, data: Any) -> pa.Table:
         """Reject the rows that break a rule. Such a key's earlier row is deleted, as it is no longer true."""

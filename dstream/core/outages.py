@@ -46,6 +46,8 @@ def storage_error(error: Exception, where: str, *, writing: bool) -> DStreamErro
         return None
     if away := outage(error, where):
         return away
+    if remedy := limit_remedy(str(error)):
+        return StorageRefused(f"{where} cannot be used: {one_line(error)}", remedy)
     if _classes(error) & _DENIED_CLASSES:
         remedy = "Check the credentials, and the right to read, write, list and delete there, on every worker too."
         return StorageRefused(f"{where} denies access: {one_line(error)}", remedy)
@@ -53,6 +55,15 @@ def storage_error(error: Exception, where: str, *, writing: bool) -> DStreamErro
         return StorageRefused(
             f"{where} refuses a request: {one_line(error)}", "Check the path and the storage options."
         )
+    return None
+
+
+def limit_remedy(text: str) -> str | None:
+    """The remedy for an error, known by its text, that says that this process has reached a limit of the system's."""
+    if "too many open files" in text.lower():
+        return "Raise the limit on open files, with ulimit -n or systemd's LimitNOFILE, or close what the job leaks."
+    if "out of memory" in text.lower() or "cannot allocate memory" in text.lower():
+        return "Give the process more memory, or lower dstream.max-batch-size."
     return None
 
 

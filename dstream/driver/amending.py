@@ -5,15 +5,17 @@ The plan's file stays as it is. The commit lists the inputs that were dropped, a
 
 import dataclasses
 import json
+import re
 import shlex
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from dstream.checkpoint.log import PUBLISHED, entry
 from dstream.checkpoint.records import Commit, Json, Plan
-from dstream.core.errors import JobError, StateMismatch
+from dstream.core.errors import CheckpointError, JobError, StateMismatch
 from dstream.core.messages import log
 from dstream.core.storage import Storage
+from dstream.core.task import FILES
 from dstream.graph.batch import Batch
 from dstream.graph.graph import Graph
 from dstream.graph.names import Claims, claim
@@ -36,7 +38,8 @@ def resume(
         if sink.value and not storage.exists(entry(PUBLISHED, following - 1)):
             raise StateMismatch(
                 f'sink "{name}" has gone or moved, but may owe batch {following - 1} to {sink.origins[0]}.',
-                f"Run the job once more with it, and stop gracefully. To give up that output: --reset {name}",
+                f"Run the job once more with it, and stop gracefully. "
+                f"To give up that output: --reset {shlex.quote(name)}",
             )
     if plan is None:
         return claims, None, {}
@@ -77,7 +80,11 @@ def record_dropped(batch: Batch, dropped: Mapping[str, Json]) -> dict[str, list[
     return {reason: [file] for _, reason, file in task.notes}
 
 
-def way_out(plan: Plan) -> str:
-    """A further line for an error that a planned batch cannot get past."""
-    options = " or ".join(f"--replan {shlex.quote(f'{name}:{plan.batch}')}" for name in plan.inputs)
+def way_out(plan: Plan, error: Exception) -> str:
+    """A further line for an error that a planned batch cannot get past. Giving up input repairs no file of state."""
+    names = list(plan.inputs)
+    if isinstance(error, CheckpointError):
+        files = re.findall(rf"{FILES}/[\w-]+", str(error))
+        names = [name for name in names if any(file in json.dumps(plan.inputs[name]) for file in files)]
+    options = " or ".join(f"--replan {shlex.quote(f'{name}:{plan.batch}')}" for name in names)
     return options and f"\n  If planned input is gone for good, go on with what is left of it: {options}"

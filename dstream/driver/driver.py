@@ -176,7 +176,7 @@ class Driver:
                 with contextlib.suppress(Unavailable, StorageRefused):
                     self.writer.check()  # A newer driver's cleaning can cause any error here.
             if self._plan and isinstance(error, InputError | CheckpointError):
-                error.args = (f"{error}{amending.way_out(self._plan)}",)
+                error.args = (f"{error}{amending.way_out(self._plan, error)}",)
             raise
 
     def _attempt(self, call: Call) -> Progress | None:

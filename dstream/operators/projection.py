@@ -19,6 +19,12 @@ from dstream.kernel.syntax import Expression, is_aggregate, walk
 _LOSSY_TYPE = re.compile(r"\b(UHUGEINT|BIGNUM|BIT|VARIANT|TIME WITH TIME ZONE)(?=$|[,)\[])|\bUNION(?=\()")
 """Arrow has no such type, and would get another value or DuckDB's own bytes."""
 
+FINAL = 'aggregate over a window, with emit="final", so that each row comes once.'
+FINAL_OR_CHANGES = (
+    f"For a log with every version of each row, which is wrong to sum or count, call changes() first. Or {FINAL}"
+)
+"""The remedy for a step that takes each row alone, and only from an appending stream."""
+
 
 @dataclass(frozen=True)
 class Projection:
@@ -91,7 +97,7 @@ def _check(schema: pa.Schema, items: Sequence[Expression], label: str) -> None:
         if PAIR in schema.names and (item.varies or item.makes_rows):
             raise JobError(
                 f"{label} cannot follow an updating stream, where a key must give one row, the same at any time.",
-                "Call changes() first, to get an appending stream.",
+                FINAL_OR_CHANGES,
             )
 
 

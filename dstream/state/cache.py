@@ -17,7 +17,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from dstream.core.errors import CheckpointError
+from dstream.core.errors import CheckpointError, StorageRefused, one_line
+from dstream.core.outages import limit_remedy, outage
 from dstream.core.task import FILES, BatchInfo, Task, running
 from dstream.state.pages import Resident, checksum
 
@@ -62,7 +63,8 @@ class FileCache:
                     self._resident.use(entry.data)
                 return entry.parsed
         try:
-            data = _map(batch.storage.path(name)) if batch.storage.local else _map_copy(batch.storage.read(name))
+            with batch.storage.guard():
+                data = _map(batch.storage.path(name)) if batch.storage.local else _map_copy(batch.storage.read(name))
         except FileNotFoundError:
             raise _damaged(batch, name, "is missing") from None
         if checksum(data) != crc32:
@@ -152,13 +154,25 @@ def _map_copy(data: Any) -> pa.Buffer:
     """Move bytes to a nameless local file, whose space returns when the mapping goes, even after a kill."""
     if len(data) < _UNMAPPED_BYTES:
         return pa.py_buffer(data)
-    with tempfile.NamedTemporaryFile(prefix="dstream-") as file:
-        file.write(np.frombuffer(data, np.uint8).data)
-        file.flush()
-        return _map(file.name)
+    folder = tempfile.gettempdir()
+    try:
+        os.makedirs(folder, 0o700, exist_ok=True)  # A cleaner of old files may have removed it while the job ran.
+        with tempfile.NamedTemporaryFile(prefix="dstream-", dir=folder) as file:
+            file.write(np.frombuffer(data, np.uint8).data)
+            file.flush()
+            return _map(file.name)
+    except OSError as error:
+        where = f"the temporary folder {folder}"
+        remedy = limit_remedy(str(error)) or "Make it a folder that the job can write to, or set TMPDIR to one."
+        raise outage(error, where) or StorageRefused(f"{where} cannot hold state: {one_line(error)}", remedy) from error
 
 
 def _damaged(batch: BatchInfo, name: str, fault: str) -> CheckpointError:
+    if batch.storage.local and not batch.storage.exists("job"):
+        return CheckpointError(
+            f"the checkpoint at {batch.storage.url} was removed while the job ran, and {name} with it.",
+            "Restore it from a copy, or start afresh. Give the job a checkpoint where nothing deletes old files.",
+        )
     return CheckpointError(
         f"the checkpoint at {batch.storage.url} is damaged: {name} {fault}.", "Restore that file from a copy."
     )

@@ -73,7 +73,7 @@ class DatabaseSink(MarkedSink):
 
     def publish(self, job: str, batch: int, receipts: list[Json]) -> None:
         markers, ours = _markers(self._namespace), self._ours(job)
-        remedy = f"The batch is kept: mend the table or its rows, and start the job again. {self.way_on}"
+        remedy = f"The batch is kept: fix the table or its rows, and start the job again. {self.way_on}"
         with self._connection(f"refused batch {batch}", remedy) as db:
             self._begin(db, job, starting=False)
             marker = db.execute(markers.select().filter_by(**ours).with_for_update()).first()
@@ -119,7 +119,7 @@ class DatabaseSink(MarkedSink):
         try:
             engine = self._engine = self._engine or self._dialect.engine(self._address)
         except OSError as error:
-            raise OutputError(f"{self.origin} {failed}: {error}") from error
+            raise self.refusal(failed, str(error), None) from error
         try:
             with engine.begin() as db:
                 yield db
@@ -128,7 +128,7 @@ class DatabaseSink(MarkedSink):
             text = scrub(" ".join(str(cause).split()))
             if self._dialect.is_outage(cause):
                 raise Unavailable(f"{self.origin} is not available: {text}") from None
-            raise OutputError(f"{self.origin} {failed}: {text}", remedy) from None
+            raise self.refusal(failed, text, remedy) from None
 
 
 @functools.cache

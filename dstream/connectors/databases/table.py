@@ -29,7 +29,7 @@ class Table:
             if not isinstance(name, str) or not name or "\0" in name:
                 raise JobError(f"toDatabase cannot use {name!r} as a name.")
         dialect.check([*names, *columns.names], columns)
-        self.sql = ".".join(map(quote, names))
+        self.sql, self._name = ".".join(map(quote, names)), names[-1]
         self._dialect, self._shown, self._columns, self._key = dialect, shown, columns, key
         self._definitions = self._define(columns)
         self.rules = [*dialect.rules(columns, key or ()), *(rule for field in columns for rule in in_range(field))]
@@ -118,7 +118,7 @@ class Table:
             ):
                 raise OutputError(
                     f"{self._shown} has no unique index on the stream's key.",
-                    f"Run: CREATE UNIQUE INDEX {quote('_'.join(self._key) + '_key')} ON {self.sql} "
+                    f"Run: CREATE UNIQUE INDEX {quote('_'.join([self._name, *self._key, 'unique']))} ON {self.sql} "
                     f"({quote_all(self._key)})",
                 )
         elif self._key is not None and self.rows(db) > 1:

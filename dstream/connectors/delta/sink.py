@@ -19,7 +19,7 @@ from dstream.checkpoint.records import Json
 from dstream.connectors.delta import columns
 from dstream.connectors.delta.location import LOG, locate, make_durable
 from dstream.connectors.marked import NOTHING, MarkedSink, in_range
-from dstream.core.errors import OutputError, Unavailable
+from dstream.core.errors import OutputError, StorageRefused, Unavailable
 from dstream.core.extras import need
 from dstream.core.secrets import scrub
 from dstream.core.storage import Location
@@ -93,7 +93,7 @@ class DeltaSink(MarkedSink):
         from deltalake.exceptions import CommitFailedError
 
         marking = CommitProperties(max_commit_retries=0, app_transactions=[Transaction(self._writer(job), batch)])
-        remedy = f"The batch is kept: mend the table, and start the job again. {self.way_on}"
+        remedy = f"The batch is kept: fix the table, and start the job again. {self.way_on}"
         with self._errors(f"refused batch {batch}", remedy):
             for _ in range(_MOST_RACES):
                 self._table.update_incremental()
@@ -170,10 +170,12 @@ class DeltaSink(MarkedSink):
 
         try:
             yield
+        except StorageRefused:
+            raise
         except Exception as error:
             if not isinstance(error, DeltaError | OSError) and type(error) is not Exception:
                 raise
             text = scrub(" ".join(re.sub(r"\x1b\[\d+m", "", str(error)).split()))
             if _OUTAGE.search(text):
                 raise Unavailable(f"{self.origin} is not available: {text}") from None
-            raise OutputError(f"{self.origin} {failed}: {text}", remedy) from None
+            raise self.refusal(failed, text, remedy) from None

@@ -204,7 +204,7 @@ class _Sender:
             return self._trouble.silence(f'take messages for topic "{self._topic}"')
         cause = f'{self._access} refused a message for topic "{self._topic}": {self._access.say(error)}'
         if any(word in error.name() for word in _PERMANENT):
-            return OutputError(cause, "Nothing is lost. Have the topic take it, and start the job again to send it.")
+            return OutputError(cause, "Have the topic take it. A job with a checkpoint sends it when started again.")
         return Unavailable(cause)
 
 

@@ -1,6 +1,7 @@
 """Where a DStream's nodes differ from the plain kinds: what each does when an input has nothing for it."""
 
 import functools
+import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -87,7 +88,7 @@ class WindowTotals(KeyedState):
             kept, lost = (window, self) if totals is None else (self, window)
             raise StateMismatch(
                 f'step "{batch.names[kept]}" has saved state, which is wrong without that of "{batch.names[lost]}".',
-                f"Start both afresh: --reset {batch.names[kept]}",
+                f"Start both afresh: --reset {shlex.quote(batch.names[kept])}",
             )
         return super().compute(batch, *inputs)
 

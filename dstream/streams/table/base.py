@@ -13,9 +13,22 @@ from dstream.graph.nodes import Needs, Node, Transform
 from dstream.kernel.database import quote
 from dstream.kernel.schemas import format_schema, sql_type
 from dstream.kernel.syntax import Expression, parse
+from dstream.operators.projection import FINAL, FINAL_OR_CHANGES
 from dstream.operators.timing import Timing
 from dstream.streams.context_base import ContextBase
 from dstream.streams.notebook import stream_html
+
+_IN_SQL = f'Use SQL, which retracts old rows: ssc.sql("SELECT sum(n) AS total FROM t", t=stream). Or {FINAL}'
+_INSTEAD = {
+    "groupBy": _IN_SQL,
+    "agg": _IN_SQL,
+    "union": f"Take the union before aggregating, or use UNION ALL in ssc.sql if both streams update. Or {FINAL}",
+    "join": f"Join before aggregating, or use JOIN in ssc.sql if the other side is a table. Or {FINAL}",
+    **dict.fromkeys(
+        ("a join of two streams", "asofJoin", "dropDuplicates", "trainOn"), f"Do that before aggregating. Or {FINAL}"
+    ),
+}
+"""Steps that combine rows would count every version in a changelog, so they must not be sent to one."""
 
 
 @dataclass(frozen=True)
@@ -101,10 +114,8 @@ class TableBase:
 
     def _require_appending(self, step: str) -> None:
         if self._shape.updates:
-            raise JobError(
-                f"{step} cannot take a row back, and this stream updates its rows.",
-                "Call changes() first, which appends each batch's changed rows; or aggregate over a window.",
-            )
+            cause = f"{step} cannot take a row back, and this stream updates its rows."
+            raise JobError(cause, _INSTEAD.get(step, FINAL_OR_CHANGES))
 
     def _require_time(self, step: str) -> None:
         if not self._shape.timed:

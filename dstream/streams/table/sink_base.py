@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from dstream.connectors.marked import MarkedSink
 from dstream.core.errors import JobError
 from dstream.core.task import Task
 from dstream.graph.contracts import IS_DELETED, Sink
@@ -23,7 +24,7 @@ class SinkBase(TableBase):
             raise JobError(
                 f"{step} finds a row by its key, and a part of this stream's key is dropped, changed or not a column.",
                 "Keep the keys, window_start, and top's rank and per as plain columns; they may be renamed. "
-                "In SQL, a top's rank is the row_number() of QUALIFY. Or append changes() instead.",
+                "In SQL, a top's rank is the row_number() of QUALIFY. Or append changes(), for a log of every version.",
             )
         if IS_DELETED in map(str.lower, self.columns):
             raise JobError(f"{step} marks deleted rows in a column named {IS_DELETED}.", "Rename the stream's own.")
@@ -35,6 +36,8 @@ class SinkBase(TableBase):
         if (key := self._key(step)) is not None:
             upserts = UpsertNode(self._node, self._shape.schema, key, sink.origin)
             stream = self._derive(upserts, Shape(upserts.schema))
+            if isinstance(sink, MarkedSink):
+                sink.rewrites_all = bool(upserts._producers)
         node = SinkNode(step, (stream._map("", screen, stream._shape) if screen else stream)._node, sink)
         if upserts:
             upserts.sink = node
