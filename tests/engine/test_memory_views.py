@@ -1,6 +1,8 @@
 """A view drops rows only past a limit that the user has set, and that limit can change."""
 
 import random
+import tarfile
+from pathlib import Path
 
 import pyarrow as pa
 import pytest
@@ -29,3 +31,18 @@ def test_a_view_keeps_its_rows_as_its_limit_changes(tmp_path, seed):
             ssc.processAllAvailable()
         assert view.toArrow()["n"].to_pylist() == kept[-(limit or 999) :]
     assert Checkpoint(tmp_path).state("memory")["n"].tolist() == kept
+
+
+@pytest.mark.parametrize(("limit", "first"), [(None, 3), (7, 5), (2, 10)])
+@pytest.mark.parametrize("idles", [False, True])
+def test_a_view_of_format_2_keeps_its_rows_under_another_limit(tmp_path, limit, first, idles):
+    """Release 0.2.0 wrote the sample, from the first two frames and with `maxRows=5`."""
+    with tarfile.open(Path(__file__).with_name("view-of-format-2.tar.xz")) as sample:
+        sample.extractall(tmp_path, filter="data")
+    frames = [pa.table({"n": range(start, start + 4)}) for start in (0, 4, 8)]
+    for given in [[*frames[:2], frames[0][:0]], [*frames[:2], frames[0][:0], frames[2]]] if idles else [frames]:
+        with context(tmp_path / "ckpt") as ssc:
+            view = ssc.tableStream(given).toMemory(limit)
+            ssc.processAllAvailable()
+    assert view.toArrow()["n"].to_pylist() == list(range(first, 12))
+    assert Checkpoint(tmp_path / "ckpt").state("memory")["n"].tolist() == list(range(first, 12))

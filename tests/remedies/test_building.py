@@ -299,8 +299,8 @@ SINKS = {
         r"(epoch)\(\.\.\.\)",
         lambda s, name: s.select(f"{name}(gap) AS gap"),
     ),
-    "folders by a fraction": (
-        lambda s: s.select("x", "n"),
+    "folders by a list": (
+        lambda s: s.select("[x] AS x", "n"),
         lambda s, path: s.toFiles(path, partitionBy="x"),
         "Cast it to (text)",
         lambda s, kind: s.withColumn("x", f"x::{kind}"),

@@ -94,7 +94,7 @@ class RowSteps(TableBase):
         if not (pa.types.is_timestamp(kind) or pa.types.is_date32(kind)):
             raise JobError(
                 f"withWatermark needs a timestamp or a date, and {column} is {sql_type(kind).lower()}.",
-                f'Make one first, with withColumn("t", "epoch_ms({column})") or "{column}::timestamptz".',
+                f'Make one first, with withColumn("t", "epoch_ms({column}::bigint)") or "{column}::timestamptz".',
             )
         idle_ms = None if idleAfter is None else to_ms(idleAfter, "idleAfter")
         delay_us = to_us(delay, "the watermark's delay", allow_zero=True)
