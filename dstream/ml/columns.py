@@ -10,7 +10,7 @@ import pyarrow as pa
 from dstream.core.errors import JobError
 from dstream.kernel.schemas import find_column
 from dstream.ml.pipelines import is_stock, steps_of, takes_one_column
-from dstream.operators.mapping import WrongSchema
+from dstream.operators.row_errors import WrongSchema
 
 Names = str | Sequence[str]
 

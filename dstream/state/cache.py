@@ -168,7 +168,7 @@ def _map_copy(data: Any) -> pa.Buffer:
 
 
 def _damaged(batch: BatchInfo, name: str, fault: str) -> CheckpointError:
-    if batch.storage.local and not batch.storage.exists("job"):
+    if batch.storage.local and not batch.storage.exists(""):
         return CheckpointError(
             f"the checkpoint at {batch.storage.url} was removed while the job ran, and {name} with it.",
             "Restore it from a copy, or start afresh. Give the job a checkpoint where nothing deletes old files.",

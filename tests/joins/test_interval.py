@@ -181,7 +181,7 @@ def test_a_merged_key_holds_the_values_of_both_sides(tmp_path, how, keys):
         (lambda timed, plain: timed.join(timed, "k", within="-1s"), "not a duration"),
         (lambda timed, plain: timed.join(timed, "k", within=("soon", 1)), "not a duration"),
         (lambda timed, plain: timed.join(timed.withColumn("k", "k / 2"), "k", "full", 1), "both keys named k in one"),
-        (lambda timed, plain: timed.join(plain.groupBy("k").agg("count(*)"), "k", within=1), r"changes\(\)"),
+        (lambda timed, plain: timed.join(plain.groupBy("k").agg("count(*)"), "k", within=1), "before aggregating"),
     ],
 )
 def test_what_cannot_work_is_refused_when_the_job_is_built(tmp_path, build, message):

@@ -132,5 +132,5 @@ def test_what_cannot_work_is_refused_when_the_job_is_built(tmp_path, table, opti
 
 
 def test_an_updating_stream_is_refused(tmp_path):
-    with context(tmp_path) as ssc, pytest.raises(JobError, match=r"changes\(\)"):
+    with context(tmp_path) as ssc, pytest.raises(JobError, match="Join before aggregating"):
         ssc.tableStream([], "k bigint").groupBy("k").agg("count(*)").join(pa.table({"k": [1]}), "k")

@@ -336,3 +336,15 @@ def test_the_printed_commands_work_in_a_shell(tmp_path):
         _, said = dstream(tmp_path, "run", "job.py", "--", *arguments, status=1)
         dstream(tmp_path, "run", "job.py", *shlex.split(re.search(pattern, said)[0]), "--", *arguments)
     assert sorted(pd.read_parquet(tmp_path / "new")["n"]) == [1, 2]
+
+
+def test_a_checkpoint_that_is_removed_under_a_job_is_not_called_damaged(tmp_path):
+    with context(tmp_path / "ckpt") as ssc:
+        view = totals(ssc, 1).toMemory()
+        ssc.step()
+        (tmp_path / "ckpt").rename(tmp_path / "copy")
+        CACHE.clear()
+        with pytest.raises(CheckpointError, match=r"(?s)was removed while the job ran.*Restore it"):
+            view.toPandas()
+        (tmp_path / "copy").rename(tmp_path / "ckpt")
+        assert as_totals(view.toPandas()) == expected_totals(1)
