@@ -12,6 +12,7 @@ from typing import Any
 
 import duckdb
 import pyarrow as pa
+import pyarrow.compute as pc
 
 _lock = threading.Lock()
 _IDLE_STATEMENTS = 128
@@ -76,9 +77,41 @@ def query(sql: str, time_ms: int = 0, /, **tables: pa.Table) -> pa.Table:
     return result
 
 
-def json_lines(table: pa.Table) -> pa.ChunkedArray:
-    """Each row as a JSON object."""
-    return query(f"SELECT to_json(struct_pack({quote_all(table.column_names)}))::varchar FROM t", t=table)[0]
+def json_lines(table: pa.Table, *, strict: bool = True) -> pa.ChunkedArray:
+    """Each row as a JSON object. Floats that are not finite are the strings "NaN", "Infinity" and "-Infinity".
+
+    Unless it is `strict`, they are bare, which is not JSON.
+
+    >>> json_lines(pa.table({"NaN": [float("nan")]})).to_pylist()
+    ['{"NaN":"NaN"}']
+    """
+    row = f"struct_pack({quote_all(table.column_names)})"
+    is_plain = not strict or all(map(_is_finite, table.columns))
+    sql = f"to_json({row})::varchar" if is_plain else json_text(row, pa.struct(table.schema))
+    return query(f"SELECT {sql} FROM t", t=table)[0]
+
+
+def json_text(sql: str, kind: pa.DataType) -> str:
+    """SQL for a value of this type as JSON, spelled as by `json_lines`."""
+    text = f"to_json({sql})::varchar"
+    if not has_floats(kind):
+        return text
+    # Strings are matched too, so as to be passed over. JSON has no raw control character, so one can mark the places.
+    marked = r"""regexp_replace(j, '("(?:[^"\\]|\\.)*")|(NaN|-?Infinity)', '\1' || chr(1) || '\2' || chr(1), 'g')"""
+    quoted = f"""replace(replace({marked}, chr(1) || chr(1), ''), chr(1), '"')"""
+    return f"list_transform([{text}], lambda j: if(contains(j, 'NaN') OR contains(j, 'Infinity'), {quoted}, j))[1]"
+
+
+def has_floats(kind: pa.DataType) -> bool:
+    """Whether a type is a float, or has one at any depth."""
+    return pa.types.is_floating(kind) or any(has_floats(kind.field(at).type) for at in range(kind.num_fields))
+
+
+def _is_finite(column: pa.ChunkedArray) -> bool:
+    """Whether a quick look shows that it has no NaN or infinity."""
+    if pa.types.is_float64(column.type) or pa.types.is_float32(column.type):
+        return bool(pc.all(pc.is_finite(column), min_count=0).as_py())
+    return not has_floats(column.type)
 
 
 def describe(sql: str, /, **schemas: pa.Schema) -> pa.Schema:

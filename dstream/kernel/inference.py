@@ -1,39 +1,76 @@
-"""The type of a column, from a sample. It is the narrowest that reads every value of the sample unchanged."""
+"""The type of a column, from a sample. It is the narrowest that reads every value of the sample unchanged.
+
+The one exception is a few odd cells among numbers. Those are malformed records, and leave the column its type.
+"""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from dstream.kernel.database import query
 from dstream.kernel.json_records import children, extract, keys_of
-from dstream.kernel.records import matches
-from dstream.kernel.spelling import Spelling, is_dated, number_pattern
-from dstream.kernel.text_values import read_values, without_null_words
+from dstream.kernel.records import Mask, mask, matches
+from dstream.kernel.spelling import Spelling, is_dated, is_number, number_pattern
+from dstream.kernel.text_values import CODE, read_values, without_null_words
 
+NUMBER_TYPES = (pa.int64(), pa.decimal128(38, 0), pa.float64(), pa.decimal128(38, 9), pa.decimal128(38, 18))
+
+_ODD_ONE_IN = 50
+_MOST_DIGITS = 38
 _MAX_LEVELS = 16
 _MAX_FIELDS = 200
 
-_INTEGER = r"^-?\d+$"
-_NUMBER = f"{number_pattern('.')}|{number_pattern(',')}|(?i:^[+-]?(?:inf|nan)$)"
+_NOT_FINITE = '^"(?:NaN|-?Infinity)"$'
+_NUMBER = f"{number_pattern('.')}|{number_pattern(',')}|(?i:^[+-]?(?:inf|infinity|nan)$)"
 _ZONED = r"(?i):\d\d(?:[.,]\d+)?\s*(?:z|utc|gmt|[+-]\d[\d:]*)$"
 
 
 def text_type(texts: pa.Array, spelling: Spelling, *, only_times: bool = False) -> pa.DataType:
     """The type of a column of text; the null type if it has no value."""
-    if texts.null_count == len(texts):
+    if not len(texts := trimmed(texts)):
         return pa.null()
+    if not only_times and _mostly(matches(texts, _NUMBER)) and _mostly(numbers := are_numbers(texts, spelling)):
+        return number_type(texts.filter(numbers), spelling)
+    return _first_fit(_candidates(texts, spelling, only_times), pc.unique(texts), spelling)
+
+
+def trimmed(texts: pa.Array) -> pa.Array:
+    """The texts that would not be null in a column of floats."""
     texts = pc.replace_substring(pc.utf8_trim_whitespace(texts), "\u2212", "-")
-    texts = without_null_words(texts, pa.float64()).drop_null()
-    if not len(texts):
-        return pa.null()
-    return next(
-        (
-            kind
-            for kind in _candidates(texts, spelling, only_times)
-            if read_values(texts, kind, spelling).faults is None
-        ),
-        pa.string(),
-    )
+    return without_null_words(texts, pa.float64()).drop_null()
+
+
+def are_few(odd: int, total: int) -> bool:
+    """Whether so many values that do not fit a column are malformed, and say nothing of its type."""
+    return odd <= max(1, total // _ODD_ONE_IN)
+
+
+def are_numbers(texts: pa.Array, spelling: Spelling) -> Mask:
+    """Which texts have one reading as a number."""
+    return mask(read_values(texts, pa.float64(), spelling).array.is_valid())
+
+
+def number_type(numbers: pa.Array, spelling: Spelling, least: pa.DataType = NUMBER_TYPES[0]) -> pa.DataType:
+    """The first type that changes none of these numbers, nor any that `least` holds."""
+    if matches(numbers, rf"{CODE}|\d \d{{3}}$").any():
+        return pa.string()
+    whole = not matches(numbers, f"[a-zA-Z{spelling.marks.known or '.,'}]").any()
+    kinds = [kind for kind in wider_numbers(least) if whole or kind not in NUMBER_TYPES[:2]]
+    return _first_fit(kinds, pc.unique(numbers), spelling)
+
+
+def wider_numbers(least: pa.DataType) -> list[pa.DataType]:
+    """`least`, and the types to try after it. A decimal never becomes a float, which would round it."""
+    if pa.types.is_decimal(least):
+        return [least, *(kind for kind in NUMBER_TYPES if getattr(kind, "scale", -1) >= least.scale)]
+    return [least, *NUMBER_TYPES[2 if pa.types.is_floating(least) else 0 :]]
+
+
+def timestamp_type(texts: pa.Array, spelling: Spelling) -> pa.DataType:
+    """With a zone if any text has one, or is given one."""
+    return pa.timestamp("us", "UTC" if spelling.timezone or matches(texts, _ZONED).any() else None)
 
 
 def lone_text(texts: pa.Array) -> str | None:
@@ -58,7 +95,7 @@ def merge_fields(fields: Sequence[pa.Field]) -> list[pa.Field]:
     merged: dict[str, pa.Field] = {}
     for field in fields:
         first = merged.setdefault(field.name.lower(), pa.field(field.name, field.type))
-        merged[field.name.lower()] = first.with_type(_common_type(first.type, field.type))
+        merged[field.name.lower()] = first.with_type(common_type(first.type, field.type))
     return list(merged.values())
 
 
@@ -73,17 +110,21 @@ def as_text_if_unknown(kind: pa.DataType) -> pa.DataType:
     return pa.string() if pa.types.is_null(kind) else kind
 
 
-def _common_type(one: pa.DataType, other: pa.DataType) -> pa.DataType:
+def common_type(one: pa.DataType, other: pa.DataType) -> pa.DataType:
+    """A type for the values of both. Only those show whether a float would round an integer."""
     if pa.types.is_struct(one) and pa.types.is_struct(other):
         return pa.struct(merge_fields([*one, *other]))
     if pa.types.is_list(one) and pa.types.is_list(other):
-        return pa.list_(_common_type(one.value_type, other.value_type))
+        return pa.list_(common_type(one.value_type, other.value_type))
     if one != other and is_dated(one) and is_dated(other):
         stamps = [kind for kind in (one, other) if pa.types.is_timestamp(kind)] or [pa.timestamp("us")]
-        zoned = any(kind.tz for kind in stamps)
-        return (
-            pa.timestamp("ns") if any(k.unit == "ns" for k in stamps) else pa.timestamp("us", "UTC" if zoned else None)
-        )
+        zone = "UTC" if any(kind.tz for kind in stamps) else None
+        return pa.timestamp("ns") if all(kind.unit == "ns" for kind in stamps) else pa.timestamp("us", zone)
+    if is_number(one) and is_number(other) and _MOST_DIGITS in (getattr(kind, "precision", 0) for kind in (one, other)):
+        scales = (getattr(kind, "scale", 9 if pa.types.is_floating(kind) else 0) for kind in (one, other))
+        return pa.decimal128(_MOST_DIGITS, max(scales))
+    if pa.types.is_map(one) and pa.types.is_map(other):
+        return pa.map_(common_type(one.key_type, other.key_type), common_type(one.item_type, other.item_type))
     try:
         schemas = [pa.schema([("x", kind)]) for kind in (one, other)]
         return pa.unify_schemas(schemas, promote_options="permissive").types[0]
@@ -94,19 +135,19 @@ def _common_type(one: pa.DataType, other: pa.DataType) -> pa.DataType:
 def _candidates(texts: pa.Array, spelling: Spelling, only_times: bool) -> Sequence[pa.DataType]:
     if matches(texts, r"(?i)^(?:true|false)$").all():
         return [] if only_times else [pa.bool_()]
-    if matches(texts, _NUMBER).all():
-        if only_times or matches(texts, r"^(?:-?0\d|\+\d+$)|\d \d{3}$").any():  # Postal codes and telephone numbers.
-            return []
-        if matches(texts, _INTEGER).all():
-            return [pa.int64()]
-        whole = not matches(texts, f"[a-zA-Z{spelling.marks.known or '.,'}]").any()
-        return [pa.int64() if whole else pa.float64()]
-    if not matches(texts, r"\d").all():
+    if matches(texts, _NUMBER).all() or not matches(texts, r"\d").all():
         return []
-    if not matches(texts, r"\d:\d").any():
-        return [pa.date32()]
-    zone = "UTC" if matches(texts, _ZONED).any() else None
-    return [pa.timestamp("us", zone), pa.timestamp("ns"), pa.time64("us")]
+    return [timestamp_type(texts, spelling), pa.time64("us")] if matches(texts, r"\d:\d").any() else [pa.date32()]
+
+
+def _first_fit(kinds: Sequence[pa.DataType], texts: pa.Array, spelling: Spelling) -> pa.DataType:
+    exact = spelling if spelling.inferred else replace(spelling, inferred=True)
+    return next((kind for kind in kinds if read_values(texts, kind, exact).faults is None), pa.string())
+
+
+def _mostly(flags: Mask) -> bool:
+    odd = len(flags) - int(flags.sum())
+    return are_few(odd, len(flags)) and 2 * odd < len(flags)
 
 
 def _json_type(texts: pa.Array, spelling: Spelling, level: int) -> pa.DataType:
@@ -121,13 +162,16 @@ def _json_type(texts: pa.Array, spelling: Spelling, level: int) -> pa.DataType:
             return pa.map_(pa.string(), _json_type(children(texts, "$.*", True).flatten(), spelling, level + 1))
         fields = json_fields(texts, spelling, level + 1)
         return pa.struct(fields) if fields else pa.null()
+    bare, words = matches(texts, r"^[-\dNI]"), matches(texts, _NOT_FINITE)
+    if bare.any() or words.all():
+        kind = text_type(unquoted(texts), spelling)
+        return kind if is_number(kind) else pa.string()
     if starts == {'"'}:
         kind = text_type(pc.utf8_slice_codeunits(texts, 1, -1), spelling, only_times=True)
         return pa.string() if pa.types.is_null(kind) else kind
-    if starts <= set("tf"):
-        return pa.bool_()
-    if starts <= set("-0123456789NI"):
-        if not matches(texts, _INTEGER).all():
-            return pa.float64()
-        return pa.int64() if read_values(texts, pa.int64(), spelling).faults is None else pa.string()
-    return pa.string()
+    return pa.bool_() if starts <= set("tf") else pa.string()
+
+
+def unquoted(texts: pa.Array) -> pa.Array:
+    """JSON values as a column that is not nested gets them."""
+    return query("SELECT x ->> '$' FROM t", t=pa.table({"x": texts}))[0].combine_chunks()

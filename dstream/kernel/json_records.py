@@ -169,16 +169,16 @@ def _read_fields(
     """The fields' values, and faults for the objects that have others."""
     groups: dict[tuple[bool, bool], list[str]] = {}
     for field in fields:
-        groups.setdefault((pa.types.is_nested(field.type), _has_decimal(field.type)), []).append(field.name)
+        groups.setdefault((pa.types.is_nested(field.type), _is_exact(field.type, spelling)), []).append(field.name)
     texts: dict[str, pa.Array] = {}
     all_names = all_names or [field.name for field in fields]
     for (nested, exact), names in groups.items():
-        texts |= _in_any_case(_numbers_quoted(objects) if exact else objects, names, nested, all_names)
+        texts |= texts_under(_numbers_quoted(objects) if exact else objects, names, nested, all_names)
     columns = {field.name: _read(texts[field.name], field.type, spelling, closed) for field in fields}
-    return columns, _strangers(objects, all_names) if closed else None
+    return columns, strangers_in(objects, all_names) if closed else None
 
 
-def _in_any_case(
+def texts_under(
     objects: pa.Array, names: Sequence[str], as_json: bool, all_names: Sequence[str]
 ) -> dict[str, pa.Array]:
     """Like `extract`. Only objects that lack a key can have it in another letter case, and are parsed again."""
@@ -218,7 +218,8 @@ def _respelled(keys: pa.Array, names: Sequence[str]) -> dict[str, Offsets]:
     return places
 
 
-def _strangers(objects: pa.Array, names: Sequence[str]) -> pa.Array | None:
+def strangers_in(objects: pa.Array, names: Sequence[str]) -> pa.Array | None:
+    """Faults for the objects that have a value under a key that stands for none of `names`."""
     keys = _select("json_keys(x)", objects)
     unknown = ~mask(pc.is_in(keys.flatten(), pa.array(names)))
     for places in _respelled(keys, names).values() if unknown.any() else ():
@@ -230,8 +231,11 @@ def _strangers(objects: pa.Array, names: Sequence[str]) -> pa.Array | None:
     return list_of(keys, Values(keys.flatten(), fault_where(unknown & held, cause)), keys.type).faults
 
 
-def _has_decimal(kind: pa.DataType) -> bool:
-    return pa.types.is_decimal(kind) or any(_has_decimal(kind.field(at).type) for at in range(kind.num_fields))
+def _is_exact(kind: pa.DataType, spelling: Spelling) -> bool:
+    """Whether a type holds fractions that a double would round."""
+    if pa.types.is_decimal(kind) or (pa.types.is_timestamp(kind) and spelling.epoch_unit not in (None, "ns")):
+        return True
+    return any(_is_exact(kind.field(at).type, spelling) for at in range(kind.num_fields))
 
 
 def _numbers_quoted(objects: pa.Array) -> pa.Array:

@@ -13,12 +13,15 @@ import pyarrow.compute as pc
 
 from dstream.kernel.records import Mask, mask, matches
 
+EPOCH_UNITS = {f"epoch_{unit}": unit for unit in ("s", "ms", "us", "ns")}
 GROUP_MARKS = " '\u2019\u00a0\u202f"
 
 _LOW, _HIGH = "(?:0?[1-9]|1[0-2])", "(?:1[3-9]|2[0-9]|3[01])"
 _DAY_FIRST, _MONTH_FIRST = rf"^\s*{_HIGH}[-/]{_LOW}[-/]\d{{4}}", rf"^\s*{_LOW}[-/]{_HIGH}[-/]\d{{4}}"
 EITHER_ORDER = rf"^\s*{_LOW}[-/]{_LOW}[-/]\d{{4}}"
 EITHER_MARK = r"^\s*[+-]?[1-9]\d{0,2}[.,]\d{3}\s*$"
+
+Sample = Callable[[Callable[[pa.DataType], bool]], pa.Array]
 
 
 class Ambiguous(Exception):
@@ -44,14 +47,21 @@ class Spelling:
     """`sample(test)` gives the texts, at the file's start, of the columns whose type passes the test.
 
     `favours_point` is false where a decimal comma is as likely, as in files with semicolons. In `json`, a number has
-    one spelling, and so has a boolean.
+    one spelling, and so has a boolean. If the types are `inferred`, nobody has chosen to lose a number's digits.
     """
 
-    sample: Callable[[Callable[[pa.DataType], bool]], pa.Array]
+    sample: Sample
     decimal: str | None = None
     timestamp_format: str | None = None
     favours_point: bool = True
     json: bool = False
+    timezone: str | None = None
+    inferred: bool = False
+
+    @property
+    def epoch_unit(self) -> str | None:
+        """The unit in which times are counted since 1970, if they are."""
+        return EPOCH_UNITS.get(self.timestamp_format or "")
 
     @cached_property
     def marks(self) -> Marks:

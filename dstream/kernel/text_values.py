@@ -5,16 +5,21 @@ clean ones, so a row's value never depends on the rows read with it.
 """
 
 import contextlib
+import re
+from decimal import Decimal
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from dstream.kernel.database import query
-from dstream.kernel.records import Values, concat, fault_where, first_fault, joined, mask, matches
+from dstream.kernel.records import Mask, Values, concat, fault_where, first_fault, joined, mask, matches
 from dstream.kernel.schemas import sql_type
 from dstream.kernel.spelling import EITHER_MARK, GROUP_MARKS, Spelling, is_dated, is_number, number_pattern
-from dstream.kernel.text_times import read_times
+from dstream.kernel.text_times import cast_times, has_letters, read_times
+
+CODE = r"^\s*(?:-?0\d[\d.,]*|\+\d+)\s*$"
+"""A number that is text, since its first character would be lost."""
 
 _NULL_WORDS = ["", "NA", "N/A", "n/a", "na", "#N/A", "<NA>", "null", "NULL", "Null", "None", "none", "NaT", "\\N", "-"]
 _NANS = ["NaN", "nan", "NAN"]
@@ -29,6 +34,17 @@ def read_values(texts: pa.Array, kind: pa.DataType, spelling: Spelling) -> Value
     """Read a column of a type that is not nested."""
     if pa.types.is_string(kind):
         return Values(texts)
+    values = _read(texts, kind, spelling)
+    if not (spelling.inferred and is_number(kind)):
+        return values
+    altered = _rounded(texts, values.array) if pa.types.is_floating(kind) else _padded(texts)
+    if not altered.any():
+        return values
+    reasons = concat('"', pc.utf8_slice_codeunits(texts, 0, 80), f'" would change as {sql_type(kind).lower()}')
+    return Values(values.array, first_fault([values.faults, fault_where(altered, reasons)]))
+
+
+def _read(texts: pa.Array, kind: pa.DataType, spelling: Spelling) -> Values:
     texts = texts if pa.types.is_binary(kind) else without_null_words(texts, kind)
     if texts.null_count == len(texts):
         return Values(pa.nulls(len(texts), kind))
@@ -65,23 +81,40 @@ def try_cast(values: pa.Array, kind: pa.DataType) -> pa.Array:
 
 
 def _cast_clean(texts: pa.Array, kind: pa.DataType, spelling: Spelling) -> pa.Array | None:
-    routes = [kind]
+    if pa.types.is_timestamp(kind):
+        return cast_times(texts, kind, spelling)
     if pa.types.is_integer(kind):
-        if np.frombuffer(joined(texts), np.uint8).max(initial=0) > ord("9"):  # Arrow would read hexadecimal.
+        if has_letters(texts):
             return None
     elif is_number(kind):
         if not spelling.marks.point_is_decimal:
             return None
     elif not is_dated(kind) or spelling.timestamp_format:
         return None
-    elif pa.types.is_timestamp(kind):
-        routes = [pa.timestamp(kind.unit), pa.timestamp(kind.unit, "UTC")]
-    for route in routes:
-        with contextlib.suppress(pa.ArrowInvalid):
-            texts.slice(0, 64).cast(route)  # A cast that fails is slow, as it goes on to the end.
-            array = texts.cast(route).cast(kind)
-            return None if pa.types.is_floating(kind) and pc.is_inf(array).true_count else array
+    with contextlib.suppress(pa.ArrowInvalid):
+        texts.slice(0, 64).cast(kind)  # A cast that fails is slow, as it goes on to the end.
+        array = texts.cast(kind)
+        return None if pa.types.is_floating(kind) and pc.is_inf(array).true_count else array
     return None
+
+
+def _rounded(texts: pa.Array, floats: pa.Array) -> Mask:
+    """The integers that are not what their floats would be written as."""
+    large = mask(pc.greater_equal(pc.abs(floats), 2.0**53))
+    if large.any():
+        large &= matches(texts, r"^\s*[+-]?\d{1,3}(?:[^\deE]?\d{3})+(?:\.0*)?\s*$")
+        pairs = zip(texts.filter(large).to_pylist(), pc.abs(floats.filter(large)).to_pylist(), strict=True)
+        digits = ((Decimal(re.sub(r"\.0{0,2}\s*$|\D", "", text)), value) for text, value in pairs)
+        large[large] = [exact not in (Decimal(repr(value)), Decimal(value)) for exact, value in digits]
+    return large
+
+
+def _padded(texts: pa.Array) -> Mask:
+    """The numbers that look like postal codes or telephone numbers. Their first bytes rule out most columns quickly."""
+    offsets = np.frombuffer(texts.buffers()[1], np.int32)[texts.offset : texts.offset + len(texts) + 1]
+    starts = offsets[:-1][np.diff(offsets) > 1] - offsets[0]
+    firsts = np.frombuffer(joined(texts), np.uint8)[starts]
+    return matches(texts, CODE) if np.isin(firsts, list(b"0+ ")).any() else np.zeros(len(texts), bool)
 
 
 def _numbers(texts: pa.Array, kind: pa.DataType, spelling: Spelling) -> Values:

@@ -3,11 +3,12 @@
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dstream.kernel.database import SqlError, query
+from dstream.kernel.database import SqlError, json_text, query
 from dstream.kernel.nested import entries_of, is_sequence, list_of, struct_of
 from dstream.kernel.records import Values, concat, fault_where, first_fault, mask, not_utf8
 from dstream.kernel.schemas import canonical, sql_type
 from dstream.kernel.spelling import PLAIN, is_dated, is_number
+from dstream.kernel.text_times import without_nanos
 from dstream.kernel.text_values import read_values
 
 
@@ -40,7 +41,10 @@ def convert(array: pa.Array, kind: pa.DataType, closed: bool = False) -> Values:
         return Values(array)
     if pa.types.is_binary(given) and pa.types.is_string(kind):  # Some writers do not mark text as text.
         return _from_text(array, kind)
-    return _recast(array, kind)
+    if pa.types.is_string(kind):
+        text = json_text("x", given) if pa.types.is_nested(given) else "x::varchar"
+        return Values(query(f"SELECT {text} FROM t", t=pa.table({"x": array}))[0].combine_chunks())
+    return _recast(without_nanos(array, kind), kind)
 
 
 def _from_text(raw: pa.Array, kind: pa.DataType) -> Values:

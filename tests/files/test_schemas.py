@@ -27,11 +27,14 @@ def file_of(format, **columns):
 def test_csv_types_are_the_narrowest_that_change_no_value(bench, caplog):
     bench.write("1", "i,x,zip,id,b,t,z,mixed\n1,1,01234,1,true,2024-01-05,2024-01-05 10:00+02,1\n")
     bench.write(
-        "2", f"I,x,zip,id,b,t,z,mixed,new\nNA,1.5,1,{2**64},,2024-01-05 10:00,,2,8:30\n,,,,,,,3,\n,,,,,,,n.a.,\n"
+        "2",
+        f"I,x,zip,id,b,t,z,mixed,new\nNA,1.5,1,{2**64},,2024-01-05 10:00,,2,8:30\n,,,,,,,3,\n,,,,,,,4,\n"
+        + ",,,,,,,n.a.,\n,,,,,,,tbd,\n",
     )
     bench.start("csv")
     assert bench.stream.schema == parse_schema(
-        "i bigint, x double, zip varchar, id varchar, b boolean, t timestamp, z timestamptz, mixed varchar, new time"
+        "i bigint, x double, zip varchar, id decimal(38, 0), b boolean, t timestamp, z timestamptz, mixed varchar, "
+        "new time"
     )
     assert "mixed is mostly numbers, but is read as text" in caplog.text
 

@@ -10,7 +10,7 @@ from dstream.connectors.databases.address import Address
 from dstream.connectors.databases.dialect import Column, Dialect, chunks, run, within
 from dstream.connectors.marked import Rule
 from dstream.core.errors import JobError, OutputError
-from dstream.kernel.database import quote, quote_all
+from dstream.kernel.database import json_text, quote, quote_all
 from dstream.kernel.schemas import sql_type
 
 _TYPES = {
@@ -109,8 +109,7 @@ class Postgres(Dialect):
                 rules.append(Rule([name], f"contains({text}, chr(0))", f"{name} holds a NUL character"))
             if kind == "jsonb":
                 nul = rf"contains(replace({text}, '\\', ''), '\u0000')"
-                not_finite = rf"""regexp_matches(regexp_replace({text}, '"([^"\\]|\\.)*"', '', 'g'), 'NaN|Inf')"""
-                rules.append(Rule([name], f"{nul} OR {not_finite}", f"{name} holds a NUL, NaN or infinity"))
+                rules.append(Rule([name], nul, f"{name} holds a NUL character"))
             if kind in ("text", "jsonb", "bytea"):
                 length = f"octet_length({quote(name)})" if kind == "bytea" else f"strlen({text})"
                 sizes[name] = f"coalesce({length}, 0)"
@@ -158,7 +157,7 @@ class Postgres(Dialect):
         """SQL for what Arrow's CSV writer does not spell as PostgreSQL reads it, or spells slowly."""
         name, kind = quote(field.name), field.type
         if pa.types.is_nested(kind):
-            return f"to_json({name})::varchar"
+            return json_text(name, kind)
         if pa.types.is_binary(kind):
             return rf"'\x' || hex({name})"
         if pa.types.is_date(kind) or (pa.types.is_timestamp(kind) and kind.tz is None):

@@ -12,7 +12,7 @@ from dstream.connectors.databases.address import Address
 from dstream.connectors.databases.dialect import Column, Dialect, chunks, run, within
 from dstream.connectors.marked import Rule
 from dstream.core.errors import JobError
-from dstream.kernel.database import quote, quote_all
+from dstream.kernel.database import json_text, quote, quote_all
 
 _DOUBLE_DIGITS = 15
 _MOST_COLUMNS = 1_999
@@ -105,7 +105,7 @@ class Sqlite(Dialect):
     def _stored(self, field: pa.Field) -> str:
         name, kind, stored = quote(field.name), field.type, self.type_of(field)
         if pa.types.is_nested(kind):
-            return f"to_json({name})::varchar"
+            return json_text(name, kind)
         if getattr(kind, "tz", None):  # SQLite's date functions need the offset's minutes.
             return f"{name}::varchar || ':00'"
         if pa.types.is_decimal(kind) and stored == "REAL":

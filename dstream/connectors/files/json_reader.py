@@ -20,6 +20,7 @@ from dstream.kernel.inference import json_fields
 from dstream.kernel.json_bounds import PUNCTUATION, is_document, object_end, record_bounds
 from dstream.kernel.records import MAX_RECORD_BYTES, Offsets, Sieve, all_begin_with, blocks, line_bounds, matches
 from dstream.kernel.spelling import Spelling
+from dstream.kernel.widening import for_objects
 
 _MAX_INFERRED_KEYS = 2000
 _GLANCE_BYTES = 16 << 10
@@ -35,9 +36,18 @@ class JsonReader(LineReader):
 
     def infer(self) -> list[pa.Field]:
         objects = self._objects(self._head()).records
-        if (keys := len(json_records.keys_of(objects))) > _MAX_INFERRED_KEYS:
-            raise Unreadable(f"has {keys:,} different keys, which is too many for columns.", "Pass schema=...")
+        _check_key_count(objects, 0)
         return json_fields(objects, self._spelling)
+
+    def widen(self, task: Task, piece: Piece | None, wanted: pa.Schema, closed: bool) -> list[pa.Field]:
+        data = self._utf8(self._bytes(max(piece.start, self._start), piece.end)) if piece else b""
+        sieves = (Sieve(data, block) for block in blocks(record_bounds(data))) if piece else [self._head()]
+        fields, names = [], self.options.schema.names
+        for objects in (self._objects(sieve).records for sieve in sieves):
+            if closed:
+                _check_key_count(objects, len(names))
+            fields += for_objects(list(wanted), objects, self._spelling, closed, names)
+        return fields
 
     def joined(self, pieces: list[Piece]) -> list[Piece]:
         """Each piece costs a query. The limit also keeps an oversize record apart."""
@@ -169,7 +179,7 @@ class JsonReader(LineReader):
 
     @cached_property
     def _spelling(self) -> Spelling:
-        return Spelling(self._sample, timestamp_format=self.options.timestamp_format, json=True)
+        return self.options.spelling(self._sample, json=True)
 
     def _sample(self, test: Callable[[pa.DataType], bool]) -> pa.Array:
         """Strings that begin like a date, at any depth. JSON leaves nothing else in doubt."""
@@ -182,6 +192,11 @@ class JsonReader(LineReader):
         json_records.keep_objects(sieve)
         json_records.keep_valid(sieve)
         return sieve
+
+
+def _check_key_count(objects: pa.Array, known: int) -> None:
+    if (keys := len(json_records.keys_of(objects))) > known + _MAX_INFERRED_KEYS:
+        raise Unreadable(f"has {keys:,} different keys, which is too many for columns.", "Pass schema=...")
 
 
 def _drop_punctuation(sieve: Sieve) -> None:

@@ -15,9 +15,10 @@ from dstream.core.errors import JobError
 from dstream.core.settings import whole
 from dstream.kernel.schemas import format_schema
 from dstream.kernel.text_times import check_format
+from dstream.kernel.zones import find_zone
 
 _READERS: dict[str, type[Reader]] = {r.format: r for r in (CsvReader, JsonReader, ParquetReader, TextReader)}
-_FORMATS_OF = {"encoding": ["csv", "json", "text"], "timestampFormat": ["csv", "json"]}
+_FORMATS_OF = {"encoding": ["csv", "json", "text"], "timestampFormat": ["csv", "json"], "timezone": ["csv", "json"]}
 
 
 def reader_type(format: str) -> type[Reader]:
@@ -27,7 +28,9 @@ def reader_type(format: str) -> type[Reader]:
     return _READERS[format.lower()]
 
 
-def make_options(format: str, on_bad_record: str, allow_missing: bool, spelling: Mapping[str, Any]) -> Options:
+def make_options(
+    format: str, on_bad_record: str, allow_missing: bool, spelling: Mapping[str, Any], allow_all_rejected: bool = False
+) -> Options:
     """Options without a schema. `spelling` has the arguments that only some formats take, by their public names."""
     if on_bad_record not in ("reject", "fail"):
         raise JobError(f'onBadRecord is "reject" or "fail", not {on_bad_record!r}.')
@@ -44,11 +47,15 @@ def make_options(format: str, on_bad_record: str, allow_missing: bool, spelling:
         raise JobError(f'decimal is "." or ",", not {given["decimal"]!r}.')
     if "timestampFormat" in given:
         check_format(given["timestampFormat"])
+    if "timezone" in given:
+        find_zone(given["timezone"])
     return Options(
         fails=on_bad_record == "fail",
         allow_missing=allow_missing,
+        allow_all_rejected=allow_all_rejected,
         encoding=_encoding(given.get("encoding", "utf-8")),
         timestamp_format=given.get("timestampFormat"),
+        timezone=given.get("timezone"),
         header=given.get("header"),
         delimiter=given.get("delimiter"),
         decimal=given.get("decimal"),

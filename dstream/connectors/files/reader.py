@@ -18,6 +18,7 @@ from dstream.core.task import Task
 from dstream.graph.rejects import Form, reject, warn
 from dstream.graph.source import ROWS_IN
 from dstream.kernel.schemas import schema_option
+from dstream.kernel.spelling import Sample, Spelling
 
 UNFINISHED = (
     "its last record may be unfinished. That is read once it is ended, or when the job is finished "
@@ -34,7 +35,9 @@ class Options:
     fails: bool = False
     encoding: str = "utf-8"
     timestamp_format: str | None = None
+    timezone: str | None = None
     allow_missing: bool = False
+    allow_all_rejected: bool = False
     header: bool | None = None
     delimiter: str | None = None
     quote: str | None = None
@@ -43,6 +46,10 @@ class Options:
     null_values: tuple[str, ...] = ()
     skip_rows: int | None = None
     record_bytes: int = 0
+
+    def spelling(self, sample: Sample, *, json: bool = False, favours_point: bool = True) -> Spelling:
+        """How values are spelled, as far as the options say."""
+        return Spelling(sample, self.decimal, self.timestamp_format, favours_point, json, self.timezone, self.inferred)
 
 
 class Piece(NamedTuple):
@@ -123,6 +130,13 @@ class Reader(ABC):
     def infer(self) -> list[pa.Field]:
         """The file's columns. One that has no value has the null type."""
         return []
+
+    def widen(self, task: Task, piece: Piece | None, wanted: pa.Schema, closed: bool) -> list[pa.Field]:
+        """The columns that a piece needs, or else the start of the file: the wanted ones, and if `closed` any other.
+
+        A column may be listed more than once. One that is new and has no value has the null type.
+        """
+        return list(wanted)
 
     def span(self, offset: int) -> int:
         """The stored bytes that all before `offset` comes from."""

@@ -9,9 +9,13 @@ import pyarrow.compute as pc
 from dstream.core.errors import JobError
 from dstream.kernel.database import json_lines, query, quote
 from dstream.kernel.schemas import format_schema
+from dstream.kernel.spelling import is_number
 
 PUBLISHED = re.compile(r"/part-[0-9a-f]{16}-\d{10}-\d{5}-[^/]+$")
 """How the path of a file that `toFiles` has published ends."""
+
+_FORMULA = r"'*(?:\s*[=+\-@\x{ff1d}\x{ff0b}\x{ff0d}\x{ff20}]|[\t\r])"
+"""How text begins that a spreadsheet may evaluate. Apostrophes may come first, so that adding one can be undone."""
 
 
 class FileFormat(ABC):
@@ -80,6 +84,27 @@ class Csv(FileFormat):
         sink = pa.BufferOutputStream()
         pyarrow.csv.write_csv(rendered, sink)
         return sink.getvalue()
+
+
+class SpreadsheetCsv(Csv):
+    """An apostrophe comes before any name or text that a spreadsheet would take for a formula."""
+
+    def render(self, rows: pa.Table) -> pa.Table:
+        rendered = super().render(rows)
+        columns = [
+            _escaped(column) if _is_text(column.type) and not is_number(field.type) else column
+            for field, column in zip(self.schema, rendered.columns, strict=True)
+        ]
+        return pa.table(columns, _escaped(pa.array(rendered.column_names)).to_pylist())
+
+
+def unescaped(texts: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
+    """The texts of a `SpreadsheetCsv` file, as they were given to it."""
+    return pc.replace_substring_regex(texts, f"^'({_FORMULA})", r"\1")
+
+
+def _escaped(texts: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
+    return pc.replace_substring_regex(texts, f"^({_FORMULA})", r"'\1")
 
 
 class Lines(FileFormat):

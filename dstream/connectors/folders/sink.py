@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dstream.checkpoint.records import Json
-from dstream.connectors.folders.formats import FORMATS
+from dstream.connectors.folders.formats import FORMATS, SpreadsheetCsv
 from dstream.connectors.folders.partitions import NAME_BYTES, NULL, folders_of, partition_columns
 from dstream.connectors.folders.recall import read_back
 from dstream.connectors.folders.staging import OPENED, STAGED, StagedSink, is_hidden, staging
@@ -39,12 +39,16 @@ class FileSink(StagedSink):
         partition_by: str | Sequence[str] | None = None,
         options: Mapping[str, Any] | None = None,
         if_exists: str = "fail",
+        escape_formulas: bool = False,
     ) -> None:
         if not isinstance(format, str) or format not in FORMATS:
             raise JobError(f"toFiles has no format {format!r}.", f"The formats are: {', '.join(FORMATS)}")
+        if escape_formulas and format != "csv":
+            raise JobError(f"escapeFormulas is an option of csv files, not of {format} files.")
         super().__init__(path, options, if_exists)
         self._partition_by = partition_columns(schema, partition_by)
-        self._format = FORMATS[format](pa.schema([field for field in schema if field.name not in self._partition_by]))
+        writer = SpreadsheetCsv if escape_formulas else FORMATS[format]
+        self._format = writer(pa.schema([field for field in schema if field.name not in self._partition_by]))
         self._schema, self._case_folds = schema, False
         self.origin, self.base = self.storage.url, f"output-{posixpath.basename(self.storage.root)}"
 
@@ -96,7 +100,8 @@ class FileSink(StagedSink):
         self.move(job, batch, self._moves(batch, receipts))
 
     def recall(self, batch: int, receipts: list[Json]) -> pa.Table:
-        return read_back(self.storage, [final for _, final in self._moves(batch, receipts)], self._schema)
+        names = [final for _, final in self._moves(batch, receipts)]
+        return read_back(self.storage, names, self._schema, isinstance(self._format, SpreadsheetCsv))
 
     def _moves(self, batch: int, receipts: list[Json]) -> list[tuple[str, str]]:
         moves = []

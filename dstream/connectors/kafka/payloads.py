@@ -25,7 +25,7 @@ from dstream.kernel import json_records
 from dstream.kernel.csv_records import Dialect, read_field
 from dstream.kernel.records import MAX_RECORD_BYTES, Sieve, as_array, concat, fault_where, mask, not_utf8, printable
 from dstream.kernel.schemas import SchemaLike, check_names, parse_schema
-from dstream.kernel.spelling import PLAIN, Ambiguous, Spelling
+from dstream.kernel.spelling import PLAIN, Ambiguous
 
 Metadata = bool | Sequence[str] | Mapping[str, str]
 
@@ -169,7 +169,7 @@ class Parser:
         if self.format == "text":
             return dict.fromkeys(wanted.names, sieve.records)
         # No sample decides how values are spelled, or a message could be read differently in another batch.
-        spelling = Spelling(PLAIN.sample, options.decimal, options.timestamp_format, json=self.format == "json")
+        spelling = options.spelling(PLAIN.sample, json=self.format == "json")
         try:
             if self.format == "json":
                 found = json_records.read_records(sieve, wanted, spelling, closed=False)

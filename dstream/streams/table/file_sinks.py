@@ -24,11 +24,13 @@ class FileSinks(TableBase):
         *,
         storageOptions: Mapping[str, Any] | None = None,
         ifExists: str = "fail",
+        escapeFormulas: bool = False,
     ) -> None:
         """Write each row exactly once, as `parquet`, `csv`, `json` or `text`. A file appears whole, once committed.
 
         `partitionBy` makes `column=value` folders, and `every` gathers batches into fewer files. A folder that holds
-        another job's output stops the start, unless `ifExists` is `"append"`.
+        another job's output stops the start, unless `ifExists` is `"append"`. With `escapeFormulas`, text in a CSV file
+        that a spreadsheet would evaluate, such as `=1+1`, gets an apostrophe before it.
 
         >>> stream(city=["Oslo", "Rome"], n=[1, 2]).toFiles(folder, partitionBy="city")
         >>> ssc.processAllAvailable()
@@ -36,7 +38,7 @@ class FileSinks(TableBase):
         [2]
         """
         self._require_appending("toFiles")
-        sink, stream = FileSink(path, self.schema, format, partitionBy, storageOptions, ifExists), self
+        sink, stream = FileSink(path, self.schema, format, partitionBy, storageOptions, ifExists, escapeFormulas), self
         if every is not None:
             gather = Gather(self.schema, to_ms(every, "every"), sink.base.partition("-")[2])
             stream = self._derive(Stateful("every", [self._node], gather, trait=sink.origin), Shape(self.schema))

@@ -13,10 +13,12 @@ from dstream.connectors.files.schemas import infer_schema
 from dstream.connectors.files.tables import TableSource, saved_schema
 from dstream.connectors.files.waiting import SETTLE_MS
 from dstream.core.durations import Duration, to_us
+from dstream.core.errors import JobError
 from dstream.core.settings import whole
 from dstream.core.storage import Location
 from dstream.graph.source import SourceNode
-from dstream.kernel.schemas import SchemaLike, parse_schema
+from dstream.kernel.schemas import SchemaLike, parse_schema, schema_option
+from dstream.kernel.spelling import EPOCH_UNITS
 from dstream.kernel.twin_names import with_distinct_names
 from dstream.streams.context_base import ContextBase
 from dstream.streams.table.base import Shape
@@ -39,9 +41,11 @@ class FileSources(ContextBase):
         decimal: str | None = None,
         nullValues: str | Sequence[str] | None = None,
         timestampFormat: str | None = None,
+        timezone: str | None = None,
         encoding: str | None = None,
         skipRows: int | None = None,
         allowMissingColumns: bool = False,
+        allowAllRejected: bool = False,
         skipFiles: Collection[Location] = (),
         settleTime: Duration = SETTLE_MS / 1000,
         storageOptions: Mapping[str, Any] | None = None,
@@ -63,10 +67,11 @@ class FileSources(ContextBase):
             "decimal": decimal,
             "nullValues": nullValues,
             "timestampFormat": timestampFormat,
+            "timezone": timezone,
             "encoding": encoding,
             "skipRows": skipRows,
         }
-        options = make_options(reader.format, onBadRecord, allowMissingColumns, spelling)
+        options = make_options(reader.format, onBadRecord, allowMissingColumns, spelling, allowAllRejected)
         max_files = None if maxFilesPerBatch is None else whole(maxFilesPerBatch, "maxFilesPerBatch")
         settle_ms = to_us(settleTime, "settleTime", allow_zero=True) // 1000
         files = Files(Watched(path, storageOptions, skipFiles), reader, options)
@@ -74,6 +79,11 @@ class FileSources(ContextBase):
             schema = "value varchar" if schema is None else schema
             check_text_schema(parse_schema(schema))
         columns = self._inferred(files) if schema is None else parse_schema(with_distinct_names(schema))
+        if schema is None and timestampFormat in EPOCH_UNITS:
+            raise JobError(
+                f'timestampFormat="{timestampFormat}" needs a schema, since nothing shows which numbers are times.',
+                f"Pass {schema_option(columns)}, with the type timestamp for those that are.",
+            )
         options = dataclasses.replace(options, schema=columns, inferred=schema is None)
         source = TableSource(dataclasses.replace(files, options=options), max_files, settle_ms)
         return TableStream(self, SourceNode("fileStream", source), Shape(columns))

@@ -209,4 +209,5 @@ def _steady_trait(pairing: Pairing, table: pa.Table) -> str:
             "the stream updates its rows, each by its key, and the table has several rows that one could match.",
             "Join before GROUP BY or LIMIT, or give the table one row for each key.",
         )
-    return str(query("SELECT sum(md5_number_lower(line)) FROM t", t=pa.table({"line": json_lines(table)}))[0][0])
+    lines = json_lines(table, strict=False)  # Checkpoints hold this digest, so its spelling cannot change.
+    return str(query("SELECT sum(md5_number_lower(line)) FROM t", t=pa.table({"line": lines}))[0][0])

@@ -72,10 +72,12 @@ class TableSources(ContextBase):
         metadata: Metadata = (),
         group: str | None = None,
         onBadRecord: str = "reject",
+        allowAllRejected: bool = False,
         delimiter: str | None = None,
         decimal: str | None = None,
         nullValues: str | Sequence[str] | None = None,
         timestampFormat: str | None = None,
+        timezone: str | None = None,
         timeout: Duration = TIMEOUT,
         acceptLossAt: int | None = None,
     ) -> TableStream:
@@ -94,8 +96,11 @@ class TableSources(ContextBase):
             "decimal": decimal,
             "nullValues": nullValues,
             "timestampFormat": timestampFormat,
+            "timezone": timezone,
         }
-        reading = dataclasses.replace(make_options(format, onBadRecord, False, spelling), schema=payload)
+        reading = dataclasses.replace(
+            make_options(format, onBadRecord, False, spelling, allowAllRejected), schema=payload
+        )
         if group is not None and not (isinstance(group, str) and group):
             raise JobError(f"group is the name of a consumer group, not {group!r}.")
         parser, start = (
