@@ -7,7 +7,7 @@ one line, and records are the same from whichever of their boundaries the readin
 
 import contextlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -163,6 +163,6 @@ def read_field(texts: pa.Array, kind: pa.DataType, spelling: Spelling) -> Values
     sql = f"SELECT if({typed}::varchar = x, to_json({typed})::varchar, nullif(x, '')) FROM t"
     texts = query(sql, t=pa.table({"x": texts}))[0].combine_chunks()
     invalid = mask(texts.is_valid()) & ~is_valid(texts)
-    as_json = Spelling(spelling.sample, timestamp_format=spelling.timestamp_format, json=True)
+    as_json = replace(spelling, decimal=None, json=True)
     values = read_json(pc.if_else(invalid, None, texts), kind, as_json)
     return Values(values.array, first_fault([fault_where(invalid, "the field is not valid JSON"), values.faults]))

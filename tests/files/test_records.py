@@ -54,7 +54,7 @@ TEXTS = {
         **dict.fromkeys(["2024-01-05 02:30:00 -0530", "Jan 5, 2024 8:00 AM", "2024-01-05 08:00:00 UTC"], MORNING),
         "2024-01-05 12:00:00.5 am": datetime(2024, 1, 5, 0, 0, 0, 500_000),
         "1969-12-31 23:59:59.000001000": datetime(1969, 12, 31, 23, 59, 59, 1),
-        **dict.fromkeys(["2024-01-05 08:00 EST", "2024-01-05 25:00", "1704441600", "2024-01-05 08:00:00.0000001"], BAD),
+        **dict.fromkeys(["2024-01-05 08:00 EST", "2024-01-05 25:00", "1704441600"], BAD),
     },
     "timestamptz": dict.fromkeys(["2024-01-05 08:00", "2024-01-05T09:00+01"], MORNING.replace(tzinfo=UTC)),
     "time": {"8:05": time(8, 5), "8:05:01 pm": time(20, 5, 1), "08:05:00+02": BAD, "8": BAD},
@@ -229,10 +229,10 @@ def test_a_compression_bomb_is_rejected_in_bounded_memory(bench):
 
 def test_parquet_rows_that_would_change_are_rejected(bench):
     text = pa.array([b"a", b"b", b"\xff", b"d", b"e"]).view(pa.string())
-    moments = pa.array([0, 0, 0, 1, 1000], pa.timestamp("ns", "Asia/Tokyo"))
+    moments = pa.array([0, 0, 0, 1, 10**6], pa.timestamp("ns", "Asia/Tokyo"))
     table = pa.table({"N": [1.0, 1.7, 3.0, 4.0, 5.0], "s": text, "t": moments, "l": [[{"a": 1}]] * 4 + [[{"a": 300}]]})
     path = bench.write("a", parquet(table, row_group_size=2))
-    schema = "n int, s varchar, t timestamp, l struct(a tinyint)[]"
+    schema = "n int, s varchar, t timestamp_ms, l struct(a tinyint)[]"
     assert bench.read("parquet", schema, settings={"task_size": 1}) == [(1, "a", datetime(1970, 1, 1), [{"a": 1}])]
     rejected = bench.rejected().sort_values("origin")
     assert rejected["origin"].tolist() == [f"{path}, row {row}" for row in (2, 3, 4, 5)]

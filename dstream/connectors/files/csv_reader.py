@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -12,15 +12,16 @@ import pyarrow.compute as pc
 from dstream.connectors.files.content import SMALL_BYTES, Unreadable
 from dstream.connectors.files.csv_header import Header, find_header
 from dstream.connectors.files.line_reader import LineReader
-from dstream.connectors.files.reader import Ending
+from dstream.connectors.files.reader import Ending, Piece
 from dstream.connectors.folders.formats import PUBLISHED
 from dstream.core.messages import log
 from dstream.core.task import Task
 from dstream.graph.rejects import warn
 from dstream.kernel.csv_records import Dialect, read_field
 from dstream.kernel.inference import lone_text, text_type
-from dstream.kernel.records import Offsets, Sieve, fault_where, mask, matches
+from dstream.kernel.records import Offsets, Sieve, blocks, fault_where, mask, matches
 from dstream.kernel.spelling import Ambiguous, Spelling, is_number
+from dstream.kernel.widening import for_texts
 
 _LINE_BYTES = 16 << 10
 _SURELY_STRAY = 100
@@ -38,10 +39,9 @@ class CsvReader(LineReader):
             raise Unreadable(f"has a header that is not {self.options.encoding} text.", "Pass its encoding=...")
         if above := self._bytes(0, header.start).decode(errors="replace").strip("\ufeff\r\n\t ,;"):
             log.info("the header of %s is taken to follow %r. Say otherwise with skipRows", self.content.label, above)
-        columns = header.dialect.split(self._head(), range(len(header.names)), self.options.null_values)
+        columns = self._all_texts(self._head(), self.options.null_values)
         fields = [
-            pa.field(name, text_type(pc.unique(texts), self._spelling))
-            for name, texts in zip(header.names, columns, strict=True)
+            pa.field(name, text_type(texts, self._spelling)) for name, texts in zip(header.names, columns, strict=True)
         ]
         for field, texts in zip(fields, columns, strict=True):
             if pa.types.is_string(field.type) and (stray := lone_text(texts)) is not None:
@@ -52,14 +52,35 @@ class CsvReader(LineReader):
         # A delimiter at the end of each line makes no column.
         return [field for field in fields if not (_is_unnamed(field.name) and pa.types.is_null(field.type))]
 
-    def _parse(self, task: Task, sieve: Sieve, wanted: pa.Schema, closed: bool) -> dict[str, pa.Array]:
+    def widen(self, task: Task, piece: Piece | None, wanted: pa.Schema, closed: bool) -> list[pa.Field]:
+        header, fields = self._header, []
+        known = {at: name for name, at in header.places.items()}
+        data = self._utf8(self._bytes(max(piece.start, self._start), piece.end)) if piece else b""
+        for sieve in (Sieve(data, block) for block in blocks(self._bounds(data))) if piece else [self._head()]:
+            for at, texts in enumerate(self._all_texts(sieve, self._nulls)):
+                if known.get(at) in wanted.names:
+                    field = wanted.field(known[at])
+                    fields.append(field.with_type(for_texts(field.type, texts, self._spelling)))
+                elif closed and at not in known and not _is_unnamed(header.names[at]):
+                    fields.append(pa.field(header.names[at], text_type(texts, self._spelling)))
+        return fields
+
+    def _all_texts(self, sieve: Sieve, null_values: Sequence[str]) -> list[pa.Array]:
+        self._without_headers(sieve)
+        return self._header.dialect.split(sieve, range(len(self._header.names)), null_values)
+
+    def _without_headers(self, sieve: Sieve) -> None:
         header = self._header
-        others = [name for at, name in enumerate(header.names) if at not in header.places.values()]
-        self._check_columns(task, wanted, header.places, [name for name in others if not _is_unnamed(name)], closed)
         if header.end > header.start and header.dialect.width > 1:
             line = self._utf8(self._bytes(header.start, header.end))
             repeats = mask(pc.equal(sieve.records.view(pa.binary()), line))
             sieve.set_aside(fault_where(repeats, "the line repeats the header"))
+
+    def _parse(self, task: Task, sieve: Sieve, wanted: pa.Schema, closed: bool) -> dict[str, pa.Array]:
+        header = self._header
+        others = [name for at, name in enumerate(header.names) if at not in header.places.values()]
+        self._check_columns(task, wanted, header.places, [name for name in others if not _is_unnamed(name)], closed)
+        self._without_headers(sieve)
         records, rejected = sieve.records, sieve.count_malformed()
         columns = self._typed(sieve, wanted)
         has_blanks = len(sieve) + sieve.count_malformed() < len(records) + rejected
@@ -130,8 +151,7 @@ class CsvReader(LineReader):
 
     @cached_property
     def _spelling(self) -> Spelling:
-        options, delimiter = self.options, self._header.dialect.delimiter
-        return Spelling(self._sample, options.decimal, options.timestamp_format, favours_point=delimiter != ";")
+        return self.options.spelling(self._sample, favours_point=self._header.dialect.delimiter != ";")
 
     def _sample(self, test: Callable[[pa.DataType], bool]) -> pa.Array:
         header, schema = self._header, self.options.schema
