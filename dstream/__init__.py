@@ -15,6 +15,7 @@ from dstream.core.errors import (
     UserCodeError,
 )
 from dstream.core.progress import Progress
+from dstream.core.tracebacks import mask_uncaught_errors
 from dstream.dataset.accumulators import Accumulator, AccumulatorParam
 from dstream.dataset.broadcast import Broadcast
 from dstream.dataset.conf import SparkConf, StorageLevel
@@ -31,6 +32,8 @@ from dstream.streams.listener import StreamingListener
 from dstream.streams.table.stream import TableStream
 
 __version__ = "0.2.0"
+
+mask_uncaught_errors()
 
 __all__ = [
     "RDD",

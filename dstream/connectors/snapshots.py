@@ -18,9 +18,10 @@ from dstream.core.errors import InputError, JobError, blame
 from dstream.core.frames import to_arrow
 from dstream.core.storage import Storage
 from dstream.core.task import Task
+from dstream.dataset.captured import settings_digest
 from dstream.dataset.dataset import Dataset, from_partitions
 from dstream.dataset.formats import ROWS
-from dstream.dataset.functions import fingerprint, step_name
+from dstream.dataset.functions import Fingerprint, legacy_fingerprint, step_name
 from dstream.graph.contracts import Demand, Request, Slice, Source
 from dstream.graph.graph import digest
 from dstream.kernel.schemas import canonical, conform, format_schema
@@ -50,7 +51,7 @@ class SnapshotSource(Source):
         return digest(self.trait, self.origin)
 
     def misfit(self, saved: Json) -> str | None:
-        return None if saved == self.signature() else "has another loader or other columns now"
+        return None if saved in _signatures(self.trait, self.origin) else "has another loader or other columns now"
 
     def plan(self, position: Json, request: Request) -> Slice | None:
         early, self._early = self._early, None
@@ -98,13 +99,18 @@ class SnapshotSource(Source):
 
 def saved_schema(loader: Callable[[], Any], steps: Iterable[Saved], checkpoint: Storage) -> pa.Schema | None:
     """The columns of this loader's saved snapshot, if there is no doubt which that is."""
-    own = (step for step in steps if step.value and step.signature == digest(_identity(loader), *step.origins))
+    trait = _identity(loader)
+    own = (step for step in steps if step.value and step.signature in _signatures(trait, *step.origins))
     files = list({step.origins[0]: step.value["file"] for step in own}.values())
     return pa.ipc.open_file(checkpoint.read(files[0])).schema if len(files) == 1 else None
 
 
-def _identity(loader: Callable[[], Any]) -> str:
+def _signatures(trait: Fingerprint, *origins: str) -> list[str]:
+    return [digest(text, *origins) for text in (trait, trait.legacy)]
+
+
+def _identity(loader: Callable[[], Any]) -> Fingerprint:
     """Partials of one function, such as `read_csv`, differ only in the paths that they are given."""
     given = [*loader.args, *loader.keywords.values()] if isinstance(loader, functools.partial) else []
     paths = [str(value) for value in given if isinstance(value, str) or hasattr(value, "__fspath__")]
-    return digest(fingerprint(loader), *paths)
+    return Fingerprint.of(settings_digest(loader), digest(legacy_fingerprint(loader), *paths), loader=loader)

@@ -11,23 +11,37 @@ import io
 import marshal
 import os
 import pickle
+import re
 import sys
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from types import CodeType, ModuleType
 from typing import Any
 
 import cloudpickle
 
+from dstream.core.saved_code import load_legacy_code, reduce_code
+
 Catalog = dict[tuple[str, str], bytes]
 
 _PROTOCOL = 5
 _PLAIN = frozenset({int, float, str, bytes, bool, type(None)})
+_LEGACY_CODE = re.compile(b"CodeType")
 _catalog: ContextVar[Catalog | None] = ContextVar("catalog", default=None)
 _pickled_classes: weakref.WeakKeyDictionary[type, bytes | None] = weakref.WeakKeyDictionary()
 
 loads = pickle.loads
+
+
+def loads_saved(data: Any) -> Any:
+    """Unpickle what a checkpoint holds, which another version of Python may have written."""
+    return SavedUnpickler(io.BytesIO(data)).load() if _LEGACY_CODE.search(data) else pickle.loads(data)
+
+
+def loader_of(buffers: Iterable[Any]) -> Callable[[bytes], Any]:
+    """`loads_saved`, or a faster equal, for the many pickles that lie within some buffers."""
+    return loads_saved if any(_LEGACY_CODE.search(buffer) for buffer in buffers if buffer) else pickle.loads
 
 
 def dumps(data: Any) -> bytes:
@@ -105,12 +119,24 @@ class CodePickler(cloudpickle.Pickler):
 
 
 class DataPickler(cloudpickle.Pickler):
-    """Refers to the job's own classes by name."""
+    """Refers to the job's own classes by name, and says which Python has compiled a function."""
 
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, CodeType):
+            return reduce_code(value)
         if isinstance(value, type) and _is_job_class(value):
             return find_class, (value.__module__, value.__qualname__)
         return super().reducer_override(value)
+
+
+class SavedUnpickler(pickle.Unpickler):
+    """Checks the bytecode that cloudpickle has saved with no version."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        if module.startswith("cloudpickle") and name == "_builtin_type":
+            return lambda kind: load_legacy_code if kind == "CodeType" else found(kind)
+        return found
 
 
 def _dump(pickler: type[cloudpickle.Pickler], value: Any) -> bytes:

@@ -4,6 +4,8 @@ A secret is hidden wherever it stands if it has been declared, and otherwise whe
 Text may be a user's row of any length, so every pattern takes time in proportion to it.
 """
 
+import functools
+import os
 import re
 from collections.abc import Mapping
 from urllib.parse import unquote
@@ -12,14 +14,27 @@ _MASK = "***"
 _SHORTEST = 4
 """A declared secret that is shorter would be found in too much else."""
 
-_WORDS = r"passw(?:or)?d|pwd|secret|token|credential|signature|\bsig|(?:access|account|api|private)[-_.]?key(?:_id)?"
-_SECRET_OPTION = re.compile(rf"{_WORDS}|^key$|connection.string|key.pem|jaas", re.IGNORECASE)
-_IN_URL = re.compile(r"(://[^\s/:\[]{0,256}:)(?!\d{0,5}/)((?:(?!://)\S){1,1024})(?=@)")  # Not a port or a drive.
-_ASSIGNED = re.compile(
-    rf"""((?:{_WORDS})(?:(?:["']:|["']\] ?=| =|=) ?(?=["'])|=))"""
-    r"""("[^"\n]{0,4096}"|'[^'\n]{0,4096}'|[^\s&;,"')]+)""",
+_WORDS = (
+    r"pass(?:w(?:or)?d|[-_]?phrase|code)|pwd|secret|token|credentials?|signature|\bsig|authorization|cookies?|bearer"
+    r"|(?<![a-z])(?:auth|jwt)|[-_.]pass|session[-_]?id"
+    r"|(?:access|account|api|private|secret|signing|encryption|subscription)[-_. ]?key(?:_id)?"
+)
+_SECRET_OPTION = re.compile(
+    rf"(?:{_WORDS})(?<!auth)(?<!pass)|(?<![a-z])(?:auth|pass)$|^key$|connection.string|key.pem|ssl.key$|jaas|user.info",
     re.IGNORECASE,
 )
+_IN_HEADER = re.compile(
+    r"""((?:authorization|cookie|api-key|auth-token): {1,8}|\bbearer (?=[\w.~+/-]{0,64}[\d._-]\w))"""
+    r"""([^\r\n"'\\]{1,8192})""",
+    re.IGNORECASE,
+)
+_IN_URL = re.compile(r"(://[^\s/:\[]{0,256}:)(?!\d{0,5}/)((?:(?!://)\S){1,1024})(?=@)")  # Not a port or a drive.
+_ASSIGNED = re.compile(
+    rf"""((?:{_WORDS})(?:(?:["']:|["']\] ?=| =|=) ?(?=[bf]?["'])|=))"""
+    r"""([bf]?"[^"\n]{0,4096}"|[bf]?'[^'\n]{0,4096}'|[^\s&;,"')]+)""",
+    re.IGNORECASE,
+)
+_AFTER_SCHEME = re.compile(r"^(?:basic|bearer|token) (\S+)$", re.IGNORECASE)
 _declared: set[str] = set()
 
 
@@ -30,11 +45,39 @@ def declare(url: str = "", options: Mapping[str, object] | None = None) -> None:
     for name, value in (options or {}).items():
         if isinstance(value, Mapping):
             declare(options=value)
-        elif isinstance(value, str) and _SECRET_OPTION.search(str(name)):
-            found.append(value)
+        elif isinstance(value, str) and is_secret_name(str(name)):
+            found += [value, *_AFTER_SCHEME.findall(value)]
         elif isinstance(value, str):
             declare(value)
     _declared.update(secret for secret in found if len(secret) >= _SHORTEST)
+
+
+def is_secret_name(name: str) -> bool:
+    """Whether an option, header or variable of this name is likely to hold a secret.
+
+    >>> [is_secret_name(name) for name in ("Authorization", "DB_PASS", "author", "passengers")]
+    [True, True, False, False]
+    """
+    return _SECRET_OPTION.search(name) is not None
+
+
+def environment() -> dict[str, str]:
+    """The environment's variables that could be secrets, whatever they are called: all but short ones and paths."""
+    return {name: value for name, value in os.environ.items() if len(value) >= _SHORTEST and not is_path(value)}
+
+
+@functools.lru_cache(maxsize=1024)
+def scrub_label(label: str) -> str:
+    """A step's label as a checkpoint may hold it. It can quote SQL that was built with a value from the environment."""
+    for value in sorted(environment().values(), key=len, reverse=True):
+        label = label.replace(value, _MASK) if len(value) >= 2 * _SHORTEST else label
+    return scrub(label)
+
+
+def is_path(text: str) -> bool:
+    """Whether `text` names something on this machine, or something within a folder that is there."""
+    top = os.sep.join(text.split(os.sep)[:2]) if os.path.isabs(text) else text.partition(os.sep)[0]
+    return os.sep in text and top != os.sep and os.path.isdir(top)
 
 
 def scrub(text: str) -> str:
@@ -46,4 +89,6 @@ def scrub(text: str) -> str:
     for secret in sorted(_declared.copy(), key=len, reverse=True):
         if secret in text:  # A password such as "postgres" would be given away by "***ql".
             text = re.sub(rf"(?<![a-z]){re.escape(secret)}(?![a-z])", _MASK, text)
-    return _ASSIGNED.sub(rf"\1{_MASK}", _IN_URL.sub(rf"\1{_MASK}", text))
+    for pattern in (_IN_URL, _ASSIGNED, _IN_HEADER):
+        text = pattern.sub(rf"\1{_MASK}", text)
+    return text

@@ -19,6 +19,7 @@ from weakref import WeakValueDictionary
 
 from dstream.core import pickles
 from dstream.core.errors import JobError
+from dstream.core.saved_code import saved_by
 from dstream.core.task import Note, running
 from dstream.dataset.dataset import current_scope
 
@@ -154,7 +155,7 @@ class Accumulators:
             if accumulator.aid.isdecimal():
                 self._issued[""] = max(self._issued[""], int(accumulator.aid) + 1)
             if (saved := self._unclaimed.pop(accumulator.aid, None)) is not None:
-                accumulator._value = pickles.loads(base64.b64decode(saved))
+                accumulator._value = _total(accumulator.aid, saved)
         return accumulator
 
     def all(self) -> list[Accumulator[Any]]:
@@ -193,7 +194,7 @@ class Accumulators:
             for aid, accumulator in self._by_id.items():
                 saved = totals.get(aid)
                 initial = accumulator._initial
-                accumulator._value = pickles.loads(base64.b64decode(saved)) if saved else copy.deepcopy(initial)
+                accumulator._value = _total(accumulator.aid, saved) if saved else copy.deepcopy(initial)
 
     def _next_id(self, series: str) -> str:
         self._issued[series] += 1
@@ -208,6 +209,11 @@ class Accumulators:
             return f"{call}#{secrets.token_hex(8)}"
         self._has_new_call = True
         return f"{call}#{self._next_id(call)}"
+
+
+def _total(aid: str, saved: str) -> Any:
+    with saved_by(f'accumulator "{aid}"', 'Or start it afresh by giving it a new name: name="..."'):
+        return pickles.loads_saved(base64.b64decode(saved))
 
 
 def _calls(code: CodeType, offset: int) -> int:

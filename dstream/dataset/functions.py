@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from types import CodeType
 from typing import Any
 
+from dstream.core import sources
 from dstream.core.errors import blame
 from dstream.core.task import Task
 
@@ -24,8 +25,56 @@ def function_name(fn: Any) -> str:
     return f"{name}{place}"
 
 
-def fingerprint(fn: Any) -> str:
-    """Text that tells functions apart by what they do, not by where they are written."""
+class Fingerprint(str):
+    """A step's trait, which stands for code alone. `captured` is what the step was given: functions, or other values.
+
+    `legacy` is the trait as formats 1 and 2 had it.
+    """
+
+    legacy: str
+    captured: dict[str, Any]
+
+    @classmethod
+    def of(cls, text: str, legacy: str, /, **captured: Any) -> "Fingerprint":
+        """The text, with its attributes."""
+        made = cls(text)
+        made.legacy, made.captured = legacy, captured
+        return made
+
+
+def fingerprint(*functions: Any, method: str | None = None) -> Fingerprint:
+    """Tells functions apart by what they do, not by where they are written or by which Python has compiled them."""
+    prefix = [method] if method else []
+    text, legacy = (" ".join([*prefix, *map(describe, functions)]) for describe in (code_digest, legacy_fingerprint))
+    return Fingerprint.of(text, legacy, **{f"function{at}": fn for at, fn in enumerate(functions)})
+
+
+def given(trait: str, **arguments: Any) -> Fingerprint:
+    """A trait with more of the step's arguments, by which it differs from steps that have the same code."""
+    return Fingerprint.of(trait, legacy_of(trait), **captured_by(trait), **arguments)
+
+
+def captured_by(trait: str) -> dict[str, Any]:
+    """What a step with this trait was given."""
+    return trait.captured if isinstance(trait, Fingerprint) else {}
+
+
+def legacy_of(trait: str) -> str:
+    """A trait as formats 1 and 2 had it."""
+    return trait.legacy if isinstance(trait, Fingerprint) else trait
+
+
+def code_digest(fn: Any) -> str:
+    """Of a function's name and source. A library's function is known by name alone, so that it can be upgraded."""
+    fn = _unwrap(fn)
+    code = getattr(fn, "__code__", None)
+    definition = isinstance(code, CodeType) and not sources.is_library(code.co_filename) and sources.definition_of(code)
+    described = (getattr(fn, "__name__", type(fn).__name__), sources.outline(definition) if definition else None)
+    return hashlib.sha256(ascii(described).encode()).hexdigest()[:12]
+
+
+def legacy_fingerprint(fn: Any) -> str:
+    """What formats 1 and 2 knew a function by. It is compared with their records, and never saved."""
     fn = _unwrap(fn)
     cells = [cell.cell_contents for cell in getattr(fn, "__closure__", None) or () if "empty" not in repr(cell)]
     plain = [

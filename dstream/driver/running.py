@@ -9,6 +9,7 @@ from typing import Any
 from dstream.checkpoint.records import Json
 from dstream.core.errors import blame
 from dstream.core.progress import Progress
+from dstream.core.secrets import scrub_label
 from dstream.core.task import Task
 from dstream.dataset.call_sites import made_by
 from dstream.dataset.dataset import Dataset
@@ -74,7 +75,9 @@ def run_batch(graph: Graph, batch: Batch, observers: Sequence[Observer], dropped
             "rows_out": {**+rows_out, **staged},
             "rejected": {reason: sum(count for _, count in files) for reason, files in rejects.items()},
             "unmatched": unmatched,
-            "stage_ms": {stage: round(ms, 1) for stage, ms in Counter(scope.stage_ms()).most_common(_MOST_STAGES)},
+            "stage_ms": {
+                scrub_label(stage): round(ms, 1) for stage, ms in Counter(scope.stage_ms()).most_common(_MOST_STAGES)
+            },
         },
         digests=digests(scope),
     )

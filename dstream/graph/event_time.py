@@ -19,6 +19,7 @@ from dstream.core.task import Task
 from dstream.dataset.dataset import Dataset
 from dstream.dataset.engine import Scope
 from dstream.dataset.formats import settle
+from dstream.dataset.functions import given
 from dstream.graph.batch import Batch
 from dstream.graph.contracts import Slice, Watermark
 from dstream.graph.lanes import LANE, LanedNode, lanes_at
@@ -82,7 +83,8 @@ class EventTime(Transform):
     def __init__(
         self, parent: Node, column: str, delay_us: int, idle_ms: int | None, zoned: bool, laned: bool = False
     ) -> None:
-        super().__init__(f"withWatermark({column}, {format_us(delay_us)})", [parent], self._stamp, trait=column)
+        trait = given(column, delay=delay_us, idleAfter=idle_ms)
+        super().__init__(f"withWatermark({column}, {format_us(delay_us)})", [parent], self._stamp, trait=trait)
         self.base, self.column, self.delay_us, self.idle_ms = f"watermark-{column}", column, delay_us, idle_ms
         self.zoned, self._said_held, self._said_ahead = zoned, False, False
         self._rows = self._rows_ahead = 0

@@ -1,14 +1,17 @@
 """A whole job: the nodes that its outputs reach, parents first, and what follows from their shape alone."""
 
+import functools
 import hashlib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from dstream.core.ordering import inputs_first
 from dstream.dataset.call_sites import made_by
 from dstream.dataset.dataset import Dataset
+from dstream.dataset.functions import legacy_of
 from dstream.graph.batch import Batch
+from dstream.graph.captures import Captures
 from dstream.graph.contracts import Demand
 from dstream.graph.nodes import Node
 from dstream.graph.source import SourceNode
@@ -23,11 +26,10 @@ class Graph:
         self.outputs = list(outputs)
         self.nodes = inputs_first(outputs, lambda node: node.parents)
         self.sources: dict[Node, frozenset[SourceNode]] = {}
-        self.lineages: dict[Node, str] = {}
         for node in self.nodes:
             own = frozenset([node] if isinstance(node, SourceNode) else [])
             self.sources[node] = own.union(*(self.sources[parent] for parent in node.parents))
-            self.lineages[node] = digest(node.trait, *(self.lineages[parent] for parent in node.parents))
+        self.lineages, self.legacy_lineages = self._lineages(str), self._lineages(legacy_of)
         self.demands = self._demands()
         readers = Counter(parent for node in self.nodes for parent in node.parents)
         self._shared = {node for node, count in readers.items() if count > 1 or node.keeper}
@@ -36,6 +38,15 @@ class Graph:
     def of_kind(self, kind: type[N]) -> list[N]:
         """The nodes of one class."""
         return [node for node in self.nodes if isinstance(node, kind)]
+
+    @functools.cached_property
+    def captures(self) -> Captures:
+        """The values that the saved steps' functions use, as they are when this is first asked for."""
+        twins = defaultdict(list)
+        for node in self.nodes:
+            if node.role:
+                twins[node.role, node.base, self.lineages[node]].append(node)
+        return Captures(twins.values())
 
     @property
     def ticks(self) -> bool:
@@ -71,6 +82,12 @@ class Graph:
             batch.computed[node] = dataset
             if node.keeper and not compute:
                 node.keeper(batch, dataset)
+
+    def _lineages(self, text_of: Callable[[str], str]) -> dict[Node, str]:
+        lineages: dict[Node, str] = {}
+        for node in self.nodes:
+            lineages[node] = digest(text_of(node.trait), *(lineages[parent] for parent in node.parents))
+        return lineages
 
     def _demands(self) -> dict[Node, Demand]:
         demands: dict[Node, Demand] = dict.fromkeys(self.outputs)

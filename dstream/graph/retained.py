@@ -18,6 +18,8 @@ from typing import Any
 import pyarrow as pa
 
 from dstream.checkpoint.records import Json
+from dstream.core import pickles
+from dstream.core.saved_code import in_step
 from dstream.core.task import BatchInfo, Task
 from dstream.dataset.formats import ROWS
 from dstream.state.cache import CACHE
@@ -32,9 +34,10 @@ def write_rows(task: Task, partition: int, rows: list[Any]) -> Json:
     return [partition, *CACHE.write(task, "pickle", pa.py_buffer(data), memoryview), 0, len(data)]
 
 
-def read_rows(task: Task, file: Json) -> Iterator[Any]:
-    """The rows of a file; none for `None`."""
-    return iter(()) if file is None else ROWS.decode(_bytes(task, file))
+def read_rows(step: str, task: Task, file: Json) -> Iterator[Any]:
+    """The rows of one of a step's files; none for `None`."""
+    with in_step(step):
+        return iter(() if file is None else pickles.loads_saved(_bytes(task, file)))
 
 
 def between(info: BatchInfo, items: list[Json], after_ms: int, last_ms: int) -> list[Json]:

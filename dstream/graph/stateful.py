@@ -8,6 +8,7 @@ from dstream.checkpoint.records import Json
 from dstream.core.columns import EARLIEST, LATEST
 from dstream.core.hashing import slots_of
 from dstream.core.ordering import inputs_first
+from dstream.core.saved_code import in_step
 from dstream.core.task import Task
 from dstream.dataset.dataset import BY_HASH, Dataset, Narrow
 from dstream.dataset.engine import Scope
@@ -150,7 +151,8 @@ def _apply(
 ) -> Any:
     index, manifest = part
     store = Store(task, operator.layout, manifest, slots_of(index, width), frozen=frozen, merges_all=operator.buffers)
-    output, changes = operator.apply(task, step, inputs, store)
+    with in_step(step.name):
+        output, changes = operator.apply(task, step, inputs, store)
     if restate:
         output = operator.restate(task, step, output, store)
     task.note(_STATE, step.name, (index, width, store.write(changes)))

@@ -107,9 +107,10 @@ class Window(Node):
 
 def _read(name: str, batches: list[Json], current: list[Dataset]) -> Dataset:
     datasets: list[Dataset] = []
+    read = functools.partial(retained.read_rows, name)
     for kept in batches:
         files = {file[0]: file for file in kept["files"]}
-        datasets.append(Leaf(f"retained {name}", ROWS, list(map(files.get, range(kept["width"]))), retained.read_rows))
+        datasets.append(Leaf(f"retained {name}", ROWS, list(map(files.get, range(kept["width"]))), read))
         datasets[-1].partitioner = kept["placed"]
     joined = united([*datasets, *current])
     return joined if isinstance(joined, Dataset) else joined()

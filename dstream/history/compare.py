@@ -162,7 +162,7 @@ def _entered(side: Side) -> Iterator[Any]:
     info = BatchInfo("", side.commit.batch, side.commit.time_ms, side.storage, Settings.load())
     for kept in retained.between(info, side.value["items"] if side.value else [], info.time_ms - 1, info.time_ms):
         for file in kept["files"]:
-            yield from retained.read_rows(Task("", in_batch=info), file)
+            yield from retained.read_rows(side.name, Task("", in_batch=info), file)
 
 
 def _other_columns(old: pa.Table, new: pa.Table) -> Difference | None:

@@ -14,6 +14,7 @@ from dstream.core.columns import visible
 from dstream.core.errors import JobError
 from dstream.core.hashing import HASH, hashable, slots_of
 from dstream.core.matching import group_rows
+from dstream.core.saved_code import saved_by
 from dstream.core.settings import Settings
 from dstream.core.storage import Storage
 from dstream.core.task import BatchInfo, Task
@@ -107,7 +108,8 @@ class SavedState:
     def values(self, rows: pa.Table, column: str) -> list[Any]:
         """A pickled column's values."""
         try:
-            return [data and pickles.loads(data) for data in rows[column].to_pylist()]
+            with saved_by(f'the state "{self.name}"', "Other steps can be read with any Python."):
+                return [data and pickles.loads_saved(data) for data in rows[column].to_pylist()]
         except (AttributeError, ImportError) as error:
             raise JobError(
                 f'the state "{self.name}" holds objects that need the job\'s own code: {error}',

@@ -15,6 +15,7 @@ from dstream.checkpoint.records import Json
 from dstream.core.errors import JobError
 from dstream.core.task import Task
 from dstream.dataset.dataset import Dataset
+from dstream.dataset.functions import given
 from dstream.dataset.rdd.rdd import RDD
 from dstream.graph.batch import Batch
 from dstream.graph.nodes import Transform
@@ -88,6 +89,24 @@ class Algorithm(Handle, ABC):
     @abstractmethod
     def _signature(self) -> dict[str, Json]:
         """What a saved model must agree in. Each key is worded to follow "now has"."""
+
+    def _trait(self) -> str:
+        """What tells the model from others that learn from the same stream."""
+        return given(f"{self._learner()} {self._signature()}", initial=self._initial)
+
+    def _which(self) -> object:
+        """What tells it from other models to the steps after `predictOn`. Without a name, that is just the object."""
+        return self._name or self
+
+    def _misfit(self, saved: dict[str, Json]) -> str | None:
+        """Why a model that was saved under that signature cannot go on as this one."""
+        for what, now in self._signature().items():
+            if what in saved and not self._agrees(what, now, saved):
+                return f"now has {what} {now}, but its saved model has {saved[what]}"
+        return None
+
+    def _agrees(self, what: str, now: Json, saved: dict[str, Json]) -> bool:
+        return now == saved[what]
 
     def _bind(self, job: Job) -> Binding:
         if self._binding is None or self._binding.job is not job:
@@ -212,7 +231,8 @@ class VectorAlgorithm(Algorithm):
             score = functools.partial(_scored, self._learner(), binding.before(batch), intake)
             return rows.map(label, score, keeps_keys=keyed)
 
-        return dstream._derive(Transform(label, [dstream._node], compute, dstream._period_ms))
+        trait = given(label, model=self._which())
+        return dstream._derive(Transform(label, [dstream._node], compute, dstream._period_ms, trait=trait))
 
 
 def number(value: Any, what: str, low: float, high: float = math.inf, *, above: bool = False) -> float:

@@ -124,7 +124,7 @@ class ModelNode(Stateful):
     def describe(self) -> None:
         """Take the owner's name and settings, by which the step is known when the job is edited."""
         owner = self._binding.owner
-        self.trait, self.given_name = f"{owner._learner()} {owner._signature()}", None
+        self.trait, self.given_name = owner._trait(), None
         if owner._name is not None:
             self.give_name(owner._name)
 
@@ -139,7 +139,4 @@ class ModelNode(Stateful):
         return {**super().signature(), "operator": self._binding.owner._signature()}
 
     def misfit(self, saved: Json) -> str | None:
-        then, now = saved["operator"], self._binding.owner._signature()
-        for what in (what for what in now if what in then and now[what] != then[what]):
-            return f"now has {what} {now[what]}, but its saved model has {then[what]}"
-        return super().misfit(saved)
+        return self._binding.owner._misfit(saved["operator"]) or super().misfit(saved)

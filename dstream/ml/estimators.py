@@ -5,7 +5,7 @@ Each takes a copy of the user's object when it is made, and that object is never
 
 import copy
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any
 
@@ -17,8 +17,9 @@ from dstream.core import pickles
 from dstream.core.errors import JobError
 from dstream.core.extras import need
 from dstream.core.task import Task
+from dstream.dataset.captured import settings_digest
 from dstream.dataset.dataset import Dataset
-from dstream.dataset.functions import fingerprint
+from dstream.dataset.functions import Fingerprint, legacy_fingerprint
 from dstream.dataset.parcels import Parcel
 from dstream.graph.batch import Batch
 from dstream.graph.graph import digest
@@ -29,11 +30,12 @@ from dstream.ml.columns import Columns, Names
 from dstream.ml.incremental import PartialFit, state_of
 from dstream.ml.intake import rejects
 from dstream.ml.learning import Before, Learner
-from dstream.ml.pipelines import is_fitted, is_stock, learns, steps_of, takes_one_column
+from dstream.ml.pipelines import is_fitted, is_stock, learns, parameters_of, steps_of, takes_one_column
 from dstream.ml.scoring import Answer, Load, require_table, scored
 from dstream.streams.table.stream import TableStream
 
 _LONGEST_SHOWN = 60
+_CHOSEN = "not at their defaults"
 
 
 class StreamingEstimator(Algorithm):
@@ -70,14 +72,19 @@ class StreamingEstimator(Algorithm):
         least = max((size for size in sizes if isinstance(size, int)), default=1)
         known = _classes(steps[-1], classes, base.is_classifier(estimator))
         self._settings = PartialFit(f"trainOn({self._kind})", *columns, known, tuning, least)
-        self._fixed = {
+        described = {
             "the estimator": " -> ".join(type(step).__name__ for step in steps),
             "the features": str(columns[0]),
             "the target": str(columns[1]),
             "the classes": _shown(known),
-            **{f"{name} =": _shown(value) for name, value in estimator.get_params().items() if name not in tuning},
         }
+        fixed = {f"{name} =": value for name, value in estimator.get_params().items() if name not in tuning}
+        self._fixed = described | {what: _shown(value) for what, value in fixed.items()}
+        self._legacy = described | {what: _shown(value, legacy_fingerprint) for what, value in fixed.items()}
+        self._described = str(described)
+        self._chosen = [f"{name} =" for name, value, default in parameters_of(estimator) if _differ(value, default)]
         self._initial = state_of(estimator, 0)
+        self._start = [{k: v for k, v in vars(step).items() if k.endswith("_")} for step in steps]
 
     def trainOn(self, stream: TableStream, *, onError: str = "fail") -> None:
         """Learn from each batch once. A row with a null, a NaN or an unknown class stops the job, or is rejected.
@@ -132,7 +139,7 @@ class StreamingEstimator(Algorithm):
         def model(batch: Batch) -> Load:
             return functools.partial(_if_fitted, settings, binding.before(batch))
 
-        return scored(stream, self._kind, settings.features, answer, onError, model)
+        return scored(stream, self._kind, settings.features, answer, onError, model, self._which())
 
     @property
     def _label(self) -> str:
@@ -142,7 +149,21 @@ class StreamingEstimator(Algorithm):
         return self._settings
 
     def _signature(self) -> dict[str, Json]:
-        return self._fixed
+        return {**self._fixed, _CHOSEN: self._chosen}
+
+    def _trait(self) -> str:
+        """scikit-learn's defaults are no part of the job's code."""
+        settings = {what: self._fixed[what] for what in self._chosen if what in self._fixed}
+        tuning = {name: value for name, value in self._settings.tuning.items() if f"{name} =" in self._chosen}
+        legacy = f"{self._settings} {self._legacy}"
+        return Fingerprint.of(self._described, legacy, **settings, **tuning, initial=self._start)
+
+    def _agrees(self, what: str, now: Json, saved: dict[str, Json]) -> bool:
+        """A parameter that was left at its default, and still is, keeps the value that the model was made with."""
+        if _CHOSEN not in saved:  # Formats 1 and 2.
+            return saved[what] == self._legacy[what]
+        is_default = what.endswith("=") and what not in (*self._chosen, *saved[_CHOSEN])
+        return what == _CHOSEN or is_default or now == saved[what]
 
     def _check_features(self, stream: TableStream) -> None:
         features, estimator = self._settings.features, self._settings.model(self._initial)
@@ -204,7 +225,7 @@ class FittedModel:
         several = classes is not None and np.ndim(classes[0]) > 0
         answer = Answer.of(model, classes, several, method, output, outputType)
         load = functools.partial(_opened, stream._job.engine.parcel(model))
-        return scored(stream, type(model).__name__, self._features, answer, onError, lambda batch: load)
+        return scored(stream, type(model).__name__, self._features, answer, onError, lambda batch: load, model)
 
 
 def _opened(parcel: Parcel[Any], task: Task) -> Any:
@@ -279,14 +300,19 @@ def _leaf(parameter: str) -> str:
     return parameter.rpartition("__")[2]
 
 
-def _shown(value: Any) -> str:
+def _differ(value: Any, default: Any) -> bool:
+    return _shown(value) != _shown(default)
+
+
+def _shown(value: Any, fingerprint: Callable[[Any], str] = settings_digest) -> str:
     """A parameter as short text that is the same in every run."""
+    show = functools.partial(_shown, fingerprint=fingerprint)
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, dict | set | frozenset):
-        value = sorted(map(_shown, value.items() if isinstance(value, dict) else value))
+        value = sorted(map(show, value.items() if isinstance(value, dict) else value))
     if isinstance(value, list | tuple):
-        text = f"[{', '.join(map(_shown, value))}]"
+        text = f"[{', '.join(map(show, value))}]"
     elif isinstance(value, str | int | float | None):
         text = repr(value)
     elif isinstance(value, FunctionType) and ("<" in value.__qualname__ or value.__module__ in pickles.job_modules()):

@@ -20,7 +20,7 @@ from dstream.graph.rejects import reject_rows
 from dstream.ml.columns import ONE_COLUMN, Columns, in_precision_of, matrix_of
 from dstream.ml.intake import LARGEST, refuse, within_range
 from dstream.ml.learning import ROW, RUNAWAY, Diverged, Learner, Over
-from dstream.ml.pipelines import is_fitted, learns, steps_of
+from dstream.ml.pipelines import is_fitted, learns, steps_of, with_new_parameters
 from dstream.state.layout import Layout
 
 _WAITING = "_ds_waiting"
@@ -64,7 +64,7 @@ class PartialFit(Learner):
             blame(self.label, error)
 
     def model(self, state: pa.Table) -> Any:
-        return pickles.loads(state["pickle"][0].as_py()).set_params(**self.tuning)
+        return with_new_parameters(pickles.loads_saved(state["pickle"][0].as_py())).set_params(**self.tuning)
 
     def classes_of(self, targets: list[str]) -> dict[str, list[Any]]:
         """The values that each may have. Several with one list of classes are flags, one for each class."""

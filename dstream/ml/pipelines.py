@@ -1,5 +1,8 @@
 """What an estimator, or a pipeline of them, shows of itself: its steps, and what each takes and does."""
 
+import functools
+import inspect
+from collections.abc import Iterator
 from typing import Any
 
 
@@ -8,6 +11,32 @@ def steps_of(estimator: Any) -> list[Any]:
     if not _is_pipeline(estimator):
         return [estimator]
     return [own for _, step in estimator.steps if step not in (None, "passthrough") for own in steps_of(step)]
+
+
+def parameters_of(estimator: Any) -> Iterator[tuple[str, Any, Any]]:
+    """Each parameter's name, value and default, those of the estimators within it included."""
+    values = estimator.get_params()
+    for name, value in values.items():
+        within, _, own = name.rpartition("__")
+        yield name, value, _defaults(values.get(within, estimator).__class__).get(own, inspect.Parameter.empty)
+
+
+def with_new_parameters(estimator: Any) -> Any:
+    """An estimator that an earlier scikit-learn saved lacks the parameters added since, and is given their defaults."""
+    if isinstance(estimator, list | tuple):
+        for part in estimator:
+            with_new_parameters(part)
+    elif hasattr(estimator, "get_params") and not isinstance(estimator, type):
+        for name, default in _defaults(estimator.__class__).items():
+            if default is not inspect.Parameter.empty and not hasattr(estimator, name):
+                setattr(estimator, name, default)
+        with_new_parameters(list(vars(estimator).values()))
+    return estimator
+
+
+@functools.cache
+def _defaults(kind: type) -> dict[str, Any]:
+    return {name: parameter.default for name, parameter in inspect.signature(kind).parameters.items()}
 
 
 def learns(estimator: Any) -> bool:

@@ -13,6 +13,7 @@ from dstream.core.errors import JobError, blame
 from dstream.core.task import Task
 from dstream.dataset.dataset import Dataset
 from dstream.dataset.formats import settle
+from dstream.dataset.functions import given
 from dstream.graph.batch import Batch
 from dstream.graph.contracts import Demand
 from dstream.graph.nodes import Transform
@@ -49,9 +50,18 @@ class Answer:
 
 
 def scored(
-    stream: TableStream, what: str, features: Columns, answer: Answer, onError: str, model: Callable[[Batch], Load]
+    stream: TableStream,
+    what: str,
+    features: Columns,
+    answer: Answer,
+    onError: str,
+    model: Callable[[Batch], Load],
+    which: Any,
 ) -> TableStream:
-    """Add the step. `model(batch)` is called on the driver, and its result is pickled for tasks."""
+    """Add the step. `model(batch)` is called on the driver, and its result is pickled for tasks.
+
+    `which` tells this model from others, for the saved steps that follow.
+    """
     label, rejecting = f"predictOn({what})", Rejecting.of(onError)
     read = frozenset(features.within(stream.schema, label))
     if answer.field.name.lower() in map(str.lower, stream.columns):
@@ -65,7 +75,8 @@ def scored(
     def needs(demand: Demand, side: int) -> Demand:
         return None if demand is None or rejecting else demand - {answer.field.name} | read
 
-    step = Transform(label, [stream._node], compute, trait=f"{label} {features} {answer.method}", needs=needs)
+    trait = given(f"{label} {features} {answer.method}", model=which)
+    step = Transform(label, [stream._node], compute, trait=trait, needs=needs)
     return stream._derive(step, dataclasses.replace(stream._shape, schema=schema))
 
 

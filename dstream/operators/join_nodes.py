@@ -10,6 +10,7 @@ from dstream.checkpoint.records import Json
 from dstream.core.task import Task
 from dstream.dataset.dataset import Dataset
 from dstream.dataset.engine import Scope
+from dstream.dataset.functions import given
 from dstream.dataset.parcels import Parcel
 from dstream.graph.batch import Batch
 from dstream.graph.contracts import Demand, Request, Source, Watermark
@@ -53,7 +54,7 @@ class StaticJoin(TableJoinNode):
 
     def __init__(self, stream: Node, pairing: Pairing, rows: pa.Table) -> None:
         super().__init__([stream], pairing)
-        self._index = Index(rows, pairing)
+        self._index, self.trait = Index(rows, pairing), given(self.trait, table=rows)
         self._sent: _Sent | None = None
 
     def table(self, batch: Batch) -> Indexed:

@@ -111,7 +111,7 @@ class Process(Operator):
             for owner, (parts, its_frames) in enumerate(zip(values, frames, strict=True)):
                 key, old = parts[0] if len(keys) == 1 else parts, before.get(owner)
                 timers: dict[str, list[int]] = {clock: old[name] if old else [] for clock, name in _TIMERS.items()}
-                value, seen_us = (pickles.loads(old[_VALUE]), old[_SEEN]) if old else (None, EARLIEST)
+                value, seen_us = (pickles.loads_saved(old[_VALUE]), old[_SEEN]) if old else (None, EARLIEST)
                 life = Life(self._rules, now_us, key, value, timers, seen_us, output.add)
                 life.run(step, its_frames)
                 if not life.empty:

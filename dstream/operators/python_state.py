@@ -192,7 +192,8 @@ def _initial(rows: Keyed) -> tuple[pa.Array, list[Any], list[Any]]:
 
 def _unpickled(rows: pa.Table) -> tuple[pa.Array, list[Any], list[Any]]:
     """Ids, keys and states."""
-    keys, states = (list(map(pickles.loads, rows[column].to_numpy())) for column in (_KEY, _VALUE))
+    loads = pickles.loader_of(chunk.buffers()[2] for column in (_KEY, _VALUE) for chunk in rows[column].chunks)
+    keys, states = (list(map(loads, rows[column].to_numpy())) for column in (_KEY, _VALUE))
     return rows[_ID].combine_chunks(), keys, states
 
 

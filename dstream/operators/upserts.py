@@ -42,12 +42,13 @@ class UpsertNode(Stateful):
         super().__init__("upserts", [parent], operator, trait=destination)
         # Unlike a view's, its state must outlive the step that it mirrors: it says what there is to delete.
         self._producers, self.originals, operator.keeps_written = self.originals, (), bool(self.originals)
-        self._recipe, self.schema = Graph([parent]).lineages[parent], operator.schema
+        before, self.schema = Graph([parent]), operator.schema
+        self._recipe, self._legacy_recipe = before.lineages[parent], before.legacy_lineages[parent]
 
     def is_fresh(self, batch: Batch) -> bool:
         saved = batch.values.get(self)
         is_reset = any(node in batch.names and batch.values.get(node) is None for node in (self.sink, *self._producers))
-        return saved is None or saved["recipe"] != self._recipe or is_reset
+        return saved is None or saved["recipe"] not in (self._recipe, self._legacy_recipe) or is_reset
 
     def is_due(self, batch: Batch) -> bool:
         return batch.values.get(self) is not None and self.is_fresh(batch)

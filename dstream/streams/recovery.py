@@ -77,6 +77,7 @@ class Recovery(ContextBase):
         """The context that `setupFunc()` builds. Once it has committed a batch, a saved copy, without that call.
 
         If the program's source or arguments have changed, `setupFunc` is called again, and the state is kept.
+        A job that could hold a secret, such as a value from the environment, is never saved, and is set up each time.
 
         >>> def setup():
         ...     print("setting up")
@@ -137,19 +138,24 @@ def _create(setup: Setup, storage: Storage, around: Surroundings) -> "StreamingC
         master if isinstance(master, str) else None,
         None if isinstance(master, str | None) else paths.get(id(master)),
         app_name,
-        {key: value for key, value in conf.items() if not saved_graph.has_secret({key: value})},
+        dict(conf),
         ssc._owns_sc,
         ssc._job.interval_ms,
         ssc._partitions,
     )
     program = {"version": _version(around), "sources": checksums(around.modules | pickles.job_modules())}
-    graph = saved_graph.dump(ssc, outside)
-    data = json.dumps(program).encode() + b"\n" + pickle.dumps((arguments, graph))
+    try:
+        graph = saved_graph.dump(ssc, outside, around, {"master": arguments.master, "name": app_name, **conf})
+        data = json.dumps(program).encode() + b"\n" + pickle.dumps((arguments, graph))
+    except saved_graph.Private as why:
+        log.info("getOrCreate saves no graph that could hold a secret, so this job is set up at each start: %s", why)
+        data = None
 
     def save(driver: object) -> None:
         storage.delete([_FILE])
-        with contextlib.suppress(FileExistsError):  # A competing driver has saved its own.
-            storage.create(_FILE, data)
+        if data is not None:
+            with contextlib.suppress(FileExistsError):  # A competing driver has saved its own.
+                storage.create(_FILE, data)
 
     ssc._job.on_open.append(save)
     return ssc

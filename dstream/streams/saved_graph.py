@@ -2,32 +2,49 @@
 
 The copy must behave as a context that was set up afresh would. So whatever existed before set-up, and was not changed
 by it, is saved as a reference and found again in the new process; so are the context, its engine and handles.
+
+A graph that could hold a secret is not saved at all. That is one in which the job's functions hold text that the
+program does not spell out, whatever it is called and however it was got; or any value from the environment; or a
+password or key that is marked as one.
 """
 
+import functools
 import io
 import pickle
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from types import FunctionType, MethodType
 from typing import Any
 
 from fsspec import AbstractFileSystem
 
 from dstream.core import pickles
 from dstream.core.errors import JobError
+from dstream.core.secrets import is_secret_name
 from dstream.core.storage import Storage, redact
 from dstream.dataset.accumulators import Accumulator
+from dstream.dataset.captured import is_users
 from dstream.dataset.dataset import Dataset
 from dstream.dataset.engine import Engine
+from dstream.dataset.functions import function_name
 from dstream.dataset.parcels import Parcel
 from dstream.dataset.rdd.base import RDDBase
 from dstream.graph.contracts import Sink, Source
 from dstream.graph.graph import Graph
 from dstream.streams.context_base import ContextBase
+from dstream.streams.dstream.base import DStreamBase
 from dstream.streams.handles import Handle, Way, way_to
+from dstream.streams.surroundings import Surroundings, is_private
 
-_SECRET = re.compile(r"secret|passw|token|credential|connection.string|(account|private|api|ssl).key", re.IGNORECASE)
+_READ_APART = (Handle, RDDBase, DStreamBase)
+"""A function may hold these. They have no text of the user's, except in parts that are pickled on their own."""
+
 _INSTEAD = "Build the job without getOrCreate: StreamingContext(checkpoint=...) resumes by itself, and saves no code."
+
+
+class Private(Exception):
+    """The graph may hold a secret. The message says where, and never what."""
 
 
 def snapshot(objects: Mapping[str, Any]) -> dict[str, bytes | None]:
@@ -43,8 +60,11 @@ def snapshot(objects: Mapping[str, Any]) -> dict[str, bytes | None]:
     return {path: content(value) for path, value in objects.items()}
 
 
-def dump(ssc: ContextBase, outside: Mapping[str, Any]) -> bytes:
-    """Pickle what set-up has added to a context."""
+def dump(ssc: ContextBase, outside: Mapping[str, Any], around: Surroundings, settings: Mapping[str, Any]) -> bytes:
+    """Pickle what set-up has added to a context, unless it is `Private`."""
+    for path in around.private:
+        raise Private(f"{re.split('[.:]', path)[-1]} is not spelled out in the program")
+    _check_settings(settings)
     job, buffer = ssc._job, io.BytesIO()
     graph = {
         "nodes": Graph(job.outputs).nodes,  # Parents first, so that a long chain of steps needs no deep recursion.
@@ -53,13 +73,16 @@ def dump(ssc: ContextBase, outside: Mapping[str, Any]) -> bytes:
         "on_close": job.on_close,
         "listeners": (ssc._listeners.added, ssc._listeners.streams),
         "recent": ssc._recent,
+        "settings": settings,  # Only to be checked with the rest.
     }
     try:
-        _GraphPickler(buffer, ssc, outside).dump(graph)
-    except JobError:
+        (pickler := _GraphPickler(buffer, ssc, outside, around)).dump(graph)
+    except (JobError, Private):
         raise
     except Exception as error:
         raise JobError(f"getOrCreate must pickle the job's functions, and cannot: {error}", _INSTEAD) from error
+    for holder in pickler.holders:
+        raise Private(f"{function_name(holder)} holds a value that is not spelled out in the program")
     return buffer.getvalue()
 
 
@@ -70,9 +93,10 @@ def load(data: bytes, ssc: ContextBase, outside: Mapping[str, Any]) -> None:
     ssc._listeners.added, ssc._listeners.streams = graph["listeners"]
 
 
-def has_secret(settings: Mapping[str, Any]) -> bool:
-    """Whether there is a password or key among the settings, or in a URL there."""
-    return any(_secrets(settings, set()))
+def _check_settings(settings: Mapping[str, Any]) -> None:
+    """Settings are `Private` if there is a password or key among them, or in a URL there."""
+    if any(_secrets(settings, set())):
+        raise Private("a connector or a setting has a password or key")
 
 
 def _references(ssc: ContextBase, outside: Mapping[str, Any]) -> dict[str, Any]:
@@ -97,15 +121,19 @@ class _ContentPickler(pickles.DataPickler):
 
 
 class _GraphPickler(pickles.DataPickler, pickles.CodePickler):
-    def __init__(self, file: io.BytesIO, ssc: ContextBase, outside: Mapping[str, Any]) -> None:
+    def __init__(self, file: io.BytesIO, ssc: ContextBase, outside: Mapping[str, Any], around: Surroundings) -> None:
         super().__init__(file)
         self._engine, self._outside = ssc._job.engine, outside
+        self.holders: list[Any] = []
         self._ways: dict[Handle, Way | None] = {}
         self._paths: dict[int, list[str]] = {}
         for path, value in _references(ssc, outside).items():
             self._paths.setdefault(id(value), []).append(path)
+        self._reader = around.reader(skip=lambda value: id(value) in self._paths or isinstance(value, _READ_APART))
 
     def persistent_id(self, value: Any) -> list[str] | Way | None:
+        if isinstance(value, str | bytes) and (names := self._reader.variables_in(value)):
+            raise Private(f"it holds the value of the environment variable {names[0]}")
         if isinstance(value, Handle):
             if value not in self._ways:
                 self._ways[value] = way_to(value, self._outside)
@@ -113,8 +141,10 @@ class _GraphPickler(pickles.DataPickler, pickles.CodePickler):
         return None if value is None else self._paths.get(id(value))
 
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, Source | Sink | Storage) and has_secret(vars(value)):
-            raise JobError("getOrCreate would save a connector's password or key in the checkpoint.", _INSTEAD)
+        if isinstance(value, Source | Sink | Storage):
+            _check_settings(vars(value))
+        if is_private(self._reader, _users_part(value)):
+            self.holders.append(value)
         if isinstance(value, Accumulator):
             return _accumulator, (self._engine, value.aid, value.value, value.accum_param)
         if isinstance(value, Parcel):
@@ -141,6 +171,18 @@ class _GraphUnpickler(pickle.Unpickler):
         return self.find_class(module, name)  # In a module that only set-up imported.
 
 
+def _users_part(value: Any) -> Any:
+    """What the job's own code has put into an object of the graph."""
+    if isinstance(value, Parcel | Accumulator):
+        return value.value
+    code = value.func if isinstance(value, functools.partial) else value
+    if isinstance(code, FunctionType | MethodType | type) and str(code.__module__).startswith("dstream."):
+        return None
+    if callable(value) and not isinstance(value, type) and not type(value).__module__.startswith("dstream."):
+        return value
+    return value if is_users(type(value)) else None
+
+
 def _blank(kind: Callable[..., Any]) -> Any:
     return object.__new__(kind)  # type: ignore[arg-type]
 
@@ -158,7 +200,7 @@ def _secrets(value: Any, seen: set[int]) -> Iterator[bool]:
         seen.add(id(value))
         if isinstance(value, Mapping):
             for key, item in value.items():
-                yield isinstance(item, str | bytes | dict) and bool(item) and bool(_SECRET.search(str(key)))
+                yield isinstance(item, str | bytes | dict) and bool(item) and key != "key" and is_secret_name(str(key))
                 yield from _secrets(item, seen)
         elif isinstance(value, AbstractFileSystem):
             yield from _secrets(value.storage_options, seen)

@@ -1,19 +1,20 @@
 """What a set-up function can see: the code that it is made of, and the objects that exist before it is called."""
 
 import contextlib
-import dis
 import functools
 import hashlib
 import importlib.util
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from dstream.core import pickles
-from dstream.dataset.functions import fingerprint
+from dstream.core.secrets import is_path
+from dstream.core.sources import codes_in
+from dstream.dataset.captured import Privacy, Reader, bound_values, compiled, global_names, variables
 
 _PLAIN = (int, float, str, bytes, type(None), os.PathLike)
 
@@ -22,22 +23,36 @@ class Surroundings:
     """Found by following the names in the set-up function, and in the job's own functions that it names.
 
     `objects` are known by paths that are the same in each run of one program. `version` changes with that code,
-    with the command line, and with the values that are bound into the set-up function.
+    with the command line, with the text that the code reads, and with the values that are bound into the set-up
+    function. `private` are the paths of such values that the program does not spell out, which may be secrets.
     """
 
     def __init__(self, setup: Callable[[], Any]) -> None:
         self.objects: dict[str, Any] = {}
         self._facts: list[object] = [sys.version_info[:2]]
         self._seen: set[int] = set()
+        self._values: dict[str, Any] = {}
+        self._codes: list[CodeType] = []
         self.modules = {*pickles.job_modules(), str(getattr(getattr(setup, "func", setup), "__module__", None))}
         if _source_file("__main__"):  # A notebook's command line is its kernel's, and differs each time.
             self._facts.append(sys.argv[1:])
         self._visit("setup", setup, is_argument=True)
+        reader = self.reader()
+        self.private = [path for path, value in self._values.items() if is_private(reader, value, path)]
         self.version = hashlib.sha256(repr(self._facts).encode()).hexdigest()[:16]
+
+    def reader(self, skip: Callable[[Any], bool] = lambda value: False) -> Reader:
+        """Tells the values that the program and its command line spell out from those that come from elsewhere."""
+        reader = Reader(skip, on_command_line=True)
+        for code in self._codes:
+            reader.add_code(code)
+        return reader
 
     def _visit(self, path: str, value: Any, is_argument: bool) -> None:
         if _is_plain(value):
-            self._facts += [(path, value)] if is_argument else []
+            if is_argument:
+                self._facts.append((path, value))
+                self._values[path] = value
             return
         if id(value) in self._seen or isinstance(value, ModuleType):
             return
@@ -62,18 +77,24 @@ class Surroundings:
                 if isinstance(member, FunctionType):
                     self._visit(f"{path}.{name}", member, is_argument=False)
             return
-        self._facts.append(fingerprint(SimpleNamespace(__code__=code.__code__)))  # Its values are judged below.
-        bound = dict(enumerate(code.__defaults__ or ())) | (code.__kwdefaults__ or {})
-        for name, cell in zip(code.__code__.co_freevars, code.__closure__ or (), strict=True):
-            with contextlib.suppress(ValueError):  # The variable has no value yet.
-                bound[name] = cell.cell_contents
-        results = set(_variables(code.__code__, "STORE_DEREF", "STORE_GLOBAL"))  # Such as a count of its calls.
-        for key, value in bound.items():
+        self._codes.append(code.__code__)
+        texts = (text for inner in codes_in(code.__code__) for text in inner.co_consts if isinstance(text, str))
+        # A variable that has been set since may now stand where the graph has a default.
+        self._facts += [compiled(code.__code__), [text for text in texts if text.isidentifier() and text in os.environ]]
+        results = set(variables(code.__code__, "STORE_DEREF", "STORE_GLOBAL"))  # Such as a count of its calls.
+        for key, value in bound_values(code).items():
             self._visit(f"{path}.{key}", value, is_argument and key not in results)
         # With no file to compare, as in a notebook, the constants that code reads count as its source.
         unfiled = _source_file(str(code.__module__)) is None
-        for name in sorted(set(_variables(code.__code__, "LOAD_GLOBAL", "LOAD_NAME")) & code.__globals__.keys()):
-            self._visit(f"{code.__module__}:{name}", code.__globals__[name], unfiled and name not in results)
+        for name in (name for name in global_names(code.__code__) if name in code.__globals__):
+            value = code.__globals__[name]
+            counts = unfiled or (isinstance(value, str) and not name.startswith("__") and not is_path(value))
+            self._visit(f"{code.__module__}:{name}", value, counts and name not in results)
+
+
+def is_private(reader: Reader, value: Any, name: str = "") -> bool:
+    """Whether any part of a value could be a secret."""
+    return any(part.privacy is not Privacy.PUBLIC for part in reader.read(value, name).values())
 
 
 def checksums(modules: Iterable[str]) -> dict[str, str | None]:
@@ -92,11 +113,3 @@ def _source_file(module: str) -> str | None:
 
 def _is_plain(value: Any) -> bool:
     return all(map(_is_plain, value)) if type(value) is tuple else isinstance(value, _PLAIN)
-
-
-def _variables(code: CodeType, *operations: str) -> Iterator[str]:
-    """The names that `code`, and the functions inside it, use in those ways."""
-    yield from (step.argval for step in dis.get_instructions(code) if step.opname in operations)
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from _variables(inner, *operations)

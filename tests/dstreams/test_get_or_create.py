@@ -14,6 +14,10 @@ from dstream import CheckpointError, DaskContext, JobError, StreamingContext, St
 from tests.dstreams.cases import total
 
 
+def saved_bytes(folder):
+    return b"".join(path.read_bytes() for path in folder.rglob("*") if path.is_file())
+
+
 def one_step(path, setup):
     with StreamingContext.getOrCreate(path, setup) as ssc:
         ssc.step()
@@ -171,9 +175,8 @@ def test_a_key_never_reaches_the_checkpoint(tmp_path):
         ssc.queueStream([]).saveAsTextFiles("memory://out/part", storageOptions={"secret": "hunter2"})
         return ssc
 
-    with pytest.raises(JobError, match="password or key"):
-        StreamingContext.getOrCreate(tmp_path, setup)
-    assert not list(tmp_path.iterdir())
+    one_step(tmp_path, setup)
+    assert b"hunter2" not in saved_bytes(tmp_path) and not (tmp_path / "graph").exists()
 
 
 def test_a_set_up_function_that_cannot_work_is_refused(tmp_path):

@@ -220,16 +220,15 @@ def test_a_password_reaches_no_checkpoint_log_or_label(kafka, tmp_path, caplog, 
 
 @pytest.mark.parametrize("option", ["sasl.password", "sasl.oauthbearer.config", "ssl.key.pem"])
 @pytest.mark.parametrize("role", ["source", "sink"])
-def test_get_or_create_saves_no_password(tmp_path, option, role):
+def test_get_or_create_saves_no_password(tmp_path, option, role, caplog):
     def set_up():
         ssc, options = StreamingContext(checkpoint=tmp_path), {option: PASSWORD}
         stream = ssc.kafkaStream("127.0.0.1:1", "t", "text", options=options if role == "source" else None)
         stream.toKafka("127.0.0.1:1", "u", options=options if role == "sink" else None)
         return ssc
 
-    with pytest.raises(JobError, match="would save a connector's password"):
-        StreamingContext.getOrCreate(tmp_path, set_up).step()
-    assert PASSWORD.encode() not in saved_bytes(tmp_path)
+    StreamingContext.getOrCreate(tmp_path, set_up).stop()
+    assert "saves no graph" in caplog.text and PASSWORD not in caplog.text
 
 
 def test_get_or_create_recovers_a_job_without_secrets(kafka, tmp_path):

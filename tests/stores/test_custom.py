@@ -136,5 +136,6 @@ def test_get_or_create_finds_a_password_in_a_users_connector(tmp_path):
         ssc.sourceStream(Numbers(password="hunter2")).pprint()
         return ssc
 
-    with pytest.raises(JobError, match="password"):
-        StreamingContext.getOrCreate(tmp_path, set_up)
+    with StreamingContext.getOrCreate(tmp_path, set_up) as ssc:
+        ssc.step()
+    assert (tmp_path / "commits").exists() and not (tmp_path / "graph").exists()

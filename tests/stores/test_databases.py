@@ -224,14 +224,14 @@ def test_a_password_reaches_no_file_log_error_or_task(postgres, tmp_path, caplog
 
 
 @pytest.mark.parametrize("url", ["postgresql://me:a/b@127.0.0.1:1/shop", "postgresql://127.0.0.1:1/shop?password=ab"])
-def test_get_or_create_refuses_to_save_a_password(url, tmp_path):
+def test_get_or_create_saves_no_password(url, tmp_path, caplog):
     def set_up():
         ssc = StreamingContext()
         ssc.tableStream([], "n int").toDatabase(url, "t")
         return ssc
 
-    with pytest.raises(JobError, match="password"):
-        StreamingContext.getOrCreate(tmp_path / "ckpt", set_up)
+    StreamingContext.getOrCreate(tmp_path / "ckpt", set_up).stop()
+    assert "saves no graph" in caplog.text
 
 
 def test_get_or_create_recovers_a_job_without_a_password(place, tmp_path, monkeypatch):

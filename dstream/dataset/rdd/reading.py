@@ -13,7 +13,6 @@ import io
 import itertools
 import lzma
 import os
-import pickle
 import posixpath
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -23,6 +22,7 @@ import pyarrow as pa
 
 from dstream.core.errors import DStreamError, InputError
 from dstream.core.outages import outage
+from dstream.core.pickles import SavedUnpickler
 from dstream.core.storage import Location, Storage, redact
 from dstream.core.task import Task
 from dstream.dataset.dataset import Dataset, Leaf
@@ -237,4 +237,4 @@ def _records(length: int, piece: Piece) -> Iterator[list[bytes]]:
 def _unpickled(piece: Piece) -> Iterator[list[Any]]:
     stream = io.BytesIO(piece.file.read(0, piece.end))
     while stream.tell() < piece.end:
-        yield pickle.load(stream)
+        yield SavedUnpickler(stream).load()

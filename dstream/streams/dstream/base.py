@@ -85,7 +85,7 @@ def describe(method: str, functions: Sequence[Function]) -> tuple[str, str]:
         if not callable(function):
             raise JobError(f"{method} needs a function, not {function!r}.")
     label = step_name(method, functions[0]) if functions else method
-    return label, " ".join([method, *map(fingerprint, functions)])
+    return label, fingerprint(*functions, method=method)
 
 
 def nodes_of(ssc: ContextBase, streams: Sequence[object], method: str, *, in_step: bool) -> list[Node]:

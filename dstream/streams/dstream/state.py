@@ -3,6 +3,7 @@
 from typing import Any
 
 from dstream.core.durations import Duration, to_us
+from dstream.dataset.functions import given
 from dstream.dataset.rdd.rdd import RDD
 from dstream.operators.python_state import MapWithState, PythonState, UpdateByKey
 from dstream.streams.dstream.base import DStreamBase, Function, Stream, describe
@@ -43,10 +44,12 @@ class StateSteps(DStreamBase):
         """
         label, trait = describe("mapWithState", [fn])
         ttl_us = None if ttl is None else to_us(ttl, "ttl")
-        return self._keep(MapWithState(label, self._width(numPartitions), ttl_us), fn, trait, initialRDD)
+        return self._keep(
+            MapWithState(label, self._width(numPartitions), ttl_us), fn, given(trait, ttl=ttl_us), initialRDD
+        )
 
     def _keep(self, operator: PythonState, fn: Function, trait: str, initial: Any) -> Stream:
         if initial is not None and not isinstance(initial, RDD):
             initial = self._sc.parallelize(initial)
         dataset = None if initial is None else initial._dataset
-        return self._derive(KeyedState(self._node, operator, [fn], trait, dataset))
+        return self._derive(KeyedState(self._node, operator, [fn], given(trait, initialRDD=initial), dataset))

@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from dstream.core.durations import Duration, to_us
 from dstream.core.errors import JobError
-from dstream.dataset.functions import fingerprint, step_name
+from dstream.dataset.functions import fingerprint, given, step_name
 from dstream.graph.stateful import Stateful
 from dstream.kernel.schemas import SchemaLike, find_column, parse_schema
 from dstream.operators.deduplication import Distinct, DistinctWithin
@@ -38,7 +38,8 @@ class KeyedSteps(TableBase):
         if within is not None:
             self._require_time("dropDuplicates with within")
         operator = Distinct(keys) if within is None else DistinctWithin(keys, to_us(within, "within", allow_zero=True))
-        return self._derive(Stateful(f"dropDuplicates({', '.join(keys.names)})", [self._node], operator), self._shape)
+        label = f"dropDuplicates({', '.join(keys.names)})"
+        return self._derive(Stateful(label, [self._node], operator, trait=given(label, within=within)), self._shape)
 
 
 def process(stream: S, keys: list[str], processor: Any, schema: SchemaLike, ttl: Duration | None) -> S:
@@ -56,7 +57,9 @@ def process(stream: S, keys: list[str], processor: Any, schema: SchemaLike, ttl:
     rules = Rules(processor, shape.timed, zone, None if ttl is None else to_us(ttl, "ttl"))
     results = Results.of(parse_schema(schema), shape.time_column)
     operator = Process(label, shape.schema, _key_schema(stream.schema, keys, "process").names, rules, results)
-    node = Stateful(label, [stream._node], operator, trait=fingerprint(type(processor)))
+    node = Stateful(
+        label, [stream._node], operator, trait=given(fingerprint(type(processor)), processor=processor, ttl=ttl)
+    )
     return stream._derive(node, Shape(results.schema, results.time_column))
 
 

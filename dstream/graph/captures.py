@@ -1,0 +1,60 @@
+"""The values that each saved step depends on, and what a commit holds of them so that look-alike steps stay apart."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+
+from dstream.core.ordering import inputs_first
+from dstream.dataset.captured import Privacy, Reader, Value
+from dstream.dataset.functions import captured_by
+from dstream.graph.nodes import Node
+
+ABSENT = Value("absent")
+
+_MOST_SHARED = 16
+
+
+class Captures:
+    """Read once, before the first batch. `twins` are the saved steps, grouped by their kind and their code."""
+
+    def __init__(self, twins: Iterable[Sequence[Node]]) -> None:
+        self._reader = Reader()
+        self._own: dict[Node, dict[str, Value]] = {}
+        self._all: dict[Node, dict[str, Value]] = {}
+        self._saved: dict[Node, str] = {}
+        for group in twins:
+            self._all |= {node: self._gather(node) for node in group}
+            apart = differences(map(self.of, group))
+            self._saved |= {node: _digests(self.of(node), apart) for node in group}
+
+    def of(self, node: Node) -> Mapping[str, Value]:
+        """What a step and those before it have captured, by a digest of each value's path."""
+        return self._all[node]
+
+    def saved(self, node: Node) -> str:
+        """As `path=digest` pairs. A value that is not in the job's source is there only if a twin has another."""
+        return self._saved[node]
+
+    def _gather(self, node: Node) -> dict[str, Value]:
+        found: dict[str, list[Value]] = defaultdict(list)
+        for step in () if node.role == "sink" else inputs_first([node], lambda step: step.parents):
+            if step not in self._own:
+                given = captured_by(step.trait).items()
+                self._own[step] = {p: v for name, value in given for p, v in self._reader.read(value, name).items()}
+            for path, value in self._own[step].items():
+                found[path].append(value)
+        nearest_first = sorted(found, key=lambda path: (path.count(".") or 2, path))
+        return {hashlib.sha256(ascii(path).encode()).hexdigest()[:8]: Value.of(found[path]) for path in nearest_first}
+
+
+def differences(captures: Iterable[Mapping[str, Value]]) -> list[str]:
+    """The paths at which some steps' values are not all equal."""
+    steps = list(captures)
+    paths = sorted({path for values in steps for path in values})
+    return [path for path in paths if len({values.get(path, ABSENT).text for values in steps}) > 1]
+
+
+def _digests(values: Mapping[str, Value], apart: list[str]) -> str:
+    """Public values are for a twin that an edit may add."""
+    public = [path for path, value in values.items() if value.privacy is Privacy.PUBLIC][:_MOST_SHARED]
+    return " ".join(f"{path}={values.get(path, ABSENT).digest(path)}" for path in dict.fromkeys([*apart, *public]))

@@ -1,0 +1,170 @@
+"""Which saved step each node goes on from. Order alone never decides between steps that could differ.
+
+A saved step's `traits` are digests of its own code and of all the code before it, and then its `captures`: digests of
+the values which that code uses, as `path=digest` pairs. Formats 1 and 2 have only the first two, made from bytecode.
+"""
+
+import json
+from collections.abc import Callable, Collection, Iterator, Mapping
+
+from dstream.checkpoint.records import Saved
+from dstream.core.errors import StateMismatch
+from dstream.core.ordering import inputs_first
+from dstream.dataset.captured import Privacy
+from dstream.dataset.functions import legacy_of
+from dstream.graph.captures import ABSENT, differences
+from dstream.graph.graph import Graph, digest
+from dstream.graph.nodes import Node
+
+_ENDS = ("source", "sink")
+
+Options = dict[Node, list[str]]
+
+
+def traits_like(graph: Graph, node: Node, saved: Saved) -> list[str]:
+    """The digests of a node's code, made in the way that a saved step's were."""
+    if len(saved.traits) > 2:
+        return [digest(node.trait), graph.lineages[node]]
+    return [digest(legacy_of(node.trait)), graph.legacy_lineages[node]]
+
+
+def reset_command(name: str) -> str:
+    """How to drop a step's state."""
+    return f"dstream run JOB.py --reset {name if ' ' not in name else repr(name)}"
+
+
+def match(
+    graph: Graph, nodes: Mapping[Node, Saved], steps: Mapping[str, Saved], resets: Collection[str]
+) -> dict[Node, str]:
+    """The name of the saved step that each node is, if any. Doubt about state that is to be kept is an error."""
+    return _Matcher(graph, nodes, steps).run(resets)
+
+
+class _Matcher:
+    """Goes from the closest likeness to the loosest. Among equally alike steps, it looks for other evidence."""
+
+    def __init__(self, graph: Graph, nodes: Mapping[Node, Saved], steps: Mapping[str, Saved]) -> None:
+        self._graph, self._nodes, self._steps = graph, nodes, steps
+        self._matches = {node: node.given_name for node in nodes if node.given_name and node.given_name in steps}
+        self._by_place: set[Node] = set()  # Such a match says nothing about the steps around it.
+
+    def run(self, resets: Collection[str]) -> dict[Node, str]:
+        for same_traits in (2, 1, 0, None):
+            evidence: list[Callable[[list[Node], list[str]], Options]] = [_any_of]
+            if same_traits is not None:
+                evidence += [self._by_captures, self._by_neighbours]
+            if same_traits == 2:
+                evidence += [self._by_signature, self._by_order]
+            while any(self._settle(self._options(same_traits), narrow) for narrow in evidence):
+                pass
+            # The last first, since a name for it also settles the steps that feed it.
+            for rivals, names in reversed([*_groups(self._options(same_traits))]):
+                if kept := [name for name in names if name not in resets and not self._steps[name].disposable]:
+                    raise StateMismatch(
+                        f"cannot tell which step of this job saved {' and '.join(map(repr, names))}: "
+                        f"it could be {' or '.join(node.label for node in rivals)}.",
+                        f"Add {', '.join(f'.named({json.dumps(name)})' for name in kept)} to the right "
+                        f"{'step' if len(kept) == 1 else 'steps, which the last run had in that order'}. "
+                        f"Or drop the state with: {reset_command(kept[0])}",
+                    )
+        return self._matches
+
+    def _options(self, same_traits: int | None) -> Options:
+        """The free steps that each free node is like: in so many traits, or with `None` in just one of its sources."""
+
+        def is_alike(node: Node, now: Saved, then: Saved) -> bool:
+            if (now.role, now.base) != (then.role, then.base):
+                return False
+            if same_traits is None:
+                return now.role not in _ENDS and not set(now.origins).isdisjoint(then.origins)
+            traits = traits_like(self._graph, node, then)
+            return now.origins == then.origins and traits[:same_traits] == then.traits[:same_traits]
+
+        taken = set(self._matches.values())
+        free = {name: step for name, step in self._steps.items() if name not in taken}
+        return {
+            node: [name for name, then in free.items() if is_alike(node, now, then)]
+            for node, now in self._nodes.items()
+            if node not in self._matches
+        }
+
+    def _settle(self, options: Options, narrow: Callable[[list[Node], list[str]], Options]) -> bool:
+        """Match each node that is left with one step which no other could be. Returns whether there was any."""
+        before = len(self._matches)
+        for rivals, names in _groups(options):
+            for few, theirs in _groups(narrow(rivals, names)):
+                if len(few) == len(theirs) == 1:
+                    self._matches[few[0]] = theirs[0]
+        return len(self._matches) > before
+
+    def _by_captures(self, rivals: list[Node], names: list[str]) -> Options:
+        """A value that no rival has kept, such as the time of the start, says nothing. All the others must agree."""
+        now, then = self._graph.captures.of, {name: _captures(self._steps[name]) for name in names}
+
+        def agrees(node: Node, name: str, path: str) -> bool:
+            return path in then[name] and now(node).get(path, ABSENT).has_digest(then[name][path], path)
+
+        paths = {path for saved in then.values() for path in saved}
+        kept = [path for path in paths if any(agrees(node, name, path) for node in rivals for name in names)]
+        # What a step has not saved, having had no twin to differ from, could be all that matters.
+        unsaved = [path for path in differences(map(now, rivals)) if path not in paths]
+        unseen = (now(node).get(path, ABSENT) for node in rivals for path in unsaved)
+        if not kept or any(value.privacy is Privacy.PRIVATE for value in unseen):
+            return {}
+        options = {node: [name for name in names if all(agrees(node, name, path) for path in kept)] for node in rivals}
+        for few, theirs in _groups(options):
+            if len(few) == len(theirs) > 1:
+                options |= self._by_neighbours(few, theirs) or self._by_order(few, theirs)
+        return options
+
+    def _by_neighbours(self, rivals: list[Node], names: list[str]) -> Options:
+        """Each rival alone feeds a step that is known, or alone is fed by one. A commit lists feeders first."""
+        if len(rivals) != len(names) or len(rivals) < 2:
+            return {}
+        places = {name: place for place, name in enumerate(self._steps)}
+        known = {node: places[name] for node, name in self._matches.items() if node not in self._by_place}
+        above = {node: set(inputs_first([node], lambda step: step.parents)) for node in (*rivals, *known)}
+        for is_feeder in (True, False):
+            beside: dict[Node, int] = {}
+            for other in sorted(known, key=known.__getitem__, reverse=is_feeder):  # The nearest comes last.
+                linked = [node for node in rivals if (node in above[other] if is_feeder else other in above[node])]
+                beside |= {linked[0]: known[other]} if len(linked) == 1 else {}
+            pairs = list(zip(sorted(beside, key=beside.__getitem__), names, strict=False))
+            order = [place for node, name in pairs for place in (places[name], beside[node])[:: 1 if is_feeder else -1]]
+            if len(pairs) == len(rivals) and order == sorted(order):
+                return {node: [name] for node, name in pairs}
+        return {}
+
+    def _by_signature(self, rivals: list[Node], names: list[str]) -> Options:
+        then = {name: _signature(self._steps[name]) for name in names}
+        return {node: [name for name in names if then[name] == _signature(self._nodes[node])] for node in rivals}
+
+    def _by_order(self, rivals: list[Node], names: list[str]) -> Options:
+        """Twins that agree in everything, and did so then, if none came or went."""
+        now, then = [self._nodes[node] for node in rivals], [self._steps[name] for name in names]
+        if len(now) != len(then) or differences(map(self._graph.captures.of, rivals)):
+            return {}
+        if any("?" in _captures(step).values() for step in then):
+            return {}
+        if any(len({(*step.traits, _signature(step)) for step in side}) > 1 for side in (now, then)):
+            return {}
+        self._by_place.update(rivals)
+        return {node: [name] for node, name in zip(rivals, names, strict=True)}
+
+
+def _any_of(rivals: list[Node], names: list[str]) -> Options:
+    return dict.fromkeys(rivals, names)
+
+
+def _groups(options: Options) -> Iterator[tuple[list[Node], list[str]]]:
+    """Each list of steps that some node could be, with all the nodes that could be any of them."""
+    for names in dict.fromkeys(tuple(names) for names in options.values() if names):
+        yield [node for node, theirs in options.items() if not set(theirs).isdisjoint(names)], list(names)
+
+
+def _captures(step: Saved) -> dict[str, str]:
+    return dict(pair.split("=") for pairs in step.traits[2:] for pair in pairs.split())
+
+
+def _signature(step: Saved) -> str:
+    return json.dumps(step.signature, sort_keys=True)
