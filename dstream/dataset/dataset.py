@@ -92,6 +92,9 @@ class Dataset:
 class Leaf(Dataset):
     """A partition for each of `parts`, made by `fn(task, part)`. Only its own part is sent to a task."""
 
+    describe: Callable[[Any], str] | None = None
+    """The input that a part stands for, in words, for the error of a task that has died."""
+
     def __init__(self, name: str, format: Format, parts: Sequence[Any], fn: Callable[[Task, Any], Any]) -> None:
         super().__init__(name, len(parts), format, ())
         self.parts, self.fn = parts, fn

@@ -53,6 +53,8 @@ class Graph(dict[TaskKey, Any]):
     shapes: Sequence[Shape] = ()
     held: Sequence[Any] = ()
     repeatable = False
+    describe: Callable[[TaskKey], str] = staticmethod(lambda key: f"task {key[0]}")
+    """A task in words, for an error."""
 
 
 class Pending(Protocol):

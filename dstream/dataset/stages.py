@@ -135,6 +135,7 @@ class Stages:
         for key, arguments in tasks.items():
             graph[key] = DaskTask(key, run_shipped if remote else run_task, key, *shared, *arguments)
         graph.held, graph.shapes = self._held_inputs, self._shapes() if batch else ()
+        graph.describe = self._describe
         return graph
 
     def outline(self) -> list[Outline]:
@@ -151,6 +152,16 @@ class Stages:
             )
             for stage in order
         ]
+
+    def _describe(self, key: TaskKey) -> str:
+        """A task's steps and partition, and the input that it takes with no shuffle between."""
+        stage, index = list(self._stages.values())[key[3]], key[4]
+        if key != self._key(stage, index):
+            return f"the shuffle after {stage.name}"
+        reached = inputs_first([(stage.root, index)], _narrow_inputs)
+        steps = dict.fromkeys(dataset.name for dataset, _ in reached if dataset.name)
+        inputs = [leaf.describe(leaf.parts[at]) for leaf, at in reached if isinstance(leaf, Leaf) and leaf.describe]
+        return f"partition {index} of {' -> '.join(steps)}" + (f" (input: {'; '.join(inputs)})" if inputs else "")
 
     def _in_order(self) -> list[Stage]:
         stages = list(self._stages.values())
@@ -227,6 +238,11 @@ class Stages:
         spills = batch is not None and self._executor.spills
         buckets, fetched = stage.feeds is not None, stage.root in self._targets
         return Program(functions, stage.root.format, batch, self._executor.ids, buckets, spills, fetched)
+
+
+def _narrow_inputs(partition: tuple[Dataset, int]) -> list[tuple[Dataset, int]]:
+    dataset, index = partition
+    return [(dataset.parents[p], at) for p, at in dataset.reads(index)] if isinstance(dataset, Narrow) else []
 
 
 def _first_read(expression: Expression) -> int | None:

@@ -11,7 +11,7 @@ from dstream.checkpoint.records import Json
 from dstream.connectors.files.files import Files
 from dstream.connectors.files.listing import Watched
 from dstream.connectors.files.reader import Options
-from dstream.connectors.files.source import FileSource, Share, read_shares
+from dstream.connectors.files.source import FileSource, Share, describe, read_shares
 from dstream.connectors.files.text_reader import FixedReader, TextReader
 from dstream.core.errors import JobError
 from dstream.core.settings import whole
@@ -27,7 +27,9 @@ StorageOptions = Mapping[str, Any] | None
 
 class _RowSource(FileSource):
     def read(self, range: Json, columns: Demand, width: Callable[[int], int]) -> Dataset:
-        return Leaf("files", ROWS, self._deal(range, width), functools.partial(_read, self._files))
+        leaf = Leaf("files", ROWS, self._deal(range, width), functools.partial(_read, self._files))
+        leaf.describe = lambda shares: describe(self._files, [share.name for share in shares])
+        return leaf
 
 
 class LineSource(_RowSource):

@@ -5,6 +5,7 @@ No call waits long for a cluster that is away: it raises `Unavailable` with the 
 
 import concurrent.futures
 import contextlib
+import functools
 import threading
 import time
 import weakref
@@ -21,6 +22,7 @@ from dstream.core import pickles
 from dstream.core.errors import RemoteTraceback, Unavailable
 from dstream.dataset.admission import NotAdmitted, Ticket
 from dstream.dataset.cluster.connection import Connection
+from dstream.dataset.cluster.failures import Failures, TaskKilledWorkers
 from dstream.dataset.cluster.placement import Placement
 from dstream.dataset.cluster.race import Race, Stranded
 from dstream.dataset.cluster.roster import Roster
@@ -40,7 +42,7 @@ class Cluster(Executor):
     def __init__(self, master: Any) -> None:
         self._connection = Connection(master)
         self._roster = Roster(self._connection, self.ids.draw())
-        self._placement, self._lock = Placement(), threading.Lock()
+        self._placement, self._lock, self._failures = Placement(), threading.Lock(), Failures()
         self._pins: weakref.WeakKeyDictionary[Any, frozenset[str] | None] = weakref.WeakKeyDictionary()
         """For a held result, the workers without which Dask cannot make it again; `None` once it is given up."""
 
@@ -89,7 +91,7 @@ class Cluster(Executor):
             self._placement.warmed([timing for measured in timings for timing in measured])
 
     def succeeded(self) -> None:
-        self._roster.patience_seconds = self._roster.silent_seconds
+        self._roster.patience_seconds, self._failures = self._roster.silent_seconds, Failures()
 
     def has_lost(self, handle: Any) -> bool:
         if handle.client is not self.client or handle.status == "cancelled" or not self._connection.is_up:
@@ -155,7 +157,8 @@ class Cluster(Executor):
         ready = self._ready()
         if any(map(self.has_lost, graph.held)):
             raise Unavailable("results that the cluster held have been lost, so they are computed again.")
-        race = Race(self._connection, self._roster, graph, lambda workers: self._place(graph, workers), unwanted)
+        place = functools.partial(self._place, graph)
+        race = Race(self._connection, self._roster, self._failures, graph, place, unwanted)
         try:
             results, handles = race.run(fetch, hold, ready)
         except Stranded:
@@ -163,12 +166,9 @@ class Cluster(Executor):
             self._roster.patience_seconds *= 2  # It may be the job's own task that silences each worker in turn.
             raise
         except KilledWorker as error:
-            raise RuntimeError(
-                f"{error.allowed_failures + 1} workers died in turn while they had task {error.task[0]}. "
-                "If they ran out of memory, give the job more partitions or a smaller max-batch-size."
-            ) from error
+            raise self._failures.error(graph, error.allowed_failures + 1, error.task[:5]) from error
         except Exception as error:
-            if self._connection.is_up or isinstance(error, Unavailable):
+            if self._connection.is_up or isinstance(error, Unavailable | TaskKilledWorkers):
                 raise
             raise self._connection.lost() from error
         for failure, trace in (result.failure for result in results if result.failure):

@@ -6,6 +6,7 @@ it repeats, so its results never mix two executions of a task; and if they did, 
 """
 
 import concurrent.futures
+import functools
 import math
 import threading
 import time
@@ -17,6 +18,7 @@ from typing import Any
 from dstream.core.errors import Unavailable
 from dstream.core.messages import count, log
 from dstream.dataset.cluster.connection import Connection, Reply
+from dstream.dataset.cluster.failures import Failures
 from dstream.dataset.cluster.roster import Roster
 from dstream.dataset.execution import Result, TaskKey
 from dstream.dataset.executors import Graph, Worker
@@ -47,10 +49,14 @@ class _Copy:
 
 @dataclass
 class _View:
-    """Where the newest copy's tasks are waiting or running, and who has its results and the held inputs."""
+    """Where the newest copy's tasks are waiting or running, and who has its results and the held inputs.
+
+    `dead` has the workers that have left since the last view, with the tasks of any copy that each died under.
+    """
 
     running: dict[str, list[TaskKey]]
     holders: dict[Key, list[str]]
+    dead: dict[str, list[TaskKey]]
 
 
 class Race:
@@ -60,15 +66,23 @@ class Race:
     """The least time for which the other workers wait for a straggler."""
 
     def __init__(
-        self, connection: Connection, roster: Roster, graph: Graph, place: Place, unwanted: threading.Event
+        self,
+        connection: Connection,
+        roster: Roster,
+        failures: Failures,
+        graph: Graph,
+        place: Place,
+        unwanted: threading.Event,
     ) -> None:
         self._connection, self._roster, self._graph = connection, roster, graph
-        self._place, self._unwanted = place, unwanted
+        self._failures, self._place, self._unwanted = failures, place, unwanted
         self._client = connection.client
         self._copies: list[_Copy] = []
         self._started_at = self._reported_at = time.monotonic()
         self._lonely_at = self._idle_at = math.inf
         self._stragglers: set[str] = set()
+        self._met: set[str] = set()
+        self._counted: set[tuple[str, float]] = set()
         self._longest: float | None = None
         self.stranded: list[Any] = []
         self.pinned: frozenset[str] = frozenset()
@@ -95,6 +109,7 @@ class Race:
 
     def _start(self, keys: dict[TaskKey, Key], tasks: Mapping[Any, Any], workers: Sequence[Worker]) -> None:
         addresses = [worker.address for worker in workers]
+        self._met.update(addresses)
         # Dask hands tasks with mere hints to any worker that is idle, as one that is frozen or refused always is.
         strict = len(workers) < len(self._roster.workers())
         chosen, self._longest = self._place(workers)
@@ -124,16 +139,31 @@ class Race:
             if looking and looking.done():
                 self._judge(self._connection.answer(looking))
                 looking = None
-            looking = looking or self._connection.ask(self._look)
+            self._met.update(worker.address for worker in self._roster.workers())
+            looking = looking or self._connection.ask(functools.partial(self._look, frozenset(self._met)))
 
-    async def _look(self, client: Any) -> _View:
+    async def _look(self, met: frozenset[str], client: Any) -> _View:
         ours = {key: task for task, key in self._copies[-1].keys.items()}
         processing = await client.scheduler.processing(workers=None)
         holders = await client.scheduler.who_has(keys=[*ours, *(future.key for future in self._graph.held)])
         running = {at: [ours[key] for key in keys if key in ours] for at, keys in processing.items()}
-        return _View({at: tasks for at, tasks in running.items() if tasks}, holders)
+        dead = {at: self._last_tasks(at, await client.scheduler.events(topic=at)) for at in met - processing.keys()}
+        return _View({at: tasks for at, tasks in running.items() if tasks}, holders, dead)
+
+    def _last_tasks(self, address: str, events: Iterable[tuple[float, Any]]) -> list[TaskKey]:
+        """From the scheduler's log of a worker that has left: our tasks that it had, unless it was retired."""
+        ours, tasks = {key: task for copy in self._copies for task, key in copy.keys.items()}, []
+        for at, event in events:
+            if isinstance(event, dict) and event.get("expected") is False and (address, at) not in self._counted:
+                self._counted.add((address, at))
+                tasks += [ours[key] for key in event.get("processing-tasks", ()) if key in ours]
+        return tasks
 
     def _judge(self, view: _View) -> None:
+        self._met.difference_update(view.dead)
+        self._failures.clear(task for task, key in self._copies[-1].keys.items() if view.holders.get(key))
+        for tasks in view.dead.values():
+            self._failures.add(self._graph, tasks)
         workers, now = self._roster.workers(), time.monotonic()
         ready = [worker for worker in workers if worker.status == "ready"]
         silent = {worker.address for worker in workers if worker.status == "silent"}
