@@ -1,5 +1,9 @@
 """Reading a checkpoint's log. Nothing here writes, so it is safe beside a running job."""
 
+import contextlib
+import dataclasses
+import shlex
+
 from dstream.checkpoint import pool
 from dstream.checkpoint.records import Commit, Json, Plan, decode, to_commit
 from dstream.core.errors import CheckpointError
@@ -7,7 +11,7 @@ from dstream.core.storage import Storage
 from dstream.core.task import FILES, batch_of
 
 JOB, EPOCHS, PLANS, COMMITS, PUBLISHED, REJECTED = "job", "epochs", "plans", "commits", "published", "rejected"
-LEASES = "leases"
+LEASES, PRECOMMITS = "leases", "precommits"
 
 
 def entry(folder: str, number: int) -> str:
@@ -39,7 +43,15 @@ class Log:
 
     def plan(self, batch: int) -> Plan:
         """Raises `FileNotFoundError`."""
-        return Plan(**self._read(entry(PLANS, batch)))
+        try:
+            return Plan(**self._read(entry(PLANS, batch)))
+        except CheckpointError as error:
+            if self.storage.exists(entry(COMMITS, batch)):
+                raise
+            raise CheckpointError(
+                f"{error} Or delete it while the job is stopped, and batch {batch} is planned again. "
+                "Any lines that a socket gave that batch are then lost, and a callback may see some rows twice."
+            ) from None
 
     def commit(self, batch: int) -> Commit:
         """Raises `FileNotFoundError`."""
@@ -55,16 +67,27 @@ class Log:
         return commit
 
     def newest(self) -> Commit | None:
-        """The newest commit."""
-        numbers = self.numbers(COMMITS)
-        while numbers:
-            try:
-                return self.commit(numbers[-1])
-            except FileNotFoundError:  # A running job has moved on and cleaned it.
-                missing, numbers = numbers[-1], self.numbers(COMMITS)
-                if not numbers or numbers[-1] <= missing:
-                    raise self.damaged(f"{entry(COMMITS, missing)} or its pool file has vanished") from None
-        return None
+        """The newest commit. If it cannot be read, the error says how to go on from an earlier one."""
+        try:
+            return self._newest()
+        except CheckpointError as error:
+            if (earlier := self._last_readable()) is None:
+                way_on = "No earlier batch can be read, so without a copy the job needs a new checkpoint and output."
+            else:
+                way_on = (
+                    f"Or go on from batch {earlier.batch}, which --batch {earlier.batch} can still show: "
+                    f"dstream savepoint {shlex.quote(self.storage.url)} NEW --batch {earlier.batch}\n"
+                    f"  Then run the job with the checkpoint NEW and new output. That gets the batches from "
+                    f"{earlier.batch + 1} on, which the old output may hold too."
+                )
+            raise CheckpointError(f"{error}\n  {way_on}") from None
+
+    def newest_readable(self) -> Commit | None:
+        """For looking back, and never for going on: the newest commit that is not damaged."""
+        try:
+            return self._newest()
+        except CheckpointError:
+            return self._last_readable()
 
     def newest_if_whole(self) -> Commit | None:
         """The newest commit, once it is clear that no later one is lost and that its files are there."""
@@ -87,6 +110,25 @@ class Log:
             f"the checkpoint at {self.storage.url} is damaged or partly copied: {fault}.",
             "Restore it from a whole copy, or give the job a new checkpoint to start from the beginning.",
         )
+
+    def _last_readable(self) -> Commit | None:
+        numbers = self.numbers(COMMITS)
+        for number in reversed(numbers):
+            with contextlib.suppress(CheckpointError, FileNotFoundError):
+                commit = self.commit(number)
+                return dataclasses.replace(commit, oldest=max(commit.oldest, numbers[0]))  # A later batch has cleaned.
+        return None
+
+    def _newest(self) -> Commit | None:
+        numbers = self.numbers(COMMITS)
+        while numbers:
+            try:
+                return self.commit(numbers[-1])
+            except FileNotFoundError:  # A running job has moved on and cleaned it.
+                missing, numbers = numbers[-1], self.numbers(COMMITS)
+                if not numbers or numbers[-1] <= missing:
+                    raise self.damaged(f"{entry(COMMITS, missing)} or its pool file has vanished") from None
+        return None
 
     def _read(self, name: str) -> dict[str, Json]:
         return decode(self.storage.read(name), f"{self.storage.url}/{name}")

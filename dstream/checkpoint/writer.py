@@ -1,16 +1,21 @@
-"""One driver's right to write a checkpoint: the Epoch, Check after, Retention and Clean rules.
+"""One driver's right to write a checkpoint: the Epoch, Check after, Pre-commit, Retention, Clean and Abort rules.
 
 Storage offers only "create if absent", and a paused driver can wake at any point. So a driver never asks for
 permission first: it writes or reads, then checks that no newer driver exists, and only then acts on what it saw.
 """
 
-from dstream.checkpoint.log import COMMITS, EPOCHS, JOB, LEASES, PLANS, PUBLISHED, REJECTED, Log, entry
+import contextlib
+import json
+from collections.abc import Callable
+
+from dstream.checkpoint.log import COMMITS, EPOCHS, JOB, LEASES, PLANS, PRECOMMITS, PUBLISHED, REJECTED, Log, entry
 from dstream.checkpoint.pool import Pool
 from dstream.checkpoint.records import Commit, Plan, encode
-from dstream.core.errors import DStreamError, StorageRefused, Superseded
+from dstream.core.errors import CheckpointError, DStreamError, StorageRefused, Superseded
+from dstream.core.messages import log
 from dstream.core.settings import Retention
 from dstream.core.storage import Storage
-from dstream.core.task import FILES, Task, batch_of
+from dstream.core.task import FILES, Task, attempt_of, batch_of
 from dstream.core.world import Ids
 
 
@@ -28,6 +33,8 @@ class Writer:
         self._pool = Pool()
         self._oldest_seen: Commit | None = None
         self._times_ms: dict[int, int] = {}
+        self._unanswered: tuple[str, bytes] | None = None
+        self._last_commit_sent = -1
 
     def check(self) -> None:
         """Stop if a newer driver exists."""
@@ -36,7 +43,11 @@ class Writer:
             raise self._superseded()
 
     def newest(self) -> Commit | None:
-        """The commit to go on from."""
+        """The commit to go on from. A plan or commit whose request failed may yet appear, so it is sent again first."""
+        if self._unanswered:
+            self.check()
+            with contextlib.suppress(FileExistsError):
+                self._send(*self._unanswered)
         try:
             commit = self.log.newest_if_whole()
         except DStreamError:
@@ -59,7 +70,7 @@ class Writer:
     def create_plan(self, plan: Plan) -> Plan:
         """Create the batch's plan, or else read it."""
         try:
-            self.storage.create(entry(PLANS, plan.batch), encode(plan))
+            self._send(entry(PLANS, plan.batch), encode(plan))
         except FileExistsError:
             plan = self.log.plan(plan.batch)
         self.check()
@@ -68,9 +79,44 @@ class Writer:
     def create_commit(self, commit: Commit, previous: Commit | None, task: Task) -> Commit:
         """The batch happens at this moment. After any error, the commit may or may not exist: recover."""
         commit, fields = self._pool.pack(commit, previous, task)
-        self.storage.create(entry(COMMITS, commit.batch), encode(fields))
+        if task.batch.attempt and task.batch.attempt.is_retry:
+            self._precommit(commit.batch)
+        self._last_commit_sent = commit.batch
+        self._send(entry(COMMITS, commit.batch), encode(fields))
         self.check()
         return commit
+
+    def aborted(self, batch: int) -> Callable[[str], bool] | None:
+        """Between attempts at the next batch: a test for the files that no commit of it can name, if that is known.
+
+        Those are this driver's own, and those of an older driver's retries. That driver checks for a newer one between
+        its pre-commit and its commit, so if it has no pre-commit by now, it will never commit. A first attempt is
+        spared that cost, so an older driver's keeps its files until the batch is committed.
+        """
+        if self._unanswered or batch <= self._last_commit_sent:
+            return None
+        precommits, plan = set(self.storage.list(PRECOMMITS)), self.pending_plan(batch)
+        self.check()  # A newer driver may have committed the batch, and cleaned both away.
+        planned = _text_of(plan)
+
+        def is_aborted(name: str) -> bool:
+            if batch_of(name) != batch or (attempt := attempt_of(name)) is None or name in planned:
+                return False
+            is_fenced = attempt.is_retry and f"{batch:010}.{attempt.epoch}" not in precommits
+            return attempt.epoch == self.epoch or (attempt.epoch < self.epoch and is_fenced)
+
+        return is_aborted
+
+    def clean_attempts(self, commit: Commit, plan: Plan) -> None:
+        """Delete what other attempts have left of a batch. `commit` is this driver's own, as for `clean`."""
+        needed, planned = commit.files, _text_of(plan)
+        self.storage.delete(
+            path
+            for path in (f"{FILES}/{name}" for name in self.storage.list(FILES))
+            if batch_of(path) == commit.batch and path not in needed and path not in planned
+            if not any(merge in path for merge in commit.merges)
+        )
+        self._delete_before(PRECOMMITS, commit.batch + 1)
 
     def publish_rejected(self, commit: Commit) -> None:
         """Move the batch's rejected rows to where cleaning never goes."""
@@ -88,11 +134,11 @@ class Writer:
         if previous:
             self._times_ms[previous.batch] = previous.time_ms
         while oldest < plan.batch:
-            if oldest not in self._times_ms:
-                self._times_ms[oldest] = self._retained(oldest).time_ms
-            if self._times_ms[oldest] >= plan.time_ms - retain.span_ms:
+            if oldest not in self._times_ms and (retained := self._retained(oldest)):
+                self._times_ms[oldest] = retained.time_ms
+            if oldest in self._times_ms and self._times_ms[oldest] >= plan.time_ms - retain.span_ms:
                 break
-            del self._times_ms[oldest]
+            self._times_ms.pop(oldest, None)
             oldest += 1
         return oldest
 
@@ -104,6 +150,8 @@ class Writer:
         are needed, and no other is read. Batch 0 has no commit before it, so its files stay while it can be replayed.
         """
         oldest = commit if commit.oldest == commit.batch else self._retained(commit.oldest)
+        if oldest is None:
+            return
         needed = oldest.files
         self.storage.delete(
             path
@@ -111,13 +159,30 @@ class Writer:
             if (started := batch_of(path)) is not None and started <= oldest.batch and path not in needed
             if oldest.batch and not any(merge in path for merge in oldest.merges)
         )
-        of_earlier_drivers = {} if self._has_cleaned else {PUBLISHED: commit.batch, LEASES: self.epoch}
-        for folder, first_kept in {PLANS: oldest.batch, COMMITS: oldest.batch, **of_earlier_drivers}.items():
-            numbered = ((name, name.partition(".")[0]) for name in self.storage.list(folder))  # Drafts too.
-            self.storage.delete(f"{folder}/{name}" for name, n in numbered if n.isdigit() and int(n) < first_kept)
+        firsts_kept = {PLANS: oldest.batch, COMMITS: oldest.batch}
+        if not self._has_cleaned:  # What earlier drivers have left.
+            firsts_kept |= {PUBLISHED: commit.batch, LEASES: self.epoch, PRECOMMITS: commit.batch + 1}
+        for folder, first_kept in firsts_kept.items():
+            self._delete_before(folder, first_kept)
         self._has_cleaned = True
 
-    def _retained(self, batch: int) -> Commit:
+    def _delete_before(self, folder: str, first_kept: int) -> None:
+        numbered = ((name, name.partition(".")[0]) for name in self.storage.list(folder))  # Drafts too.
+        self.storage.delete(f"{folder}/{name}" for name, n in numbered if n.isdigit() and int(n) < first_kept)
+
+    def _precommit(self, batch: int) -> None:
+        self.storage.write(f"{entry(PRECOMMITS, batch)}.{self.epoch}", b"")
+        self.check()
+
+    def _send(self, name: str, data: bytes) -> None:
+        self._unanswered = name, data
+        is_new = self._create(name, data)
+        self._unanswered = None
+        if not is_new:
+            raise FileExistsError(name)
+
+    def _retained(self, batch: int) -> Commit | None:
+        """An older commit; `None` if it is damaged, which need not stop a job that goes on from the newest."""
         commit = self._oldest_seen  # Read once, since cleaning runs on another thread.
         if commit is None or commit.batch != batch:
             try:
@@ -125,6 +190,11 @@ class Writer:
             except FileNotFoundError:
                 self.check()
                 raise self.log.damaged(f"{entry(COMMITS, batch)} is missing") from None
+            except CheckpointError as error:
+                self.check()
+                log.warning("batch %d cannot be read, and is passed over: %s", batch, str(error).partition("\n")[0])
+                self._pool = Pool()  # Later commits must not share a pool that may be the damaged file.
+                return None
             self.check()
             self._oldest_seen = commit
         return commit
@@ -161,6 +231,11 @@ class Writer:
             f"a newer driver has taken over the checkpoint at {self.storage.url}, so this one stops.",
             "Nothing is lost. Two jobs that should both run need a checkpoint each.",
         )
+
+
+def _text_of(plan: Plan | None) -> str:
+    """Text that holds the name of each file that a plan's ranges name."""
+    return json.dumps(plan.inputs) if plan else ""
 
 
 def published_name(staged: str) -> str:

@@ -65,7 +65,7 @@ def _places(checkpoint: str) -> list[str]:
     if "://" in checkpoint and not checkpoint.startswith("file://"):  # Its keys may be in the script.
         return []
     storage = Storage(checkpoint)
-    commit = Retained(storage).log.newest()
+    commit = Retained(storage).log.newest_readable()
     steps = commit.steps.values() if commit else ()
     places = [storage.url, *(step.origins[0] for step in steps if step.role == "sink")]
     return [os.path.realpath(place) for place in places if os.path.isabs(place)]

@@ -31,7 +31,7 @@ _BATCHES, _ROWS, _REJECTED = 20, 40, 10
 def inspect(options: argparse.Namespace) -> int:
     """The saved steps, and the retained batches."""
     retained = Retained(Storage(options.checkpoint))
-    newest = retained.log.newest()
+    newest = retained.newest() or retained.log.newest()
     if options.batch is not None:
         _show_batch(retained, retained.commit(options.batch), options.json)
     elif options.json:
@@ -99,7 +99,7 @@ def _show_job(retained: Retained, newest: Commit) -> None:
         print(f"It is a savepoint of job {newest.author}.")
     if newest.sealed:
         print("It has finished, and takes no more input.")
-    elif retained.plan(newest.batch + 1):
+    elif retained.plan(newest.batch + 1) and retained.last_batch() == newest.batch:
         print(f"Batch {newest.batch + 1} is planned and not committed: it is running, has failed or was cut short.")
     sizes, steps = Progress.from_json(newest.progress).state_bytes, step_table(newest)
     shown = [format_bytes(sizes[name]) if name in sizes else "" for name in newest.steps]

@@ -1,12 +1,14 @@
 """Sinks whose rows wait in the checkpoint until their batch has committed, as they cannot wait at the destination.
 
-A receipt is `[partition, name]`, naming an Arrow file in `staged/`. A batch's files are kept until a later batch has
-committed, which proves that they were published. So a missing file is never taken for published output: either a newer
-driver has moved on, which the driver that meets the error then finds out, or the checkpoint is damaged.
+A receipt is `[partition, name, crc32]`, naming an Arrow file in `staged/`. Formats 1 and 2 have no checksum. A batch's
+files are kept until a later batch has committed, which proves that they were published. So a missing file is never
+taken for published output: either a newer driver has moved on, which the driver that meets the error then finds out, or
+the checkpoint is damaged.
 """
 
 import shlex
-from collections.abc import Iterator, Sequence
+import zlib
+from collections.abc import Callable, Iterator, Sequence
 
 import pyarrow as pa
 
@@ -39,20 +41,22 @@ class CheckpointSink(Sink):
         name = f"{STAGED}/{task.unique_name('arrow')}"
         with pa.ipc.new_stream(buffer, rows.schema) as writer:
             writer.write_table(rows)
-        task.batch.storage.write(name, memoryview(buffer.getvalue()))
-        return [task.partition, name]
+        task.batch.storage.write(name, data := memoryview(buffer.getvalue()))
+        return [task.partition, name, zlib.crc32(data)]
 
     def staged(self, receipts: Sequence[Json]) -> Iterator[pa.Table]:
         """On the driver: each task's rows, in the order of their partitions, and only one task's at a time."""
-        for _, name in sorted(receipts):
-            try:
-                data = self._checkpoint.read(name)
-            except FileNotFoundError:
+        for _, name, *checksum in sorted(receipts):
+            if (data := self._checkpoint.find(name)) is None or checksum not in ([], [zlib.crc32(data)]):
+                fault = "lacks" if data is None else "has a damaged"
                 raise CheckpointError(
-                    f"the checkpoint at {self._checkpoint.url} lacks {name}, with rows for {self.origin}.",
+                    f"the checkpoint at {self._checkpoint.url} {fault} {name}, with rows for {self.origin}.",
                     f"Restore it from a whole copy. To give up that output: {self.reset_flag}",
-                ) from None
+                )
             yield pa.ipc.open_stream(data).read_all()
+
+    def abort(self, job: str, is_aborted: Callable[[str], bool]) -> None:
+        self._checkpoint.delete(f"{STAGED}/{name}" for name in self._checkpoint.list(STAGED) if is_aborted(name))
 
     def clean(self, job: str, batch: int) -> None:
         started = ((name, batch_of(name)) for name in self._checkpoint.list(STAGED))

@@ -7,7 +7,7 @@ of its own, and tells the driver about them in notes, which count only if its re
 import re
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from dstream.core.settings import Settings
 from dstream.core.storage import Storage
@@ -18,15 +18,26 @@ FILES = "files"
 Note = tuple[str, Any, Any]
 
 
+class Attempt(NamedTuple):
+    """Which driver ran a batch, and whether an earlier attempt had planned it."""
+
+    epoch: int
+    is_retry: bool
+
+    def __str__(self) -> str:
+        return f"{self.epoch}{'r' * self.is_retry}_"
+
+
 @dataclass(frozen=True)
 class BatchInfo:
-    """The batch that a task belongs to."""
+    """The batch that a task belongs to. The names of its files carry the `attempt`, if there is one."""
 
     job: str
     number: int
     time_ms: int
     storage: Storage
     settings: Settings
+    attempt: Attempt | None = None
 
 
 @dataclass
@@ -55,7 +66,7 @@ class Task:
     def unique_name(self, extension: str) -> str:
         """A base name that carries the batch number and that no other execution uses."""
         self._drawn += 1
-        return f"{self.batch.number:010}-{self.token}-{self._drawn}.{extension}"
+        return f"{self.batch.number:010}-{self.batch.attempt or ''}{self.token}-{self._drawn}.{extension}"
 
     def write(self, extension: str, data: bytes | memoryview, *, durable: bool = True) -> str:
         """Write a new file in the checkpoint. It is cleaned away unless a commit names it."""
@@ -68,6 +79,12 @@ def batch_of(name: str) -> int | None:
     """The batch in which a file with a `unique_name` was started; `None` for any other file."""
     found = re.match(r"(\d{10,})-", name.rpartition("/")[2])
     return int(found[1]) if found else None
+
+
+def attempt_of(name: str) -> Attempt | None:
+    """The attempt in a `unique_name`; `None` for any other file, such as one of format 1 or 2."""
+    found = re.match(r"\d{10,}-(\d+)(r?)_", name.rpartition("/")[2])
+    return Attempt(int(found[1]), bool(found[2])) if found else None
 
 
 running: ContextVar[Task | None] = ContextVar("task", default=None)

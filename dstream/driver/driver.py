@@ -26,7 +26,7 @@ from dstream.core.errors import (
 from dstream.core.messages import count, log
 from dstream.core.progress import Progress
 from dstream.core.settings import Settings
-from dstream.core.task import BatchInfo
+from dstream.core.task import Attempt, BatchInfo
 from dstream.core.world import Clock
 from dstream.dataset.engine import Engine
 from dstream.driver import amending
@@ -57,6 +57,7 @@ class Driver:
     names: dict[Node, str]
     values: dict[Node, Json]
     _plan: Plan | None
+    _is_retry: bool
     _dropped: dict[str, Json]
 
     def __init__(
@@ -124,10 +125,11 @@ class Driver:
         self.run(Call(Occasion.BACKLOG))
 
     def recover(self) -> None:
-        """Forget everything, read the newest commit, and publish it."""
+        """Forget everything, read the newest commit and publish it, and delete what failed attempts have left."""
         self._merges.forget()
         self._adopt(self.writer.newest())
         self._publish(self.commit)
+        self._abort()
         self._unsure = False
 
     def close(self) -> None:
@@ -159,6 +161,8 @@ class Driver:
                 self.writer.check()  # The output that it did not expect may be a newer driver's.
                 raise
         self._publish(self.commit)
+        if self._is_retry:
+            self._abort()
         self._unsure = False
 
     def _try(self, call: Call, number: int) -> Progress | None:
@@ -170,7 +174,12 @@ class Driver:
                 self.recover()
             if self.commit and self.commit.batch >= number:  # The failure came after the commit.
                 return self._report(self.commit)
-            return self._attempt(call)
+            try:
+                return self._attempt(call)
+            except Exception:
+                with contextlib.suppress(DStreamError):  # Recovery does it again, but the job may stop first.
+                    self._abort()
+                raise
         except Exception as error:
             if as_outage(error) is None:  # After an outage, recovery checks.
                 with contextlib.suppress(Unavailable, StorageRefused):
@@ -202,13 +211,14 @@ class Driver:
             self.recover()
             return self._report(self.commit or draft)
         self.commit, self.values, self._plan, self._dropped = commit, outcome.values, None, {}
+        retried, self._is_retry = batch.plan if self._is_retry else None, False
         self.timing.passed(commit.time_ms, self.clock.now_ms())
         # 5. Publish. After a crash, recovery does the rest.
         patience.doing = "publishing"
         self._publish(commit)
         self._merges.start(commit, batch.info)
         # 6. Clean. After a crash, a later batch does the rest.
-        self.cleaner.after(commit, outcome.scratch_files)
+        self.cleaner.after(commit, outcome.scratch_files, retried)
         self._unsure = False
         return self._report(commit)
 
@@ -218,13 +228,16 @@ class Driver:
         storage, resets = self.writer.storage, self._resets_for(following)
         check_sinks(self.graph, commit, [*resets, *(plan.resets if plan else ())], self._accepted_at)
         claims, plan, self._dropped = amending.resume(self.graph, storage, commit, plan, resets, self._replans)
-        self.commit, self.names, self._plan = commit, claims.names, plan
+        self.commit, self.names, self._plan, self._is_retry = commit, claims.names, plan, plan is not None
         self.values = {node: saved.value for node, saved in claims.saved.items()}
         self.engine.accumulators.restore({**self._first_totals, **(commit.accumulators if commit else {})})
         if commit:
             self.timing.passed(commit.time_ms, commit.progress["started_ms"] + round(commit.progress["duration_ms"]))
         for node in self.graph.of_kind(SourceNode):
             node.source.open()
+
+    def _abort(self) -> None:
+        self.cleaner.abort(self._batch(Plan(self.next_batch, 0, 0)).info, self.engine.executor)
 
     def _resets_for(self, batch: int) -> list[str]:
         return list(self._resets) if batch == self._reset_at else []
@@ -259,7 +272,8 @@ class Driver:
         return self._batch(self._plan)
 
     def _batch(self, plan: Plan) -> Batch:
-        info = BatchInfo(self.writer.job, plan.batch, plan.time_ms, self.writer.storage, self.settings)
+        attempt = Attempt(self.writer.epoch, self._is_retry)
+        info = BatchInfo(self.writer.job, plan.batch, plan.time_ms, self.writer.storage, self.settings, attempt)
         return Batch(info, plan, self.engine, self.names, self.values, self.graph.demands, self._merges.frozen())
 
     def _make_commit(self, batch: Batch, outcome: Outcome, started_ms: int) -> Commit:

@@ -161,6 +161,9 @@ class Sink(Part):
         """For `dstream replay --diff`, without `open`, and only reading: the rows published, if it can tell."""
         return None
 
+    def abort(self, job: str, is_aborted: Callable[[str], bool]) -> None:
+        """On the driver, between attempts at a batch: drop each staged file whose `unique_name` is aborted."""
+
     def clean(self, job: str, batch: int) -> None:
         """On the driver, now and then, once `batch` is published: drop what was staged for it or for earlier ones."""
 

@@ -26,6 +26,7 @@ _ENCODING = {
     "use_dictionary": ["batch", "reason", "detail", "record"],
     "column_encoding": {"origin": "DELTA_BYTE_ARRAY"},  # Origins all differ, but only in their last digits.
     "write_statistics": False,
+    "write_page_checksum": True,
 }
 
 Texts: TypeAlias = str | Sequence[str] | pa.Array | pa.ChunkedArray

@@ -56,7 +56,7 @@ class Checkpoint:
 
     def steps(self) -> "pd.DataFrame":
         """The `name` and `role` of each saved step, and the sources that it `reads`."""
-        return to_pandas(step_table(self._retained.log.newest()))
+        return to_pandas(step_table(self._retained.newest()))
 
     def state(
         self, name: str, batch: int | None = None, *, where: str | None = None, limit: int | None = None

@@ -83,15 +83,15 @@ def export(source: Retained, choice: Choice, target: Storage) -> dict[str, int]:
     require_unused(target, source.storage)
     # What was replanned is a range of input, and no record.
     tables = (rows for rows in rejected_tables(source, choice) if rows["reason"][0].as_py() != "replanned")
-    commit = source.log.newest()
-    if commit is None or (first := next(tables, None)) is None:
+    commit = source.newest()
+    if (first := next(tables, None)) is None:
         return {}
     target.create(REASONS_FILE, b"")
     with (
         target.guard(writing=True),
         target.fs.open(target.path(REASONS_FILE), "w", encoding="utf-8", newline="") as file,
     ):
-        files = _Export(source.job, target, commit.steps, csv.writer(file, lineterminator="\n"))
+        files = _Export(source.job, target, commit.steps if commit else {}, csv.writer(file, lineterminator="\n"))
         files.reasons.writerow(["file", "record", "batch", "origin", "detail"])
         for rows in itertools.chain([first], tables):
             files.add(rows)

@@ -20,6 +20,17 @@ class RejectedFile(NamedTuple):
     name: str
     data: bytes
 
+    def rows(self, source: Retained) -> pa.Table:
+        """Its rows, checked against their checksums if it has any."""
+        import pyarrow.parquet as pq
+
+        try:
+            return pq.ParquetFile(pa.BufferReader(self.data), page_checksum_verification=True).read(use_threads=False)
+        except (pa.ArrowException, OSError, UnicodeError) as error:
+            raise CheckpointError(
+                f"{source.storage.url}/{REJECTED}/{self.name} is damaged: {error}", "Restore it, or delete it."
+            ) from None
+
 
 class Choice(NamedTuple):
     """Which rejected rows are wanted: those of a `reason`, in the batches from `first` to `last`."""
@@ -30,14 +41,13 @@ class Choice(NamedTuple):
 
 
 def rejected_files(
-    source: Retained, commit: Commit, choice: Choice | None = None, *, newest_first: bool = False
+    source: Retained, commit: Commit | None, choice: Choice | None = None, *, newest_first: bool = False
 ) -> Iterator[RejectedFile]:
-    """The files of the batches up to `commit`, whose own may still be staged."""
-    _, first, last = choice or Choice()
-    last = commit.batch if last is None else min(last, commit.batch)
-    staged = {name.rpartition("/")[2]: [name] for name in commit.rejected_files}
+    """The files of the chosen batches, by default those up to `commit`, whose own may still be staged."""
+    _, first, last = choice or Choice(last=commit.batch if commit else None)
+    staged = {name.rpartition("/")[2]: [name] for name in (commit.rejected_files if commit else ())}
     for name in sorted({*staged, *source.storage.list(REJECTED)}, reverse=newest_first):
-        if (number := batch_of(name)) is not None and first <= number <= last:
+        if (number := batch_of(name)) is not None and first <= number and (last is None or number <= last):
             # Publishing moves a file from the first place to the second, and a user may delete it there.
             for place in (*staged.get(name, ()), f"{REJECTED}/{name}"):
                 with contextlib.suppress(FileNotFoundError):
@@ -47,18 +57,10 @@ def rejected_files(
 
 def rejected_tables(source: Retained, choice: Choice, *, newest_first: bool = False) -> Iterator[pa.Table]:
     """Each file's rows, which share their batch, reason and form."""
-    import pyarrow.parquet as pq
-
     if choice.reason not in (None, *REASONS):
         raise JobError(f"no row is rejected as {choice.reason!r}.", f"The reasons are: {', '.join(REASONS)}")
-    commit = source.log.newest()
-    for file in rejected_files(source, commit, choice, newest_first=newest_first) if commit else ():
-        try:
-            rows = pq.ParquetFile(pa.BufferReader(file.data)).read(use_threads=False)
-        except (pa.ArrowException, OSError) as error:
-            raise CheckpointError(
-                f"{source.storage.url}/{REJECTED}/{file.name} is damaged: {error}", "Restore it, or delete it."
-            ) from None
+    for file in rejected_files(source, source.newest(), choice, newest_first=newest_first):
+        rows = file.rows(source)
         if choice.reason in (None, rows["reason"][0].as_py()):
             yield rows
 

@@ -9,10 +9,11 @@ import contextlib
 import re
 from collections.abc import Iterator
 
-from dstream.checkpoint.log import Log
+from dstream.checkpoint.log import COMMITS, Log
 from dstream.checkpoint.records import Commit, Json, Plan
 from dstream.core.columns import EARLIEST
 from dstream.core.errors import CheckpointError, DStreamError, JobError
+from dstream.core.messages import log
 from dstream.core.storage import Storage
 from dstream.core.task import FILES
 
@@ -29,18 +30,30 @@ class Retained:
         job = self.log.job()
         if job is None:
             raise CheckpointError(f"there is no checkpoint at {storage.url}.")
-        self.job = job
+        self.job, self._reported = job, set[str]()
+
+    def newest(self) -> Commit | None:
+        """The newest commit that can be read. A later one that cannot is reported."""
+        commit = self.log.newest_readable()
+        for number in (number for number in self.log.numbers(COMMITS) if commit is None or number > commit.batch):
+            with self.passing_over_damage(), self.reading(number):
+                self.log.commit(number)
+        return commit
+
+    def last_batch(self) -> int:
+        """The number of the newest commit, whether or not it can be read; -1 if there is none."""
+        return max(self.log.numbers(COMMITS), default=-1)
 
     def commit(self, batch: int | None = None) -> Commit:
         """That of a retained batch, by default the newest."""
-        newest = self.log.newest()
+        newest = (batch is not None and self.newest()) or self.log.newest()
         if newest is None:
             raise JobError(f"the job at {self.storage.url} has not committed a batch yet.")
         if batch is None or batch == newest.batch:
             return newest
-        if not newest.oldest <= batch < newest.batch:
+        if not newest.oldest <= batch <= (last := self.last_batch()):
             raise JobError(
-                f"batch {batch} is not retained: the checkpoint has batches {newest.oldest} to {newest.batch}.",
+                f"batch {batch} is not retained: the checkpoint has batches {newest.oldest} to {last}.",
                 "The setting dstream.retain keeps more." if 0 <= batch < newest.oldest else None,
             )
         with self.reading(batch):
@@ -48,22 +61,33 @@ class Retained:
 
     def commits(self, since_ms: int | None = None, limit: int | None = None) -> Iterator[Commit]:
         """Oldest first: the first `limit` whose time is not before `since_ms`, or else the last `limit`."""
-        newest = self.log.newest()
+        newest = self.newest()
         numbers = range(newest.oldest, newest.batch + 1) if newest else range(0)
         if since_ms is not None:
             numbers = numbers[bisect.bisect_left(numbers, since_ms, key=self._time_ms) :][:limit]
         elif limit is not None:
             numbers = numbers[max(0, len(numbers) - limit) :]
         for number in numbers:
-            with contextlib.suppress(Cleaned), self.reading(number):
+            with self.passing_over_damage(), self.reading(number):
                 yield newest if newest and number == newest.batch else self.log.commit(number)
 
     def plan(self, batch: int) -> Plan | None:
-        """The batch's plan, if it is there."""
-        try:
+        """The batch's plan, if it is there and can be read."""
+        with self.passing_over_damage(), contextlib.suppress(FileNotFoundError):
             return self.log.plan(batch)
-        except FileNotFoundError:
-            return None
+        return None
+
+    @contextlib.contextmanager
+    def passing_over_damage(self) -> Iterator[None]:
+        """Around a read that the caller can do without. Each damaged file is reported once."""
+        try:
+            yield
+        except Cleaned:
+            pass
+        except CheckpointError as error:
+            if (cause := str(error).partition("\n")[0]) not in self._reported:
+                self._reported.add(cause)
+                log.warning("%s It is passed over.", cause)
 
     @contextlib.contextmanager
     def reading(self, batch: int) -> Iterator[None]:
@@ -71,7 +95,7 @@ class Retained:
         try:
             yield
         except (FileNotFoundError, CheckpointError) as error:
-            if (newest := self.log.newest()) and batch < newest.oldest:
+            if (newest := self.log.newest_readable()) and batch < newest.oldest:
                 raise Cleaned(
                     f"the job at {self.storage.url} is running, and has cleaned batch {batch} while it was being read. "
                     f"The oldest that it has now is {newest.oldest}.",
@@ -82,8 +106,11 @@ class Retained:
             raise self.log.damaged(f"{error.filename or error}, which batch {batch} needs, is missing") from None
 
     def _time_ms(self, batch: int) -> int:
-        with contextlib.suppress(Cleaned), self.reading(batch):
-            return self.log.commit(batch).time_ms
+        """A batch that is damaged counts as being at the time of the one before it."""
+        with contextlib.suppress(Cleaned):
+            for number in range(batch, -1, -1):
+                with contextlib.suppress(CheckpointError), self.reading(number):
+                    return self.log.commit(number).time_ms
         return EARLIEST
 
 

@@ -216,7 +216,8 @@ class Job:
         return Store(Task("", in_batch=info), layout, manifest_of(driver.values.get(node))).scan()
 
     def _newest(self) -> Commit | None:
-        return self.patiently("reading the checkpoint", Log(self.storage).newest) if self.storage else None
+        newest = Log.newest_readable if launch.current.replaying else Log.newest
+        return self.storage and self.patiently("reading the checkpoint", functools.partial(newest, Log(self.storage)))
 
     @contextlib.contextmanager
     def _by_hand(self, *, opens: bool = True) -> Iterator[Driver | None]:

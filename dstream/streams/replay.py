@@ -74,6 +74,7 @@ class Replay:
                     past.require_readers(self._resets)
                 with self._live.reading(number):
                     copy.add(past.files)
+                driver.cleaner.copied = past.files
                 for node, stand_in in self._sources.items():
                     stand_in.position = past.position(node)
                 plan = past.replanned(self._draft(driver, past), resets, self._resets, last_plan)
@@ -102,7 +103,7 @@ class Replay:
 
     def _check(self, past: PastBatch, before: Commit | None, resets: list[str]) -> None:
         """Before anything is written, so that the command can be corrected and given again."""
-        known = sorted({*past.commit.steps, *(before.steps if before else ()), *self._live.commit().steps})
+        known = sorted({*past.commit.steps, *(before.steps if before else ()), *_newest(self._live).steps})
         for name in (name for name in self._resets if name not in known):
             raise JobError(f"cannot reset {name!r}: no step has that name.", f"The steps are: {', '.join(known)}")
         past.require_readers(self._resets)
@@ -137,9 +138,13 @@ class Replay:
         return Batch(info, past.plan, driver.engine, driver.names, driver.values, self._graph.demands)
 
 
+def _newest(live: Retained) -> Commit:
+    return live.newest() or live.commit()
+
+
 def replayable(live: Retained, first: int, last: int | None) -> range:
     """The batches from `first` to `last`, by default the newest, if all of them can be run again."""
-    newest = live.commit()
+    newest = _newest(live)
     least, numbers = first_replayable(newest), range(first, (newest.batch if last is None else last) + 1)
     if not numbers or numbers[0] < least or numbers[-1] > newest.batch:
         able = f"batches {least} to {newest.batch}" if least <= newest.batch else "no batch"

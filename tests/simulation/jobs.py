@@ -32,7 +32,10 @@ def open_checkpoint(files):
 
 
 class Windows:
-    """Tables: windows behind a watermark, with late and timeless rows, and a running total."""
+    """Tables: windows behind a watermark, with late and timeless rows, and a running total.
+
+    A lookup table that changes at each load gives the plans files of their own to name.
+    """
 
     def __init__(self, seed, batches):
         rng, ids = random.Random(seed), itertools.count()
@@ -49,7 +52,9 @@ class Windows:
         rows = ssc.tableStream([pa.Table.from_pylist(batch, schema) for batch in self.batches], schema)
         windows = rows.withWatermark("t", "5s").groupBy("k", window=tumbling("10s")).agg("sum(id) AS total")
         windows.toFiles("sim://store/windows", storageOptions=options)
-        totals = rows.groupBy("k").agg("count(*) AS n").named("totals")
+        loads = itertools.count()
+        lookup = ssc.table(lambda: pa.table({"id": [-1 - next(loads)]}), "1ms", schema="id bigint")
+        totals = rows.join(lookup, "id", "anti").groupBy("k").agg("count(*) AS n").named("totals")
         totals.changes().toFiles("sim://store/totals", storageOptions=options)
 
     def check(self, files):

@@ -4,12 +4,15 @@ import dataclasses
 import itertools
 import threading
 
-from dstream.checkpoint.log import EPOCHS
+from dstream import Unavailable
+from dstream.checkpoint import writer
+from dstream.checkpoint.log import EPOCHS, PRECOMMITS, entry
 from dstream.checkpoint.writer import Writer
 from dstream.core.storage import Storage
-from dstream.core.task import FILES, Task
+from dstream.core.task import FILES, Task, attempt_of
 from dstream.dataset import engine, execution
 from dstream.driver.driver import Driver
+from tests.simulation.world import Faults
 
 
 def epoch_is_not_taken(patch):
@@ -83,6 +86,40 @@ def clean_takes_a_pending_merge(patch):
     patch.setattr(Writer, "clean", lambda self, commit: clean(self, dataclasses.replace(commit, merges=[])))
 
 
+def clean_takes_a_merge_of_a_retried_batch(patch):
+    clean = Writer.clean_attempts
+    patch.setattr(Writer, "clean_attempts", lambda self, c, plan: clean(self, dataclasses.replace(c, merges=[]), plan))
+
+
+def precommit_is_not_written(patch):
+    patch.setattr(Writer, "_precommit", lambda self, batch: self.check())
+
+
+def precommit_is_not_followed_by_a_check(patch):
+    patch.setattr(Writer, "_precommit", lambda self, n: self.storage.write(f"{entry(PRECOMMITS, n)}.{self.epoch}", b""))
+
+
+def abort_takes_an_older_first_attempt(patch):
+    patch.setattr(writer, "attempt_of", lambda name: attempt_of(name) and attempt_of(name)._replace(is_retry=True))
+
+
+def abort_takes_what_the_plan_names(patch):
+    patch.setattr(writer, "_text_of", lambda plan: "")
+
+
+def abort_takes_a_failed_request_for_lost(patch):
+    send = Writer._send
+
+    def replacement(self, name, data):
+        try:
+            send(self, name, data)
+        except Unavailable:
+            self._unanswered, self._last_commit_sent = None, -1
+            raise
+
+    patch.setattr(Writer, "_send", replacement)
+
+
 def publish_is_not_completed_before_the_next_plan(patch):
     publish = Driver._publish
     patch.setattr(Driver, "_publish", lambda self, c: c and c.epoch == self.writer.epoch and publish(self, c))
@@ -108,13 +145,22 @@ def tokens_are_not_compared(patch):
         patch.setattr(module, "merge_ledgers", merge)
 
 
+RARELY_NEEDED = {"Pre-commit": Faults(duel=0.6, budget=12), "Abort": Faults(outage=0.04, duel=0.3, budget=12)}
+"""Faults that bring a rule into play sooner than a seed's own do."""
+
 MUTANTS = {
     "Epoch": [epoch_is_not_taken],
     "Check after": [check_after_is_skipped, check_comes_before_the_write_instead],
     "Recover": [recover_is_skipped_when_the_commit_exists],
     "Retention": [retention_may_decrease],
     "Names": [names_are_shared_by_executions_of_a_task],
-    "Clean": [clean_takes_newer_files_too, clean_takes_a_pending_merge],
+    "Clean": [clean_takes_newer_files_too, clean_takes_a_pending_merge, clean_takes_a_merge_of_a_retried_batch],
+    "Pre-commit": [precommit_is_not_written, precommit_is_not_followed_by_a_check],
+    "Abort": [
+        abort_takes_an_older_first_attempt,
+        abort_takes_what_the_plan_names,
+        abort_takes_a_failed_request_for_lost,
+    ],
     "Publish": [publish_is_not_completed_before_the_next_plan, publish_chooses_the_final_name],
     "Tokens": [tokens_are_not_compared],
 }

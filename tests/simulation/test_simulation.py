@@ -5,12 +5,13 @@ import collections
 import pytest
 
 from dstream import CheckpointError
-from tests.simulation.mutants import MUTANTS
+from tests.simulation.mutants import MUTANTS, RARELY_NEEDED
 from tests.simulation.seeds import simulate
 from tests.simulation.world import Faults
 
 FAULTS = {"crash", "lost request", "lost reply", "pause", "older driver woke"}
 FAULTS |= {"task run twice", "straggler", "background merge", "background request", "lease renewed", "standby"}
+FAULTS |= {"full disk", "late request", "aborted file deleted"}
 
 
 @pytest.mark.parametrize("first", [0, pytest.param(15, marks=pytest.mark.slow)])
@@ -37,14 +38,15 @@ def test_a_crash_before_or_after_any_write_changes_no_result(seed):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "mutate", [pytest.param(mutate, id=f"{rule}: {mutate.__name__}") for rule in MUTANTS for mutate in MUTANTS[rule]]
+    ("mutate", "faults"),
+    [pytest.param(m, RARELY_NEEDED.get(rule), id=f"{rule}: {m.__name__}") for rule in MUTANTS for m in MUTANTS[rule]],
 )
-def test_the_simulation_fails_without_a_rule(mutate, monkeypatch):
+def test_the_simulation_fails_without_a_rule(mutate, faults, monkeypatch):
     """The same seed must pass with the rule, and without the faults, so that it is the rule that mattered."""
     with monkeypatch.context() as patch:
         mutate(patch)
-        seed = next(seed for seed in range(1000) if fails(seed) and not fails(seed, Faults()))
-    assert not fails(seed)
+        seed = next(seed for seed in range(1000) if fails(seed, faults) and not fails(seed, Faults()))
+    assert not fails(seed, faults)
 
 
 def fails(seed, faults=None):

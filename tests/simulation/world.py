@@ -1,10 +1,13 @@
 """A deterministic world for the real driver: its clock, storage, ids and executor all follow from one seed.
 
 Each driver is a thread, but only one runs at a time, and they change over only at storage requests. There, a driver
-may crash, lose the request or its reply, or be paused while a newer driver starts. Some start as standbys.
+may crash, lose the request or its reply, find the disk full, or be paused while a newer driver starts. A request that
+seemed lost may arrive later. Some drivers start as standbys.
 """
 
 import collections
+import contextlib
+import errno
 import random
 import threading
 from dataclasses import dataclass, field
@@ -12,6 +15,7 @@ from dataclasses import dataclass, field
 import fsspec
 
 from dstream import DaskContext, StreamingContext, Superseded, Unavailable
+from dstream.core.task import batch_of
 from dstream.core.world import CountedIds, ManualClock
 from dstream.state.cache import CACHE
 from tests.simulation.background import THREAD, Interleaved
@@ -37,7 +41,8 @@ class Outage(ConnectionError):
 class Faults:
     """The chance of each fault at a write, until `budget` of them have fired.
 
-    `duel` is the chance of a pause just before a plan or commit is created, where drivers race.
+    `duel` is the chance of a pause just before a plan, pre-commit or commit is created, where drivers race.
+    `full` is the chance that the disk fills, which fails the next few writes of any driver.
     `crashes_at` holds, for the first drivers in turn, a place to crash: 2n is before its write n, and 2n + 1 after.
     """
 
@@ -48,13 +53,16 @@ class Faults:
     twice: float = 0
     budget: int = 0
     crashes_at: tuple = ()
+    full: float = 0
 
     @classmethod
     def drawn(cls, rng):
         """Each seed leaves some kinds of fault out, so that the others meet more often."""
         crash, outage, pause = (rng.choice([0, 0.01, 0.04]) for _ in range(3))
         duel = rng.choice([0, 0.1, 0.4])
-        return cls(crash, outage, pause, duel, rng.choice([0, 0.03, 0.1]), rng.randint(2, 12))
+        return cls(
+            crash, outage, pause, duel, rng.choice([0, 0.03, 0.1]), rng.randint(2, 12), (), rng.choice([0, 0.05])
+        )
 
 
 @dataclass
@@ -75,6 +83,7 @@ class World:
         self.rng, self.ids, self.clock = random.Random(self.seed), CountedIds(), ManualClock(1_700_000_000_000)
         self.faults = self.faults or Faults.drawn(self.rng)
         self.budget, self.processes, self.handed_back = self.faults.budget, [], threading.Semaphore(0)
+        self.on_the_way, self.refusals = [], 0
         try:
             while (process := self._next_process()) is not None:
                 CACHE.clear()  # Each process has its own.
@@ -97,6 +106,19 @@ class World:
             return True
         return False
 
+    def deliver_late(self):
+        if self.on_the_way and self.rng.random() < 0.1:
+            self.fired["late request"] += 1
+            with contextlib.suppress(FileExistsError):
+                self.on_the_way.pop(0)()
+
+    def refuse_if_full(self):
+        if not self.refusals and self.fires("full disk", self.faults.full):
+            self.refusals = self.rng.randint(1, 4)
+        if self.refusals:
+            self.refusals -= 1
+            raise OSError(errno.ENOSPC, "No space left on device")
+
     def _next_process(self):
         paused = [process for process in self.processes if not process.ended]
         newest = self.processes[-1] if self.processes else None
@@ -110,6 +132,11 @@ class World:
         self.clock.time_ms += self.rng.choice([0, 700, -3000])
         self.processes.append(_Process(self, len(self.processes)))
         return self.processes[-1]
+
+
+def _is_uncommitted(files, path):
+    commits = [int(name.rpartition("/")[2]) for name in files if "/commits/" in name]
+    return (batch_of(path) or 0) > max(commits, default=0)
 
 
 class _Process:
@@ -159,9 +186,16 @@ class _Process:
         self.background.switch()
         # Faults gather around the log, where the rules are at work.
         weight = 4 if kind == "create" else 1 if writes else 0.3
-        self._between(writes, weight, world.faults.duel if kind == "create" and "/epochs/" not in path else 0)
+        races = (kind == "create" and "/epochs/" not in path) or (writes and "/precommits/" in path)
+        self._between(writes, weight, world.faults.duel if races else 0)
+        world.deliver_late()
+        if writes and kind != "delete":
+            world.refuse_if_full()
         if world.fires("lost request", world.faults.outage * weight / 2):
+            if "/plans/" in path or "/commits/" in path:
+                world.on_the_way += [act] * (kind == "create")
             raise Outage(path)
+        world.fired["aborted file deleted"] += kind == "delete" and _is_uncommitted(world.files, path)
         result = act()
         self._between(writes, weight)
         if writes and world.fires("lost reply", world.faults.outage * weight):

@@ -40,15 +40,17 @@ def test_a_crash_at_any_change_to_the_folder_leaves_each_row_once(place, kill_at
 def test_no_reader_sees_a_batch_that_fails_after_staging(local):
     def fail(frame, batch):
         if batch == 1:
+            seen.append((len(local.staged()), pd.read_parquet(local.url)["n"].tolist()))
             raise RuntimeError("no")
 
+    seen = []
     with local.context() as ssc:
         numbers = ssc.tableStream([pd.DataFrame({"n": [1]}), pd.DataFrame({"n": [2]})])
         numbers.toFiles(local.url)
         numbers.foreachBatch(fail)
         with pytest.raises(BatchFailed):
             ssc.processAllAvailable()
-    assert len(local.staged()) == 1
+    assert seen == [(1, [1])] and not local.staged()
     assert pd.read_parquet(local.url)["n"].tolist() == [1]
     assert duckdb.sql(f"FROM '{local.url}/**/*.parquet'").fetchall() == [(1,)]
     with local.context("reader") as ssc:

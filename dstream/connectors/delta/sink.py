@@ -10,7 +10,7 @@ in which the marker was read, and when another writer gets there first, the mark
 import contextlib
 import posixpath
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import pyarrow as pa
@@ -112,6 +112,13 @@ class DeltaSink(MarkedSink):
             else:
                 raise Unavailable(f"{self.origin} is so busy that other writers came first {_MOST_RACES} times.")
         self.note_published(job, batch)
+
+    def abort(self, job: str, is_aborted: Callable[[str], bool]) -> None:
+        super().abort(job, is_aborted)
+        ours = (name for name in (self._storage.list() if self.key is None else ()) if name.startswith(f"part-{job}-"))
+        if aborted := {name for name in ours if is_aborted(name.removeprefix(f"part-{job}-"))}:
+            with self._errors("cannot be used"):  # A job that went on from an old copy may meet its published files.
+                self._storage.delete(aborted.difference(map(posixpath.basename, self._table.file_uris())))
 
     def _append(self, receipts: list[Json], marking: Any) -> None:
         from deltalake.transaction import AddAction

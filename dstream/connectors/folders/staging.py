@@ -8,7 +8,7 @@
 """
 
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from dstream.core.errors import JobError, OutputError, StorageRefused
@@ -59,6 +59,9 @@ class StagedSink(Sink):
                 self.storage.write(staging(job, OPENED), b"")
         except (FileExistsError, FileNotFoundError, NotADirectoryError, StorageRefused) as error:
             raise OutputError(f"{self.storage.url} cannot be used as a folder for output: {error}") from error
+
+    def abort(self, job: str, is_aborted: Callable[[str], bool]) -> None:
+        self.storage.delete(staging(job, name) for name in self.storage.list(staging(job)) if is_aborted(name))
 
     def clean(self, job: str, batch: int) -> None:
         names = self.storage.list(staging(job))
