@@ -51,9 +51,9 @@ class Retained:
             raise JobError(f"the job at {self.storage.url} has not committed a batch yet.")
         if batch is None or batch == newest.batch:
             return newest
-        if not newest.oldest <= batch <= (last := self.last_batch()):
+        if not newest.oldest <= batch <= self.last_batch():
             raise JobError(
-                f"batch {batch} is not retained: the checkpoint has batches {newest.oldest} to {last}.",
+                f"batch {batch} is not retained: the checkpoint has batches {newest.oldest} to {self.last_batch()}.",
                 "The setting dstream.retain keeps more." if 0 <= batch < newest.oldest else None,
             )
         with self.reading(batch):

@@ -191,9 +191,9 @@ class _Process:
         world.deliver_late()
         if writes and kind != "delete":
             world.refuse_if_full()
-        if world.fires("lost request", world.faults.outage * weight / 2):
-            if "/plans/" in path or "/commits/" in path:
-                world.on_the_way += [act] * (kind == "create")
+        may_be_late = kind == "create" and ("/plans/" in path or "/commits/" in path)
+        if world.fires("lost request", world.faults.outage * weight * (2 if may_be_late else 0.5)):
+            world.on_the_way += [act] * may_be_late
             raise Outage(path)
         world.fired["aborted file deleted"] += kind == "delete" and _is_uncommitted(world.files, path)
         result = act()
