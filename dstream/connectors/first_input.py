@@ -7,15 +7,16 @@ positions have the key `no records`.
 
 import dataclasses
 import json
-from collections.abc import Callable, Iterable
+from abc import abstractmethod
+from collections.abc import Iterator
 
 import pyarrow as pa
 
 from dstream.checkpoint.records import Json
 from dstream.core.errors import InputError
 from dstream.core.messages import count
-from dstream.core.task import Task
-from dstream.graph.contracts import Request, Slice
+from dstream.core.task import BatchInfo, Task
+from dstream.graph.contracts import Demand, Slice, Source
 from dstream.graph.rejects import REJECTS
 
 _NO_RECORDS = "no records"
@@ -32,17 +33,26 @@ class DryRun(Task):
         return ""
 
 
-def checked(
-    taken: Slice, position: Json, request: Request, format: str, read: Callable[[Task], Iterable[int]]
-) -> Slice:
-    """`taken`, unless it is first and all bad. `read` goes through it in parts, and gives their row counts."""
-    if position is not None and _NO_RECORDS not in position:
+class RecordSource(Source):
+    """A source that parses records of a `format`. Its `advance` passes the new position through `advanced`."""
+
+    format: str
+    allow_all_rejected: bool
+
+    @abstractmethod
+    def count_rows(self, range: Json, columns: Demand, task: Task) -> Iterator[int]:
+        """On the driver: read a range in small parts, each when it is asked for, and give their numbers of rows."""
+
+
+def checked(source: RecordSource, taken: Slice, position: Json, columns: Demand, batch: BatchInfo) -> Slice:
+    """`taken`, unless it is the source's first input, and all bad."""
+    if source.allow_all_rejected or (position is not None and _NO_RECORDS not in position):
         return taken
-    task = DryRun("", in_batch=request.task.batch)
-    if any(read(task)):
+    task = DryRun("", in_batch=batch)
+    if any(source.count_rows(taken.range, columns, task)):
         return taken
     if rejected := sum(value[1] for channel, _, value in task.notes if channel == REJECTS):
-        raise _error(task.first_file, rejected, format)
+        raise _error(task.first_file, rejected, source.format)
     return dataclasses.replace(taken, range={**taken.range, _NO_RECORDS: True})
 
 

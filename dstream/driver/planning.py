@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from dstream.checkpoint.records import Json, Plan
+from dstream.connectors.first_input import RecordSource, checked
 from dstream.graph.batch import Batch
 from dstream.graph.contracts import Request, Slice
 from dstream.graph.event_time import EventTime
@@ -102,6 +103,8 @@ def _share(graph: Graph, batch: Batch, request: Request, last_rows: Mapping[str,
     for at, node in enumerate(sorted(asked, key=lambda node: last_rows.get(batch.names[node], 0))):
         part = max(left // (len(asked) - at), 1)
         if taken := node.source.plan(batch.values.get(node), dataclasses.replace(request, max_bytes=part)):
+            if isinstance(node.source, RecordSource):
+                taken = checked(node.source, taken, batch.values.get(node), batch.demands[node], batch.info)
             slices[node], left = taken, left - min(taken.size, part)
     return slices
 

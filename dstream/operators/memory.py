@@ -49,7 +49,8 @@ class NewestRows(Memory):
     width = 1
 
     def __init__(self, schema: pa.Schema, limit: int | None) -> None:
-        self.layout = Layout(pa.schema([*visible(schema), (_NUMBER, pa.int64()), (_COUNT, pa.int64())]), (), (_NUMBER,))
+        columns = pa.schema([*visible(schema), (_NUMBER, pa.int64()), (_COUNT, pa.int64())])
+        self.layout = Layout(columns, (), (_NUMBER,), widens=True)
         self._limit = self._saved_limit = limit
 
     def signature(self) -> Json:
@@ -59,7 +60,7 @@ class NewestRows(Memory):
         self._saved_limit = saved[0] if isinstance(saved[0], int) else None
 
     def misfit(self, saved: Json) -> str | None:
-        return super().misfit([self._limit, *saved[1:]])
+        return None if set(saved[1:]) <= set(self.layout.schema.names) else "has other columns now"
 
     def apply(self, task: Task, step: Step, inputs: Sequence[Any], store: Store) -> tuple[Any, pa.Table | None]:
         rows = settle(inputs[0])

@@ -22,11 +22,15 @@ CLOCKS = (EVENT_DUE, BATCH_DUE)
 
 @dataclass(frozen=True)
 class Layout:
-    """A row is identified by its `keys`, which are hashed, and its `subkeys`, which are ordered, null-free int64s."""
+    """A row is identified by its `keys`, which are hashed, and its `subkeys`, which are ordered, null-free int64s.
+
+    If it `widens`, nothing is computed from its other columns, so saved rows may lack some, or have narrower types.
+    """
 
     schema: pa.Schema
     keys: tuple[str, ...]
     subkeys: tuple[str, ...] = ()
+    widens: bool = False
 
     @cached_property
     def stored(self) -> pa.Schema:
@@ -60,7 +64,7 @@ class Layout:
         names = set(rows.column_names)
         columns = [rows[f.name] if f.name in names else pa.nulls(rows.num_rows, f.type) for f in self.stored]
         return pa.table(
-            [c if c.type == f.type else c.cast(f.type) for c, f in zip(columns, self.stored, strict=True)],
+            [c if c.type == f.type else c.cast(f.type, safe=False) for c, f in zip(columns, self.stored, strict=True)],
             schema=self.stored,
         )
 
@@ -91,6 +95,8 @@ class Layout:
         if (self.keys, self.subkeys) != (saved.keys, saved.subkeys):
             return f"is now keyed by ({', '.join(self.keys)}), but its saved state by ({', '.join(saved.keys)})"
         for field in self.schema:
+            if self.widens and (field.name not in saved.schema.names or _fits(saved.schema.field(field.name), field)):
+                continue
             if field.name not in saved.schema.names:
                 return f"now keeps {field.name}, which its saved state lacks"
             before = saved.schema.field(field.name).type
@@ -107,3 +113,23 @@ class Layout:
         if DELETED in rows.column_names:
             rows = rows.drop_columns([DELETED])
         return self.conform(rows.append_column(DELETED, pa.repeat(deleted, rows.num_rows)))
+
+
+def _fits(saved: pa.Field, field: pa.Field) -> bool:
+    """Whether a cast keeps the meaning of every saved value. A double may round an integer of over 15 digits."""
+    before, now, types = saved.type, field.type, pa.types
+    if types.is_struct(before) and types.is_struct(now):
+        return all(each.name in now.names and _fits(each, now.field(each.name)) for each in before)
+    if types.is_list(before) and types.is_list(now):
+        return _fits(before.value_field, now.value_field)
+    if types.is_map(before) and types.is_map(now):
+        return before.key_type == now.key_type and _fits(before.item_field, now.item_field)
+    if types.is_integer(before):
+        return (
+            before == now
+            or now in (pa.float64(), pa.string())
+            or (types.is_decimal(now) and now.precision - now.scale >= 20)
+        )
+    if types.is_date(before):
+        return before == now or now == pa.string() or (types.is_timestamp(now) and now.unit == "us")
+    return before == now or (now == pa.string() and before in (pa.bool_(), pa.float64()))

@@ -41,4 +41,4 @@ def test_pieces_of_json_are_read_together_but_never_with_an_oversize_record(benc
     assert bench.read("json", "n int", settings={"task_size": 20, "partitions": 1}) == [
         (n,) for n in range(10, 40) if n != 25
     ]
-    assert pieces == [100, 50, len(lines[15]) + 1, 100, 40]
+    assert pieces[1:] == [100, 50, len(lines[15]) + 1, 100, 40]  # The first is the driver's look at first input.

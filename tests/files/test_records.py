@@ -198,7 +198,7 @@ def test_rows_are_counted_when_no_column_is_in_use(bench, format, data):
 
 def test_a_file_that_is_mostly_rejected_is_said(bench, caplog):
     bench.write("a", "n\n$1\n$2\n")
-    assert bench.read("csv", "n int") == []
+    assert bench.read("csv", "n int", allowAllRejected=True) == []
     assert "rejected 2 of 2 records" in caplog.text
     assert 'in/a, line 2: column n: "$1"' in caplog.text
 

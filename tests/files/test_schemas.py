@@ -51,13 +51,15 @@ def test_json_types_are_inferred_at_any_depth_and_past_bad_lines(bench):
 
 
 @pytest.mark.parametrize("format", ["csv", "json", "parquet"])
-def test_the_schema_is_inferred_once_and_a_value_that_does_not_fit_is_rejected(bench, format):
+def test_the_schema_is_inferred_once_and_a_value_that_does_not_fit_stops_the_job(bench, format):
     bench.write("1", file_of(format, n=[1]))
     bench.read(format)
     (bench.folder / "1").unlink()
     bench.write("2", file_of(format, n=[2.0, 2.5]))
-    assert bench.read(format) == [(1,), (2,)]
+    with pytest.raises(InputError, match="n needs double, not bigint"):
+        bench.read(format)
     assert bench.stream.schema == parse_schema("n bigint")
+    assert bench.read(format, "n bigint") == [(1,), (2,)]
     assert "2.5" in bench.rejected()["record"].item()
 
 
@@ -75,20 +77,19 @@ def test_a_column_that_appears_later_stops_the_job_until_the_user_chooses(bench,
     bench.write("1", file_of(format, n=[1]))
     bench.read(format)
     bench.write("2", file_of(format, n=[2], extra=["x"]))
-    with pytest.raises(InputError, match=r"""(?s)in/2 has the column 'extra'.*schema="n bigint", with"""):
+    with pytest.raises(InputError, match=r"""(?s)in/2 has outgrown.*'extra' is new.*schema="n bigint"\s"""):
         bench.read(format)
     assert bench.read(format, "n bigint") == [(1,), (2,)]
 
 
-def test_a_json_key_that_appears_later_rejects_the_records_that_have_a_value_for_it(bench):
+def test_a_json_key_that_appears_later_stops_the_job_once_it_has_a_value(bench):
     bench.write("1", '{"n":1,"s":{"a":1}}\n')
     bench.read("json")
-    bench.write("2", '{"n":2,"extra":null}\n{"n":3,"extra":"x"}\n{"n":4,"s":{"b":1}}\n')
+    bench.write("2", '{"n":2,"extra":null}\n')
     assert [n for n, _ in bench.read("json")] == [1, 2]
-    assert [detail.split(". ")[0] for detail in bench.rejected()["detail"]] == [
-        "the inferred schema has no extra",
-        "column s: the inferred schema has no b",
-    ]
+    bench.write("3", '{"n":3,"extra":"x"}\n{"n":4,"s":{"b":1}}\n')
+    with pytest.raises(InputError, match=r'schema="n bigint, s struct\(a bigint, b bigint\), extra varchar"'):
+        bench.read("json")
 
 
 @pytest.mark.parametrize("format", ["csv", "parquet"])
@@ -164,8 +165,8 @@ def test_the_schema_that_an_error_offers_can_be_pasted(bench):
     bench.write("2", "Order ID,end,new\n3,4,5\n")
     with pytest.raises(InputError) as raised:
         bench.read("csv")
-    offered = ast.literal_eval(re.search(r'schema=(".*"), with', str(raised.value))[1])
-    assert bench.read("csv", offered) == [(1, 2), (3, 4)]
+    offered = ast.literal_eval(re.search(r'schema=(".*")', str(raised.value))[1])
+    assert bench.read("csv", offered)[-1] == (3, 4, 5)
 
 
 def test_the_unnamed_index_of_a_pandas_frame_is_no_column(bench):

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import pyarrow as pa
 
-from dstream.connectors.files.content import Changed, NotWhole
+from dstream.connectors.files.content import SMALL_BYTES, Changed, NotWhole
 from dstream.connectors.files.files import Files
 from dstream.connectors.files.listing import folder_values, natural_order
 from dstream.connectors.files.reader import Piece, Reader
@@ -143,11 +143,16 @@ def _reconciled(
     task, floats = DryRun(""), []
     parts: dict[str, Part] = {name: (name, size, [None]) for name, size in sizes.items()}
     found = {name: {field.name.lower(): field for field in fields} for name, fields in samples.items()}
+
+    def lines(name: str) -> int:
+        with files.blaming(name):
+            return files.open(name, sizes[name]).content.read(0, SMALL_BYTES).count(b"\n")
+
     for at, field in enumerate(schema):
         own = {name: fields[field.name.lower()] for name, fields in found.items() if field.name.lower() in fields}
         numbers = {name: other for name, other in own.items() if is_number(other.type)}
         odd = [name for name, other in own.items() if name not in numbers and not pa.types.is_null(other.type)]
-        if len(odd) == 1 and sizes[odd[0]] < sum(map(sizes.__getitem__, numbers)):
+        if numbers and len(odd) == 1 and lines(odd[0]) < sum(map(lines, numbers)):
             trial = schema.set(at, field.with_type(merge_fields(list(numbers.values()))[0].type))
             schema = _settled(files, task, trial, [parts[name] for name in own], [field.name])
         elif len({other.type for other in own.values()}) > 1 and any(has_floats(other.type) for other in own.values()):

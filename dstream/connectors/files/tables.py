@@ -1,34 +1,40 @@
 """Watched files as tables of exactly the stream's schema. One that was inferred is saved in each commit."""
 
 import base64
+import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from dstream.checkpoint.records import Json
+from dstream.connectors import first_input
 from dstream.connectors.files.content import Unreadable
 from dstream.connectors.files.files import Files
 from dstream.connectors.files.reader import Reader, Rows
+from dstream.connectors.files.schemas import Part, refuse_outgrown
 from dstream.connectors.files.source import FileSource, Share, describe, read_shares
+from dstream.core.errors import InputError
 from dstream.core.task import Task
 from dstream.dataset.dataset import Dataset, Leaf
 from dstream.dataset.formats import TABLES
 from dstream.graph.contracts import Demand
+from dstream.graph.rejects import REJECTS
 from dstream.kernel.csv_records import read_field
 from dstream.kernel.schemas import schema_option
 from dstream.kernel.spelling import PLAIN
 
 
-class TableSource(FileSource):
+class TableSource(FileSource, first_input.RecordSource):
     """Columns that no step reads are not parsed, and are null."""
 
     schema: pa.Schema
 
     def __init__(self, files: Files, max_files: int | None, settle_ms: int) -> None:
         super().__init__(files, max_files, settle_ms)
-        self.schema = files.options.schema
+        self.schema, self.format = files.options.schema, files.reader_type.format
+        self.allow_all_rejected = files.options.allow_all_rejected
 
     def signature(self) -> Json:
         inferred = base64.b64encode(self.schema.serialize()).decode() if self._files.options.inferred else None
@@ -43,13 +49,54 @@ class TableSource(FileSource):
         return f"now infers other columns than it has read; to keep those, pass {schema_option(before)}"
 
     def read(self, range: Json, columns: Demand, width: Callable[[int], int]) -> Dataset:
-        return Leaf("fileStream", TABLES, self._deal(range, width), functools.partial(_read, self._files, columns))
+        dealt = self._deal(range, width)
+        return Leaf(
+            "fileStream", TABLES, dealt, self._reading([share for shares in dealt for share in shares], columns)
+        )
+
+    def advance(self, position: Json, range: Json, task: Task) -> Json:
+        return first_input.advanced(super().advance(position, range, task), range)
+
+    def _reading(self, batch: Sequence[Share], columns: Demand) -> Callable[[Task, Sequence[Share]], pa.Table]:
+        if self._files.options.inferred:
+            return functools.partial(_read_inferred, self._files, columns, _parts(batch))
+        return functools.partial(_read, self._files, columns)
+
+    def count_rows(self, range: Json, columns: Demand, task: Task) -> Iterator[int]:
+        [shares] = self._deal(range, lambda size: 1)
+        read = self._reading(shares, columns)
+        for share in shares:
+            if self.format == "parquet":  # A row group may be large, and only a cast rejects a row.
+                with self._files.blaming(share.name):
+                    own = {(f.name, f.type) for f in self._files.open(share.name, share.entry.span).infer()}
+                wanted = {(f.name, f.type) for f in self.schema if columns is None or f.name in columns}
+                yield self._files.options.inferred or wanted <= own
+            yield from (read(task, [share._replace(pieces=[piece])]).num_rows for piece in share.pieces)
 
 
 def saved_schema(signature: Json) -> pa.Schema | None:
     """The inferred schema in a signature, if it has one."""
     encoded = signature.get("inferred")
     return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(encoded))) if encoded else None
+
+
+def _parts(shares: Sequence[Share]) -> list[Part]:
+    return [(share.name, share.entry.span, share.pieces) for share in shares]
+
+
+def _read_inferred(
+    files: Files, columns: Demand, batch: Sequence[Part], task: Task, shares: Sequence[Share]
+) -> pa.Table:
+    """Only input that is refused or rejected can have outgrown the schema, so no other is looked at twice."""
+    noted = len(task.notes)
+    try:
+        table = _read(files, columns, task, shares)
+    except InputError:
+        refuse_outgrown(files, task, _parts(shares), batch, columns)
+        raise
+    if any(channel == REJECTS for channel, _, _ in task.notes[noted:]):
+        refuse_outgrown(files, task, _parts(shares), batch, columns)
+    return table
 
 
 def _read(files: Files, columns: Demand, task: Task, shares: Sequence[Share]) -> pa.Table:
@@ -69,7 +116,9 @@ def _column(reader: Reader, rows: Rows, field: pa.Field, wanted: bool) -> pa.Arr
     own, text = rows.columns.get(field.name), reader.folders.get(field.name.lower())
     if text is None or not wanted or (own is not None and not own.null_count):
         return pa.nulls(rows.count, field.type) if own is None else own
-    value, faults = read_field(pa.array([text]), field.type, PLAIN)
+    value, faults = read_field(
+        pa.array([text]), field.type, dataclasses.replace(PLAIN, timezone=reader.options.timezone)
+    )
     if faults is not None:
         raise Unreadable(
             f"is in a folder whose {field.name} {faults[0]}.", "Give the column another type in schema=..."

@@ -7,11 +7,12 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import pyarrow as pa
 
 from dstream.checkpoint.records import Json, decode, encode
+from dstream.connectors import first_input
 from dstream.connectors.kafka import consumers, offsets
 from dstream.connectors.kafka.access import Access
 from dstream.connectors.kafka.fetching import Fetcher
@@ -37,7 +38,7 @@ _REMEMBERED_MESSAGES = 1000
 _UNKNOWN_BYTES = 1000
 
 
-class KafkaSource(LanedSource):
+class KafkaSource(LanedSource, first_input.RecordSource):
     """Its position also says whether it is `behind`, and whether the last batch was `lossy` by the user's leave."""
 
     schema: pa.Schema
@@ -49,6 +50,8 @@ class KafkaSource(LanedSource):
         self._start, self._group, self._accepted = start, group, accepted
         # Brokers come and go, so their addresses are no part of what it is known by. The topics' ids guard it instead.
         self.base, self.origin, self.schema = f"kafka-{topics[0]}", f"kafka:{','.join(topics)}", parser.schema
+        self.format = parser.format
+        self.allow_all_rejected = parser.options.allow_all_rejected or parser.format == "bytes"  # That rejects none.
         self._surveyor = Surveyor(access)
         self._mirror: Mirror | None = None
         self._extents: dict[str, Extent] = {}
@@ -100,24 +103,22 @@ class KafkaSource(LanedSource):
 
     def read(self, range: Json, columns: Demand, width: Callable[[int], int]) -> Dataset:
         spans = [span for span in offsets.spans_of(range) if span.end > span.start]
-        if spans and range != self._just_planned:
+        if spans and not self._is_just_planned(range):
             spans = self._still_there(range, spans)
-        ids = {topic: (taken["id"], len(taken["ends"])) for topic, taken in range["topics"].items()}
-        fetcher = self._fetcher(ids, range["batch"], self._parser.fields(columns))
-        read = functools.partial(_read, fetcher, self._parser, columns)
-        return Leaf("kafkaStream", TABLES, offsets.deal(spans, width), read)
+        return Leaf("kafkaStream", TABLES, offsets.deal(spans, width), self._reading(range, columns))
 
     def advance(self, position: Json, range: Json, task: Task) -> Json:
         topics = {
             topic: {"cluster": taken["cluster"], "id": taken["id"], "offsets": taken["ends"]}
             for topic, taken in range["topics"].items()
         }
-        return {
+        moved = {
             "topics": {**(position["topics"] if position else {}), **topics},
             "behind": any(taken["behind"] for taken in range["topics"].values()),
             # A plan from before a loss may end within it. The next plan, which follows at once, gives up the rest.
-            "lossy": range["batch"] == self._accepted and range != self._just_planned,
+            "lossy": range["batch"] == self._accepted and not self._is_just_planned(range),
         }
+        return first_input.advanced(moved, range)
 
     def committed(self, position: Json) -> None:
         if self._group:
@@ -136,6 +137,23 @@ class KafkaSource(LanedSource):
         before, before_size = self._sizes.get(topic, (0, 0))
         weight = min(1, _REMEMBERED_MESSAGES / max(before, 1))
         self._sizes[topic] = before * weight + messages, before_size * weight + size
+
+    def _is_just_planned(self, range: Json) -> bool:
+        return self._just_planned is not None and self._just_planned.items() <= range.items()
+
+    def _reading(self, range: Json, columns: Demand) -> Callable[[Task, list[Span]], pa.Table]:
+        ids = {topic: (taken["id"], len(taken["ends"])) for topic, taken in range["topics"].items()}
+        fetcher = self._fetcher(ids, range["batch"], self._parser.fields(columns))
+        return functools.partial(_read, fetcher, self._parser, columns)
+
+    def count_rows(self, range: Json, columns: Demand, task: Task) -> Iterator[int]:
+        """A few messages of one partition nearly always settle it."""
+        if spans := [span for span in offsets.spans_of(range) if span.end > span.start]:
+            middle = min(spans[0].end, spans[0].start + _SAMPLE_OFFSETS)
+            rest = [span for span in (spans[0]._replace(start=middle), *spans[1:]) if span.end > span.start]
+            shares = offsets.deal(rest, lambda size: math.ceil(size / task.batch.settings.task_bytes)) if rest else []
+            read = self._reading(range, columns)
+            yield from (read(task, share).num_rows for share in ([spans[0]._replace(end=middle)], *shares))
 
     def _places(self, position: Json, task: Task) -> dict[str, Json]:
         known = position["topics"] if position else {}
