@@ -122,6 +122,13 @@ class Source(Part):
         """The checkpoint files that a position needs."""
         return []
 
+    def waiting_since(self) -> int | None:
+        """On the driver, after `plan`: the batch in which it found input that it is still holding back, or just takes.
+
+        The watermark then goes no further than it did in that batch.
+        """
+        return None
+
     def describe(self, range: Json) -> str:
         """A range in a few words, for error messages."""
         return self.origin

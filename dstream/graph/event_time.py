@@ -88,12 +88,23 @@ class EventTime(Transform):
         self.base, self.column, self.delay_us, self.idle_ms = f"watermark-{column}", column, delay_us, idle_ms
         self.zoned, self._said_held, self._said_ahead = zoned, False, False
         self._rows = self._rows_ahead = 0
+        self._marks: dict[int, int] = {}
         self._laned, self._others = lanes_at(parent, laned)
         for node in self._laned:
             node.followed = True
 
     def mark(self, draft: Batch, slices: Mapping[SourceNode, Slice], time_ms: int, *, flushing: bool) -> int:
-        """The watermark for a batch that takes these `slices`."""
+        """The watermark for a batch that takes these `slices`. It lags while a source holds input back."""
+        mark, saved = self._unheld_mark(draft, slices, time_ms, flushing), draft.values.get(self)
+        waits = [since for node in self._others if (since := node.source.waiting_since()) is not None]
+        if not waits:
+            self._marks.clear()
+            return mark
+        since, reached = min(waits), saved["watermark"] if saved else EARLIEST
+        self._marks = {batch: own for batch, own in ({draft.plan.batch: mark} | self._marks).items() if batch >= since}
+        return max(reached, min(mark, self._marks.get(since, reached)))
+
+    def _unheld_mark(self, draft: Batch, slices: Mapping[SourceNode, Slice], time_ms: int, flushing: bool) -> int:
         saved, others = draft.values.get(self), [slices[node] for node in self._others if node in slices]
         # Sources are not asked for their backlog in a flush, so it may be in the middle of one.
         if saved is None or flushing or any(taken.continues for taken in others):

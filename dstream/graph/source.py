@@ -18,6 +18,9 @@ from dstream.graph.nodes import Node
 ROWS_IN = "rows in"
 """The channel that counts input. A source does not know its name, and notes rejected records under `None`."""
 
+READ = "read"
+"""The channel on which tasks tell a source, by its origin, what they have read. The task of its `advance` has those."""
+
 
 class SourceNode(Node):
     """Its saved value is the source's position."""
@@ -45,7 +48,11 @@ class SourceNode(Node):
 
     def save(self, batch: Batch, scope: Scope) -> Json:
         position, entry = batch.values.get(self), self.planned(batch)
-        return position if entry is None else self.source.advance(position, entry["range"], batch.task())
+        if entry is None:
+            return position
+        task = batch.task()
+        task.notes = [(READ, self.origin, value) for value in scope.notes(READ).get(self.origin, ())]
+        return self.source.advance(position, entry["range"], task)
 
     def files(self, value: Json) -> list[str]:
         return [] if value is None else self.source.files(value)

@@ -60,11 +60,23 @@ def _reserved_words() -> frozenset[str]:
 def canonical(schema: pa.Schema) -> pa.Schema:
     """The types that DuckDB gives back for `schema`, with categories as their values."""
     check_names(schema.names)
-    plain = pa.schema([(f.name, f.type.value_type if pa.types.is_dictionary(f.type) else f.type) for f in schema])
+    plain = pa.schema([(f.name, _plain(f.type)) for f in schema])
     try:
         return describe("SELECT * FROM t", t=plain).remove_metadata()
     except SqlError as error:
         raise JobError(f"a column of ({format_schema(schema, sql=False)}) has a type that SQL lacks: {error}") from None
+
+
+def _plain(kind: pa.DataType) -> pa.DataType:
+    """DuckDB has no half-precision floats, at any depth."""
+    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+    if "halffloat" not in str(kind):
+        return kind
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(_plain(field.type)) for field in kind])
+    if pa.types.is_map(kind):
+        return pa.map_(_plain(kind.key_type), _plain(kind.item_type))
+    return pa.list_(_plain(kind.value_type)) if pa.types.is_nested(kind) else pa.float32()
 
 
 def check_names(names: Sequence[str]) -> None:

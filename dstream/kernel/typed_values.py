@@ -22,6 +22,8 @@ def convert(array: pa.Array, kind: pa.DataType, closed: bool = False) -> Values:
         return Values(pa.nulls(len(array), kind))
     if pa.types.is_dictionary(array.type):
         array = array.dictionary_decode()
+    if pa.types.is_float16(array.type):
+        array = array.cast(pa.float32())
     given = array.type
     if pa.types.is_string(given) or pa.types.is_large_string(given) or pa.types.is_string_view(given):
         return _from_text(array.cast(pa.binary()), kind)

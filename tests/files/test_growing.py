@@ -98,7 +98,7 @@ def test_a_live_job_does_not_wait_out_a_long_settle_time_but_looks_again(bench, 
     tick = Call(Occasion.TICK, live=True)
     assert ssc._job.driver.run(tick).rows_in == {"files-in": 1}
     assert ssc._job.driver.run(tick) is None
-    clock.time = lambda: time.time() + 3600
+    clock.monotonic = lambda: time.monotonic() + 3600
     ssc._job.driver.run(tick)
     assert bench.values() == ["one", "two"]
     assert "not read to its end" not in caplog.text

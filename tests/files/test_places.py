@@ -27,7 +27,7 @@ def test_a_bucket_is_watched_without_a_stale_listing_and_its_keys_are_not_saved(
     store.pipe(f"{bucket}/in/k=1/a.csv", b"n\n1\n3")
     assert bench.read("csv", "n int, k int", **options)[2:] == [(3, 1)]
     store.pipe(f"{bucket}/in/k=1/a.csv", b"n\n4\n3")
-    with pytest.raises(InputError, match=f"{bucket}/in/k=1/a.csv has been rewritten"):
+    with pytest.raises(InputError, match=f"{bucket}/in/k=1/a.csv has been edited"):
         bench.ssc.step()
     saved = b"".join(path.read_bytes() for path in bench.checkpoint.rglob("*") if path.is_file())
     assert minio["secret"].encode() not in saved

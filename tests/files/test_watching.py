@@ -20,7 +20,7 @@ def test_files_are_read_once_in_natural_order_whatever_their_mtime(bench):
 
 
 def test_hidden_and_temporary_names_are_skipped(bench):
-    hidden = ["_SUCCESS", ".a", "a.tmp", "a.csv.part", "a~", "~$a", ".dstream/a", "_temporary/0/a", "x.tmp/a"]
+    hidden = ["_SUCCESS", ".a", "a.tmp", "a.csv.part", "a~", "~$a", ".dstream/a", "_temporary/0/a"]
     for name in [*hidden, "a", "_batch=1/a"]:
         bench.write(name, f"{name}\n")
     assert bench.read("text") == [("_batch=1/a",), ("a",)]
@@ -169,16 +169,6 @@ def test_a_planned_file_that_grows_gives_the_planned_rows_first(bench):
     fail_after_planning(bench)
     bench.append("a", "more\n")
     assert bench.read("text") == [("a",), ("b",), ("more",)]
-
-
-def test_a_rotated_log_stops_the_job_before_it_is_read_again(bench):
-    bench.write("log", "one\n")
-    bench.read("text")
-    (bench.folder / "log").rename(bench.folder / "1.log")
-    bench.write("log", "two\nthree\n")
-    with pytest.raises(InputError, match="in/log has been rewritten"):
-        bench.read("text", maxFilesPerBatch=1)
-    assert bench.ssc._job.driver.next_batch == 1
 
 
 def test_a_half_read_file_may_not_vanish_but_a_finished_one_may(bench):

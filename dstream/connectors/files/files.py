@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from dstream.connectors.files.content import SMALL_BYTES, Changed, NotWhole, Unreadable
-from dstream.connectors.files.ledger import Entry
 from dstream.connectors.files.listing import Stat, Watched
 from dstream.connectors.files.reader import Options, Reader
 from dstream.core.errors import InputError
@@ -27,14 +26,16 @@ class Files:
     reader_type: type[Reader]
     options: Options
 
-    def open(self, name: str, size: int) -> Reader:
-        """The reader of a file's first `size` bytes. Nothing is fetched yet."""
-        return self.reader_type(self.watched, name, size, self.options)
+    def open(self, name: str, size: int, inode: int = 0) -> Reader:
+        """The reader of a file's first `size` bytes. Nothing is fetched yet, or from any but that `inode`."""
+        reader = self.reader_type(self.watched, name, size, self.options)
+        reader.content.inode = inode
+        return reader
 
     def open_all(
-        self, members: Iterable[tuple[str, int | None]], ahead: int = _AHEAD
+        self, members: Iterable[tuple[str, int | None, int]], ahead: int = _AHEAD
     ) -> Iterator[Callable[[], Opened]]:
-        """For each name and size, a call that opens the file; at its present size if none is given.
+        """For each name, size and inode, a call that opens the file; at its present size if none is given.
 
         On a remote store, where a small file costs one round trip and little else, several are fetched at once.
         """
@@ -49,12 +50,13 @@ class Files:
                     yield waiting.popleft()
             yield from waiting
 
-    def verify(self, reader: Reader, entry: Entry) -> None:
-        """Raise `Changed` unless the file still begins with the bytes that `entry` stands for."""
-        size = reader.content.size
-        fits = size >= entry.span if reader.grows else size == entry.span
-        if not fits or reader.content.fingerprint(entry.span) != entry.fingerprint:
-            raise Changed
+    def edited(self, name: str) -> InputError:
+        """The error for a file that is neither what was read, nor new."""
+        return self._error(
+            name,
+            "has been edited in the part that was read, so some of its records would count twice.",
+            "Put the old content back. Or, to read all of it as new input, copy it to an unrelated name and delete it.",
+        )
 
     @contextlib.contextmanager
     def blaming(self, name: str) -> Iterator[None]:
@@ -67,8 +69,8 @@ class Files:
                 name, "has vanished before all that was planned of it was read.", "Put it back."
             ) from None
         except Changed:
-            remedy = "Put the old content back; new content needs a new name."
-            raise self._error(name, "has been rewritten since it was planned or read.", remedy) from None
+            cause = "has been rewritten, and what was planned of it is in no other file there."
+            raise self._error(name, cause, "Put the old content back.") from None
         except NotWhole as error:
             raise self._error(name, f"is cut short or damaged: {error}", "Replace it with a whole one.") from None
         except Ambiguous as error:
@@ -76,9 +78,9 @@ class Files:
         except Unreadable as error:
             raise self._error(name, *error.args) from None
 
-    def _fetch(self, name: str, size: int | None) -> Opened:
+    def _fetch(self, name: str, size: int | None, inode: int) -> Opened:
         stat = self.watched.stat(name) if size is None else None
-        reader = self.open(name, stat.size if stat else size or 0)
+        reader = self.open(name, stat.size if stat else size or 0, inode)
         if reader.content.size <= SMALL_BYTES:
             reader.content.raw(0, 1)
         return reader, stat

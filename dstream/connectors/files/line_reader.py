@@ -44,9 +44,6 @@ class LineReader(Reader):
 
     def _data_start(self) -> int:
         """Where the first record begins."""
-        if self._glance.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) and b"\0" in self._glance:
-            wide = "utf-32" if self._glance.startswith(codecs.BOM_UTF32_LE) else "utf-16"
-            raise Unreadable(f"begins like {wide} text, not {self.options.encoding}.", f'Pass encoding="{wide}".')
         return len(codecs.BOM_UTF8) if self._glance.startswith(codecs.BOM_UTF8) else 0
 
     def _top_ending(self) -> Ending:
@@ -78,7 +75,7 @@ class LineReader(Reader):
     def cut(self, entry: Entry | None, room: Room) -> Cut:
         cut = Cut(self._length(entry))
         try:
-            at = max(self._start, self._resume(entry) if entry else 0)
+            at = max(self._start, self._resume(entry) if entry else self._after_zeros())
         except Unreadable as error:  # The header may be yet to come.
             if entry or room.takes(self._top_ending()):
                 raise
@@ -149,7 +146,7 @@ class LineReader(Reader):
 
     def _open(self, watched: Watched, name: str, size: int, options: Options) -> Content:
         wide = _ASCII.encode(options.encoding) != _ASCII.encode()
-        return Content(watched, name, size, unpacks=True, wide=options.encoding if wide else None)
+        return Content(watched, name, size, unpacks=True, wide=options.encoding if wide else None, text=True)
 
     @cached_property
     def _start(self) -> int:
@@ -178,6 +175,13 @@ class LineReader(Reader):
         if self.options.encoding == "utf-8" or self.content.wide:
             return len(data)
         return len(data.decode(errors="surrogatepass").encode(self.options.encoding, "surrogateescape"))
+
+    def _after_zeros(self) -> int:
+        """A writer that keeps its offset when its file is truncated leaves zeros up to there."""
+        at, data = 0, self._glance
+        while data and not data.strip(b"\0"):
+            data = self.content.read(at := at + len(data), at + SMALL_BYTES)
+        return at + len(data) - len(data.lstrip(b"\0"))
 
     def _resume(self, entry: Entry) -> int:
         """Where the next record begins, now that a line which was taken without its ending may have one."""

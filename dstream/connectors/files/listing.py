@@ -1,6 +1,7 @@
 """Which files a watched path stands for. It is a folder, with all below it; a file; or a glob of either.
 
 A file's name is its path from the last folder before any wildcard, so a folder may move without being read again.
+The name of a file that is watched alone is empty, and that of a file beside it begins with `../`.
 """
 
 import contextlib
@@ -9,14 +10,18 @@ import heapq
 import os
 import posixpath
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from fsspec.utils import glob_translate
 
+from dstream.connectors.files.local_files import birth_ns
+from dstream.connectors.files.rotation import here_or_above, kin_of
+from dstream.connectors.files.table_formats import MARKERS, possible_tables_above, refuse_tables
 from dstream.connectors.folders.partitions import NULL
-from dstream.core.errors import JobError
+from dstream.core.errors import JobError, StorageRefused
 from dstream.core.storage import Location, Storage
 
 _TEMPORARY = (
@@ -25,14 +30,37 @@ _TEMPORARY = (
 )
 _OBJECT_STORES = {"s3", "s3a", "gs", "gcs", "abfs", "az", "adl", "oss", "oci", "memory", "http", "https"}
 _WEB = ("http://", "https://")
+BESIDE = "../"
 _WILDCARD = re.compile(r"[*?]|\[.+\]")
 
 
 class Stat(NamedTuple):
-    """A file's size, and a value that changes when the file does. For a local file, that is its mtime in ns."""
+    """A file's size, and a value that changes when the file does. For a local file, that is its mtime in ns.
+
+    Only a local file has an `inode`.
+    """
 
     size: int
     stamp: int | str
+    inode: int = 0
+
+    @classmethod
+    def of(cls, found: os.stat_result) -> "Stat":
+        """That of a local file."""
+        return cls(found.st_size, found.st_mtime_ns, found.st_ino % 2**63)
+
+
+@dataclass
+class Listing:
+    """The `files` that the path takes in, and those `outside` it whose names say that they were rotated from one.
+
+    `hidden` are the names that were passed over, and `logs` those that may belong to a table's log.
+    """
+
+    files: dict[str, Stat] = field(default_factory=dict)
+    outside: dict[str, Stat] = field(default_factory=dict)
+    hidden: list[str] = field(default_factory=list)
+    logs: list[str] = field(default_factory=list)
 
 
 class Watched:
@@ -63,64 +91,109 @@ class Watched:
         return posixpath.basename(self.storage.root) or "root"
 
     def label(self, name: str) -> str:
-        """A file's URL, without secrets. The name of a file that is watched alone is empty."""
-        return os.fsencode(f"{self.storage.url}/{name}" if name else self.storage.url).decode(errors="replace")
+        """A file's URL, without secrets."""
+        return os.fsencode(_below(self.storage.url, name)).decode(errors="replace")
+
+    def path(self, name: str) -> str:
+        """The file system's own path for a file."""
+        return _below(self.storage.root, name) or "/"
+
+    def short(self, name: str) -> str:
+        """A file's name as users know it."""
+        return name.removeprefix(BESIDE) or self.title
 
     def skips(self, name: str) -> bool:
         """Whether the user has given this file up."""
-        return bool(self._skip) and not self._skip.isdisjoint([name or self.title, self.label(name)])
+        return bool(self._skip) and not self._skip.isdisjoint([self.short(name), self.label(name)])
 
     def skip_option(self, name: str) -> str:
         """The option that gives this file up."""
-        return f"skipFiles={sorted({*self._skip, name or self.title})!r}"
+        return f"skipFiles={sorted({*self._skip, self.short(name)})!r}"
 
-    def files(self, checkpoint: Storage | None) -> dict[str, Stat]:
-        """The files that are there now, except any of the checkpoint."""
+    def files(self, checkpoint: Storage | None, *, first: bool = True) -> Listing:
+        """What is there now, except any file of the checkpoint. Only the `first` look asks about the folders above."""
         with self.storage.guard():
-            files = self._walk() if self.storage.local else self._find()
+            found = self._walk() if self.storage.local else self._find()
         if self._pattern:
-            files = {name: found for name, found in files.items() if self._matches(name)}
+            listed, found.files = found.files, {}
+            for name, stat in listed.items():
+                if self._matches(name):
+                    found.files[name] = stat
+                elif any(self._matches(own) for own in (*here_or_above(kin_of(name).family), kin_of(name).plain)):
+                    found.outside[name] = stat
         if checkpoint and checkpoint.url.startswith(f"{self.storage.url}/"):
             own = f"{checkpoint.url[len(self.storage.url) + 1 :]}/"
-            files = {name: found for name, found in files.items() if not name.startswith(own)}
-        return {name: found for name, found in files.items() if not self.skips(name)} if self._skip else files
+            found.files = {name: stat for name, stat in found.files.items() if not name.startswith(own)}
+        if self._skip:
+            found.files, found.outside = (
+                {name: stat for name, stat in part.items() if not self.skips(name)}
+                for part in (found.files, found.outside)
+            )
+        above = self._logs_above("" in found.files) if first and found.files else ()
+        refuse_tables([*map(self.label, found.logs), *above], map(self.label, found.files))
+        return found
 
     def stat(self, name: str) -> Stat:
         """Raises `FileNotFoundError`."""
         if not self.storage.local:
             with self.storage.guard():
-                return _stat_of(self.storage.fs.info(self.storage.path(name)))
-        found = os.stat(self.storage.path(name))
-        return Stat(found.st_size, found.st_mtime_ns)
+                return _stat_of(self.storage.fs.info(self.path(name)))
+        return Stat.of(os.stat(self.path(name)))
+
+    def birth(self, name: str) -> int:
+        """When a file was created, in ns, or 0 if that is not known."""
+        return birth_ns(self.path(name)) if self.storage.local else 0
+
+    def _logs_above(self, is_file: bool) -> Iterator[str]:
+        root, url = self.storage.root, self.storage.url
+        for folder in () if is_file else possible_tables_above(root):
+            for marker in MARKERS:
+                # A job need not have the right to look above its own folder.
+                with contextlib.suppress(OSError, StorageRefused), self.storage.guard():
+                    names = map(posixpath.basename, self.storage.fs.ls(f"{folder}/{marker}", detail=False))
+                    yield from (f"{url.removesuffix(root[len(folder) :])}/{marker}/{name}" for name in names)
 
     def _is_literal(self, parts: Collection[str]) -> bool:
         path = "/".join(parts)
         return os.path.exists(path) if self.storage.local else path.startswith(_WEB)
 
-    def _walk(self) -> dict[str, Stat]:
-        root = self.storage.path("")
-        if os.path.isfile(root):
-            return {"": self.stat("")}
-        files: dict[str, Stat] = {}
+    def _walk(self) -> Listing:
+        root, found = self.storage.path(""), Listing()
+        if not os.path.isdir(root):
+            return self._walk_beside(root)
+        files = found.files
         links: list[str] = []
         entered: set[str] = set()
-        self._enter("", files, links, entered)
+        self._enter("", found, links, entered)
         # Links come last and in order, so that what can be reached in two ways always has the same one name.
         real_root = os.path.realpath(root)
         while links:
             name = heapq.heappop(links)
             target = os.path.realpath(f"{root}/{name}")
             if os.path.isdir(target):
-                self._enter(f"{name}/", files, links, entered)
+                self._enter(f"{name}/", found, links, entered)
             elif os.path.isfile(target) and not (
                 self._matches(own := os.path.relpath(target, real_root)) and own in files
             ):
                 with contextlib.suppress(FileNotFoundError):
                     files[name] = self.stat(name)
-        return files
+        return found
 
-    def _enter(self, top: str, files: dict[str, Stat], links: list[str], entered: set[str]) -> None:
-        folders = [(top, os.path.realpath(self.storage.path(top)))]
+    def _walk_beside(self, root: str) -> Listing:
+        """A file that is watched alone, and what has been rotated from it."""
+        found, (folder, own), stem = Listing(), os.path.split(root), self.title.partition(".")[0]
+        names = [""]
+        with contextlib.suppress(FileNotFoundError, PermissionError):
+            alike = (name for name in os.listdir(folder) if name.startswith(stem) and name != own)
+            names += [BESIDE + name for name in alike if own in kin_of(name) and not _is_hidden(name)]
+        for name in names:
+            with contextlib.suppress(FileNotFoundError):
+                if os.path.isfile(self.path(name)):
+                    (found.outside if name else found.files)[name] = self.stat(name)
+        return found
+
+    def _enter(self, top: str, found: Listing, links: list[str], entered: set[str]) -> None:
+        folders, files = [(top, os.path.realpath(self.storage.path(top)))], found.files
         for folder, real in folders:
             if real in entered:
                 continue
@@ -128,18 +201,22 @@ class Watched:
             with contextlib.suppress(FileNotFoundError), os.scandir(real) as entries:
                 for entry in entries:
                     name, is_folder = entry.name, entry.is_dir()
-                    if _is_hidden_folder(name) or not self._may_hold(folder, name) if is_folder else _is_hidden(name):
+                    if is_folder and name in MARKERS:
+                        inside = os.listdir(entry.path) if name == "metadata" else [""]
+                        found.logs += [f"{folder}{name}/{file}" for file in inside]
+                    if _is_hidden_folder(name) if is_folder else _is_hidden(name):
+                        found.hidden.append(folder + name)
+                    elif is_folder and not self._may_hold(folder, name):
                         continue
-                    if entry.is_symlink():
+                    elif entry.is_symlink():
                         heapq.heappush(links, folder + name)
                     elif is_folder:
                         folders.append((f"{folder}{name}/", entry.path))
                     elif entry.is_file():
                         try:
-                            found = entry.stat()
+                            files[folder + name] = Stat.of(entry.stat())
                         except FileNotFoundError:
                             continue
-                        files[folder + name] = Stat(found.st_size, found.st_mtime_ns)
 
     def _matches(self, name: str) -> bool:
         """Whether the glob takes in a file, or a folder above it."""
@@ -151,22 +228,27 @@ class Watched:
             return True
         return re.match(glob_translate(self._pattern[depth]), name) is not None
 
-    def _find(self) -> dict[str, Stat]:
-        root, files = self.storage.root, {}
+    def _find(self) -> Listing:
+        root, found = self.storage.root, Listing()
         with contextlib.suppress(FileNotFoundError):
             if root.startswith(_WEB):  # A web server has no folders to list.
-                return {"": self.stat("")}
+                return Listing({"": self.stat("")})
             if self.atomic:  # An object store lists all that is below a prefix at once.
-                found = self.storage.fs.find(self.storage.path(""), detail=True).items()
+                listed = self.storage.fs.find(self.storage.path(""), detail=True).items()
             else:
-                found = self.storage.walk(_is_hidden_folder)
-            for path, info in found:
-                name = path[len(root) + 1 :]
-                *folders, base = name.split("/")
-                is_file = info["type"] == "file" and not path.endswith("/") and f"{path}/".startswith(f"{root}/")
-                if is_file and not (_is_hidden(base) or any(map(_is_hidden_folder, folders))):
-                    files[name] = _stat_of(info)
-        return files
+                listed = self.storage.walk(lambda name: _is_hidden_folder(name) and name not in MARKERS)
+            for path, info in listed:
+                if info["type"] != "file" or path.endswith("/") or not f"{path}/".startswith(f"{root}/"):
+                    continue
+                *folders, base = (name := path[len(root) + 1 :]).split("/")
+                if any(folder in MARKERS for folder in folders):
+                    found.logs.append(name)
+                hidden = next((at for at, folder in enumerate(folders, 1) if _is_hidden_folder(folder)), 0)
+                if hidden or _is_hidden(base):
+                    found.hidden.append("/".join(folders[:hidden]) or name)
+                else:
+                    found.files[name] = _stat_of(info)
+        return found
 
 
 def natural_order(name: str) -> tuple[list[list[str | int]], str]:
@@ -194,7 +276,13 @@ def _is_hidden(name: str) -> bool:
 
 
 def _is_hidden_folder(name: str) -> bool:
-    return name.startswith(".") if "=" in name else _is_hidden(name)
+    return name.startswith("." if "=" in name else (".", "_")) or name == "lost+found"
+
+
+def _below(root: str, name: str) -> str:
+    if name.startswith(BESIDE):
+        return f"{root.rpartition('/')[0]}/{name.removeprefix(BESIDE)}"
+    return f"{root}/{name}" if name else root
 
 
 def _stat_of(info: Mapping[str, Any]) -> Stat:

@@ -138,6 +138,10 @@ class Reader(ABC):
         """
         return list(wanted)
 
+    def first_rows(self, count: int) -> list[bytes]:
+        """Of a file whose records are not runs of its bytes: some text for each, which is equal if they are."""
+        return []
+
     def span(self, offset: int) -> int:
         """The stored bytes that all before `offset` comes from."""
         return offset if self.grows and not self.content.packed else self.content.size

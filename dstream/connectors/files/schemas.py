@@ -37,7 +37,7 @@ _REMEDY = 'Pass schema="name type, ...".'
 
 def infer_schema(files: Files, checkpoint: Storage | None) -> pa.Schema:
     """Read the start of up to 16 files, spread evenly from the first to the last."""
-    listed = files.watched.files(checkpoint)
+    listed = files.watched.files(checkpoint).files
     names = sorted((name for name, stat in listed.items() if stat.size), key=natural_order)
     places = sorted({at * (len(names) - 1) // (_SAMPLE_FILES - 1) for at in range(_SAMPLE_FILES)}) if names else []
     samples: dict[str, list[pa.Field]] = {}

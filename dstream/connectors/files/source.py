@@ -1,23 +1,30 @@
 """The source that watches a path. The planner fixes a range's pieces; here they are dealt to tasks and read.
 
 A task checks each file against the plan's fingerprint after reading it, so a range gives the same rows or an error.
+If the file has been rotated since the plan, the task finds it under its new name.
 """
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import pyarrow as pa
 
 from dstream.checkpoint.records import Json
-from dstream.connectors.files import ledger
-from dstream.connectors.files.files import Files
+from dstream.connectors.files import identity, ledger
+from dstream.connectors.files.content import Changed
+from dstream.connectors.files.files import Files, Opened
 from dstream.connectors.files.ledger import Entry
 from dstream.connectors.files.planner import Planner
 from dstream.connectors.files.reader import Piece, Reader, Rows
-from dstream.connectors.files.waiting import SETTLE_MS
+from dstream.connectors.files.relocation import relocate
 from dstream.core.messages import count, log
 from dstream.core.task import Task
 from dstream.graph.contracts import Request, Slice, Source
+from dstream.graph.rejects import warn
+from dstream.graph.source import READ
+
+_MOST_MOVES = 5
 
 
 class Share(NamedTuple):
@@ -31,7 +38,7 @@ class Share(NamedTuple):
 class FileSource(Source):
     """All but `read`, which gives tables or Python rows."""
 
-    def __init__(self, files: Files, max_files: int | None = None, settle_ms: int = SETTLE_MS) -> None:
+    def __init__(self, files: Files, max_files: int | None = None, settle_ms: int | None = None) -> None:
         self._files, self._planner = files, Planner(files, max_files, settle_ms)
         self.base, self.origin = f"files-{files.watched.title}", files.watched.url
         self.storage = files.watched.storage
@@ -52,13 +59,17 @@ class FileSource(Source):
         return None if request.stopping else self._planner.plan(position, request)
 
     def advance(self, position: Json, range: Json, task: Task) -> Json:
-        return self._planner.advance(position, range, task)
+        sums = [value for channel, _, value in task.notes if channel == READ]
+        return self._planner.advance(position, range, task, sums)
+
+    def waiting_since(self) -> int | None:
+        return self._planner.waiting.since()
 
     def files(self, position: Json) -> list[str]:
         return [*ledger.files(position), *(position["cohort"] or [])[:1]]
 
     def describe(self, range: Json) -> str:
-        return describe(self._files, [name for name, _, _ in range["files"]])
+        return describe(self._files, [name for name, _, _ in range["files"]]) or f"renamed files at {self.origin}"
 
     def _deal(self, range: Json, width: Callable[[int], int]) -> list[list[Share]]:
         """The range in order, as at least one partition, each of about the same size."""
@@ -89,11 +100,45 @@ def read_shares(
     files: Files, task: Task, shares: Sequence[Share], wanted: pa.Schema, closed: bool = False
 ) -> Iterator[tuple[Reader, Rows]]:
     """The rows of each piece that has any."""
-    for share, fetch in zip(shares, files.open_all((share.name, share.entry.span) for share in shares), strict=True):
+    fetches = files.open_all((share.name, share.entry.span, 0) for share in shares)
+    for share, fetch in zip(shares, fetches, strict=True):
         with files.blaming(share.name):
-            reader, _ = fetch()
-            try:
-                pieces = [reader.read(task, piece, wanted, closed) for piece in reader.joined(share.pieces)]
-            finally:  # Other bytes could cause any error.
-                files.verify(reader, share.entry)
+            reader, pieces = _read_anywhere(files, task, share, fetch, wanted, closed)
         yield from ((reader, rows) for rows in pieces if rows.count)
+
+
+def _read_anywhere(
+    files: Files, task: Task, share: Share, fetch: Callable[[], Opened], wanted: pa.Schema, closed: bool
+) -> tuple[Reader, list[Rows]]:
+    noted, moves = len(task.notes), 0
+    check: Callable[[Reader], bool] = functools.partial(identity.is_stored_as, entry=share.entry)
+    reader = None
+    while True:
+        try:
+            reader = reader or fetch()[0]
+            try:
+                return reader, _read_pieces(task, share, reader, wanted, closed)
+            finally:  # Other bytes could cause any error.
+                reader.content.refetch()
+                if not check(reader):
+                    raise Changed
+        except (FileNotFoundError, Changed):
+            del task.notes[noted:]
+            if (moves := moves + 1) > _MOST_MOVES or not (reader := relocate(files, share.name, share.entry)):
+                raise
+            stored = reader.content.fingerprint(reader.content.size)
+            check = functools.partial(_is_unchanged, stored)
+
+
+def _is_unchanged(fingerprint: str, reader: Reader) -> bool:
+    return reader.content.fingerprint(reader.content.size) == fingerprint
+
+
+def _read_pieces(task: Task, share: Share, reader: Reader, wanted: pa.Schema, closed: bool) -> list[Rows]:
+    content, pieces = reader.content, share.pieces
+    if reader.grows and pieces[-1].end > content.limit:
+        warn(task, f"the last lines that were planned of {content.label} were lost when it was copied and truncated")
+        pieces = [piece._replace(end=min(piece.end, content.limit)) for piece in pieces if piece.start < content.limit]
+    if pieces and reader.grows and share.entry.checked < pieces[-1].end:
+        task.note(READ, content.watched.url, (share.name, content.follow(pieces[0].start, pieces[-1].end)))
+    return [reader.read(task, piece, wanted, closed) for piece in reader.joined(pieces)]

@@ -3,7 +3,7 @@
 Each message becomes exactly one row or one rejected record. One with no value, a tombstone, is a row of nulls.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 from dstream.connectors.files.reader import Options
 from dstream.connectors.kafka.offsets import Span
 from dstream.connectors.kafka.runs import HEADERS, TIMESTAMP
+from dstream.connectors.metadata import Metadata, metadata_columns
 from dstream.core.errors import InputError, JobError
 from dstream.core.messages import count
 from dstream.core.task import Task
@@ -24,10 +25,8 @@ from dstream.graph.source import ROWS_IN
 from dstream.kernel import json_records
 from dstream.kernel.csv_records import Dialect, read_field
 from dstream.kernel.records import MAX_RECORD_BYTES, Sieve, as_array, concat, fault_where, mask, not_utf8, printable
-from dstream.kernel.schemas import SchemaLike, check_names, parse_schema
+from dstream.kernel.schemas import SchemaLike, parse_schema
 from dstream.kernel.spelling import PLAIN, Ambiguous
-
-Metadata = bool | Sequence[str] | Mapping[str, str]
 
 _VALUE_TYPES = {"json": None, "csv": None, "text": pa.string(), "bytes": pa.binary()}
 _METADATA = {
@@ -61,20 +60,9 @@ def payload_schema(format: str, schema: SchemaLike | None) -> pa.Schema:
     return columns
 
 
-def metadata_columns(metadata: Metadata, payload: pa.Schema) -> dict[str, str]:
+def message_columns(metadata: Metadata, payload: pa.Schema) -> dict[str, str]:
     """The column for each of the messages' other fields that the user asks for."""
-    listed: Any = _USUAL if metadata is True else [metadata] if isinstance(metadata, str) else metadata or ()
-    if not isinstance(listed, Mapping | list | tuple) or not all(isinstance(f, str) and f in _METADATA for f in listed):
-        raise JobError(f"metadata is True, or some of {', '.join(_METADATA)}; not {metadata!r}.")
-    columns = dict(listed) if isinstance(listed, Mapping) else {field: field for field in listed}
-    for field, name in columns.items():
-        if not isinstance(name, str) or name.lower() in map(str.lower, payload.names):
-            raise JobError(
-                f"the message's {field} cannot be called {name!r}, beside the columns {', '.join(payload.names)}.",
-                f'Give it a name of its own: metadata={{"{field}": "kafka_{field}"}}',
-            )
-    check_names([*payload.names, *columns.values()])
-    return columns
+    return metadata_columns(metadata, payload, _METADATA, _USUAL, "kafka")
 
 
 class _Messages(Sieve):

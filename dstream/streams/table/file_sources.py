@@ -11,7 +11,6 @@ from dstream.connectors.files.listing import Watched
 from dstream.connectors.files.options import check_text_schema, make_options, reader_type
 from dstream.connectors.files.schemas import infer_schema
 from dstream.connectors.files.tables import TableSource, saved_schema
-from dstream.connectors.files.waiting import SETTLE_MS
 from dstream.core.durations import Duration, to_us
 from dstream.core.errors import JobError
 from dstream.core.settings import whole
@@ -47,14 +46,15 @@ class FileSources(ContextBase):
         allowMissingColumns: bool = False,
         allowAllRejected: bool = False,
         skipFiles: Collection[Location] = (),
-        settleTime: Duration = SETTLE_MS / 1000,
+        settleTime: Duration | None = None,
         storageOptions: Mapping[str, Any] | None = None,
     ) -> TableStream:
         """The records of the `csv`, `json` (lines), `parquet` or `text` files at a folder, file or glob, each once.
 
         Files are taken in natural name order, and files of lines are followed as they grow. Without a `schema`, one
         is inferred and saved in the checkpoint. Malformed records go to the rejected rows, or with
-        `onBadRecord="fail"` stop the job. `docs/reading-files.md` has the other options.
+        `onBadRecord="fail"` stop the job. `metadata=["file"]` adds the name of each record's file as a column.
+        `docs/reading-files.md` has the other options.
 
         >>> _ = (folder / "orders.csv").write_text("Item;Price\\ntea;2,5\\n")
         >>> rows(ssc.fileStream(folder, "csv", "item varchar, price double"))
@@ -73,7 +73,7 @@ class FileSources(ContextBase):
         }
         options = make_options(reader.format, onBadRecord, allowMissingColumns, spelling, allowAllRejected)
         max_files = None if maxFilesPerBatch is None else whole(maxFilesPerBatch, "maxFilesPerBatch")
-        settle_ms = to_us(settleTime, "settleTime", allow_zero=True) // 1000
+        settle_ms = None if settleTime is None else to_us(settleTime, "settleTime", allow_zero=True) // 1000
         files = Files(Watched(path, storageOptions, skipFiles), reader, options)
         if reader.format == "text":
             schema = "value varchar" if schema is None else schema
@@ -86,7 +86,7 @@ class FileSources(ContextBase):
             )
         options = dataclasses.replace(options, schema=columns, inferred=schema is None)
         source = TableSource(dataclasses.replace(files, options=options), max_files, settle_ms)
-        return TableStream(self, SourceNode("fileStream", source), Shape(columns))
+        return TableStream(self, SourceNode("fileStream", source), Shape(source.schema))
 
     def _inferred(self, files: Files) -> pa.Schema:
         """What an earlier run inferred, or else what the files show now."""

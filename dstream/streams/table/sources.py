@@ -12,8 +12,9 @@ from dstream.connectors.frames import FrameSource
 from dstream.connectors.kafka import consumers
 from dstream.connectors.kafka.access import TIMEOUT, Access, topic_names
 from dstream.connectors.kafka.offsets import Start, check_start
-from dstream.connectors.kafka.payloads import Metadata, Parser, metadata_columns, payload_schema
+from dstream.connectors.kafka.payloads import Parser, message_columns, payload_schema
 from dstream.connectors.kafka.source import KafkaNode, KafkaSource, release_workers
+from dstream.connectors.metadata import Metadata
 from dstream.connectors.rate import RateSource
 from dstream.core.durations import Duration
 from dstream.core.errors import JobError
@@ -104,7 +105,7 @@ class TableSources(ContextBase):
         if group is not None and not (isinstance(group, str) and group):
             raise JobError(f"group is the name of a consumer group, not {group!r}.")
         parser, start = (
-            Parser(format, reading, metadata_columns(metadata, payload)),
+            Parser(format, reading, message_columns(metadata, payload)),
             check_start(startingOffsets, names),
         )
         accepted = None if acceptLossAt is None else whole(acceptLossAt, "acceptLossAt", 0)

@@ -1,0 +1,126 @@
+"""Whether a file's content is what a ledger entry stands for: all of it, its start, an edit of it, or something else.
+
+The fingerprint covers both ends of what was read, and the CRC all of it. Samples stand for a few single records, so
+they still show where the others have been changed or cut off. All three are saved, so their form never changes.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from zlib_ng.zlib_ng import crc32
+
+from dstream.connectors.files.content import SMALL_BYTES, Content
+from dstream.connectors.files.ledger import Entry
+from dstream.connectors.files.reader import Reader
+
+_SAMPLES = 8
+_SAMPLED_BYTES = 16 << 10
+_SEARCHED_ROWS = 4096
+_BETWEEN_RECORDS = re.compile(rb"([\r\n]+|\}[, ]*\{)")
+
+
+class Sample(NamedTuple):
+    """A record's bytes. A row of Parquet has no place, so its `size` is 0."""
+
+    start: int
+    size: int
+    crc: int
+
+
+def is_stored_as(reader: Reader, entry: Entry) -> bool:
+    """Whether the file still begins with the stored bytes that `entry` stands for."""
+    size = reader.content.size
+    fits = size >= entry.span if reader.grows else size == entry.span
+    return fits and reader.content.fingerprint(entry.span) == entry.fingerprint
+
+
+def holds(reader: Reader, entry: Entry) -> bool:
+    """Whether the file begins with what was read, though one of the two may be compressed."""
+    content = reader.content
+    if is_stored_as(reader, entry):
+        return True
+    if not reader.grows or not (content.packed or entry.span != entry.offset):
+        return False
+    if not all(_is_in_place(content, sample) for sample in _samples(entry)[:1]):  # This spares unpacking it all.
+        return False
+    if entry.checked == entry.offset:
+        return content.crc(0, entry.offset) == entry.crc
+    return content.fingerprint(entry.span, unpacked=True) == entry.fingerprint
+
+
+def is_start_of(reader: Reader, entry: Entry) -> bool:
+    """Whether the file is shorter than what was read, and agrees with it as far as that shows."""
+    if not reader.grows or (length := reader.content.measure()) >= entry.offset:
+        return False
+    within = [sample for sample in _samples(entry) if sample.start + sample.size <= length]
+    return bool(within) and all(_is_in_place(reader.content, sample) for sample in within)
+
+
+def is_edit_of(reader: Reader, entry: Entry) -> bool:
+    """Whether half of the sampled records are still there, near the file's start or near where reading had got to.
+
+    With no samples, as in an entry of format 2, any other content may be an edit.
+    """
+    content, samples = reader.content, _samples(entry)
+    if reader.grows:
+        spans = {(0, SMALL_BYTES), (max(entry.offset - SMALL_BYTES, 0), entry.offset + SMALL_BYTES)}
+        present = {crc32(record) for span in spans for _, record in _records(content, *span)}
+    else:
+        present = set(map(crc32, reader.first_rows(_SEARCHED_ROWS)))
+    kept = sum(sample.crc in present or _is_in_place(content, sample) for sample in samples)
+    return 2 * kept >= len(samples) or is_start_of(reader, entry)
+
+
+def agree(one: Content, other: Content) -> bool:
+    """Whether the shorter of two files is the start of the longer."""
+    first, second = one.read(0, _SAMPLED_BYTES), other.read(0, _SAMPLED_BYTES)
+    if not (first.startswith(second) or second.startswith(first)):
+        return False
+    length = min(one.measure(), other.measure())
+    return one.fingerprint(length, unpacked=True) == other.fingerprint(length, unpacked=True)
+
+
+def sampled(reader: Reader, known: Entry | None, start: int, end: int) -> str:
+    """The samples once the records from `start` to `end` have been read too: the first few, and the newest."""
+    content, samples = reader.content, _samples(known) if known else []
+    if samples and (content.packed or not reader.grows):  # The end cannot be had without reading all before it.
+        return known.samples if known else ""
+    if reader.grows:
+        head, tail = (start, min(start + _SAMPLED_BYTES, end)), (max(end - _SAMPLED_BYTES, start), end)
+        spans = [head] if content.packed or head == tail else [tail] if samples else [head, tail]
+        records = [record for span in spans for record in _records(content, *span, start, end)]
+        samples += [Sample(at, len(record), crc32(record)) for at, record in _spread(records)]
+    else:
+        samples = [Sample(0, 0, crc32(row)) for row in reader.first_rows(_SAMPLES)]
+    del samples[_SAMPLES // 2 : -_SAMPLES // 2]
+    return " ".join(f"{number:x}" for sample in samples for number in sample)
+
+
+def _samples(entry: Entry) -> list[Sample]:
+    numbers = [int(number, 16) for number in entry.samples.split()]
+    return [Sample(*numbers[at : at + 3]) for at in range(0, len(numbers), 3)]
+
+
+def _is_in_place(content: Content, sample: Sample) -> bool:
+    return sample.size > 0 and crc32(content.read(sample.start, sample.start + sample.size)) == sample.crc
+
+
+def _records(content: Content, low: int, high: int, start: int = 0, end: int = 0) -> Iterator[tuple[int, bytes]]:
+    """The lines or JSON objects between two offsets. One that is cut off counts only at `start` or `end`, or alone."""
+    parts, at = _BETWEEN_RECORDS.split(data := content.read(low, high)), low
+    cut_first, cut_last = low != start, high != end and len(data) == high - low
+    for place, part in enumerate(parts):
+        is_cut = len(parts) > 1 and ((place == 0 and cut_first) or (place == len(parts) - 1 and cut_last))
+        if part and place % 2 == 0 and not is_cut:
+            yield at, part
+        at += len(part)
+
+
+def _spread(records: Sequence[tuple[int, bytes]]) -> list[tuple[int, bytes]]:
+    """A few from first to last. A line that repeats would be found in any file, so it is a last resort."""
+    counts = Counter(record for _, record in records)
+    records = [each for each in records if counts[each[1]] == 1] or records
+    places = {at * (len(records) - 1) // (_SAMPLES - 1) for at in range(_SAMPLES)} if records else ()
+    return [records[at] for at in sorted(places)]
