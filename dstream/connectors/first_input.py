@@ -79,6 +79,8 @@ def _remedy(format: str, detail: str, record: str) -> str:
     delimiter = max(",;\t|", key=record.count)
     if record.startswith("PAR1"):
         return 'It looks like Parquet: pass format="parquet".'
+    if "\0" in record and record.replace("\0", "").isprintable():
+        return f'It looks like UTF-16: pass encoding="utf-16-{"be" if record[0] == chr(0) else "le"}".'
     if format == "csv" and record.lstrip().startswith(("{", "[{")):
         return 'It looks like JSON: pass format="json".'
     if any(f"{option}=" in detail for option in ("timestampFormat", "encoding", "decimal", "format")):

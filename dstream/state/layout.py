@@ -124,12 +124,13 @@ def _fits(saved: pa.Field, field: pa.Field) -> bool:
         return _fits(before.value_field, now.value_field)
     if types.is_map(before) and types.is_map(now):
         return before.key_type == now.key_type and _fits(before.item_field, now.item_field)
-    if types.is_integer(before):
-        return (
-            before == now
-            or now in (pa.float64(), pa.string())
-            or (types.is_decimal(now) and now.precision - now.scale >= 20)
-        )
-    if types.is_date(before):
-        return before == now or now == pa.string() or (types.is_timestamp(now) and now.unit == "us")
-    return before == now or (now == pa.string() and before in (pa.bool_(), pa.float64()))
+    if before == now or now == pa.string():
+        kinds = (types.is_integer, types.is_floating, types.is_decimal, types.is_boolean, types.is_date)
+        return before == now or any(test(before) for test in kinds)
+    if types.is_integer(before) and types.is_decimal(now):
+        before = pa.decimal128(20, 0)
+    if types.is_decimal(before) and types.is_decimal(now):
+        return bool(now.scale >= before.scale and now.precision - now.scale >= before.precision - before.scale)
+    if types.is_timestamp(now):
+        return now.unit == "us" and (types.is_date(before) or types.is_timestamp(before))
+    return now == pa.float64() and (types.is_integer(before) or types.is_floating(before))

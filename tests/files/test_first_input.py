@@ -32,6 +32,13 @@ PARQUET = pd.DataFrame({"v": ["tea"]}).to_parquet()
         ("tea\n", {"schema": "v varchar"}, 'format="text"', {"format": "text"}, "tea"),
         (PARQUET, {"schema": "v varchar"}, 'format="parquet"', {"format": "parquet"}, "tea"),
         ('{"v":"Zoë"}\n'.encode("cp1252"), {"schema": "v varchar"}, "encoding=", {"encoding": "cp1252"}, "Zoë"),
+        (
+            '{"v":"tea"}'.encode("utf-16-le"),
+            {"schema": "v varchar"},
+            'encoding="utf-16-le"',
+            {"encoding": "utf-16-le"},
+            "tea",
+        ),
         ('{"v":"tea"}\n', {"schema": "v int"}, "schema=", {"schema": "v varchar"}, "tea"),
         (PARQUET, {"format": "parquet", "schema": "v int"}, "schema=", {"schema": "v varchar"}, "tea"),
     ],
@@ -41,7 +48,7 @@ def test_the_error_names_the_option_which_then_works_on_the_same_checkpoint(benc
     bench.write("a", data)
     wrong = {"format": "json", "schema": "v timestamp", **wrong}
     with pytest.raises(InputError, match="all of this source's first input") as stop:
-        bench.read(**wrong, finish=data == PARQUET)
+        bench.read(**wrong, finish=True)
     assert named in str(stop.value) and not list(bench.checkpoint.glob("[pcr]*/*"))
     assert bench.read(**wrong | right) == [(expected,)]
     assert bench.rejected().empty

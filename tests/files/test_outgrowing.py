@@ -118,19 +118,30 @@ def test_state_goes_on_under_the_printed_schema_and_the_old_one_rejects(bench, f
         (1, 9.5, 1.0),
         (1, 10**30, Decimal(1)),
         (1, "007", "1"),
+        (Decimal("1.5"), Decimal("12.25"), Decimal("1.5")),
         ("2024-05-01", "2024-05-01 10:00", datetime(2024, 5, 1)),
         ({"a": [1]}, {"a": [0.5], "b": 1}, {"a": [1.0], "b": None}),
     ],
 )
 def test_a_view_keeps_its_rows_under_the_printed_schema(bench, first, later, kept):
-    bench.write("1", file_of("json", v=[first]))
-    bench.read("json")
-    bench.write("2", file_of("json", v=[later], new=[2]))
-    wider, _ = printed(bench, "json")
+    format = "parquet" if isinstance(first, Decimal) else "json"
+    bench.write("1", file_of(format, v=[first]))
+    bench.read(format)
+    bench.write("2", file_of(format, v=[later], new=[2]))
+    wider, _ = printed(bench, format)
     for _ in range(2):
-        [old, new] = bench.read("json", wider)
+        [old, new] = bench.read(format, wider)
         assert old == (kept, None) and type(old[0]) is type(new[0])
     assert len(Checkpoint(bench.checkpoint).state("memory")) == 2
+
+
+@pytest.mark.parametrize(("known", "new"), ["bB", "Bb"])
+def test_a_new_key_may_differ_from_a_known_one_only_in_case(bench, known, new):
+    bench.write("1", file_of("json", **{known: [1]}))
+    bench.read("json")
+    bench.write("2", file_of("json", **{new: [2.5], known: [3]}))
+    wider, _ = printed(bench, "json")
+    assert wider == f"{known} bigint, {new}_1 double" and go_on(bench, "json", wider) == [(3, 2.5)]
 
 
 def test_first_input_may_outgrow_the_sample(bench):

@@ -82,7 +82,7 @@ def test_the_newest_rejected_rows_are_found_without_the_others(shell):
     for number in range(4):
         shell.write(f"in/{number}.csv", "n\n" + "".join(f"x{number}{line}\n" for line in range(5)))
     with StreamingContext(checkpoint="ckpt") as ssc:
-        ssc.fileStream("in", "csv", "n int", maxFilesPerBatch=1).toMemory()
+        ssc.fileStream("in", "csv", "n int", maxFilesPerBatch=1, allowAllRejected=True).toMemory()
         ssc.processAllAvailable()
     shown = shell("rejected", "ckpt", "--limit", 1, "--to", 2)
     assert "2.csv, line 6" in shown and "x24" in shown and "x23" not in shown and "malformed 15 0 2" in shown

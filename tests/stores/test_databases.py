@@ -83,8 +83,8 @@ def test_postgres_rejects_what_it_could_never_take(postgres, tmp_path):
     keys, lists = ["ok", "a\0", long, long[:2400], "nan", "nul"], [[1.0], [1.0], [1.0], [1.0], [math.nan], [1.0]]
     table = {"k": keys, "l": lists, "s": [{"a": "\\\0" if key == "nul" else ""} for key in keys]}
     run(tmp_path, [table], lambda rows: postgres.write(rows.groupBy("k").agg("first(l) AS l", "first(s) AS s")))
-    assert {row["k"] for row in postgres.read()} == {"ok", long[:2400]}
-    assert [detail.split()[0] for detail in rejected(tmp_path)] == ["k", "l", "s", "the"]
+    assert {row["k"]: row["l"] for row in postgres.read()} == {"ok": [1.0], long[:2400]: [1.0], "nan": ["NaN"]}
+    assert [detail.split()[0] for detail in rejected(tmp_path)] == ["k", "s", "the"]
 
 
 @pytest.mark.slow
