@@ -6,7 +6,7 @@ import io
 import sys
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TextIO, cast
 
 from dstream.core import secrets
 
@@ -23,17 +23,23 @@ def mask_uncaught_errors() -> None:
     threading.excepthook = _masked(threading.excepthook)
 
 
+class _Masking(io.TextIOBase):
+    """Python writes each message and source line whole. Nothing is held back, as a hook may end the process."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        print(secrets.scrub(text), end="", file=self._stream, flush=True)
+        return len(text)
+
+
 def _masked(hook: Callable[..., object]) -> Callable[..., None]:
     @functools.wraps(hook)
     def report(*arguments: Any) -> None:
-        printed = io.StringIO()
-        with _printing:
-            try:
-                with contextlib.redirect_stderr(printed):
-                    hook(*arguments)
-            finally:
-                variables = secrets.environment().items()
-                secrets.declare(options={name: value for name, value in variables if len(value) >= _SHORTEST})
-                print(secrets.scrub(printed.getvalue()), end="", file=sys.stderr, flush=True)
+        variables = secrets.environment().items()
+        secrets.declare(options={name: value for name, value in variables if len(value) >= _SHORTEST})
+        with _printing, contextlib.redirect_stderr(cast(TextIO, _Masking(sys.stderr))):
+            hook(*arguments)
 
     return report

@@ -16,7 +16,7 @@ import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from types import CodeType, FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote, quote_plus
 
 import numpy as np
@@ -76,6 +76,14 @@ class Value:
         return digest == (self.slow_digest(salt) if digest.startswith("~") else Value(self.text).digest(salt))
 
 
+class _Data(NamedTuple):
+    """A collection that many steps may share, and that has no links to code or to what holds it, so is read once."""
+
+    value: Value
+    size: int
+    original: Any
+
+
 class Reader:
     """Reads values. Those for which `skip` is true are left out; with `on_command_line`, arguments count as source.
 
@@ -90,7 +98,8 @@ class Reader:
         self._words = set(sources.WORD.findall(" ".join(sys.argv[1:]))) if on_command_line else set()
         self._files: set[str] = set()
         self._holders: list[int] = []
-        self._left = 0
+        self._left = self._links = 0
+        self._data: dict[tuple[int, bool], _Data] = {}
         for module in pickles.job_modules():
             self._add_file(getattr(sys.modules.get(module), "__file__", None))
 
@@ -131,7 +140,9 @@ class Reader:
         self._left -= 1
         if type(value) in (str, bytes, bytearray, int, float, complex, bool, type(None)):
             return [(path, self._plain(value, is_secret))]
-        if id(value) in self._holders or id(value) in self._code or self._skip(value):
+        is_seen = id(value) in self._holders or id(value) in self._code
+        self._links += is_seen or callable(value) or isinstance(value, ModuleType)
+        if is_seen or self._skip(value):
             return []
         self._holders.append(id(value))
         try:
@@ -157,10 +168,17 @@ class Reader:
             return found
         if len(parts) > self._left:
             raise OverflowError("too large to read")
+        if (known := self._data.get((id(value), is_secret))) is not None:
+            self._left -= known.size
+            return [(path, known.value)]
+        left, links = self._left, self._links
         items = [self._whole(part, is_secret) for part in parts]
         if isinstance(parts, set | frozenset) or isinstance(value, dict):
             items.sort(key=lambda item: item.text)
-        return [(path, Value.of([Value(kind), *items]))]
+        whole = Value.of([Value(kind), *items])
+        if links == self._links and left - self._left > _FEW_KEYS:
+            self._data[id(value), is_secret] = _Data(whole, left - self._left, value)
+        return [(path, whole)]
 
     def _whole(self, value: Any, is_secret: bool) -> Value:
         seen = set(self._code)  # An item's text must not depend on which items were read before it.
@@ -230,8 +248,10 @@ class Reader:
         if isinstance(value, int):
             privacy = Privacy.PUBLIC if not variables else Privacy.PRIVATE
             return Value(text, Privacy.SECRET if variables and is_secret else privacy)
-        if is_secret or any(map(secrets.is_secret_name, variables)) or (len(text) > 7 and secrets.scrub(text) != text):
+        if any(map(secrets.is_secret_name, variables)) or (len(text) >= _LONG and secrets.scrub(text) != text):
             return Value(ascii(text), Privacy.SECRET)
+        if is_secret:  # In `for token in ["a", "b"]`, the name means something else.
+            return Value(ascii(text), Privacy.PRIVATE if self._is_spelled(text) and not variables else Privacy.SECRET)
         is_public = secrets.is_path(text) or (not variables and self._is_spelled(text))
         return Value(ascii(text), Privacy.PUBLIC if is_public else Privacy.PRIVATE)
 
@@ -283,7 +303,7 @@ def _reduced(value: Any) -> tuple[str, Mapping[str, Any]]:
     if isinstance(reduced, str):
         wrapped = getattr(value, "__wrapped__", None)  # Such as a function with a cache.
         return reduced, {"__wrapped__": wrapped} if wrapped else {}
-    _, arguments, state, items, entries, *_ = (*reduced, None, None, None)
+    _, arguments, state, items, entries, *_ = [*tuple(reduced), None, None, None]
     parts = {"__class__": type(value), "__args__": [part for part in arguments if part is not type(value)]}
     if isinstance(value, set | frozenset):
         parts["__args__"] = set(value)

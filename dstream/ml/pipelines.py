@@ -30,7 +30,8 @@ def with_new_parameters(estimator: Any) -> Any:
         for name, default in _defaults(estimator.__class__).items():
             if default is not inspect.Parameter.empty and not hasattr(estimator, name):
                 setattr(estimator, name, default)
-        with_new_parameters(list(vars(estimator).values()))
+        within = (*_defaults(estimator.__class__), "estimator_", "estimators_")
+        with_new_parameters([getattr(estimator, name, None) for name in within])
     return estimator
 
 

@@ -20,6 +20,8 @@ from dstream import StateMismatch, StreamingContext
 from dstream.checkpoint.log import Log
 from dstream.core.storage import Storage
 from dstream.dataset.functions import fingerprint
+from dstream.graph.matching import traits_like
+from dstream.graph.names import record
 
 LINES = ["ERROR"] + ["INFO"] * 100
 COUNTS = {"ERROR": 1, "INFO": 100}
@@ -90,6 +92,7 @@ FILTERS = {
     "default": lambda level: lambda line, levels=(level,): line in levels,
     "keyword default": lambda level: lambda line, *, level=level: line == level,
     "global": of_global,
+    "a word called token": lambda token: lambda line: line == token,
     "callable object": Wanted,
     "bound method": lambda level: Wanted(level).check,
     "slots": slotted,
@@ -195,6 +198,25 @@ def test_steps_that_cannot_be_told_apart_are_refused_until_named(tmp_path, make,
     names = dict(zip(["ERROR", "INFO"], re.findall(r'\.named\("(.*?)"\)', str(refusal.value)), strict=True))
     for levels in (["INFO", "ERROR"], ["ERROR", "INFO"]):
         assert counts(tmp_path, levels, make, names, keep) == COUNTS
+
+
+@pytest.mark.parametrize("keep", KEEPS.values(), ids=KEEPS)
+def test_a_checkpoint_that_knows_only_bytecode(tmp_path, monkeypatch, keep):
+    def as_format_2(graph, node, value):
+        saved = record(graph, node, value)
+        return dataclasses.replace(saved, traits=traits_like(graph, node, dataclasses.replace(saved, traits=[])))
+
+    with monkeypatch.context() as earlier:
+        earlier.setattr("dstream.driver.driver.record", as_format_2)
+        counts(tmp_path / "plain", ["ERROR", "INFO"], FILTERS["a word called token"], keep=keep)
+        counts(tmp_path / "sinks", ["ERROR", "INFO"], Wanted, keep=keep, sinks=True)
+        counts(tmp_path, ["ERROR", "INFO"], Wanted, keep=keep)
+    assert counts(tmp_path / "plain", ["INFO", "ERROR"], FILTERS["a word called token"], keep=keep) == COUNTS
+    assert counts(tmp_path / "sinks", ["INFO", "ERROR"], Wanted, keep=keep, sinks=True) == COUNTS
+    with pytest.raises(StateMismatch, match="cannot tell which step") as refusal:
+        counts(tmp_path, ["INFO", "ERROR"], Wanted, keep=keep)
+    names = dict(zip(["ERROR", "INFO"], re.findall(r'\.named\("(.*?)"\)', str(refusal.value)), strict=True))
+    assert counts(tmp_path, ["INFO", "ERROR"], Wanted, names, keep) == COUNTS
 
 
 def test_a_sink_of_its_own_tells_a_step_apart(tmp_path):
