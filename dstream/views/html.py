@@ -4,6 +4,7 @@ Every value is escaped, and no template marks one as safe. Colours are the text'
 """
 
 import functools
+import shlex
 from collections.abc import Sequence
 from importlib import resources
 from typing import Any
@@ -80,10 +81,11 @@ def _parts() -> Any:
         bars=_bars,
         bytes=format_bytes,
         counted=count,
-        escaped=frames.escaped,
+        escaped=lambda text: "\t".join(map(frames.escaped, text.split("\t"))),
         interval=lambda ms: format_us(ms * 1000),
         ms=format_ms,
         number="{:,}".format,
+        quoted=shlex.quote,
         rate=format_rate,
         time=lambda us: format_time(us).partition(".")[0],
     )

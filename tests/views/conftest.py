@@ -1,11 +1,8 @@
-"""A real kernel and a real browser. Both use loopback only."""
+"""A real kernel, on loopback only."""
 
 import pytest
 
-from tests.conftest import require_program
 from tests.views.support import FrontEnd
-
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 
 
 @pytest.fixture(scope="module")
@@ -35,15 +32,3 @@ def notebook(_kernel):
     _kernel.run("imports", "import pandas as pd, queue, threading\nfrom dstream import StreamingContext")
     yield _kernel
     _kernel.run("cleanup", "while active := StreamingContext.getActive(): active.stop()")
-
-
-@pytest.fixture(scope="module")
-def browser():
-    """Playwright runs an event loop on this thread, so it must be gone before other modules' tests."""
-    from playwright.sync_api import sync_playwright
-
-    program = require_program("chromium")
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=program, args=QUIET, timeout=120_000)
-        yield browser
-        browser.close()

@@ -135,3 +135,40 @@ def test_a_plot_refuses_what_it_cannot_draw_and_takes_dollars_as_text(notebook):
     assert "The columns are: price, n" in notebook.run("plot", "view.plot('cost', 'n')")
     assert "at most 500 rows" in notebook.run("plot", "view.plot('price', 'n', kind='bar')")
     assert "a plot of 2 rows" in notebook.run("plot", "view.plot('price', 'n', kind='bar', transform=lambda f: f[:2])")
+
+
+FAILING = """
+ssc = StreamingContext(batchDuration="50ms")
+view = ssc.rateStream(100).mapPandas(lambda frame: frame[[{column!r}]], "value bigint").toMemory()
+ssc.start()
+"""
+
+
+@pytest.mark.parametrize("with_id", [True, False])
+def test_an_old_traceback_is_out_of_date_once_its_cell_is_fixed(notebook, with_id):
+    notebook.run("job", FAILING.format(column="typo"), with_id)
+    notebook.shows("job", "KeyError")
+    for cell, code in {"table": "view", "plot": "view.plot(y='value')"}.items():
+        shown = notebook.run(cell, code, with_id)
+        assert "KeyError" in shown and "Out of date" not in shown
+    notebook.run("job", FAILING.format(column="value"), with_id)
+    assert all(notebook.text(cell).startswith("Out of date") for cell in ("table", "plot"))
+    assert "Out of date" not in notebook.text("job") + notebook.run("table", "view", with_id)
+
+
+def test_displays_are_out_of_date_while_the_cell_still_runs_and_do_not_keep_the_old_job(notebook):
+    notebook.run("job", JOB.format(options="") + "import gc, weakref; old = weakref.ref(ssc._job)")
+    notebook.run("table", "display(view)")
+    notebook.send("job", JOB.format(options="") + "print('waiting', flush=True); ssc.awaitTermination()")
+    notebook.shows("job", "waiting")
+    notebook.shows("table", "Out of date")
+    notebook.manager.interrupt_kernel()
+    notebook.finish("job")
+    eventually(lambda: notebook.value("(gc.collect(), old())[1]") == "None")
+
+
+def test_a_display_says_when_its_checkpoint_is_taken_over_or_it_is_one_too_many(notebook):
+    notebook.run("job", JOB.format(options=", checkpoint='taken'") + "ssc.stop(); display(view)")
+    notebook.run("copy", JOB.format(options=", checkpoint='taken'"))
+    assert "another context has gone on from this job's checkpoint" in notebook.text("job")
+    assert notebook.run("many", "for _ in range(52): display(view)").count("only the newest 50 displays") == 2

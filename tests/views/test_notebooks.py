@@ -33,6 +33,12 @@ EXPECTED = {
     },
 }
 
+AGAIN = {
+    "2-flights": {"input": "^$", "rejects": EXPECTED["2-flights"]["rejects"]},
+    "3-crash-and-replay": {cell: EXPECTED["3-crash-and-replay"][cell] for cell in ("replay", "edit")},
+}
+"""Cells that are run a second time, at the end."""
+
 
 def test_every_notebook_is_tested_and_holds_no_output():
     assert {path.stem for path in FOLDER.glob("*.ipynb")} == set(EXPECTED)
@@ -49,7 +55,30 @@ def test_it_runs_and_is_saved_with_its_last_state(name, jupyter_home):
     import nbformat
 
     notebook = nbformat.read(FOLDER / f"{name}.ipynb", as_version=4)
+    twins = [{**cell, "id": f"{cell.id}-again"} for cell in notebook.cells if cell.id in AGAIN.get(name, {})]
+    notebook.cells += map(nbformat.from_dict, twins)
     nbclient.execute(notebook, cwd=str(FOLDER), timeout=300, startup_timeout=120)
     outputs = {cell.id: cell.get("outputs", []) for cell in notebook.cells}
-    for cell, pattern in EXPECTED[name].items():
+    again = {f"{cell}-again": pattern for cell, pattern in AGAIN.get(name, {}).items()}
+    for cell, pattern in {**EXPECTED[name], **again}.items():
         assert re.search(pattern, "\n".join(o.get("text") or o["data"]["text/plain"] for o in outputs[cell]))
+
+
+@pytest.mark.slow
+def test_the_first_goes_on_from_a_checkpoint(notebook):
+    cells = {
+        cell["id"]: "".join(cell["source"]) for cell in json.loads((FOLDER / "1-first-job.ipynb").read_text())["cells"]
+    }
+    cells["job"] = cells["job"].replace('batchDuration="1s"', 'batchDuration="100ms", checkpoint="first"')
+    notebook.run("imports", cells["imports"])
+    for names, total in [("job input stop", 10), ("job stop", 10), ("job input input stop", 30)]:
+        for name in names.split():
+            notebook.run(name, cells[name])
+        assert re.search(rf"that +{total} +1", notebook.text("stop"))
+    assert "The job has stopped. Run its cell again" in notebook.run("input", cells["input"])
+    for name in ("job", "input", "stop"):
+        notebook.run(name, cells[name])
+    assert re.search(r"that +40 +1", notebook.text("stop"))
+    for name in ("imports", "job", "input", "stop"):  # As after a restart of the kernel, the inbox is a new one.
+        notebook.run(name, cells[name])
+    assert re.search(r"that +50 +1", notebook.text("stop"))

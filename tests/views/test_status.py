@@ -146,3 +146,10 @@ def test_a_stream_shows_its_columns_and_stages_without_running():
         assert "<b>&lt;b&gt;</b> varchar" in shown and "updating" in shown and "state sold" in shown
         assert "Stage 2" in ssc.queueStream([["a"]]).countByValue()._repr_html_()
         assert ssc.status()["status"] == "starting"
+
+
+def test_a_first_batch_is_an_intervals_worth_of_rows(time):
+    batches = recent.RecentBatches()
+    time.now += 0.05
+    batches.batch_committed(Progress(0, 0, 0, 30, rows_in={"a": 1000}))
+    assert batches.rates(time.now, 10_000)["rows_in"] == 100

@@ -63,9 +63,10 @@ def _chart(title: str, numerals: str, lines: Mapping[str, tuple[str, str]]) -> A
     drawn, dots = [], []
     for column, (label, colour) in lines.items():
         is_limit = column == "interval_ms"
-        line = chart.line("started_ms", column, source=source, color=colour, width=1.5, dash=[4, 4] if is_limit else [])
+        width = 3 if column == "rows_in" else 1.5  # It would be hidden where as many rows go out.
+        line = chart.line("started_ms", column, source=source, color=colour, width=width, dash=[4, 4] * is_limit)
         if not is_limit:  # A line alone would not show a batch between two idle spells.
-            dots.append(chart.scatter("started_ms", column, source=source, color=colour, size=3.5))
+            dots.append(chart.scatter("started_ms", column, source=source, color=colour, size=width + 2))
         drawn.append((label, [line]))
     tips = [("batch", "@batch"), *((label, f"@{column}{{0,0}}") for column, (label, _) in lines.items())]
     chart.add_tools(HoverTool(tooltips=tips, renderers=dots[:1], mode="vline"))
@@ -77,6 +78,7 @@ def _chart(title: str, numerals: str, lines: Mapping[str, tuple[str, str]]) -> A
         axis.update(major_label_text_color=_GREY, axis_line_color=None, major_tick_line_color=None)
         axis.update(minor_tick_line_color=None, major_label_standoff=2)
         axis.ticker.desired_num_ticks = 3
+    chart.yaxis.ticker.min_interval = 1
     clock = dict.fromkeys(("microseconds", "milliseconds", "seconds", "minsec", "minutes"), "%T")
     chart.xaxis.formatter = DatetimeTickFormatter(**clock, hourmin="%H:%M", hours="%H:%M", context=None)
     chart.yaxis.formatter = NumeralTickFormatter(format=numerals)

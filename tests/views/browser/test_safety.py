@@ -1,8 +1,7 @@
-import re
-
 import pytest
 
-from tests.cli.support import finish, launch, write
+from tests.cli.support import finish, write
+from tests.views.browser.support import await_text
 from tests.views.support import HOSTILE, PASSWORD, eventually
 
 pytestmark = pytest.mark.slow
@@ -29,26 +28,9 @@ def deliver(folder, number, *lines):
 
 
 @pytest.fixture
-def tab(browser):
-    tab = browser.new_page()
-    tab.set_default_timeout(120_000)
-    yield tab
-    tab.close()
-
-
-@pytest.fixture
-def served(tmp_path):
-    write(tmp_path / "job.py", JOB)
+def served(run, tmp_path):
     (tmp_path / "in").mkdir()
-    with launch(tmp_path, "run", "job.py", "--ui", 0) as process:
-        try:
-            yield process, re.search(r"http://127\.0\.0\.1:\d+/", process.stderr.readline())[0]
-        finally:
-            process.kill()
-
-
-def await_text(tab, selector, text):
-    tab.locator(selector, has_text=text).first.wait_for()
+    return run(JOB)
 
 
 def assert_inert(tab):
@@ -83,15 +65,6 @@ def test_the_page_follows_a_job_to_its_failure_and_obeys_nothing_in_it(tab, serv
     assert_inert(tab)
     assert not complaints and all(request.startswith((url, "data:")) for request in requests)
     assert "me:***@db" in messages and PASSWORD not in output + messages
-
-
-def test_the_page_of_a_killed_job_does_not_claim_that_it_runs(tab, served):
-    process, url = served
-    tab.goto(url)
-    await_text(tab, "#heading .ds-badge", "idle")
-    process.kill()
-    await_text(tab, "#ended", "does not answer")
-    assert tab.locator("#heading .ds-badge").inner_text() == "was idle"
 
 
 def test_a_notebooks_outputs_are_inert_with_no_policy_to_help(tab, notebook, jupyter_home):
