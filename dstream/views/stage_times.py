@@ -25,13 +25,16 @@ class RecentStages:
         self._batches.append(times)
 
     def means(self, drawn: Sequence[Outline], labels: Sequence[str]) -> list[dict[str, Any]]:
-        """Slowest first. `labels` are those of the job's nodes; a callback's actions go by its label."""
+        """Slowest first. What is drawn goes by the drawn steps, and a callback's actions by its label in `labels`."""
         batches, numbers = self._batches.copy(), _Numbers(drawn)
         sums: dict[tuple[str, tuple[int, ...]], float] = defaultdict(float)
         for times in batches if drawn else ():
             for (name, sites), ms in times.items():
-                stages = numbers.of(sites)
-                sums[f"{labels[sites[-1].node]}: {name}" if sites and not stages else name, stages] += ms
+                if stages := numbers.of(sites):
+                    name = " -> ".join(drawn[number - 1].name for number in stages)
+                elif sites:
+                    name = f"{labels[sites[-1].node]}: {name}"
+                sums[name, stages] += ms
         slowest = Counter(sums).most_common()
         return [{"name": name, "stages": stages, "ms": ms / len(batches)} for (name, stages), ms in slowest]
 

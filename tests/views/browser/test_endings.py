@@ -47,10 +47,11 @@ def test_a_script_that_fails_outside_a_step_has_failed(tab, run, tmp_path, then,
     assert PASSWORD not in tab.content()
 
 
-def test_so_has_one_that_serves_its_own_page(tab, tmp_path):
+@pytest.mark.parametrize("command", [(), ("-m", "dstream", "run")], ids=["python", "dstream"])
+def test_so_has_one_that_serves_its_own_page(tab, tmp_path, command):
     write(tmp_path / "job.py", job(RAISE, serve="print(ssc.serveUI(0).url, flush=True)"))
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen([sys.executable, "job.py"], cwd=tmp_path, **pipes) as process:
+    with subprocess.Popen([sys.executable, *command, "job.py"], cwd=tmp_path, **pipes) as process:
         try:
             tab.goto(process.stdout.readline())
             await_status(tab, "running")

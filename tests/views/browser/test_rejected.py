@@ -4,7 +4,6 @@ import shutil
 
 import pytest
 
-from dstream import StreamingContext
 from tests.views.browser.support import await_text, table
 
 pytestmark = pytest.mark.slow
@@ -40,24 +39,20 @@ def test_the_newest_come_first_across_files_and_batches(tab, page, deliver):
     assert records(tab) == [f"{NOON},{n}" for n in ("c", "b1", "b0", "a499")]
 
 
-def test_a_rare_reason_has_its_sample_among_many_files_of_others(tab, ssc, tmp_path):
+def test_a_rare_reason_has_its_sample_among_many_files_of_others(tab, ssc, page):
     def check(frame):
-        if (frame["n"] == 17).any():
+        if (frame["n"] == 0).any():
             raise ValueError("unlucky")
         return frame
 
-    with (
-        StreamingContext(ssc.sparkContext, checkpoint=tmp_path / "wide", partitions=30) as wide,
-        wide.serveUI(0) as page,
-    ):
-        rows = wide.queueStream([ssc.sparkContext.parallelize([*range(60), *"x" * 60], 40)])
-        rows.toTable("n int").mapPandas(check, "n int", onError="reject").toMemory()
-        wide.queueStream([ssc.sparkContext.parallelize("y" * 40, 40)]).toTable("n int").toMemory()
-        wide.queueStream([ssc.sparkContext.parallelize("z" * 40, 40)]).toTable("n int").toMemory()
-        assert wide.step().rejected == {"malformed": 140, "error": 1}
-        tab.goto(page.url)
-        await_text(tab, "#rejected td", "malformed")
-        assert records(tab, "error") == ['{"n":17}'] and len(records(tab)) == 4
+    given = [row for n in range(20) for row in ("no row", (n, None), (n + 100, None))]
+    rows = ssc.queueStream([ssc.sparkContext.parallelize(given, 20)]).toTable("n int, t timestamp")
+    rows.mapPandas(check, "n int, t timestamp", onError="reject").withWatermark("t", "1s").toMemory()
+    assert ssc.step().rejected == {"malformed": 20, "error": 1, "no time": 39}
+    tab.goto(page.url)
+    await_text(tab, "#rejected td", "malformed")
+    assert [len(records(tab, reason)) for reason in ("malformed", "error", "no time")] == [4, 1, 4]
+    assert records(tab, "error") == ['{"n":0,"t":null}']
 
 
 @pytest.mark.parametrize("harm", ["deleted", "damaged"])

@@ -77,26 +77,21 @@ def test_stages_of_like_names_have_their_own_numbers(tab, ssc, page, width, expe
     assert [number for number, _ in numbers(tab) if number] == expected
 
 
-def test_a_transforms_stages_go_by_its_number_and_a_callbacks_by_its_name(tab, ssc, page):
+def test_windows_and_transforms_have_one_time_each_and_a_callbacks_go_by_its_name(tab, ssc, page):
     def report(rdd):
         rdd.reduceByKey(operator.add, 3).collect()
 
-    words = ssc.queueStream([ssc.sparkContext.parallelize("abcab", 2)]).map(lambda word: (word, 1))
-    totals = words.reduceByKey(operator.add, 2).updateStateByKey(lambda ones, total: sum(ones))
+    words = ssc.queueStream([ssc.sparkContext.parallelize("abcab", 2)] * 3).map(lambda word: (word, 1))
+    totals = words.window(3, 1).reduceByKey(operator.add, 2).updateStateByKey(lambda ones, total: sum(ones))
     totals.transform(lambda rdd: rdd.sortBy(operator.itemgetter(1))).foreachRDD(report)
-    ssc.step()
+    for _ in range(3):
+        ssc.step()
     tab.goto(page.url)
     await_text(tab, "#times b", "1")
-    rows, stages = numbers(tab), drawn(tab)
-
-    def number_of(step):
-        [number] = [str(n) for n, steps in enumerate(stages, 1) if any(each.startswith(step) for each in steps)]
-        return number
-
-    assert {number for number, name in rows if "sortBy" in name} == {number_of("transform")}
-    assert {number for number, name in rows if "map(" in name} == {number_of("map(")}
+    rows = numbers(tab)
+    assert [number for number, _ in rows if number] == [str(n + 1) for n in range(len(drawn(tab)))]
+    assert not any("sortBy" in name for _, name in rows)
     assert {number for number, name in rows if name.startswith("foreachRDD(report")} == {""}
-    assert {n for number, _ in rows for n in number.split(", ") if n} == {str(n + 1) for n in range(len(stages))}
 
 
 def test_a_redraw_keeps_the_readers_place(tab, ssc, page):
