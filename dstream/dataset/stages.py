@@ -71,7 +71,8 @@ class Stage:
     @property
     def steps(self) -> list[str]:
         """The names of the fused steps, inputs first."""
-        return [dataset.name for dataset in self.functions if dataset.name and dataset is not self.feeds]
+        fused = inputs_first([self.root], lambda step: [parent for parent in step.parents if parent in self.functions])
+        return [dataset.name for dataset in fused if dataset.name and dataset in self.functions]
 
     @property
     def sites(self) -> tuple[CallSite, ...]:
