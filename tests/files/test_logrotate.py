@@ -70,7 +70,8 @@ def test_every_line_on_disk_comes_out_once(tmp_path, seed):
         "gzipped": compressing(logging.handlers.RotatingFileHandler(logs["gzipped"], maxBytes=2500, backupCount=999)),
     }
     for name, directives in DIRECTIVES.items():
-        (tmp_path / f"{name}.conf").write_text("\n".join([f"{logs[name]} {{", "rotate 999", *directives, "}\n"]))
+        kept = f"rotate {rng.choice([2, 999])}"
+        (tmp_path / f"{name}.conf").write_text("\n".join([f"{logs[name]} {{", kept, *directives, "}\n"]))
     watched = {name: rng.choice([path, path.parent, path.parent / "*.log"]) for name, path in logs.items()}
     command = [sys.executable, "-c", JOB, *(str(part) for pair in watched.items() for part in pair)]
 
@@ -90,7 +91,7 @@ def test_every_line_on_disk_comes_out_once(tmp_path, seed):
             subprocess.run([program, "--force", "--state", tmp_path / "state", conf], capture_output=True)
 
     def commits():
-        return max((int(path.name) for path in (tmp_path / "checkpoint/commits").glob("[0-9]*")), default=-1)
+        return max((int(path.name) for path in (tmp_path / "checkpoint/commits").glob("*[0-9]")), default=-1)
 
     def run_until(is_done):
         with open(tmp_path / "errors", "ab") as errors:
@@ -128,4 +129,4 @@ def test_every_line_on_disk_comes_out_once(tmp_path, seed):
         got = output(name)
         assert len(os.listdir(path.parent)) > 1, f"{name} was never rotated"
         assert (name, sorted(expected[name] - got.keys()), [n for n in got if got[n] > 1]) == (name, [], [])
-    assert Checkpoint(tmp_path / "checkpoint").rejected().empty
+    assert set(Checkpoint(tmp_path / "checkpoint").rejected()["reason"]) <= {"replanned"}

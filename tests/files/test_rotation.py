@@ -330,7 +330,21 @@ def test_planned_lines_that_a_truncation_destroyed_do_not_stop_the_job(logs, cap
     logs.plan_and_fail()
     logs.put("app.log", "d\n")
     assert logs.read() == "a b d"
-    assert "lost when it was copied and truncated" in caplog.text
+    assert "app.log are lost" in caplog.text
+    assert logs.bench.rejected()["record"].tolist() == ["bytes 4 to 6"]
+
+
+def test_a_planned_generation_that_has_aged_out_is_recorded_as_lost_but_one_that_was_deleted_stops_the_job(logs):
+    logs.put("app.log.1", "old\n")
+    logs.read(), logs.tick()
+    logs.put("app.log", "a\n")
+    logs.plan_and_fail(), logs.tick()
+    logs.put("app.log", "cc\n")
+    with pytest.raises(InputError, match="has been rewritten"):
+        logs.read()
+    logs.put("app.log.1", "bbb\n")
+    assert logs.read() == "old bbb cc"
+    assert logs.bench.rejected()["record"].tolist() == ["bytes 0 to 2"]
 
 
 def test_a_writer_that_keeps_its_offset_through_a_truncation_leaves_no_zeros_in_a_row(logs):

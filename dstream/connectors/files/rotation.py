@@ -14,7 +14,8 @@ _COMPRESSED = re.compile(f"(?:{'|'.join(map(re.escape, SUFFIXES))})$", re.IGNORE
 _NUMBER = r"\d[\d._:T-]*"
 _DATE = r"\d{4}[._-]?\d\d[._-]?\d\d[\d._:T-]*"
 _ROTATED = [
-    re.compile(rf"(.+?)(?:\.{_NUMBER}|[_-]{_DATE})()"),
+    # logrotate adds ".backup" to a log that its writer has made anew in the middle of a rotation.
+    re.compile(rf"(.+?)(?:\.{_NUMBER}|[_-]{_DATE}(?:\.backup)?)()"),
     re.compile(rf"(.+\.[A-Za-z]+)[_-]{_NUMBER}()"),
     re.compile(rf"(.+?)(?:\.{_NUMBER}|[_-]{_DATE})(\.log)"),
 ]

@@ -4,14 +4,13 @@ A task checks each file against the plan's fingerprint after reading it, so a ra
 If the file has been rotated since the plan, the task finds it under its new name.
 """
 
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import pyarrow as pa
 
 from dstream.checkpoint.records import Json
-from dstream.connectors.files import identity, ledger
+from dstream.connectors.files import ledger
 from dstream.connectors.files.content import Changed
 from dstream.connectors.files.files import Files, Opened
 from dstream.connectors.files.ledger import Entry
@@ -21,7 +20,7 @@ from dstream.connectors.files.relocation import relocate
 from dstream.core.messages import count, log
 from dstream.core.task import Task
 from dstream.graph.contracts import Request, Slice, Source
-from dstream.graph.rejects import warn
+from dstream.graph.rejects import reject, warn
 from dstream.graph.source import READ
 
 _MOST_MOVES = 5
@@ -110,34 +109,31 @@ def read_shares(
 def _read_anywhere(
     files: Files, task: Task, share: Share, fetch: Callable[[], Opened], wanted: pa.Schema, closed: bool
 ) -> tuple[Reader, list[Rows]]:
-    noted, moves = len(task.notes), 0
-    check: Callable[[Reader], bool] = functools.partial(identity.is_stored_as, entry=share.entry)
-    reader = None
+    noted, moves, moved = len(task.notes), 0, None
     while True:
         try:
-            reader = reader or fetch()[0]
+            reader = moved or fetch()[0]
+            content = reader.content
+            expected = content.fingerprint(content.size) if moved else share.entry.fingerprint
             try:
                 return reader, _read_pieces(task, share, reader, wanted, closed)
             finally:  # Other bytes could cause any error.
-                reader.content.refetch()
-                if not check(reader):
+                content.refetch()
+                if content.fingerprint(content.size) != expected:
                     raise Changed
         except (FileNotFoundError, Changed):
             del task.notes[noted:]
-            if (moves := moves + 1) > _MOST_MOVES or not (reader := relocate(files, share.name, share.entry)):
+            if (moves := moves + 1) > _MOST_MOVES or not (moved := relocate(files, share.name, share.entry)):
                 raise
-            stored = reader.content.fingerprint(reader.content.size)
-            check = functools.partial(_is_unchanged, stored)
-
-
-def _is_unchanged(fingerprint: str, reader: Reader) -> bool:
-    return reader.content.fingerprint(reader.content.size) == fingerprint
 
 
 def _read_pieces(task: Task, share: Share, reader: Reader, wanted: pa.Schema, closed: bool) -> list[Rows]:
     content, pieces = reader.content, share.pieces
     if reader.grows and pieces[-1].end > content.limit:
-        warn(task, f"the last lines that were planned of {content.label} were lost when it was copied and truncated")
+        lost = f"bytes {max(content.limit, pieces[0].start):,} to {pieces[-1].end:,}"
+        detail = "a rotation destroyed them after they were planned, and before they were read"
+        reject(task, "replanned", content.label, detail, [lost])
+        warn(task, f"{lost} of {content.label} are lost: {detail}")
         pieces = [piece._replace(end=min(piece.end, content.limit)) for piece in pieces if piece.start < content.limit]
     if pieces and reader.grows and share.entry.checked < pieces[-1].end:
         task.note(READ, content.watched.url, (share.name, content.follow(pieces[0].start, pieces[-1].end)))
