@@ -1,73 +1,26 @@
 """Spark Streaming for Python people, on Dask, with no JVM."""
 
-from dstream.connectors.custom import Sink, Source
-from dstream.core.errors import (
-    BatchFailed,
-    CheckpointError,
-    DStreamError,
-    InputError,
-    JobError,
-    OutputError,
-    StateMismatch,
-    StorageRefused,
-    Superseded,
-    Unavailable,
-    UserCodeError,
-)
-from dstream.core.progress import Progress
+import importlib
+from typing import TYPE_CHECKING
+
 from dstream.core.tracebacks import mask_uncaught_errors
-from dstream.dataset.accumulators import Accumulator, AccumulatorParam
-from dstream.dataset.broadcast import Broadcast
-from dstream.dataset.conf import SparkConf, StorageLevel
-from dstream.dataset.context import DaskContext
-from dstream.dataset.rdd.keyed import ResultIterable
-from dstream.dataset.rdd.placement import portable_hash
-from dstream.dataset.rdd.rdd import RDD
-from dstream.dataset.rdd.summaries import StatCounter
-from dstream.history.checkpoint import Checkpoint
-from dstream.operators.windows import counted, session, sliding, trailing, tumbling
-from dstream.streams.context import StreamingContext
-from dstream.streams.dstream.stream import DStream
-from dstream.streams.listener import StreamingListener
-from dstream.streams.table.stream import TableStream
 
 __version__ = "0.2.0"
 
 mask_uncaught_errors()
 
-__all__ = [
-    "RDD",
-    "Accumulator",
-    "AccumulatorParam",
-    "BatchFailed",
-    "Broadcast",
-    "Checkpoint",
-    "CheckpointError",
-    "DStream",
-    "DStreamError",
-    "DaskContext",
-    "InputError",
-    "JobError",
-    "OutputError",
-    "Progress",
-    "ResultIterable",
-    "Sink",
-    "Source",
-    "SparkConf",
-    "StatCounter",
-    "StateMismatch",
-    "StorageLevel",
-    "StorageRefused",
-    "StreamingContext",
-    "StreamingListener",
-    "Superseded",
-    "TableStream",
-    "Unavailable",
-    "UserCodeError",
-    "counted",
-    "portable_hash",
-    "session",
-    "sliding",
-    "trailing",
-    "tumbling",
-]
+if TYPE_CHECKING:
+    from dstream.api import *  # noqa: F403
+else:
+
+    def __getattr__(name: str) -> object:
+        """The API is loaded at its first use, so that the command can take charge of Ctrl-C before that."""
+        if name == "__all__" or not name.startswith("_"):
+            api = importlib.import_module("dstream.api")
+            globals().update({public: getattr(api, public) for public in api.__all__}, __all__=api.__all__)
+        if name not in globals():
+            raise AttributeError(f"module 'dstream' has no attribute {name!r}")
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*__getattr__("__all__"), *globals()})

@@ -1,6 +1,10 @@
-"""The command line's grammar and exit status: 0 done, 1 the job failed or a replay differs, 2 wrong usage."""
+"""The command line's grammar and exit status: 0 done, 1 the job failed or a replay differs, 2 wrong usage.
+
+The commands are imported only once Ctrl-C is being handled, since that takes a while.
+"""
 
 import argparse
+import importlib
 import os
 import sys
 from collections.abc import Sequence
@@ -8,16 +12,29 @@ from datetime import UTC, datetime
 from typing import Any
 
 import dstream
-from dstream.cli import look, replay, run
-from dstream.cli.reporting import UsageError, report
-from dstream.graph.rejects import REASONS
+from dstream.cli import interrupts
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command."""
-    ours = list(sys.argv[1:] if arguments is None else arguments)
+    interrupts.interrupted = False
+    try:
+        with interrupts.handled_by(interrupts.interrupt):
+            with interrupts.handled_by(interrupts.exit_at_once):  # An import would turn it into some other error.
+                parser = _parser()
+            status = _run(parser, list(sys.argv[1:] if arguments is None else arguments))
+    except BaseException as error:
+        if interrupts.interrupted or isinstance(error, KeyboardInterrupt):
+            return interrupts.STATUS
+        raise
+    return interrupts.STATUS if interrupts.interrupted else status
+
+
+def _run(parser: argparse.ArgumentParser, ours: list[str]) -> int:
+    from dstream.cli.reporting import UsageError, report
+    from dstream.core.errors import DStreamError
+
     split = ours.index("--") if "--" in ours else len(ours)
-    parser = _parser()
     options, unknown = parser.parse_known_args(ours[:split])
     if unknown:
         hint = " (the job's own arguments go after --)" if hasattr(options, "job") else ""
@@ -27,12 +44,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return options.command(options)
     except UsageError as error:
         parser.error(str(error))
-    except KeyboardInterrupt:
-        return 130
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
-    except (dstream.DStreamError, OSError) as error:
+    except (DStreamError, OSError) as error:
         report(error)
         return 1
 
@@ -58,6 +73,9 @@ def _time_ms(text: str) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
+    from dstream.cli import run
+
+    importlib.import_module("dstream.api")
     parser = argparse.ArgumentParser(prog="dstream", description="Exactly-once stream processing on Dask.")
     parser.add_argument("--version", action="version", version=f"dstream {dstream.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -94,6 +112,8 @@ def _add_running(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_replay(parser: argparse.ArgumentParser) -> None:
+    from dstream.cli import replay
+
     _add_script(parser, needs_checkpoint=True)
     parser.add_argument("--from", dest="first", metavar="N", type=_batch, required=True, help="the first batch")
     parser.add_argument("--to", dest="last", metavar="M", type=_batch, help="the last batch; by default the newest")
@@ -105,6 +125,9 @@ def _add_replay(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_looks(commands: Any) -> None:
+    from dstream.cli import look
+    from dstream.graph.rejects import REASONS
+
     saved = argparse.ArgumentParser(add_help=False)
     saved.add_argument("checkpoint", metavar="CHECKPOINT")
     shown = argparse.ArgumentParser(add_help=False, parents=[saved])

@@ -5,6 +5,7 @@ import sys
 
 import pyarrow as pa
 
+from dstream.cli import interrupts
 from dstream.core.errors import format_failure
 from dstream.views.frames import format_table, printable, shortened
 
@@ -14,8 +15,9 @@ class UsageError(Exception):
 
 
 def report(error: BaseException) -> None:
-    """Print an error to standard error."""
-    print(format_failure(error), end="", file=sys.stderr, flush=True)
+    """Print an error to standard error, unless it follows from Ctrl-C."""
+    if not (interrupts.interrupted or isinstance(error, KeyboardInterrupt)):
+        print(format_failure(error), end="", file=sys.stderr, flush=True)
 
 
 def show(text: str, lines: int = 1) -> None:

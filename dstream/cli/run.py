@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable
 from types import FrameType
 
-from dstream.cli import script
+from dstream.cli import interrupts, script
 from dstream.cli.reporting import report
 from dstream.core import launch
 from dstream.core.errors import JobError, Unavailable
@@ -69,13 +69,15 @@ def run(options: argparse.Namespace) -> int:
         )
         launch.current.standby, launch.current.replans = options.standby, options.replan
         launch.current.accept_sink_change = options.accept_sink_change
-        launch.current.connect = _connect_patiently
+        launch.current.connect, launch.current.on_open = _connect_patiently, _unless_interrupted
         _stop_on_signals(jobs)
         failure = _run_to_the_end(options.job, jobs)
         if page:
             page.report(failure)
     line.erase()
-    if failure is not None and not isinstance(failure, SystemExit):
+    if isinstance(failure, Unavailable) and any(job.signalled for job in jobs):
+        print(f"dstream: {failure}", file=sys.stderr)  # The user has ended the wait, so no line is at fault.
+    elif failure is not None and not isinstance(failure, SystemExit):
         report(failure)
     for job in (job for job in jobs if job.driver):
         print(f"dstream: {job.totals}", file=sys.stderr)
@@ -103,6 +105,12 @@ def explain(options: argparse.Namespace) -> int:
         raise JobError(f"{options.job} builds no job with an output.")
     print("\n\n".join(job.explain() for job in jobs if job.outputs))
     return 0
+
+
+def _unless_interrupted(job: Job) -> None:
+    """The script, or a library, may have caught the first `KeyboardInterrupt`."""
+    if interrupts.interrupted:
+        raise KeyboardInterrupt
 
 
 def _connect_patiently(settings: Settings, connect: Callable[[], Executor]) -> Executor:
@@ -144,15 +152,12 @@ def _run_to_the_end(path: str, jobs: list[Job]) -> BaseException | None:
 def _stop_on_signals(jobs: list[Job]) -> None:
     """The first signal lets the batch commit. A second ends the process, which is as safe as any crash."""
 
-    def at_once(number: int, frame: FrameType | None) -> None:
-        os._exit(128 + number)
-
     def gracefully(number: int, frame: FrameType | None) -> None:
         for each in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(each, at_once)
+            signal.signal(each, interrupts.exit_at_once)
         running = [job for job in jobs if job.begun and not job.ended.is_set()]
         if not running:
-            raise KeyboardInterrupt
+            interrupts.interrupt(number, frame)
         doing = b"stopping" if all(job.waiting for job in running) else b"finishing this batch, then stopping"
         os.write(2, b"\ndstream: %b. Press Ctrl-C again to stop at once.\n" % doing)
         for job in running:

@@ -52,6 +52,7 @@ def __getattr__(name: str) -> dict[str, str]:
     """`VERSIONS`: what must be alike in all processes. It is asked for by name, by a probe that needs none of ours."""
     if name != "VERSIONS":
         raise AttributeError(name)
+    importlib.import_module("dstream.api")  # So that a worker that cannot load it is refused, and no task waits for it.
     versions = {"Python": "{}.{}".format(*sys.version_info), "dstream": sys.modules["dstream"].__version__}
     return versions | {name: ".".join(importlib.metadata.version(name).split(".")[:2]) for name in _LIBRARIES}
 
