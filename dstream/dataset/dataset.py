@@ -90,14 +90,23 @@ class Dataset:
 
 
 class Leaf(Dataset):
-    """A partition for each of `parts`, made by `fn(task, part)`. Only its own part is sent to a task."""
+    """A partition for each of `parts`, made by `fn(task, part)`. Only its own part is sent to a task.
+
+    `describe(part)` names its input, for the error of a task that has died.
+    """
 
     describe: Callable[[Any], str] | None = None
-    """The input that a part stands for, in words, for the error of a task that has died."""
 
-    def __init__(self, name: str, format: Format, parts: Sequence[Any], fn: Callable[[Task, Any], Any]) -> None:
+    def __init__(
+        self,
+        name: str,
+        format: Format,
+        parts: Sequence[Any],
+        fn: Callable[[Task, Any], Any],
+        describe: Callable[[Any], str] | None = None,
+    ) -> None:
         super().__init__(name, len(parts), format, ())
-        self.parts, self.fn = parts, fn
+        self.parts, self.fn, self.describe = parts, fn, describe
 
 
 class Narrow(Dataset):

@@ -139,6 +139,7 @@ def run_task(
     task, started = Task(program.ids.draw(), key[-1], program.batch), time.perf_counter()
     ledger = merge_ledgers(_own(given.ledger, key) for given in inputs)
     outer = running.set(task)
+    value: Any
     try:
         if isinstance(expression, Relay):
             value = exchange.relay(program.format, _consignments(inputs), task)

@@ -27,9 +27,8 @@ StorageOptions = Mapping[str, Any] | None
 
 class _RowSource(FileSource):
     def read(self, range: Json, columns: Demand, width: Callable[[int], int]) -> Dataset:
-        leaf = Leaf("files", ROWS, self._deal(range, width), functools.partial(_read, self._files))
-        leaf.describe = lambda shares: describe(self._files, [share.name for share in shares])
-        return leaf
+        dealt, read = self._deal(range, width), functools.partial(_read, self._files)
+        return Leaf("files", ROWS, dealt, read, lambda shares: describe(self._files, [s.name for s in shares]))
 
 
 class LineSource(_RowSource):

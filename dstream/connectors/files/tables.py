@@ -50,9 +50,8 @@ class TableSource(FileSource, first_input.RecordSource):
 
     def read(self, range: Json, columns: Demand, width: Callable[[int], int]) -> Dataset:
         dealt = self._deal(range, width)
-        return Leaf(
-            "fileStream", TABLES, dealt, self._reading([share for shares in dealt for share in shares], columns)
-        )
+        read = self._reading([share for shares in dealt for share in shares], columns)
+        return Leaf("fileStream", TABLES, dealt, read, lambda shares: describe(self._files, [s.name for s in shares]))
 
     def advance(self, position: Json, range: Json, task: Task) -> Json:
         return first_input.advanced(super().advance(position, range, task), range)
