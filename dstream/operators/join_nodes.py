@@ -88,6 +88,7 @@ class LookupNode(SourceNode):
         return batch.values.get(self) or self._unplanned.get(batch.plan.batch)
 
     def compute(self, batch: Batch, *inputs: Dataset | None) -> Dataset | None:
+        self._unplanned = {}  # A failed attempt's files are deleted.
         if self.snapshot(batch) is None:  # The batch was planned before the job was edited to have this table.
             loaded = self.source.plan(None, Request(batch.task(), 0))
             self._unplanned = {batch.plan.batch: loaded and loaded.range}

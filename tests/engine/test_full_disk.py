@@ -163,6 +163,27 @@ def test_a_lookup_table_is_not_saved_again_and_again_while_the_plan_is_refused()
         assert view.toArrow()["n"].to_pylist() == [0, 1]
 
 
+def test_a_table_that_was_added_to_a_planned_batch_survives_a_retry(tmp_path):
+    def job(ssc, failures, joins):
+        def fail(*_):
+            if failures:
+                raise failures.pop()
+
+        rows = ssc.tableStream([pa.table({"n": [1]})])
+        rows = rows.join(ssc.table(lambda: pa.table({"n": [1]}), "1h"), "n") if joins else rows
+        rows.foreachBatch(fail)
+        return rows.toMemory()
+
+    with context(tmp_path, retries=0) as ssc:
+        job(ssc, [ValueError()], False)
+        with pytest.raises(BatchFailed):
+            ssc.step()
+    with context(tmp_path) as ssc:
+        view = job(ssc, [ValueError()], True)
+        ssc.step()
+        assert view.toArrow().num_rows == 1
+
+
 @pytest.mark.skipif(not psutil.LINUX, reason="reads each process's mappings")
 @pytest.mark.parametrize("sink", ["toFiles", "toDelta", "toDatabase"])
 def test_a_failing_batch_leaves_no_file_on_disk_or_mapped(tmp_path, master, sink):
