@@ -10,17 +10,18 @@ import os
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
+from dstream.checkpoint.graph_file import GRAPH, decode_graph
 from dstream.checkpoint.log import COMMITS, EPOCHS, JOB, PLANS, PUBLISHED, REJECTED, entry
-from dstream.checkpoint.records import Commit, encode
+from dstream.checkpoint.records import Commit, Plan, encode
 from dstream.connectors.staged import STAGED
-from dstream.core.errors import OutputError
+from dstream.core.errors import CheckpointError, OutputError
 from dstream.core.storage import Storage
 from dstream.core.task import batch_of
 from dstream.core.world import Ids
+from dstream.history.checksums import Checksums
 from dstream.history.rejected import rejected_files
 from dstream.history.retained import Cleaned, Retained, files_in
 
-_GRAPH = "graph"
 _CLAIM = entry(EPOCHS, 0)
 _ATTEMPTS = 5
 _COPIES_AT_ONCE = 4
@@ -38,11 +39,25 @@ class Copy:
         except FileExistsError:
             raise _in_use(target) from None
 
-    def add(self, names: Iterable[str]) -> None:
-        """Copy those of the source's files that are not here yet. Raises `FileNotFoundError`."""
+    def add(self, names: Iterable[str], checksums: Checksums | None = None) -> None:
+        """Copy those of the source's files that are not here yet. Raises `FileNotFoundError`.
+
+        A replay needs no `checksums`, since it checks each file as it reads it.
+        """
+
+        def copy(name: str) -> None:
+            data = self._source.storage.read(name)
+            if checksums and not checksums.verify(name, data):
+                raise CheckpointError(
+                    f"{self._source.storage.url}/{name} is damaged: it does not match its checksum.",
+                    f"Restore it from a copy, or choose a --batch before {batch_of(name)}, in which it was written.",
+                )
+            self.write(name, data)
+
         if wanted := sorted(set(names) - self._copied):
             with ThreadPoolExecutor(_COPIES_AT_ONCE, "dstream-copy") as pool:
-                list(pool.map(lambda name: self.write(name, self._source.storage.read(name)), wanted))
+                list(pool.map(copy, [name for name in wanted if name.endswith(".json")]))
+                list(pool.map(copy, [name for name in wanted if not name.endswith(".json")]))
 
     def write(self, name: str, data: bytes) -> None:
         """Add one file."""
@@ -110,23 +125,27 @@ def savepoint(source: Retained, target: Storage, batch: int | None) -> Commit:
 
 
 def _savepoint(source: Retained, target: Storage, commit: Commit) -> Commit:
-    copy = Copy(source, target)
+    copy, checksums = Copy(source, target), Checksums()
     with copy.undone_on_error():
+        checksums.learn([step.value for step in commit.steps.values()])
         with source.reading(commit.batch):
-            copy.add(commit.files - {commit.pool})
-            plan = source.log.plan(commit.batch)
-            copy.add(() if commit.batch else files_in(plan.inputs))  # Batch 0 can be replayed with no commit before it.
-            copy.write(entry(PLANS, plan.batch), encode(plan))
+            copy.add(commit.files - {commit.pool}, checksums)
+            if plan := source.plan(commit.batch):  # Batch 0 can be replayed with no commit before it.
+                _add_plan(copy, plan, checksums, with_files=not commit.batch)
         for file in rejected_files(source, commit):
+            file.rows(source)
             copy.write(f"{REJECTED}/{file.name}", file.data)
-        with contextlib.suppress(FileNotFoundError):
-            copy.write(_GRAPH, source.storage.read(_GRAPH))
+        if (graph := source.storage.find(GRAPH)) and decode_graph(graph):
+            copy.write(GRAPH, graph)
         # Before the look below: if cleaning takes one of these, the batch is published by then.
         staged = (f"{STAGED}/{name}" for name in source.storage.list(STAGED) if batch_of(name) == commit.batch)
         with contextlib.suppress(FileNotFoundError):
-            copy.add(() if _is_published(source, commit) else staged)
+            copy.add(() if _is_published(source, commit) else staged, checksums)
         first = without_receipts(commit) if _is_published(source, commit) else commit
-        _add_pending_plan(source, copy, commit)
+        # A batch that was planned and has no commit that can be read may hold input that exists nowhere else.
+        if (newest := source.newest()) and newest.batch == commit.batch and (plan := source.plan(commit.batch + 1)):
+            with source.reading(commit.batch):
+                _add_plan(copy, plan, checksums, with_files=True)
         copy.complete(dataclasses.replace(_restating(first), author=commit.author or source.job))
     return first
 
@@ -141,15 +160,13 @@ def _restating(commit: Commit) -> Commit:
 def _is_published(source: Retained, commit: Commit) -> bool:
     """Whether that is certain. If not, the new job publishes the batch under the old id, where a repeat is harmless."""
     proofs = (entry(PLANS, commit.batch + 1), entry(PUBLISHED, commit.batch))
-    return any(map(source.storage.exists, proofs)) or source.commit().batch > commit.batch
+    return any(map(source.storage.exists, proofs)) or source.last_batch() > commit.batch
 
 
-def _add_pending_plan(source: Retained, copy: Copy, commit: Commit) -> None:
-    """A batch that was planned and never committed may hold input that exists nowhere else."""
-    if (plan := source.plan(commit.batch + 1)) and source.commit().batch == commit.batch:
-        with source.reading(commit.batch):
-            copy.add(files_in(plan.inputs))
-        copy.write(entry(PLANS, plan.batch), encode(plan))
+def _add_plan(copy: Copy, plan: Plan, checksums: Checksums, *, with_files: bool) -> None:
+    checksums.learn(plan.inputs)
+    copy.add(files_in(plan.inputs) if with_files else (), checksums)
+    copy.write(entry(PLANS, plan.batch), encode(plan))
 
 
 def _in_use(target: Storage) -> OutputError:

@@ -216,8 +216,11 @@ class Job:
         return Store(Task("", in_batch=info), layout, manifest_of(driver.values.get(node))).scan()
 
     def _newest(self) -> Commit | None:
-        newest = Log.newest_readable if launch.current.replaying else Log.newest
-        return self.storage and self.patiently("reading the checkpoint", functools.partial(newest, Log(self.storage)))
+        if self.storage is None:
+            return None
+        saved = Log(self.storage)
+        newest = saved.newest_readable if launch.current.replaying else saved.newest
+        return self.patiently("reading the checkpoint", newest)
 
     @contextlib.contextmanager
     def _by_hand(self, *, opens: bool = True) -> Iterator[Driver | None]:

@@ -9,7 +9,6 @@ import dataclasses
 import functools
 import hashlib
 import importlib.metadata
-import json
 import pickle
 import threading
 from collections.abc import Callable, Mapping
@@ -17,6 +16,7 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, cast
 
+from dstream.checkpoint.graph_file import GRAPH, decode_graph, encode_graph
 from dstream.checkpoint.log import Log
 from dstream.core import launch, pickles
 from dstream.core.errors import CheckpointError, JobError
@@ -36,7 +36,6 @@ if TYPE_CHECKING:
 Setup = Callable[[], "StreamingContext"]
 Options = Mapping[str, Any] | None
 
-_FILE = "graph"
 
 being_set_up: ContextVar[tuple[Location, Options] | None] = ContextVar("being_set_up", default=None)
 """The checkpoint that `getOrCreate` was given, while set-up runs. Sources may need it before that returns."""
@@ -146,16 +145,16 @@ def _create(setup: Setup, storage: Storage, around: Surroundings) -> "StreamingC
     program = {"version": _version(around), "sources": checksums(around.modules | pickles.job_modules())}
     try:
         graph = saved_graph.dump(ssc, outside, around, {"master": arguments.master, "name": app_name, **conf})
-        data = json.dumps(program).encode() + b"\n" + pickle.dumps((arguments, graph))
+        data = encode_graph(program, pickle.dumps((arguments, graph)))
     except saved_graph.Private as why:
         log.info("getOrCreate saves no graph that could hold a secret, so this job is set up at each start: %s", why)
         data = None
 
     def save(driver: object) -> None:
-        storage.delete([_FILE])
+        storage.delete([GRAPH])
         if data is not None:
             with contextlib.suppress(FileExistsError):  # A competing driver has saved its own.
-                storage.create(_FILE, data)
+                storage.create(GRAPH, data)
 
     ssc._job.on_open.append(save)
     return ssc
@@ -163,11 +162,14 @@ def _create(setup: Setup, storage: Storage, around: Surroundings) -> "StreamingC
 
 def _recover(kind: type["StreamingContext"], storage: Storage, around: Surroundings) -> "StreamingContext | None":
     patience = Patience(Settings.load(), Clock(), threading.Event(), endless=launch.current.standby)
-    data = patience.keep_trying("reading the checkpoint", lambda: Log(storage).newest() and storage.find(_FILE))
+    newest = Log.newest_readable if launch.current.replaying else Log.newest
+    data = patience.keep_trying("reading the checkpoint", lambda: newest(Log(storage)) and storage.find(GRAPH))
     if launch.current.resets or not data:
         return None
-    header, _, pickled = data.partition(b"\n")
-    program = json.loads(header)
+    if (parts := decode_graph(data)) is None:
+        log.info("the saved graph is damaged or from an earlier release, so the job is set up again; its state is kept")
+        return None
+    program, pickled = parts
     if program["version"] != _version(around) or program["sources"] != checksums(program["sources"]):
         log.info("the job's source or arguments have changed, or dstream has, so it is set up again; its state is kept")
         return None
@@ -184,7 +186,7 @@ def _recover(kind: type["StreamingContext"], storage: Storage, around: Surroundi
         ssc.stop(stopSparkContext=saved.sc is None)
         raise CheckpointError(
             f"the graph that getOrCreate saved cannot be loaded: {type(error).__name__}: {error}",
-            f"Delete {storage.url}/{_FILE}. The job is then set up again, and its state is kept.",
+            f"Delete {storage.url}/{GRAPH}. The job is then set up again, and its state is kept.",
         ) from error
     return ssc
 

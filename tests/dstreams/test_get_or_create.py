@@ -11,6 +11,7 @@ import pandas as pd
 import pytest
 
 from dstream import CheckpointError, DaskContext, JobError, StreamingContext, StreamingListener
+from dstream.checkpoint.graph_file import decode_graph, encode_graph
 from tests.dstreams.cases import total
 
 
@@ -113,7 +114,8 @@ def test_a_graph_that_no_longer_loads_can_be_deleted(tmp_path):
 
     one_step(tmp_path, setup)
     graph = tmp_path / "graph"
-    graph.write_bytes(graph.read_bytes().replace(b"_operator", b"_gone_now"))
+    header, pickled = decode_graph(graph.read_bytes())
+    graph.write_bytes(encode_graph(header, pickled.replace(b"_operator", b"_gone_now")))
     with pytest.raises(CheckpointError, match=r"(?s)_gone_now.*Delete"):
         one_step(tmp_path, setup)
     graph.unlink()
