@@ -22,14 +22,16 @@ def for_texts(kind: pa.DataType, texts: pa.Array, spelling: Spelling) -> pa.Data
     """For the fields of a CSV column."""
     if (faults := read_values(texts, kind, spelling).faults) is None:
         return kind
-    values, misfits = inference.trimmed(texts), inference.trimmed(texts.filter(faults.is_valid()))
+    misfits, wider = texts.filter(faults.is_valid()), kind
     if is_number(kind) and inference.are_numbers(misfits, spelling).any():
-        kind = inference.number_type(values.filter(inference.are_numbers(values, spelling)), spelling, kind)
+        values = inference.trimmed(texts)
+        wider = inference.number_type(values.filter(inference.are_numbers(values, spelling)), spelling, kind)
     elif is_dated(kind):
         stamp = inference.timestamp_type(misfits, spelling)
-        kind = stamp if read_values(misfits, stamp, spelling).array.null_count < len(misfits) else kind
-    faults = read_values(texts, kind, spelling).faults
-    return kind if faults is None or inference.are_few(len(faults) - faults.null_count, len(values)) else pa.string()
+        wider = stamp if read_values(misfits, stamp, spelling).array.null_count < len(misfits) else kind
+    if wider != kind and (faults := read_values(texts, wider, spelling).faults) is None:
+        return wider
+    return wider if inference.are_few(len(faults) - faults.null_count, len(texts) - texts.null_count) else pa.string()
 
 
 def for_objects(

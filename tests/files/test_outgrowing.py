@@ -144,6 +144,16 @@ def test_a_new_key_may_differ_from_a_known_one_only_in_case(bench, known, new):
     assert wider == f"{known} bigint, {new}_1 double" and go_on(bench, "json", wider) == [(3, 2.5)]
 
 
+def test_a_log_that_is_rotated_after_its_plan_still_stops_the_job(bench):
+    bench.write("app.log", file_of("json", v=[1]))
+    bench.read("json")
+    bench.append("app.log", file_of("json", v=[2.5]))
+    printed(bench, "json")
+    (bench.folder / "app.log").rename(bench.folder / "app.log.1")
+    bench.write("app.log", file_of("json", v=[3, 4, 5]))
+    assert go_on(bench, "json", printed(bench, "json")[0]) == [(2.5,), (3,), (4,), (5,)]
+
+
 def test_first_input_may_outgrow_the_sample(bench):
     bench.write("1", "v\n" + "1\n" * 600_000 + "9.5\n")
     with pytest.raises(InputError, match='schema="v double"'):

@@ -12,8 +12,11 @@ import pyarrow as pa
 
 from dstream.connectors.files.content import SMALL_BYTES, Changed, NotWhole
 from dstream.connectors.files.files import Files
+from dstream.connectors.files.identity import is_stored_as
+from dstream.connectors.files.ledger import Entry
 from dstream.connectors.files.listing import folder_values, natural_order
 from dstream.connectors.files.reader import Piece, Reader
+from dstream.connectors.files.relocation import relocate
 from dstream.connectors.first_input import DryRun
 from dstream.core.errors import InputError, JobError
 from dstream.core.messages import log
@@ -27,8 +30,8 @@ from dstream.kernel.spelling import PLAIN, is_number
 from dstream.kernel.text_values import without_null_words
 from dstream.kernel.widening import for_array
 
-Part = tuple[str, int, Sequence[Piece | None]]
-"""A file's name and size, and pieces of it. `None` stands for its start."""
+Part = tuple[str, Entry | int, Sequence[Piece | None]]
+"""A file's name, its entry in the plan or else its size, and pieces of it. `None` stands for its start."""
 
 _SAMPLE_FILES = 16
 _MOST_CHANGES = 5
@@ -103,9 +106,9 @@ def _widened(
     """One round. A file that cannot be read is left for its own task to report."""
     files = dataclasses.replace(files, options=dataclasses.replace(files.options, schema=schema, inferred=True))
     wanted, changed = pa.schema([field for field in schema if columns is None or field.name in columns]), []
-    for name, size, pieces in parts:
+    for name, extent, pieces in parts:
         with contextlib.suppress(InputError), files.blaming(name):
-            reader = files.open(name, size)
+            reader = files.open(name, extent) if isinstance(extent, int) else _planned(files, name, extent)
             widen = functools.partial(_widen_typed, reader) if reader.format == "parquet" else reader.widen
             for piece in (piece for piece in pieces if not (piece and piece.oversize)):
                 changed += [f for f in widen(task, piece, wanted, columns is None) if f not in schema]
@@ -118,6 +121,16 @@ def _widened(
         return schema
     own = [field.with_type(news.pop(field.name.lower(), field).type) for field in schema]
     return canonical(pa.schema([*own, *news.values()]))
+
+
+def _planned(files: Files, name: str, entry: Entry) -> Reader:
+    """The file may have been rotated since the plan."""
+    with contextlib.suppress(FileNotFoundError, Changed):
+        if is_stored_as(reader := files.open(name, entry.span), entry):
+            return reader
+    if (moved := relocate(files, name, entry)) is None:
+        raise Changed
+    return moved
 
 
 def _widen_typed(reader: Reader, task: Task, piece: Piece | None, wanted: pa.Schema, closed: bool) -> list[pa.Field]:

@@ -13,7 +13,7 @@ from dstream.connectors import first_input
 from dstream.connectors.files.content import Unreadable
 from dstream.connectors.files.files import Files
 from dstream.connectors.files.reader import Reader, Rows
-from dstream.connectors.files.schemas import Part, refuse_outgrown
+from dstream.connectors.files.schemas import refuse_outgrown
 from dstream.connectors.files.source import FileSource, Share, describe, read_shares
 from dstream.core.errors import InputError
 from dstream.core.task import Task
@@ -31,7 +31,7 @@ class TableSource(FileSource, first_input.RecordSource):
 
     schema: pa.Schema
 
-    def __init__(self, files: Files, max_files: int | None, settle_ms: int) -> None:
+    def __init__(self, files: Files, max_files: int | None, settle_ms: int | None) -> None:
         super().__init__(files, max_files, settle_ms)
         self.schema, self.format = files.options.schema, files.reader_type.format
         self.allow_all_rejected = files.options.allow_all_rejected
@@ -58,7 +58,7 @@ class TableSource(FileSource, first_input.RecordSource):
 
     def _reading(self, batch: Sequence[Share], columns: Demand) -> Callable[[Task, Sequence[Share]], pa.Table]:
         if self._files.options.inferred:
-            return functools.partial(_read_inferred, self._files, columns, _parts(batch))
+            return functools.partial(_read_inferred, self._files, columns, batch)
         return functools.partial(_read, self._files, columns)
 
     def count_rows(self, range: Json, columns: Demand, task: Task) -> Iterator[int]:
@@ -79,22 +79,18 @@ def saved_schema(signature: Json) -> pa.Schema | None:
     return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(encoded))) if encoded else None
 
 
-def _parts(shares: Sequence[Share]) -> list[Part]:
-    return [(share.name, share.entry.span, share.pieces) for share in shares]
-
-
 def _read_inferred(
-    files: Files, columns: Demand, batch: Sequence[Part], task: Task, shares: Sequence[Share]
+    files: Files, columns: Demand, batch: Sequence[Share], task: Task, shares: Sequence[Share]
 ) -> pa.Table:
     """Only input that is refused or rejected can have outgrown the schema, so no other is looked at twice."""
     noted = len(task.notes)
     try:
         table = _read(files, columns, task, shares)
     except InputError:
-        refuse_outgrown(files, task, _parts(shares), batch, columns)
+        refuse_outgrown(files, task, shares, batch, columns)
         raise
     if any(channel == REJECTS for channel, _, _ in task.notes[noted:]):
-        refuse_outgrown(files, task, _parts(shares), batch, columns)
+        refuse_outgrown(files, task, shares, batch, columns)
     return table
 
 
