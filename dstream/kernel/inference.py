@@ -10,10 +10,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dstream.kernel.database import query
-from dstream.kernel.json_records import children, extract, keys_of
+from dstream.kernel.json_records import children, extract, keys_of, twin_keys
 from dstream.kernel.records import Mask, mask, matches
 from dstream.kernel.spelling import Spelling, is_dated, is_number, number_pattern
 from dstream.kernel.text_values import CODE, read_values, without_null_words
+from dstream.kernel.twin_names import distinct, stems
 
 NUMBER_TYPES = (pa.int64(), pa.decimal128(38, 0), pa.float64(), pa.decimal128(38, 9), pa.decimal128(38, 18))
 
@@ -80,22 +81,26 @@ def lone_text(texts: pa.Array) -> str | None:
     return others[0].as_py() if 0 < 2 * len(others) < len(texts) else None
 
 
-def json_fields(objects: pa.Array, spelling: Spelling, level: int = 0) -> list[pa.Field]:
-    """The fields of valid JSON objects. Keys that differ only in letter case are one field."""
+def json_fields(objects: pa.Array, spelling: Spelling, level: int = 0, known: Sequence[str] = ()) -> list[pa.Field]:
+    """The fields of valid JSON objects. Keys that differ only in letter case are one, unless an object has both."""
     keys = [key for key in keys_of(objects) if key]
     columns: dict[str, list[pa.Array]] = {}
-    names: dict[str, str] = {}
+    twins, firsts = twin_keys(objects, keys), {key.lower(): key for key in reversed(keys)}
+    own = [key for key in keys if key in twins or firsts[key.lower()] == key]
+    names = dict(zip(own, distinct(own, known), strict=True))
     for key, values in zip(keys, extract(objects, keys, as_json=True), strict=True):
-        columns.setdefault(names.setdefault(key.lower(), key), []).append(values.drop_null())
+        columns.setdefault(names.get(key) or firsts[key.lower()], []).append(values.drop_null())
     return [pa.field(name, _json_type(pa.concat_arrays(parts), spelling, level)) for name, parts in columns.items()]
 
 
 def merge_fields(fields: Sequence[pa.Field]) -> list[pa.Field]:
     """One field for each name, of a type that holds the values of all."""
     merged: dict[str, pa.Field] = {}
+    twins = stems(sorted(field.name for field in fields))
     for field in fields:
-        first = merged.setdefault(field.name.lower(), pa.field(field.name, field.type))
-        merged[field.name.lower()] = first.with_type(common_type(first.type, field.type))
+        name = twins.get(field.name, field.name)
+        first = merged.setdefault(name.lower(), pa.field(name, field.type))
+        merged[name.lower()] = first.with_type(common_type(first.type, field.type))
     return list(merged.values())
 
 

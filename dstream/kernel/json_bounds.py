@@ -13,7 +13,18 @@ import numpy as np
 import pyarrow as pa
 
 from dstream.kernel.json_records import MAX_DEPTH, STRING, is_valid
-from dstream.kernel.records import Mask, Offsets, escapes, line_bounds, matches, slices
+from dstream.kernel.records import (
+    Mask,
+    Offsets,
+    blocks,
+    escapes,
+    first_bytes,
+    joined,
+    line_bounds,
+    matches,
+    not_utf8,
+    slices,
+)
 
 _WINDOW_BYTES = 1 << 20
 _MOST_ROUNDS = 16
@@ -37,15 +48,28 @@ def record_bounds(data: bytes, *, final: bool = True) -> Offsets:
     >>> record_bounds(b'{"a":1}{\\n "a": {\\n }\\n', final=False).tolist()
     [0, 7]
     """
-    found, at, size = [np.zeros(1, np.int64)], 0, _WINDOW_BYTES
-    while at < len(data):
-        is_last = at + size >= len(data)
-        bounds = _bounds(data[at : at + size], final and is_last)
-        found.append(bounds[1:] + at)
-        if is_last:
-            break
-        at, size = at + int(bounds[-1]), _WINDOW_BYTES if bounds[-1] else 4 * size
-    return np.concatenate(found)
+    return np.concatenate([[0], *(bounds[1:] for bounds in _windows(data, 0, final))])
+
+
+def record_blocks(data: bytes, start: int) -> Iterator[Offsets]:
+    """The bounds of the records from a boundary on, as `blocks` that are not all held at once."""
+    return (block for bounds in _windows(data, start, True) for block in blocks(bounds))
+
+
+def are_records(data: bytes, lines: Offsets) -> bool:
+    """Whether these lines are the records, if that is quick to tell.
+
+    No record goes on past two lines that are valid objects, so only the lines near the others are looked into.
+    """
+    texts = slices(data, lines)
+    odd = (first_bytes(texts) != ord("{")) | not_utf8(texts)
+    if 8 * odd.sum() > len(odd):
+        return False
+    odd[~odd] = ~is_valid((texts.filter(~odd) if odd.any() else texts).view(pa.string()))
+    if 8 * odd.sum() > len(odd) or (odd[-2:].any() and lines[-1] < len(data)):
+        return False
+    near = joined(texts.filter(odd | np.roll(odd, 1) | np.roll(odd, 2))).to_pybytes()
+    return np.array_equal(record_bounds(near), line_bounds(near))
 
 
 def is_document(data: bytes) -> bool:
@@ -70,6 +94,15 @@ def object_end(chunks: Iterable[bytes]) -> int | None:
     return None
 
 
+def _windows(data: bytes, at: int, final: bool) -> Iterator[Offsets]:
+    size = _WINDOW_BYTES
+    while at + size < len(data):
+        yield (bounds := _bounds(data[at : at + size], False) + at)
+        at, size = int(bounds[-1]), _WINDOW_BYTES if len(bounds) > 1 else 4 * size
+    if at < len(data):
+        yield _bounds(data[at:], final) + at
+
+
 def _bounds(data: bytes, final: bool) -> Offsets:
     lines = line_bounds(data)
     starts, ends, unmatched = _objects(data, lines)
@@ -82,12 +115,14 @@ def _bounds(data: bytes, final: bool) -> Offsets:
         starts, ends = np.sort(np.append(starts[apart], lows)), np.sort(np.append(ends[apart], highs))
     lines = lines[~_within(lines, starts, ends)]
     alone = _stand_alone(data, lines, starts, ends)
+    if not final and not data.endswith(b"\n"):  # What follows the last object on its line may yet spoil it.
+        alone &= ends <= (sure := max(data.rfind(b"\n") + 1, data.rfind(b"{")))
+        unsure = min(unsure, sure)
     starts, ends = starts[alone], ends[alone]
     cuts = np.zeros(len(data) + 1, bool)
     cuts[lines] = cuts[starts] = True
-    cuts[ends[np.frombuffer(data, np.uint8).take(ends, mode="clip") != ord("\n")]] = True
-    if not final and not data.endswith(b"\n"):  # What follows the last object on its line may yet spoil it.
-        unsure = min(unsure, max(data.rfind(b"\n") + 1, data.rfind(b"{")))
+    following = np.frombuffer(data, np.uint8).take(ends, mode="clip")
+    cuts[ends[(following != ord("\n")) & (following != ord("\r"))]] = True
     return np.flatnonzero(cuts[: unsure + 1])
 
 
@@ -109,7 +144,7 @@ def _objects(data: bytes, lines: Offsets) -> tuple[Offsets, Offsets, Offsets]:
     levels = np.cumsum(opens.view(np.int8) * 2 - 1, dtype=np.int32) - opens
     order = np.argsort(levels, kind="stable").astype(np.int32)
     pairs = opens[order[:-1]] & ~opens[order[1:]] & (np.diff(levels[order]) == 0)
-    ends = np.zeros(len(places), np.int32)
+    ends = np.zeros_like(places)
     ends[order[:-1][pairs]] = places[order[1:][pairs]] + 1
     return places[ends > 0], ends[ends > 0], places[opens & (ends == 0)]
 
@@ -135,7 +170,7 @@ def _broken_documents(data: bytes, lost: Offsets, starts: Offsets, ends: Offsets
     """An indented object that is invalid is one record as far as it is indented, or its parts would become rows."""
     if not len(lost):
         return
-    indents = {found.start(): len(found[1]) for found in _DOCUMENT.finditer(data)}
+    indents = {found.start(): len(found[1]) for found in _DOCUMENT.finditer(data, lost[0])}
     lost, reached = lost[np.isin(lost, list(indents))], 0
     for start in lost[~_within(lost, starts, ends)].tolist():
         if start >= reached:

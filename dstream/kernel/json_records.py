@@ -139,7 +139,7 @@ def twin_keys(objects: pa.Array, keys: Sequence[str]) -> set[str]:
     held = np.unique((pc.list_parent_indices(lists).to_numpy() * len(keys) + codes)[codes >= 0])
     groups = pc.index_in(pa.array(lowered), pa.array(lowered)).to_numpy()
     pairs, times = np.unique(held - held % len(keys) + groups[held % len(keys)], return_counts=True)
-    return {keys[at] for at in np.flatnonzero(np.isin(groups, pairs[times > 1] % len(keys)))}
+    return {keys[at] for at in np.flatnonzero(np.isin(groups, pairs[times > 1] % len(keys))).tolist()}
 
 
 def children(texts: pa.Array, wildcard: str, as_json: bool) -> pa.Array:

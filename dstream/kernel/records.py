@@ -41,9 +41,26 @@ def line_bounds(data: bytes) -> Offsets:
     >>> line_bounds(b"a\\n\\nbc").tolist()
     [0, 2, 3, 5]
     """
-    view, blocks = np.frombuffer(data, np.uint8), range(0, len(data), _CACHED_BYTES)
-    ends = (_places(view[at : at + _CACHED_BYTES] == 10) + (at + 1) for at in blocks)
-    return np.concatenate([[0], *ends, np.array([len(data)] if data[-1:] not in (b"", b"\n") else [], np.int64)])
+    return np.concatenate([[0], *_line_ends(data)])
+
+
+def line_blocks(data: bytes) -> Iterator[Offsets]:
+    """The bounds of the lines, as `blocks` that are not all held at once."""
+    found = [np.zeros(1, np.int64)]
+    for ends in _line_ends(data):
+        found.append(ends)
+        if sum(map(len, found)) > 4 * BLOCK_RECORDS:
+            yield from blocks(bounds := np.concatenate(found))
+            found = [bounds[-1:]]
+    yield from blocks(np.concatenate(found))
+
+
+def _line_ends(data: bytes) -> Iterator[Offsets]:
+    view = np.frombuffer(data, np.uint8)
+    for at in range(0, len(data), _CACHED_BYTES):
+        yield _places(view[at : at + _CACHED_BYTES] == 10) + (at + 1)
+    if data[-1:] not in (b"", b"\n"):
+        yield np.array([len(data)])
 
 
 def _places(flags: Mask) -> Offsets:
@@ -89,13 +106,17 @@ def joined(records: pa.Array) -> pa.Buffer:
     return data.slice(first, last - first) if last > first else pa.py_buffer(b"")
 
 
+def first_bytes(records: pa.Array) -> NDArray[np.uint8]:
+    """The first byte of each record, or 0 for one that is empty."""
+    if not len(data := joined(records)):
+        return np.zeros(len(records), np.uint8)
+    offsets = np.frombuffer(records.buffers()[1], np.int32)[records.offset : records.offset + len(records) + 1]
+    return np.frombuffer(data, np.uint8).take(offsets[:-1] - offsets[0], mode="clip") * (np.diff(offsets) > 0)
+
+
 def all_begin_with(records: pa.Array, byte: bytes) -> bool:
     """Whether each record has that first byte. It is several times faster than Arrow's `starts_with`."""
-    if not len(data := joined(records)):
-        return not len(records)
-    offsets = np.frombuffer(records.buffers()[1], np.int32)[records.offset : records.offset + len(records) + 1]
-    firsts = np.frombuffer(data, np.uint8).take(offsets[:-1] - offsets[0], mode="clip")
-    return bool((firsts == ord(byte)).all() and np.diff(offsets).all())
+    return bool((first_bytes(records) == ord(byte)).all())
 
 
 def as_array(column: pa.ChunkedArray) -> pa.Array:

@@ -11,14 +11,14 @@ from dstream.kernel.schemas import SchemaLike
 _SCHEMA_TOKEN = re.compile(r"""([(,]\s*)("(?:[^"]|"")*"|\w+)(?=\s+\w)|'[^']*'|"[^"]*"|[()]""")
 
 
-def distinct(names: Sequence[str]) -> list[str]:
-    """A name for each that differs in more than case. Whatever their order, the one in lower case keeps its own.
+def distinct(names: Sequence[str], known: Collection[str] = ()) -> list[str]:
+    """A name for each that differs in more than case. A `known` one keeps its own, or else the one in lower case.
 
     >>> distinct(["B", "b", "n", "n", "n_1"])
     ['B_1', 'b', 'n', 'n_2', 'n_1']
     """
     taken, kept, renamed = {name.lower() for name in names}, set(), list(names)
-    for at in sorted(range(len(names)), key=names.__getitem__, reverse=True):
+    for at in sorted(range(len(names)), key=lambda at: (names[at] in known, names[at]), reverse=True):
         if names[at].lower() in kept:
             renamed[at] = _free(names[at], taken)
         kept.add(names[at].lower())

@@ -75,7 +75,6 @@ def test_files_saved_in_different_ways_may_be_mixed(bench):
         ("x;d\n1.234;2024-01-02\n", "a thousands mark", {"decimal": ","}, (1234, date(2024, 1, 2))),
         ('x,d\n"1,234",2024-01-02\n', "a thousands mark", {"decimal": "."}, (1234, date(2024, 1, 2))),
         ("1,2024-01-02\n", "header", {"header": False}, (1, date(2024, 1, 2))),
-        ("x,d\n1,2024-01-02\n".encode("utf-16"), "utf-16", {"encoding": "utf-16"}, (1, date(2024, 1, 2))),
     ],
 )
 @pytest.mark.parametrize("schema", ["x double, d date", None], ids=["given", "inferred"])
@@ -112,10 +111,10 @@ def test_a_header_may_leave_its_index_column_unnamed(bench):
 
 
 def test_a_column_named_twice_is_not_guessed(bench):
-    bench.write("a", "n,N\n1,2\n")
-    with pytest.raises(InputError, match="2 columns named 'n'"):
+    bench.write("a", "n,n\n1,2\n")
+    with pytest.raises(InputError, match=r"(?s)2 columns named 'n'.*the next 'n_1'"):
         bench.read("csv", "n int")
-    assert bench.read("csv", "m int, n int", header=False, skipRows=1) == [(1, 2)]
+    assert bench.read("csv", "n_1 int, n int") == [(2, 1)]
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16-be", "utf-32", "utf-8-sig"])

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pytest
 
 from dstream.connectors.files import json_reader, line_reader
+from dstream.core.errors import InputError
 from dstream.kernel import json_bounds, records
 from dstream.kernel.json_bounds import object_end, record_bounds
 from tests.oracle import slow_after
@@ -81,7 +82,7 @@ def test_records_are_the_same_from_any_boundary_and_in_any_window(monkeypatch, s
     parts = [layout(random_objects(rng, 3)) for layout in LAYOUTS.values()]
     for _ in range(15):
         chosen = [part[: rng.choice([None, rng.randrange(len(part))])] for part in rng.sample(parts + BROKEN_LINES, 4)]
-        data = "\n".join(chosen).encode()
+        data = "\n".join([*chosen, ',{"n":{}}x']).encode()
         bounds = record_bounds(data).tolist()
         for _ in range(5):
             start = rng.choice(bounds[:-1])
@@ -106,6 +107,13 @@ def test_a_broken_line_costs_only_itself(bench, monkeypatch, seed):
     assert bench.read("json", SCHEMA, settings=small_cuts(rng) if seed else {}) == rows_of(objects)
     found = {tuple(row) for row in bench.rejected()[["origin", "record"]].values}
     assert found == {(f"{path}, line {3 * at + 2}", line) for at, line in enumerate(broken)}
+
+
+@pytest.mark.parametrize("odd", [*BROKEN_LINES, '{"n":\n{"n":-1}\n}', '{"n":-1}{"n":-2}', '{\n "x":[\n  {"n":-1}\n}'])
+def test_lines_are_taken_for_records_only_if_they_are(odd):
+    data = ('{"n":1}\n' * 20 + f"{odd}\n" + '{"n":1}\r\n' * 20).encode()
+    lines = records.line_bounds(data)
+    assert json_bounds.are_records(data, lines) == (record_bounds(data).tolist() == lines.tolist())
 
 
 def test_a_line_that_leaves_an_object_open_does_not_hold_up_a_growing_log(bench):
@@ -193,3 +201,35 @@ def test_a_column_does_not_take_the_key_of_one_that_is_not_in_use(bench, column,
     bench.write("a", TWINS)
     bench.read("json", "b double, B_1 int", then=lambda stream: stream.select(column))
     assert bench.values() == values
+
+
+def test_keys_that_differ_in_case_are_two_fields(bench):
+    bench.write("a", '{"B":2}\n'), bench.write("b", TWINS)
+    assert bench.read("json") == [
+        (2, None, None),
+        (3, 1.5, [{"T_1": 1, "t": "a"}]),
+        (4, None, [{"T_1": None, "t": "b"}]),
+        (5, None, None),
+    ]
+    assert bench.stream.columns == ["B_1", "b", "x"]
+
+
+def test_keys_that_differ_in_case_reach_a_sink_and_are_read_back(bench, tmp_path):
+    bench.write("a", TWINS)
+    ssc = bench.start("json")
+    bench.stream.toFiles(tmp_path / "out", "json")
+    ssc.processAllAvailable()
+    rows, bench.checkpoint = bench.rows(), tmp_path / "second"
+    assert bench.read("json", path=tmp_path / "out") == rows
+
+
+@pytest.mark.parametrize(
+    ("format", "texts"), [("json", ['{"B":1}\n', '{"b":"x","B":2}\n']), ("csv", ["B\n1\n", "b,B\nx,2\n"])]
+)
+def test_a_name_in_another_case_that_comes_later_is_a_new_column(bench, format, texts):
+    bench.write("a", texts[0])
+    bench.read(format)
+    bench.write("b", texts[1])
+    with pytest.raises(InputError, match='schema="B bigint, b_1 varchar"'):
+        bench.read(format)
+    assert bench.read(format, "B bigint, b_1 varchar")[-1] == (2, "x")

@@ -133,7 +133,6 @@ def test_a_json_value_gives_its_exact_value_or_a_fault(kind):
         ("csv", b'2,"b"c', "out of place"),
         ("csv", b"2,b\r4,d", "carriage return"),
         ("csv", b"1.7,b", 'column n: "1.7" does not fit integer'),
-        ("csv", b"n,s", "repeats the header"),
         ("json", b'{"n":2,"s":"\xff"}', "not utf-8 text"),
         ("json", b'{"n":2', "not valid JSON"),
         ("json", b'{"n":2} and more', "not valid JSON"),

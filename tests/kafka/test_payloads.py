@@ -102,6 +102,12 @@ def test_a_bad_record_can_stop_the_job(read):
         read([{"n": 1}, "oops"], "json", "n int", onBadRecord="fail")
 
 
+def test_keys_that_differ_in_case_and_half_a_surrogate_pair_are_read(read):
+    rows, rejected = read([{"E": 1, "e": "cut \ud83d"}, {"E": 2, "e": None}], "json", "e varchar, E bigint")
+    assert rows == [{"e": "cut \ufffd", "E_1": 1}, {"e": None, "E_1": 2}]
+    assert not rejected
+
+
 def test_a_misspelled_key_is_pointed_out(read, caplog):
     read([{"price": 1}], "json", "prize int")
     assert "lack the key prize, which is read as null, and have price" in caplog.text

@@ -4,18 +4,20 @@ With a schema, the header is the line that names the most of its columns. Withou
 shaped like the table under it. Each file is judged alone, so files that were saved in different ways may be mixed.
 """
 
+import contextlib
 import csv
 import io
 import itertools
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from dstream.connectors.files.content import Unreadable
 from dstream.connectors.files.reader import Options
 from dstream.kernel.csv_records import Dialect
+from dstream.kernel.twin_names import distinct, stems
 
 _DELIMITERS = ",;\t|"
 _MAX_RECORDS = 100
@@ -52,7 +54,7 @@ def find_header(head: bytes, start: int, options: Options, utf8: Callable[[bytes
     lines = io.BytesIO(head)
     lines.seek(start)
     start += sum(map(len, itertools.islice(lines, options.skip_rows or 0)))
-    tables = {delimiter: _records(head, start, delimiter, utf8) for delimiter in delimiters}
+    tables = {delimiter: _records(head, start, delimiter, options, utf8) for delimiter in delimiters}
     if options.header is not False and options.schema.names:
         return _by_names(tables, options)
     listed = {delimiter: list(records) for delimiter, records in tables.items()}
@@ -71,20 +73,33 @@ def find_header(head: bytes, start: int, options: Options, utf8: Callable[[bytes
     return _header(header, delimiter, [])
 
 
-def _records(head: bytes, start: int, delimiter: str, utf8: Callable[[bytes], bytes]) -> Iterator[_Record]:
+def _records(
+    head: bytes, start: int, delimiter: str, options: Options, utf8: Callable[[bytes], bytes]
+) -> Iterator[_Record]:
     """The first records that are not blank."""
 
     def decode(line: bytes) -> str:
         return utf8(line).decode(errors="replace")
 
-    lines, found = io.BytesIO(head), 0
-    while found < _MAX_RECORDS and start < len(head):
+    def read(escape: str | None) -> list[str] | None:
         lines.seek(start)
-        try:
-            fields = next(csv.reader(map(decode, lines), delimiter=delimiter, strict=True))
-        except csv.Error:  # A stray quote costs one line.
+        with contextlib.suppress(csv.Error, ValueError):
+            return next(
+                csv.reader(
+                    map(decode, lines), delimiter=delimiter, quotechar=quote or None, escapechar=escape, strict=True
+                )
+            )
+        return None
+
+    lines, found, quote = io.BytesIO(head), 0, '"' if options.quote is None else options.quote
+    while found < _MAX_RECORDS and start < len(head):
+        fields = read(None)
+        if fields is None and options.escape not in ("", quote):
+            fields = read(options.escape or "\\")
+        if fields is None:  # A stray quote costs one line, or is text.
             lines.seek(start)
-            fields = [decode(lines.readline())]
+            line = decode(lines.readline())
+            fields = [line] if delimiter == "," else line.rstrip("\r\n").split(delimiter)
         record = _Record(fields, start, lines.tell())
         if record.filled:
             found += 1
@@ -152,21 +167,37 @@ def _names(record: _Record) -> list[str]:
 
 
 def _header(record: _Record, delimiter: str, columns: Sequence[str]) -> Header:
-    names, places = _names(record), {}
-    for column in columns or names:
-        for likeness in (str.lower, _key):
-            if found := [at for at, name in enumerate(names) if likeness(name) == likeness(column)]:
-                break
-        if len(found) > 1:
+    spelled, places = _names(record), {}
+    names, stem_of = distinct(spelled, set(columns)), {name: stem for stem, name in stems(columns).items()}
+    as_spelled, in_any_case, by_key = _index(spelled), _index(map(str.lower, names)), _index(map(_key, spelled))
+    lowered = set(map(str.lower, columns))
+    for column in columns:
+        same = as_spelled.get(column) or as_spelled.get(stem_of.get(column, column))
+        # A near name is no match if it is another column's.
+        cased = [
+            at
+            for at in in_any_case.get(column.lower(), [])
+            if spelled[at] not in stem_of.values() or names[at] != spelled[at]
+        ]
+        near = [at for at in by_key.get(_key(column), []) if names[at].lower() not in lowered]
+        first, *others = same or cased or near or [-1]
+        if unnamed := [names[at] for at in others if names[at].lower() not in lowered]:
             raise Unreadable(
-                f"has {len(found)} columns named {column!r}.",
-                "Name its columns in order with schema=..., and pass header=False and skipRows=1.",
+                f"has {len(others) + 1} columns named {column!r}.",
+                f"Name them in schema=...: the first is {names[first]!r}, and the next {unnamed[0]!r}.",
             )
-        # A near name is no match if it is exactly another column's.
-        if found and (likeness is str.lower or names[found[0]].lower() not in map(str.lower, columns)):
-            places[column] = found[0]
+        if first >= 0:
+            places[column] = first
+    places = places if columns else {name: at for at, name in enumerate(names)}
     spaced = len(names) > 1 and all(field.startswith(" ") for field in record.fields[1:])
     return Header(Dialect(delimiter, len(names), spaced), names, places, record.start, record.end)
+
+
+def _index(names: Iterable[str]) -> dict[str, list[int]]:
+    places: dict[str, list[int]] = {}
+    for at, name in enumerate(names):
+        places.setdefault(name, []).append(at)
+    return places
 
 
 def _key(name: str) -> str:

@@ -3,9 +3,10 @@
 import contextlib
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 
+import numpy as np
 import pyarrow as pa
 
 from dstream.connectors.files.content import SMALL_BYTES, Unreadable
@@ -17,8 +18,8 @@ from dstream.graph.rejects import warn
 from dstream.kernel import json_records
 from dstream.kernel.database import SqlError
 from dstream.kernel.inference import json_fields
-from dstream.kernel.json_bounds import PUNCTUATION, is_document, object_end, record_bounds
-from dstream.kernel.records import MAX_RECORD_BYTES, Offsets, Sieve, all_begin_with, blocks, line_bounds, matches
+from dstream.kernel.json_bounds import PUNCTUATION, are_records, is_document, object_end, record_blocks, record_bounds
+from dstream.kernel.records import MAX_RECORD_BYTES, Offsets, Sieve, all_begin_with, line_bounds, matches
 from dstream.kernel.spelling import Spelling
 from dstream.kernel.widening import for_objects
 
@@ -41,7 +42,7 @@ class JsonReader(LineReader):
 
     def widen(self, task: Task, piece: Piece | None, wanted: pa.Schema, closed: bool) -> list[pa.Field]:
         data = self._utf8(self._bytes(max(piece.start, self._start), piece.end)) if piece else b""
-        sieves = (Sieve(data, block) for block in blocks(record_bounds(data))) if piece else [self._head()]
+        sieves = (Sieve(data, block) for block in record_blocks(data, 0)) if piece else [self._head()]
         fields, names = [], self.options.schema.names
         for objects in (self._objects(sieve).records for sieve in sieves):
             if closed:
@@ -59,16 +60,19 @@ class JsonReader(LineReader):
         return longer
 
     def _sift(
-        self, task: Task, data: bytes, bounds: Offsets | None, wanted: pa.Schema, closed: bool
+        self, task: Task, data: bytes, cuts: Iterable[Offsets], wanted: pa.Schema, closed: bool
     ) -> Iterator[tuple[Sieve, dict[str, pa.Array]]]:
-        """Lines are taken for the records until one is no valid object."""
-        for block in blocks(line_bounds(data)):
+        """Lines are taken for the records until some show that they are not."""
+        for block in cuts:
             sieve = Sieve(data, block, self.options.encoding)
-            if (columns := self._parse_lines(sieve, wanted, closed)) is None:
-                yield from super()._sift(task, data, record_bounds(data[block[0] :]) + block[0], wanted, closed)
+            if (columns := self._parse_lines(sieve, wanted, closed)) is not None:
+                self._warn_of_other_keys(task, sieve, columns)
+                yield sieve, columns
+            elif are_records(data, block):
+                yield from super()._sift(task, data, [block], wanted, closed)
+            else:
+                yield from super()._sift(task, data, record_blocks(data, int(block[0])), wanted, closed)
                 return
-            self._warn_of_other_keys(task, sieve, columns)
-            yield sieve, columns
 
     def _parse_lines(self, sieve: Sieve, wanted: pa.Schema, closed: bool) -> dict[str, pa.Array] | None:
         if all_begin_with(sieve.records, b"{") or matches(sieve.records, r"^\s*(?:\{|$)").all():
@@ -105,7 +109,10 @@ class JsonReader(LineReader):
         return record_bounds(data)
 
     def _most_rows(self, data: bytes) -> int:
-        return data.count(b"}") - data.count(b":{") - data.count(b": {")
+        """Objects that are not the value of a key."""
+        view = np.frombuffer(data, np.uint8)
+        opens, colons = view == ord("{"), view == ord(":")
+        return int(np.count_nonzero(view == ord("}")) - np.count_nonzero(opens[2:] & (colons[1:-1] | colons[:-2])))
 
     def _last_boundary(self, start: int, stop: int) -> int:
         """No object has a line that begins with `{` after one that ends with `}`, so the end of JSON lines suffices."""

@@ -1,13 +1,13 @@
 """What files of lines share: where a piece may end, what becomes of the last line, and the way from bytes to text.
 
 A piece ends where a record does. It is no longer than a record may be, unless it is that one overlong record.
-Its size is its bytes or, if they are more, the cells of its rows: `{}` in a wide schema is far larger decoded.
+Its size is its bytes or, if that is more, four for each cell: `{}` in a wide schema is far larger decoded.
 """
 
 import codecs
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 
 import numpy as np
@@ -20,11 +20,11 @@ from dstream.connectors.files.listing import Watched
 from dstream.connectors.files.reader import UNFINISHED, Cut, Ending, Options, Piece, Reader, Room, Rows
 from dstream.core.task import Task
 from dstream.graph.rejects import Form
-from dstream.kernel.records import MAX_RECORD_BYTES, Offsets, Sieve, blocks, concat, line_bounds, printable
+from dstream.kernel.records import MAX_RECORD_BYTES, Offsets, Sieve, concat, line_blocks, line_bounds, printable
 
 _GLANCE_BYTES = 16 << 10
 _KEPT_OF_OVERSIZE = 1 << 10
-_FEW_CELLS = 4
+_CELL_BYTES = 4
 _ASCII = '\r\n",;|\t{a0'
 
 
@@ -55,13 +55,13 @@ class LineReader(Reader):
 
     def _most_rows(self, data: bytes) -> int:
         """About how many rows these bytes can give."""
-        return data.count(b"\n")
+        return int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
 
     def _sift(
-        self, task: Task, data: bytes, bounds: Offsets | None, wanted: pa.Schema, closed: bool
+        self, task: Task, data: bytes, cuts: Iterable[Offsets], wanted: pa.Schema, closed: bool
     ) -> Iterator[tuple[Sieve, dict[str, pa.Array]]]:
-        """Each block of records, and the columns of those that are sound."""
-        for block in blocks(self._bounds(data) if bounds is None else bounds):
+        """Each block of records, and the columns of those that are sound. At first, `cuts` are those of lines."""
+        for block in cuts:
             sieve = Sieve(data, block, self.options.encoding)
             yield sieve, self._parse(task, sieve, wanted, closed)
 
@@ -109,7 +109,7 @@ class LineReader(Reader):
         raw = self._bytes(start, piece.end)
         data = self._utf8(raw)
         origins, rows, parts = None, 0, []
-        for sieve, columns in self._sift(task, data, None, wanted, closed):
+        for sieve, columns in self._sift(task, data, line_blocks(data), wanted, closed):
             if sieve.malformed:
                 starts, records, details = zip(*sieve.malformed, strict=True)
                 order = np.argsort(offsets := np.concatenate(starts), kind="stable")
@@ -134,11 +134,9 @@ class LineReader(Reader):
         return Sieve(data, self._bounds(data))
 
     def _weight(self, start: int, size: int) -> float:
-        """Cells for each byte, and at least 1. The start of a file stands for the rest, unless that is read anyway."""
-        if self._cells <= _FEW_CELLS:
-            return 1
+        """What a byte counts for. The start of a file stands for the rest, unless that is read anyway."""
         sample = self._bytes(start, start + max(size, _GLANCE_BYTES)) if self.content.packed else self._glance
-        return max(1, self._most_rows(sample) * self._cells / max(len(sample), _GLANCE_BYTES))
+        return max(1, self._most_rows(sample) * self._cells * _CELL_BYTES / max(len(sample), _GLANCE_BYTES))
 
     @cached_property
     def _cells(self) -> int:

@@ -24,7 +24,7 @@ _FORMATS_OF = {"encoding": ["csv", "json", "text"], "timestampFormat": ["csv", "
 def reader_type(format: str) -> type[Reader]:
     """The reader of a format."""
     if not isinstance(format, str) or format.lower() not in _READERS:
-        raise JobError(f"fileStream has no format {format!r}.", "It reads csv, json (lines), parquet and text.")
+        raise JobError(f"fileStream has no format {format!r}.", "It reads csv, json, parquet and text.")
     return _READERS[format.lower()]
 
 
@@ -43,6 +43,12 @@ def make_options(
     delimiter = given.get("delimiter", ",")
     if not (isinstance(delimiter, str) and len(delimiter) == 1 and delimiter.isascii()) or delimiter in '"\r\n\0':
         raise JobError(f"delimiter is one ASCII character other than a quote or a line ending, not {delimiter!r}.")
+    for name in ("quote", "escape"):
+        mark = given.get(name, "")
+        if not (isinstance(mark, str) and len(mark) <= 1 and mark.isascii()) or mark in ("\r", "\n", delimiter):
+            raise JobError(
+                f'{name} is one ASCII character other than the delimiter or a line ending, or "", not {mark!r}.'
+            )
     if given.get("decimal", ".") not in (".", ","):
         raise JobError(f'decimal is "." or ",", not {given["decimal"]!r}.')
     if "timestampFormat" in given:
@@ -58,6 +64,9 @@ def make_options(
         timezone=given.get("timezone"),
         header=given.get("header"),
         delimiter=given.get("delimiter"),
+        # Spark spells none as the null character too.
+        quote=given["quote"].strip("\0") if "quote" in given else None,
+        escape=given["escape"].strip("\0") if "escape" in given else None,
         decimal=given.get("decimal"),
         null_values=_texts(given.get("nullValues", ())),
         skip_rows=whole(given["skipRows"], "skipRows", 0) if "skipRows" in given else None,

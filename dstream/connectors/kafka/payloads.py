@@ -27,6 +27,7 @@ from dstream.kernel.csv_records import Dialect, read_field
 from dstream.kernel.records import MAX_RECORD_BYTES, Sieve, as_array, concat, fault_where, mask, not_utf8, printable
 from dstream.kernel.schemas import SchemaLike, parse_schema
 from dstream.kernel.spelling import PLAIN, Ambiguous
+from dstream.kernel.twin_names import with_distinct_names
 
 _VALUE_TYPES = {"json": None, "csv": None, "text": pa.string(), "bytes": pa.binary()}
 _METADATA = {
@@ -53,7 +54,7 @@ def payload_schema(format: str, schema: SchemaLike | None) -> pa.Schema:
                 f"kafkaStream needs a schema for {format}, as a topic may be empty or change.",
                 'Pass schema="name type, ...". To see some messages first, read them with format="text".',
             )
-        return parse_schema(schema)
+        return parse_schema(with_distinct_names(schema))
     columns = pa.schema([("value", kind)]) if schema is None else parse_schema(schema)
     if columns.types != [kind]:
         raise JobError(f"format {format!r} gives the one column value.", "Leave out the schema, and use select().")
@@ -160,7 +161,7 @@ class Parser:
         spelling = options.spelling(PLAIN.sample, json=self.format == "json")
         try:
             if self.format == "json":
-                found = json_records.read_records(sieve, wanted, spelling, closed=False)
+                found = json_records.read_records(sieve, wanted, spelling, closed=False, names=options.schema.names)
                 self._warn_of_other_keys(task, sieve, found)
                 return found
             sieve.records = pc.if_else(pc.ends_with(sieve.records, "\n"), sieve.records, concat(sieve.records, "\n"))

@@ -37,6 +37,8 @@ class FileSources(ContextBase):
         *,
         header: bool | None = None,
         delimiter: str | None = None,
+        quote: str | None = None,
+        escape: str | None = None,
         decimal: str | None = None,
         nullValues: str | Sequence[str] | None = None,
         timestampFormat: str | None = None,
@@ -49,7 +51,7 @@ class FileSources(ContextBase):
         settleTime: Duration | None = None,
         storageOptions: Mapping[str, Any] | None = None,
     ) -> TableStream:
-        """The records of the `csv`, `json` (lines), `parquet` or `text` files at a folder, file or glob, each once.
+        """The records of the `csv`, `json`, `parquet` or `text` files at a folder, file or glob, each once.
 
         Files are taken in natural name order, and files of lines are followed as they grow. Without a `schema`, one
         is inferred and saved in the checkpoint. Malformed records go to the rejected rows, or with
@@ -64,6 +66,8 @@ class FileSources(ContextBase):
         spelling = {
             "header": header,
             "delimiter": delimiter,
+            "quote": quote,
+            "escape": escape,
             "decimal": decimal,
             "nullValues": nullValues,
             "timestampFormat": timestampFormat,
