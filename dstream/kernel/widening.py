@@ -9,12 +9,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dstream.kernel import inference
-from dstream.kernel.json_records import children, extract, keys_of, strangers_in, texts_under, twin_keys
+from dstream.kernel.json_records import children, strangers_in, texts_under
 from dstream.kernel.nested import is_sequence
-from dstream.kernel.records import concat, mask, matches
+from dstream.kernel.records import mask, matches
 from dstream.kernel.spelling import PLAIN, Spelling, is_dated, is_number
 from dstream.kernel.text_values import read_values
-from dstream.kernel.twin_names import stems, with_distinct_names
 from dstream.kernel.typed_values import Misfit, convert
 
 
@@ -43,19 +42,9 @@ def for_objects(
     wider = [field.with_type(_for_json(field.type, texts[field.name], spelling, closed)) for field in fields]
     if not closed or (strangers := strangers_in(objects, names)) is None:
         return wider
-    known, objects = set(map(str.lower, names)), objects.filter(strangers.is_valid())
-    found = [field for field in inference.json_fields(objects, spelling) if field.name.lower() not in known]
-    return inference.merge_fields([*wider, *_twins(objects, names, spelling), *found])
-
-
-def _twins(objects: pa.Array, names: Sequence[str], spelling: Spelling) -> list[pa.Field]:
-    """Fields for the new keys that stand beside a known one, and differ from it only in letter case."""
-    known, taken = set(map(str.lower, names)), {*names, *stems(names)}
-    keys = sorted(key for key in twin_keys(objects, keys_of(objects)) - taken if key.lower() in known)
-    values = (concat('{"v":', texts.drop_null(), "}") for texts in extract(objects, keys, as_json=True))
-    kinds = [(inference.json_fields(each, spelling) or [pa.field("v", pa.null())])[0].type for each in values]
-    both = pa.schema([*((name, pa.null()) for name in names), *zip(keys, kinds, strict=True)])
-    return list(with_distinct_names(both))[len(names) :]
+    found = inference.json_fields(objects.filter(strangers.is_valid()), spelling, known=names)
+    known = set(map(str.lower, names))
+    return inference.merge_fields([*wider, *(field for field in found if field.name.lower() not in known)])
 
 
 def for_array(kind: pa.DataType, array: pa.Array, closed: bool) -> pa.DataType:
