@@ -18,6 +18,7 @@ from dstream.core.world import Clock
 from dstream.dataset.executors import Executor
 from dstream.driver.patience import Patience
 from dstream.streams.job import Job
+from dstream.views.page.server import report_on_pages
 from dstream.views.progress_line import ProgressLine
 
 
@@ -53,11 +54,10 @@ def run(options: argparse.Namespace) -> int:
         job.observers.append(line)
 
     with contextlib.ExitStack() as stack:
-        page = None
         if options.ui:
             from dstream.cli.page import serve
 
-            page = stack.enter_context(serve(options.ui, jobs))
+            stack.enter_context(serve(options.ui, jobs))
         master = options.scheduler
         if options.workers:
             from dstream.cli.local_cluster import local_cluster
@@ -72,8 +72,7 @@ def run(options: argparse.Namespace) -> int:
         launch.current.connect, launch.current.on_open = _connect_patiently, _unless_interrupted
         _stop_on_signals(jobs)
         failure = _run_to_the_end(options.job, jobs)
-        if page:
-            page.report(failure)
+        report_on_pages(failure)
     line.erase()
     if isinstance(failure, Unavailable) and any(job.signalled for job in jobs):
         print(f"dstream: {failure}", file=sys.stderr)  # The user has ended the wait, so no line is at fault.

@@ -87,12 +87,12 @@ def test_storage_that_hangs_holds_up_neither_the_page_nor_the_job(ssc, page, tmp
     release, calls = threading.Event(), []
     monkeypatch.setattr(samples, "_tail", lambda *_: (calls.append(1), release.wait(), [])[-1])
     monkeypatch.setattr(probe, "_PATIENCE_SECONDS", 0)
-    sell(ssc, tmp_path, "bun,many")
+    sell(ssc, tmp_path, "bun,many", "jam,1")
     try:
         eventually(lambda: details(page) and calls)
         (tmp_path / "in" / "2.csv").write_text("item,n\ntea,1\n")
         ssc.processAllAvailable()
-        assert details(page)[0]["totals"]["rows_in"] == {"sales": 2} and len(calls) == 1
+        assert details(page)[0]["totals"]["rows_in"] == {"sales": 3} and len(calls) == 1
     finally:
         release.set()
 
@@ -157,6 +157,8 @@ def test_a_port_that_is_taken_is_refused_until_it_is_closed(page):
     page.close()
     with Page(page.address[1], list) as empty:
         assert json.loads(fetch(empty, "/health").text) == {"status": "starting", "jobs": []}
+        empty.report(SyntaxError("before any context"))
+        assert fetch(empty, "/health").status == 503
 
 
 @pytest.mark.parametrize("address", ["", "localhost", "70000", "-1", "http://localhost:80", "::1:80"])

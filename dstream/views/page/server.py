@@ -7,6 +7,7 @@ import socket
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Self
 
@@ -57,6 +58,7 @@ class Page:
         self._thread = threading.Thread(target=self._run, args=[sockets], name="dstream-page", daemon=True)
         self._found_by = time.monotonic() + (_LEAST_SECONDS if port else 0)
         self._thread.start()
+        _pages.add(self)
         atexit.register(self._close_at_exit)  # By then the jobs have stopped, so browsers are told how they ended.
         if not self._site.is_local:
             log.warning("the page has no login: whoever can reach %s sees errors and rejected rows", self.url)
@@ -113,3 +115,12 @@ class Page:
             await asyncio.sleep(0.01)
         server.stop()
         await server.close_all_connections()
+
+
+_pages: weakref.WeakSet[Page] = weakref.WeakSet()
+
+
+def report_on_pages(error: BaseException | None) -> None:
+    """Show how a script has ended on every page, those that it serves itself included."""
+    for page in list(_pages):
+        page.report(error)

@@ -19,7 +19,7 @@ def deliver(ssc, tmp_path):
 
     def deliver(*files):
         for lines in files:
-            (folder / f"{len(list(folder.iterdir())):03}.csv").write_text("\n".join(["t,n", *lines, ""]))
+            (folder / f"{len(list(folder.iterdir())):03}.csv").write_text("\n".join(["t,n", f"{NOON},1", *lines, ""]))
         ssc.step()
 
     return deliver
