@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 from deltalake import write_deltalake
 
-from dstream.core.errors import InputError
+from dstream.core.errors import InputError, JobError
 from tests.files.test_growing import PACKERS, parquet
 
 LOGS = {
@@ -83,3 +83,18 @@ def test_half_precision_floats_are_floats_at_any_depth(bench):
     }
     bench.write("a", parquet(pa.table({"x": halves, **nested})))
     assert bench.read("parquet") == [(1.5, [1.5], {"x": 1.5}), (None, [None], {"x": None})]
+
+
+def test_the_name_of_a_file_can_be_a_column(bench):
+    bench.write("day=1/a.csv", "n\n1\n"), bench.write("b.csv", "n\n2\n")
+    assert bench.read("csv", metadata=["file"]) == [(2, None, "b.csv"), (1, 1, "day=1/a.csv")]
+    bench.write("c.csv", "n\n3\n")
+    assert bench.read("csv", metadata=["file"])[2:] == [(3, None, "c.csv")]
+
+
+def test_the_column_of_file_names_can_have_another_name(bench):
+    bench.write("a.csv", "file\nx\n")
+    with pytest.raises(JobError, match='metadata={"file": "source_file"}'):
+        bench.start("csv", metadata=True)
+    only = {"path": bench.folder / "a.csv", "then": lambda stream: stream.select("source_file")}
+    assert bench.read("csv", metadata={"file": "source_file"}, **only) == [("a.csv",)]

@@ -3,6 +3,7 @@
 import base64
 import dataclasses
 import functools
+import os
 from collections.abc import Callable, Iterator, Sequence
 
 import pyarrow as pa
@@ -25,26 +26,31 @@ from dstream.kernel.csv_records import read_field
 from dstream.kernel.schemas import schema_option
 from dstream.kernel.spelling import PLAIN
 
+Read = Callable[[Task, Sequence[Share]], pa.Table]
+
 
 class TableSource(FileSource, first_input.RecordSource):
     """Columns that no step reads are not parsed, and are null."""
 
     schema: pa.Schema
 
-    def __init__(self, files: Files, max_files: int | None, settle_ms: int | None) -> None:
+    def __init__(self, files: Files, max_files: int | None, settle_ms: int | None, file_column: str | None) -> None:
         super().__init__(files, max_files, settle_ms)
         self.schema, self.format = files.options.schema, files.reader_type.format
+        self.schema = self.schema.append(pa.field(file_column, pa.string())) if file_column else self.schema
+        self._file_column = file_column
         self.allow_all_rejected = files.options.allow_all_rejected
 
     def signature(self) -> Json:
-        inferred = base64.b64encode(self.schema.serialize()).decode() if self._files.options.inferred else None
+        options = self._files.options
+        inferred = base64.b64encode(options.schema.serialize()).decode() if options.inferred else None
         return {**super().signature(), "inferred": inferred}
 
     def misfit(self, saved: Json) -> str | None:
         if (misfit := super().misfit(saved)) or not self._files.options.inferred:
             return misfit
         before = saved_schema(saved)
-        if before is None or before == self.schema:
+        if before is None or before == self._files.options.schema:
             return None
         return f"now infers other columns than it has read; to keep those, pass {schema_option(before)}"
 
@@ -56,10 +62,11 @@ class TableSource(FileSource, first_input.RecordSource):
     def advance(self, position: Json, range: Json, task: Task) -> Json:
         return first_input.advanced(super().advance(position, range, task), range)
 
-    def _reading(self, batch: Sequence[Share], columns: Demand) -> Callable[[Task, Sequence[Share]], pa.Table]:
+    def _reading(self, batch: Sequence[Share], columns: Demand) -> Read:
+        read = functools.partial(_read, self._files, columns, self._file_column)
         if self._files.options.inferred:
-            return functools.partial(_read_inferred, self._files, columns, batch)
-        return functools.partial(_read, self._files, columns)
+            return functools.partial(_read_inferred, read, self._files, columns, batch)
+        return read
 
     def count_rows(self, range: Json, columns: Demand, task: Task) -> Iterator[int]:
         [shares] = self._deal(range, lambda size: 1)
@@ -68,7 +75,7 @@ class TableSource(FileSource, first_input.RecordSource):
             if self.format == "parquet":  # A row group may be large, and only a cast rejects a row.
                 with self._files.blaming(share.name):
                     own = {(f.name, f.type) for f in self._files.open(share.name, share.entry.span).infer()}
-                wanted = {(f.name, f.type) for f in self.schema if columns is None or f.name in columns}
+                wanted = {(f.name, f.type) for f in self._files.options.schema if columns is None or f.name in columns}
                 yield self._files.options.inferred or wanted <= own
             yield from (read(task, [share._replace(pieces=[piece])]).num_rows for piece in share.pieces)
 
@@ -80,12 +87,12 @@ def saved_schema(signature: Json) -> pa.Schema | None:
 
 
 def _read_inferred(
-    files: Files, columns: Demand, batch: Sequence[Share], task: Task, shares: Sequence[Share]
+    read: Read, files: Files, columns: Demand, batch: Sequence[Share], task: Task, shares: Sequence[Share]
 ) -> pa.Table:
     """Only input that is refused or rejected can have outgrown the schema, so no other is looked at twice."""
     noted = len(task.notes)
     try:
-        table = _read(files, columns, task, shares)
+        table = read(task, shares)
     except InputError:
         refuse_outgrown(files, task, shares, batch, columns)
         raise
@@ -94,16 +101,20 @@ def _read_inferred(
     return table
 
 
-def _read(files: Files, columns: Demand, task: Task, shares: Sequence[Share]) -> pa.Table:
+def _read(files: Files, columns: Demand, file_column: str | None, task: Task, shares: Sequence[Share]) -> pa.Table:
     schema = files.options.schema
     wanted = pa.schema([field for field in schema if columns is None or field.name in columns])
     closed, tables = files.options.inferred and len(wanted) == len(schema), []
+    whole = schema.append(pa.field(file_column, pa.string())) if file_column else schema
     task.origin = describe(files, [share.name for share in shares])
     for reader, rows in read_shares(files, task, shares, wanted, closed):
         with files.blaming(reader.content.name):
             arrays = [_column(reader, rows, field, columns is None or field.name in columns) for field in schema]
-        tables.append(pa.table(arrays, schema=schema))
-    return pa.concat_tables(tables) if tables else schema.empty_table()
+        if file_column:
+            name = os.fsencode(files.watched.short(reader.content.name)).decode(errors="replace")
+            arrays.append(pa.repeat(name, rows.count))
+        tables.append(pa.table(arrays, schema=whole))
+    return pa.concat_tables(tables) if tables else whole.empty_table()
 
 
 def _column(reader: Reader, rows: Rows, field: pa.Field, wanted: bool) -> pa.Array | pa.ChunkedArray:

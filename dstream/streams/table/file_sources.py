@@ -11,6 +11,7 @@ from dstream.connectors.files.listing import Watched
 from dstream.connectors.files.options import check_text_schema, make_options, reader_type
 from dstream.connectors.files.schemas import infer_schema
 from dstream.connectors.files.tables import TableSource, saved_schema
+from dstream.connectors.metadata import Metadata, metadata_columns
 from dstream.core.durations import Duration, to_us
 from dstream.core.errors import JobError
 from dstream.core.settings import whole
@@ -49,6 +50,7 @@ class FileSources(ContextBase):
         allowAllRejected: bool = False,
         skipFiles: Collection[Location] = (),
         settleTime: Duration | None = None,
+        metadata: Metadata = (),
         storageOptions: Mapping[str, Any] | None = None,
     ) -> TableStream:
         """The records of the `csv`, `json`, `parquet` or `text` files at a folder, file or glob, each once.
@@ -89,7 +91,8 @@ class FileSources(ContextBase):
                 f"Pass {schema_option(columns)}, with the type timestamp for those that are.",
             )
         options = dataclasses.replace(options, schema=columns, inferred=schema is None)
-        source = TableSource(dataclasses.replace(files, options=options), max_files, settle_ms)
+        file_column = metadata_columns(metadata, columns, ["file"], ["file"], "source").get("file")
+        source = TableSource(dataclasses.replace(files, options=options), max_files, settle_ms, file_column)
         return TableStream(self, SourceNode("fileStream", source), Shape(source.schema))
 
     def _inferred(self, files: Files) -> pa.Schema:
