@@ -94,7 +94,7 @@ def test_the_name_of_a_file_can_be_a_column(bench):
 
 def test_the_column_of_file_names_can_have_another_name(bench):
     bench.write("a.csv", "file\nx\n")
-    with pytest.raises(JobError, match='metadata={"file": "source_file"}'):
+    with pytest.raises(JobError, match=r'metadata={"file": "source_file"}'):
         bench.start("csv", metadata=True)
     only = {"path": bench.folder / "a.csv", "then": lambda stream: stream.select("source_file")}
     assert bench.read("csv", metadata={"file": "source_file"}, **only) == [("a.csv",)]
