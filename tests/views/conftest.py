@@ -1,8 +1,22 @@
-"""A real kernel, on loopback only."""
+"""A context with its page, and a real kernel. Both use loopback only."""
 
 import pytest
 
+from dstream import DaskContext, StreamingContext
 from tests.views.support import FrontEnd
+
+
+@pytest.fixture
+def ssc(tmp_path):
+    sc = DaskContext("local[2]", "shop", {"dstream.retries": 0})
+    with sc, StreamingContext(sc, checkpoint=tmp_path / "checkpoint") as ssc:
+        yield ssc
+
+
+@pytest.fixture
+def page(ssc):
+    with ssc.serveUI(0) as page:
+        yield page
 
 
 @pytest.fixture(scope="module")

@@ -12,19 +12,6 @@ from dstream.views.page.server import Page
 from tests.views.support import HOSTILE, PASSWORD, details, eventually, fetch
 
 
-@pytest.fixture
-def ssc(tmp_path):
-    sc = DaskContext("local[2]", "shop", {"dstream.retries": 0})
-    with sc, StreamingContext(sc, checkpoint=tmp_path / "checkpoint") as ssc:
-        yield ssc
-
-
-@pytest.fixture
-def page(ssc):
-    with ssc.serveUI(0) as page:
-        yield page
-
-
 def sell(ssc, folder, *lines):
     (folder / "in").mkdir()
     (folder / "in" / "1.csv").write_text("\n".join(["item,n", *lines, ""]))

@@ -5,7 +5,6 @@ import re
 
 import pytest
 
-from dstream import DaskContext, StreamingContext
 from tests.cli.support import launch, write
 from tests.conftest import require_program
 
@@ -30,19 +29,6 @@ def tab(browser):
     with browser.new_context(timezone_id="Asia/Kathmandu", viewport={"width": 1240, "height": 900}) as window:
         window.set_default_timeout(120_000)
         yield window.new_page()
-
-
-@pytest.fixture
-def ssc(tmp_path):
-    sc = DaskContext("local[2]", "shop", {"dstream.retries": 0})
-    with sc, StreamingContext(sc, checkpoint=tmp_path / "checkpoint") as ssc:
-        yield ssc
-
-
-@pytest.fixture
-def page(ssc):
-    with ssc.serveUI(0) as page:
-        yield page
 
 
 @pytest.fixture
