@@ -9,6 +9,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dstream import Checkpoint, tumbling
+from dstream.checkpoint.log import Log
+from dstream.core.storage import Storage
 from dstream.core.task import running
 from tests.simulation.world import CHECKPOINT
 
@@ -25,7 +27,8 @@ def open_checkpoint(files):
     """The checkpoint, once every state that it claims to retain has been read."""
     checkpoint = Checkpoint(CHECKPOINT, {"files": files})
     batches = checkpoint.batches()["batch"].tolist()
-    assert batches == list(range(batches[0], batches[-1] + 1))
+    newest = Log(Storage(CHECKPOINT, {"files": files})).newest()  # `Checkpoint` passes over what it cannot read.
+    assert batches == list(range(newest.oldest, newest.batch + 1))
     for batch, name in itertools.product(batches, checkpoint.steps().query("role == 'state'")["name"]):
         checkpoint.state(name, batch)
     return checkpoint

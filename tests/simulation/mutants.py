@@ -145,8 +145,15 @@ def tokens_are_not_compared(patch):
         patch.setattr(module, "merge_ledgers", merge)
 
 
-RARELY_NEEDED = {"Pre-commit": Faults(duel=0.6, budget=12), "Abort": Faults(outage=0.04, duel=0.3, budget=12)}
-"""Faults that bring a rule into play sooner than a seed's own do."""
+RARELY_NEEDED = {
+    retention_may_decrease: Faults(crash=0.04, budget=12),
+    clean_takes_a_merge_of_a_retried_batch: Faults(full=0.05, budget=30),
+    precommit_is_not_written: Faults(duel=0.6, budget=12),
+    precommit_is_not_followed_by_a_check: Faults(duel=0.6, budget=12),
+    abort_takes_an_older_first_attempt: Faults(duel=0.25, budget=12),
+    abort_takes_a_failed_request_for_lost: Faults(outage=0.04, duel=0.3, budget=12),
+}
+"""Faults that bring a mutant's rule into play sooner than a seed's own do."""
 
 MUTANTS = {
     "Epoch": [epoch_is_not_taken],

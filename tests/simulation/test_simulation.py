@@ -39,7 +39,7 @@ def test_a_crash_before_or_after_any_write_changes_no_result(seed):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("mutate", "faults"),
-    [pytest.param(m, RARELY_NEEDED.get(rule), id=f"{rule}: {m.__name__}") for rule in MUTANTS for m in MUTANTS[rule]],
+    [pytest.param(m, RARELY_NEEDED.get(m), id=f"{rule}: {m.__name__}") for rule in MUTANTS for m in MUTANTS[rule]],
 )
 def test_the_simulation_fails_without_a_rule(mutate, faults, monkeypatch):
     """The same seed must pass with the rule, and without the faults, so that it is the rule that mattered."""
