@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from dstream.core.tracebacks import mask_uncaught_errors
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 mask_uncaught_errors()
 

@@ -108,7 +108,7 @@ class Log:
         """The error for a checkpoint that is not whole."""
         return CheckpointError(
             f"the checkpoint at {self.storage.url} is damaged or partly copied: {fault}.",
-            "Restore it from a whole copy, or give the job a new checkpoint to start from the beginning.",
+            "Restore it from a whole copy, or give the job a new checkpoint and output to start from the beginning.",
         )
 
     def _last_readable(self) -> Commit | None:

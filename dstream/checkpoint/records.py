@@ -11,7 +11,7 @@ from typing import Any
 
 from dstream.core.errors import CheckpointError
 
-FORMAT = 2
+FORMAT = 3
 
 Json = Any
 

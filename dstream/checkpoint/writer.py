@@ -229,7 +229,7 @@ class Writer:
     def _superseded(self) -> Superseded:
         return Superseded(
             f"a newer driver has taken over the checkpoint at {self.storage.url}, so this one stops.",
-            "Nothing is lost. Two jobs that should both run need a checkpoint each.",
+            "Nothing that was committed is lost. Two jobs that should both run need a checkpoint each.",
         )
 
 

@@ -88,7 +88,7 @@ def scrub(text: str) -> str:
     """
     for secret in sorted(_declared.copy(), key=len, reverse=True):
         if secret in text:  # A password such as "postgres" would be given away by "***ql".
-            text = re.sub(rf"(?<![a-z]){re.escape(secret)}(?![a-z])", _MASK, text)
+            text = re.sub(rf"(?<![a-z]){re.escape(secret)}(?![a-z])", lambda _: _MASK, text)
     for pattern in (_IN_URL, _ASSIGNED, _IN_HEADER):
-        text = pattern.sub(rf"\1{_MASK}", text)
+        text = pattern.sub(lambda found: found[1] + _MASK, text)  # A template would import, even as Python exits.
     return text
