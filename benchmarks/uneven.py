@@ -18,8 +18,8 @@ import numpy as np
 from processes import Processes
 
 from dstream import DaskContext, SparkConf, StreamingContext
-from dstream.dataset.cluster.executor import Cluster
-from dstream.dataset.cluster.placement import Placement
+from dstream.execution.cluster.executor import Cluster
+from dstream.execution.cluster.placement import Placement
 
 ROWS, FILES, WARM_UP = 24_000, 24, 6
 

@@ -19,7 +19,7 @@ import pyarrow as pa
 from processes import Processes
 
 from dstream import DaskContext, Source, SparkConf, StreamingContext
-from dstream.dataset.cluster.executor import Cluster
+from dstream.execution.cluster.executor import Cluster
 
 ROWS, WARM_UP = 1000, 2
 

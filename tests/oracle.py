@@ -20,7 +20,7 @@ import pyarrow.compute as pc
 import pytest
 
 from dstream import Checkpoint, DaskContext, StreamingContext
-from dstream.core.world import ManualClock
+from dstream.core.clock import ManualClock
 
 NOW_MS = 1_900_000_000_000
 """When every job here starts: March 2030."""

@@ -15,7 +15,7 @@ import psutil
 from benchmarks.engines.order import FIGURES, OURS, Order
 
 _ROOT = Path(__file__).resolve().parents[2]
-_PATIENCE_SECONDS = 1200
+_TIMEOUT_SECONDS = 1200
 
 
 class RunFailed(Exception):
@@ -78,14 +78,14 @@ class Run:
     def require_alive(self):
         if self._process.poll() is not None:
             raise self._failure("it ended early")
-        if time.monotonic() > self.began + _PATIENCE_SECONDS:
+        if time.monotonic() > self.began + _TIMEOUT_SECONDS:
             raise self._failure("it took too long")
 
     def figures(self):
         """Dismiss the engine, and wait for its end."""
         self._process.stdin.close()
         try:
-            status = self._process.wait(_PATIENCE_SECONDS)
+            status = self._process.wait(_TIMEOUT_SECONDS)
         except psutil.TimeoutExpired:
             raise self._failure("it took too long") from None
         if status:

@@ -1,1 +1,1 @@
-"""Floor 1: the log of epochs, plans and commits."""
+"""The log of epochs, plans and commits."""

@@ -12,11 +12,11 @@ from dstream.checkpoint.log import COMMITS, EPOCHS, JOB, LEASES, PLANS, PRECOMMI
 from dstream.checkpoint.pool import Pool
 from dstream.checkpoint.records import Commit, Plan, encode
 from dstream.core.errors import CheckpointError, DStreamError, StorageRefused, Superseded
+from dstream.core.ids import Ids
 from dstream.core.messages import log
 from dstream.core.settings import Retention
 from dstream.core.storage import Storage
 from dstream.core.task import FILES, Task, attempt_of, batch_of
-from dstream.core.world import Ids
 
 
 class Writer:

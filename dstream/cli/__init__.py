@@ -1,1 +1,1 @@
-"""Floor 6: the dstream command."""
+"""The dstream command."""

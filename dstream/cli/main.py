@@ -75,7 +75,7 @@ def _time_ms(text: str) -> int:
 def _parser() -> argparse.ArgumentParser:
     from dstream.cli import run
 
-    importlib.import_module("dstream.api")
+    importlib.import_module("dstream.api.public")
     parser = argparse.ArgumentParser(prog="dstream", description="Exactly-once stream processing on Dask.")
     parser.add_argument("--version", action="version", version=f"dstream {dstream.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -92,7 +92,7 @@ def _parser() -> argparse.ArgumentParser:
     explain.set_defaults(command=run.explain)
 
     _add_replay(commands.add_parser("replay", help="run retained batches again, under the same or edited code"))
-    _add_looks(commands)
+    _add_inspections(commands)
     return parser
 
 
@@ -124,8 +124,8 @@ def _add_replay(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(command=replay.replay)
 
 
-def _add_looks(commands: Any) -> None:
-    from dstream.cli import look
+def _add_inspections(commands: Any) -> None:
+    from dstream.cli import inspect
     from dstream.graph.rejects import REASONS
 
     saved = argparse.ArgumentParser(add_help=False)
@@ -134,27 +134,27 @@ def _add_looks(commands: Any) -> None:
     shown.add_argument("--limit", metavar="N", type=_count, help="show so many rows")
     shown.add_argument("--json", action="store_true", help="print JSON, with every row unless there is a --limit")
 
-    inspect = commands.add_parser("inspect", parents=[shown], help="list a checkpoint's steps and batches")
-    which = inspect.add_mutually_exclusive_group()
+    listing = commands.add_parser("inspect", parents=[shown], help="list a checkpoint's steps and batches")
+    which = listing.add_mutually_exclusive_group()
     which.add_argument("--since", metavar="TIME", type=_time_ms, help="list batches from this time, by default UTC")
     which.add_argument("--batch", metavar="N", type=_batch, help="show what one batch read and did")
-    inspect.set_defaults(command=look.inspect)
+    listing.set_defaults(command=inspect.inspect)
 
     state = commands.add_parser("state", parents=[shown], help="show one step's state")
     state.add_argument("name", metavar="NAME")
     state.add_argument("--batch", metavar="N", type=_batch, help="as it was after this batch")
     state.add_argument("--where", metavar="SQL", help="only the rows that meet this condition")
     state.add_argument("--job", metavar="JOB.py", help="the script, if the state holds objects of its classes")
-    state.set_defaults(command=look.state)
+    state.set_defaults(command=inspect.state)
 
     rejected = commands.add_parser("rejected", parents=[shown], help="show the rows that a job has set aside")
     rejected.add_argument("--reason", choices=REASONS, help="only rows with this reason")
     rejected.add_argument("--from", dest="first", metavar="N", type=_batch, default=0, help="only from this batch on")
     rejected.add_argument("--to", dest="last", metavar="M", type=_batch, help="only up to this batch")
     rejected.add_argument("--export", metavar="DIR", help="write them to a new folder, as files to mend and feed in")
-    rejected.set_defaults(command=look.rejected)
+    rejected.set_defaults(command=inspect.rejected)
 
     savepoint = commands.add_parser("savepoint", parents=[saved], help="copy a checkpoint, for a new job to start from")
     savepoint.add_argument("destination", metavar="DEST", help="a new folder")
     savepoint.add_argument("--batch", metavar="N", type=_batch, help="as it was after this batch")
-    savepoint.set_defaults(command=look.savepoint)
+    savepoint.set_defaults(command=inspect.savepoint)

@@ -4,9 +4,9 @@ import contextlib
 from collections.abc import Iterator, Sequence
 
 from dstream.core.messages import log
-from dstream.streams.job import Job
-from dstream.streams.watch import Watch
-from dstream.views.page.server import Page
+from dstream.driver.job import Job
+from dstream.ui.page.server import Page
+from dstream.ui.watch import Watch
 
 
 @contextlib.contextmanager

@@ -12,12 +12,12 @@ from dstream.cli import script
 from dstream.cli.reporting import UsageError, show, show_table
 from dstream.core.messages import count, format_time
 from dstream.core.storage import Storage
+from dstream.driver.job import Job
 from dstream.history.compare import Difference
 from dstream.history.diff import Diff
+from dstream.history.replay import Replay, replayable
 from dstream.history.retained import Retained
 from dstream.history.states import in_order
-from dstream.streams.job import Job
-from dstream.streams.replay import Replay, replayable
 
 
 def replay(options: argparse.Namespace) -> int:

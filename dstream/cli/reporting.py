@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from dstream.cli import interrupts
 from dstream.core.errors import format_failure
-from dstream.views.frames import format_table, printable, shortened
+from dstream.ui.frames import format_table, printable, shortened
 
 
 class UsageError(Exception):

@@ -12,14 +12,14 @@ from types import FrameType
 from dstream.cli import interrupts, script
 from dstream.cli.reporting import report
 from dstream.core import launch
+from dstream.core.clock import Clock
 from dstream.core.errors import JobError, Unavailable
 from dstream.core.settings import Settings
-from dstream.core.world import Clock
-from dstream.dataset.executors import Executor
-from dstream.driver.patience import Patience
-from dstream.streams.job import Job
-from dstream.views.page.server import report_on_pages
-from dstream.views.progress_line import ProgressLine
+from dstream.driver.job import Job
+from dstream.driver.retry import RetryPolicy
+from dstream.execution.executors import Executor
+from dstream.ui.page.server import report_on_pages
+from dstream.ui.progress_line import ProgressLine
 
 
 class _Explained(BaseException):
@@ -124,8 +124,8 @@ def _connect_patiently(settings: Settings, connect: Callable[[], Executor]) -> E
                 raise Unavailable(str(error)) from cause
             raise
 
-    patience = Patience(settings, Clock(), threading.Event(), endless=launch.current.standby)
-    return patience.keep_trying("the start", attempt)
+    retry_policy = RetryPolicy(settings, Clock(), threading.Event(), endless=launch.current.standby)
+    return retry_policy.run("the start", attempt)
 
 
 def _run_to_the_end(path: str, jobs: list[Job]) -> BaseException | None:

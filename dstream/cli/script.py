@@ -18,7 +18,7 @@ from dstream.core import launch
 from dstream.core.errors import JobError
 from dstream.core.settings import Settings
 from dstream.core.storage import Storage
-from dstream.streams.job import Job
+from dstream.driver.job import Job
 
 
 class _Built(BaseException):

@@ -1,1 +1,1 @@
-"""Floor 3: sources and sinks, a module per outside system."""
+"""Sources and sinks, a module per outside system."""

@@ -22,10 +22,10 @@ from dstream.core.errors import InputError, JobError, blame
 from dstream.core.frames import to_arrow
 from dstream.core.secrets import scrub
 from dstream.core.task import Task
-from dstream.dataset.dataset import Dataset, Leaf
-from dstream.dataset.formats import TABLES
-from dstream.graph.contracts import Demand, Request, Slice, Source
-from dstream.kernel.schemas import conform, parse_schema
+from dstream.execution.dataset import Dataset, Leaf
+from dstream.execution.formats import TABLES
+from dstream.expr.schemas import conform, parse_schema
+from dstream.graph.contracts import Request, RequiredColumns, Slice, Source
 
 _JSON_BYTES = 65_536
 
@@ -39,7 +39,7 @@ class CustomSource(Source):
         self.origin = _name(source, custom.Source, "sourceStream")
         if getattr(source, "schema", None) is None:
             raise JobError(f"{type(source).__name__} has no schema.", 'Set one, such as schema = "id bigint".')
-        self.base, self.schema = f"source-{type(source).__name__}", parse_schema(source.schema)
+        self.default_name, self.schema = f"source-{type(source).__name__}", parse_schema(source.schema)
         self._source, self._copy, self._settings = source, copy.copy(source), _settings(source)
         self._first = _as_json(source.start, source, "start")
         self._latest: Json = None
@@ -73,7 +73,7 @@ class CustomSource(Source):
         # Only a piece that has been cut is known to be of about a task's size.
         return Slice(edges, min(len(cuts), most) * piece_bytes, piece_bytes if len(cuts) == most else 0)
 
-    def read(self, range: Json, columns: Demand, width: Callable[[int], int]) -> Dataset:
+    def read(self, range: Json, columns: RequiredColumns, num_partitions: Callable[[int], int]) -> Dataset:
         read = functools.partial(_read, self._copy, self.schema)
         return Leaf("sourceStream", TABLES, list(itertools.pairwise(range)), read)
 
@@ -92,7 +92,7 @@ class CustomSink(CheckpointSink):
     """A receipt is `CheckpointSink`'s if the user's was a table, and otherwise `[partition, None, the user's]`."""
 
     def __init__(self, sink: custom.Sink, key: tuple[str, ...] | None) -> None:
-        self.origin, self.base = _name(sink, custom.Sink, "toSink"), f"sink-{type(sink).__name__}"
+        self.origin, self.default_name = _name(sink, custom.Sink, "toSink"), f"sink-{type(sink).__name__}"
         sink.key = key
         self._sink, self._settings = sink, _settings(sink)
         self._copy = None if type(sink).stage is custom.Sink.stage else copy.copy(sink)

@@ -6,7 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from dstream.kernel.schemas import SchemaLike
+from dstream.expr.schemas import SchemaLike
 
 
 class Source(ABC):

@@ -16,7 +16,7 @@ from dstream.checkpoint.records import Json
 from dstream.core.errors import InputError
 from dstream.core.messages import count
 from dstream.core.task import BatchInfo, Task
-from dstream.graph.contracts import Demand, Slice, Source
+from dstream.graph.contracts import RequiredColumns, Slice, Source
 from dstream.graph.rejects import REJECTS
 
 _NO_RECORDS = "no records"
@@ -40,11 +40,11 @@ class RecordSource(Source):
     allow_all_rejected: bool
 
     @abstractmethod
-    def count_rows(self, range: Json, columns: Demand, task: Task) -> Iterator[int]:
+    def count_rows(self, range: Json, columns: RequiredColumns, task: Task) -> Iterator[int]:
         """On the driver: read a range in small parts, each when it is asked for, and give their numbers of rows."""
 
 
-def checked(source: RecordSource, taken: Slice, position: Json, columns: Demand, batch: BatchInfo) -> Slice:
+def checked(source: RecordSource, taken: Slice, position: Json, columns: RequiredColumns, batch: BatchInfo) -> Slice:
     """`taken`, unless it is the source's first input, and all bad."""
     if source.allow_all_rejected or (position is not None and _NO_RECORDS not in position):
         return taken

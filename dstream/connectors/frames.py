@@ -11,16 +11,16 @@ from dstream.core.errors import InputError, JobError
 from dstream.core.frames import to_arrow
 from dstream.core.hashing import hash_columns, hashable
 from dstream.core.task import Task
-from dstream.dataset.dataset import Dataset, from_partitions
-from dstream.dataset.formats import TABLES
-from dstream.graph.contracts import Demand, Request, Slice, Source
-from dstream.kernel.schemas import canonical, conform
+from dstream.execution.dataset import Dataset, from_partitions
+from dstream.execution.formats import TABLES
+from dstream.expr.schemas import canonical, conform
+from dstream.graph.contracts import Request, RequiredColumns, Slice, Source
 
 
 class FrameSource(Source):
     """A position counts the tables read, with a checksum of the last, since a restart must be given the same ones."""
 
-    base = "tables"
+    default_name = "tables"
     schema: pa.Schema
 
     def __init__(self, frames: Sequence[Any], schema: pa.Schema | None) -> None:
@@ -45,9 +45,9 @@ class FrameSource(Source):
         self._known = len(self._frames) if request.look else self._known
         return Slice(done) if done < self._known else None
 
-    def read(self, range: Json, columns: Demand, width: Callable[[int], int]) -> Dataset:
+    def read(self, range: Json, columns: RequiredColumns, num_partitions: Callable[[int], int]) -> Dataset:
         table = self._table(range)
-        parts = width(table.nbytes)
+        parts = num_partitions(table.nbytes)
         # Copies, because a pickled slice would carry the whole table.
         pieces = [table] if parts == 1 else [table.take(rows) for rows in np.array_split(np.arange(len(table)), parts)]
         return from_partitions("tableStream", TABLES, pieces)

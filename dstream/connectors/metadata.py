@@ -6,7 +6,7 @@ from typing import Any
 import pyarrow as pa
 
 from dstream.core.errors import JobError
-from dstream.kernel.schemas import check_names
+from dstream.expr.schemas import check_names
 
 Metadata = bool | Sequence[str] | Mapping[str, str]
 

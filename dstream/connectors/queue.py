@@ -1,15 +1,21 @@
 """A source of datasets that the program holds, taken in order."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from dstream.checkpoint.records import Json
 from dstream.core.errors import InputError, JobError
 from dstream.core.keys import encode_keys
 from dstream.core.task import Task
-from dstream.dataset.dataset import Dataset, Leaf, union
-from dstream.dataset.formats import ROWS
-from dstream.graph.contracts import Demand, Request, Slice, Source
+from dstream.execution.dataset import Dataset, Leaf, union
+from dstream.execution.formats import ROWS
+from dstream.graph.batch import Batch
+from dstream.graph.contracts import Request, RequiredColumns, Slice, Source
+from dstream.graph.nodes import Node
+from dstream.graph.source import SourceNode
+from dstream.graph.stateful import Stateful
+from dstream.graph.window import WindowNode
 
 _SAMPLE_ROWS = 16
 
@@ -17,7 +23,7 @@ _SAMPLE_ROWS = 16
 class QueueSource(Source):
     """A position counts the datasets taken, and a range is `[first, end]`. A restart must be given the same ones."""
 
-    base = origin = "queue"
+    default_name = origin = "queue"
 
     def __init__(self, datasets: Sequence[Dataset], one_at_a_time: bool) -> None:
         self._datasets, self._one_at_a_time = datasets, one_at_a_time
@@ -26,7 +32,7 @@ class QueueSource(Source):
     def signature(self) -> Json:
         return self._sample
 
-    def misfit(self, saved: Json) -> str | None:
+    def incompatibility(self, saved: Json) -> str | None:
         if saved and self._sample and saved != self._sample:
             return "has read from a queue that began with other rows, and would skip as many batches of this one"
         return None
@@ -38,7 +44,7 @@ class QueueSource(Source):
             return None
         return Slice([done, done + 1 if self._one_at_a_time else len(self._datasets)])
 
-    def read(self, range: Json, columns: Demand, width: Callable[[int], int]) -> Dataset:
+    def read(self, range: Json, columns: RequiredColumns, num_partitions: Callable[[int], int]) -> Dataset:
         first, end = range
         self._require(end)
         return union(self._datasets[first:end])
@@ -70,3 +76,49 @@ def _sample(dataset: Dataset) -> str:
     except (TypeError, JobError):
         return ""
     return hashlib.sha256(repr(encoded).encode()).hexdigest()[:12] if rows else ""
+
+
+class Queue(SourceNode):
+    """Gives `idle` once the queue is used up. That is not input, so it never keeps a job from finishing.
+
+    As in PySpark, it moves on only at ticks whose batch something will read.
+    """
+
+    def __init__(self, source: QueueSource, period_ms: int, idle: Dataset) -> None:
+        super().__init__("queueStream", source, period_ms)
+        self.fingerprint, self._idle = source.signature(), idle
+
+    def planned(self, batch: Batch) -> Json:
+        entry = super().planned(batch)
+        return entry if entry and _is_read(self, batch) else None
+
+    def compute(self, batch: Batch, *inputs: Dataset | None) -> Dataset | None:
+        if not batch.runs(self) or not _is_read(self, batch):
+            return None
+        return self._idle if self.planned(batch) is None else super().compute(batch)
+
+
+def _is_read(node: Node, batch: Batch) -> bool:
+    """Whether the node's output in this batch reaches state or an output, now or through windows."""
+    readers = defaultdict(list)
+    for reader in batch.required_columns:
+        for parent in reader.parents:
+            readers[parent].append(reader)
+    seen, paths = set(), [iter([(node, batch.time_ms - batch.plan.zero_ms)])]
+    while paths:
+        if (reached := next(paths[-1], None)) is None:
+            paths.pop()
+        elif isinstance(reached[0], Stateful) or reached[0].period_ms is None or reached[0] not in readers:
+            return True
+        elif reached not in seen:
+            seen.add(reached)
+            paths.append(_reads(readers, *reached))
+    return False
+
+
+def _reads(readers: Mapping[Node, list[Node]], node: Node, age_ms: int) -> Iterator[tuple[Node, int]]:
+    """Each step that reads what the node gives when the job is `age_ms` old, with the job's age by then."""
+    for reader in readers[node]:
+        period_ms, span_ms = reader.period_ms or 1, reader.length_ms if isinstance(reader, WindowNode) else 1
+        for then_ms in range(age_ms + -age_ms % period_ms, age_ms + span_ms, period_ms):
+            yield reader, then_ms

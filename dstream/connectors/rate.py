@@ -14,9 +14,9 @@ import pyarrow as pa
 from dstream.checkpoint.records import Json
 from dstream.core.errors import JobError
 from dstream.core.task import Task
-from dstream.dataset.dataset import Dataset, Leaf
-from dstream.dataset.formats import TABLES
-from dstream.graph.contracts import Demand, Request, Slice, Source
+from dstream.execution.dataset import Dataset, Leaf
+from dstream.execution.formats import TABLES
+from dstream.graph.contracts import Request, RequiredColumns, Slice, Source
 
 _SCHEMA = pa.schema([("timestamp", pa.timestamp("us")), ("value", pa.int64())])
 _ROW_BYTES = 16
@@ -26,7 +26,7 @@ _MILLION = 1_000_000
 class RateSource(Source):
     """A batch has the rows dated before its time. The first row is one interval before the first batch."""
 
-    base = origin = "rate"
+    default_name = origin = "rate"
     schema: pa.Schema = _SCHEMA
 
     def __init__(self, per_second: float, interval_ms: int) -> None:
@@ -59,9 +59,9 @@ class RateSource(Source):
         taken = {"schedule": schedule, "low": low, "high": high}
         return Slice(taken, size=(high - low) * _ROW_BYTES, backlog=(due - high) * _ROW_BYTES)
 
-    def read(self, range: Json, columns: Demand, width: Callable[[int], int]) -> Dataset:
+    def read(self, range: Json, columns: RequiredColumns, num_partitions: Callable[[int], int]) -> Dataset:
         count = range["high"] - range["low"]
-        edges = range["low"] + np.linspace(0, count, width(count * _ROW_BYTES) + 1).round().astype(np.int64)
+        edges = range["low"] + np.linspace(0, count, num_partitions(count * _ROW_BYTES) + 1).round().astype(np.int64)
         parts = [(range["schedule"], *ends) for ends in itertools.pairwise(edges.tolist())]
         return Leaf("rateStream", TABLES, parts, _rows)
 

@@ -24,7 +24,7 @@ _CONNECT_S = 5.0
 _POLL_S = 0.05
 
 
-class Lines:
+class LineSplitter:
     """Cuts bytes into lines at LF, CR or CRLF, wherever the chunks happen to end."""
 
     def __init__(self) -> None:
@@ -69,7 +69,7 @@ class Receiver:
     def __init__(self, host: str, port: int) -> None:
         self._address = (host, port)
         self.events: deque[tuple[str, str]] = deque(maxlen=100)
-        self._lines, self._start, self._taken = Lines(), 0, 0
+        self._lines, self._start, self._taken = LineSplitter(), 0, 0
         self._changed, self._stop, self._tried = threading.Condition(), threading.Event(), threading.Event()
         self._thread: threading.Thread | None = None
         self._connection: socket.socket | None = None

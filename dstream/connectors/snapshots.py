@@ -18,25 +18,25 @@ from dstream.core.errors import InputError, JobError, blame
 from dstream.core.frames import to_arrow
 from dstream.core.storage import Storage
 from dstream.core.task import Task
-from dstream.dataset.captured import settings_digest
-from dstream.dataset.dataset import Dataset, from_partitions
-from dstream.dataset.formats import ROWS
-from dstream.dataset.functions import Fingerprint, legacy_fingerprint, step_name
-from dstream.graph.contracts import Demand, Request, Slice, Source
+from dstream.execution.dataset import Dataset, from_partitions
+from dstream.execution.formats import ROWS
+from dstream.execution.functions import Fingerprint, legacy_fingerprint, step_name
+from dstream.expr.schemas import canonical, conform, format_schema
+from dstream.graph.captured import settings_digest
+from dstream.graph.contracts import Request, RequiredColumns, Slice, Source
 from dstream.graph.graph import digest
-from dstream.kernel.schemas import canonical, conform, format_schema
 
 
 class SnapshotSource(Source):
     """With no `schema`, the loader is called at once to find it. Those rows serve the first batch, if it comes soon."""
 
-    base = "table"
+    default_name = "table"
     passive = True
     schema: pa.Schema
 
     def __init__(self, loader: Callable[[], Any], refresh_ms: int, schema: pa.Schema | None) -> None:
         self.label, self._loader, self._refresh_ms = step_name("table", loader), loader, refresh_ms
-        self.trait = _identity(loader)
+        self.fingerprint = _identity(loader)
         self._early: tuple[pa.Table, float] | None = None
         if schema is None:
             rows = to_arrow(loader(), f"the result of {self.label}")
@@ -48,10 +48,12 @@ class SnapshotSource(Source):
         return {**vars(self), "_early": None}
 
     def signature(self) -> Json:
-        return digest(self.trait, self.origin)
+        return digest(self.fingerprint, self.origin)
 
-    def misfit(self, saved: Json) -> str | None:
-        return None if saved in _signatures(self.trait, self.origin) else "has another loader or other columns now"
+    def incompatibility(self, saved: Json) -> str | None:
+        return (
+            None if saved in _signatures(self.fingerprint, self.origin) else "has another loader or other columns now"
+        )
 
     def plan(self, position: Json, request: Request) -> Slice | None:
         early, self._early = self._early, None
@@ -64,7 +66,7 @@ class SnapshotSource(Source):
             position = {"file": request.task.write("arrow", data), "crc32": zlib.crc32(data), "sha256": sha256}
         return Slice({**position, "loaded_ms": now_ms})
 
-    def read(self, range: Json, columns: Demand, width: Callable[[int], int]) -> Dataset:
+    def read(self, range: Json, columns: RequiredColumns, num_partitions: Callable[[int], int]) -> Dataset:
         """No rows flow from here. A join's tasks open the file themselves, once in each process."""
         return from_partitions(self.label, ROWS, [])
 
@@ -99,14 +101,14 @@ class SnapshotSource(Source):
 
 def saved_schema(loader: Callable[[], Any], steps: Iterable[Saved], checkpoint: Storage) -> pa.Schema | None:
     """The columns of this loader's saved snapshot, if there is no doubt which that is."""
-    trait = _identity(loader)
-    own = (step for step in steps if step.value and step.signature in _signatures(trait, *step.origins))
+    fingerprint = _identity(loader)
+    own = (step for step in steps if step.value and step.signature in _signatures(fingerprint, *step.origins))
     files = list({step.origins[0]: step.value["file"] for step in own}.values())
     return pa.ipc.open_file(checkpoint.read(files[0])).schema if len(files) == 1 else None
 
 
-def _signatures(trait: Fingerprint, *origins: str) -> list[str]:
-    return [digest(text, *origins) for text in (trait, trait.legacy)]
+def _signatures(fingerprint: Fingerprint, *origins: str) -> list[str]:
+    return [digest(text, *origins) for text in (fingerprint, fingerprint.legacy)]
 
 
 def _identity(loader: Callable[[], Any]) -> Fingerprint:

@@ -12,9 +12,9 @@ from typing import Any
 from dstream.checkpoint.records import Json
 from dstream.connectors.receiver import REFUSED, Receiver
 from dstream.core.task import Task
-from dstream.dataset.dataset import Dataset, Leaf
-from dstream.dataset.formats import ROWS
-from dstream.graph.contracts import Demand, Request, Slice, Source
+from dstream.execution.dataset import Dataset, Leaf
+from dstream.execution.formats import ROWS
+from dstream.graph.contracts import Request, RequiredColumns, Slice, Source
 from dstream.graph.rejects import reject
 from dstream.state.cache import CACHE
 
@@ -22,7 +22,7 @@ from dstream.state.cache import CACHE
 class SocketSource(Source):
     """Its origin leaves the address out: a job keeps its state, and its logged lines, when the server moves."""
 
-    base = origin = "socket"
+    default_name = origin = "socket"
     replayable = False
 
     def __init__(self, host: str, port: int, report: Callable[[str, str], None]) -> None:
@@ -60,7 +60,7 @@ class SocketSource(Source):
             return None
         return Slice({"receiver": self._id, "end": end, "segments": segments}, end - start, self._seen - end)
 
-    def read(self, range: Json, columns: Demand, width: Callable[[int], int]) -> Dataset:
+    def read(self, range: Json, columns: RequiredColumns, num_partitions: Callable[[int], int]) -> Dataset:
         return Leaf("socketTextStream", ROWS, [(self.describe(range), *part) for part in range["segments"]], _lines)
 
     def advance(self, position: Json, range: Json, task: Task) -> Json:

@@ -11,8 +11,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from dstream.checkpoint.records import Json
-from dstream.connectors.folders.recall import read_lines
-from dstream.connectors.folders.staging import STAGED, StagedSink, is_hidden, staging
+from dstream.connectors.files.sink.recall import read_lines
+from dstream.connectors.files.sink.staging import STAGED, StagedSink, is_hidden, staging
 from dstream.core.errors import JobError
 from dstream.core.storage import Location
 from dstream.core.task import Task
@@ -35,7 +35,7 @@ class TextBatchSink(StagedSink):
             raise JobError("saveAsTextFiles needs a prefix inside a folder or bucket, and a suffix with no slash.")
         super().__init__(parent + slash or ".", storage_options, if_exists)
         self._ending = "" if suffix is None else f".{suffix}"
-        self.origin, self.base = f"{self.storage.url}/{self._stem}-*{self._ending}", f"textfiles-{self._stem}"
+        self.origin, self.default_name = f"{self.storage.url}/{self._stem}-*{self._ending}", f"textfiles-{self._stem}"
 
     def foreign(self, job: str) -> str | None:
         pattern = re.compile(rf"{re.escape(self._stem)}-\d{{10,}}{re.escape(self._ending)}")

@@ -1,1 +1,1 @@
-"""Floor 0: values and plumbing that every other package may use."""
+"""Values and plumbing that every other package may use."""

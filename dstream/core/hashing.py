@@ -44,14 +44,14 @@ def with_hash(table: pa.Table, keys: Sequence[str]) -> pa.Table:
     return table.append_column(HASH, pa.array(hash_columns([table[key] for key in keys], table.num_rows)))
 
 
-def partition_of(hashes: Hashes, width: int) -> Indices:
-    """The partition of each hash, among `width`."""
-    return (((hashes >> np.uint64(32)) * np.uint64(width)) >> np.uint64(32)).astype(np.int64)
+def partition_of(hashes: Hashes, num_partitions: int) -> Indices:
+    """The partition of each hash, among `num_partitions`."""
+    return (((hashes >> np.uint64(32)) * np.uint64(num_partitions)) >> np.uint64(32)).astype(np.int64)
 
 
-def slots_of(partition: int, width: int) -> tuple[int, int]:
+def slots_of(partition: int, num_partitions: int) -> tuple[int, int]:
     """The half-open range of slots that `partition_of` sends to `partition`."""
-    return -(-partition * SLOTS // width), -(-(partition + 1) * SLOTS // width)
+    return -(-partition * SLOTS // num_partitions), -(-(partition + 1) * SLOTS // num_partitions)
 
 
 def _mix(values: Hashes) -> Hashes:

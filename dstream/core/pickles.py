@@ -27,7 +27,16 @@ Catalog = dict[tuple[str, str], bytes]
 
 _PROTOCOL = 5
 _PLAIN = frozenset({int, float, str, bytes, bool, type(None)})
-_LEGACY_CODE = re.compile(b"CodeType")
+_MOVED = {
+    "dstream.dataset.accumulators": "dstream.execution.accumulators",
+    "dstream.dataset.conf": "dstream.rdd.conf",
+    "dstream.dataset.rdd.keyed": "dstream.rdd.keyed",
+    "dstream.dataset.rdd.placement": "dstream.rdd.placement",
+    "dstream.dataset.rdd.summaries": "dstream.rdd.summaries",
+}
+"""Where the public classes and functions are that saved state names by their modules in an earlier release."""
+
+_NEEDS_MIGRATION = re.compile(b"|".join([b"CodeType", *(re.escape(module.encode()) for module in _MOVED)]))
 _catalog: ContextVar[Catalog | None] = ContextVar("catalog", default=None)
 _pickled_classes: weakref.WeakKeyDictionary[type, bytes | None] = weakref.WeakKeyDictionary()
 
@@ -36,12 +45,12 @@ loads = pickle.loads
 
 def loads_saved(data: Any) -> Any:
     """Unpickle what a checkpoint holds, which another version of Python may have written."""
-    return SavedUnpickler(io.BytesIO(data)).load() if _LEGACY_CODE.search(data) else pickle.loads(data)
+    return SavedUnpickler(io.BytesIO(data)).load() if _NEEDS_MIGRATION.search(data) else pickle.loads(data)
 
 
 def loader_of(buffers: Iterable[Any]) -> Callable[[bytes], Any]:
     """`loads_saved`, or a faster equal, for the many pickles that lie within some buffers."""
-    return loads_saved if any(_LEGACY_CODE.search(buffer) for buffer in buffers if buffer) else pickle.loads
+    return loads_saved if any(_NEEDS_MIGRATION.search(buffer) for buffer in buffers if buffer) else pickle.loads
 
 
 def dumps(data: Any) -> bytes:
@@ -130,10 +139,10 @@ class DataPickler(cloudpickle.Pickler):
 
 
 class SavedUnpickler(pickle.Unpickler):
-    """Checks the bytecode that cloudpickle has saved with no version."""
+    """Follows modules that have moved, and checks the bytecode that cloudpickle has saved with no version."""
 
     def find_class(self, module: str, name: str) -> Any:
-        found = super().find_class(module, name)
+        found = super().find_class(_MOVED.get(module, module), name)
         if module.startswith("cloudpickle") and name == "_builtin_type":
             return lambda kind: load_legacy_code if kind == "CodeType" else found(kind)
         return found

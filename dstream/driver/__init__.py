@@ -1,1 +1,1 @@
-"""Floor 4: the batch loop, its clock and its rate control."""
+"""The batch loop, its clock and its rate control."""

@@ -5,13 +5,13 @@ import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 
-from dstream.dataset.executors import Pending
+from dstream.execution.executors import BackgroundWork
 
 
 class Background:
     """Daemon threads, since a request that hangs must not keep the process alive."""
 
-    def submit(self, work: Callable[[], None]) -> Pending:
+    def submit(self, work: Callable[[], None]) -> BackgroundWork:
         """Start `work`."""
         future: Future[None] = Future()
         threading.Thread(target=_settle, args=[future, work], name="dstream-background", daemon=True).start()
@@ -32,7 +32,7 @@ class Background:
 class Inline(Background):
     """For a job on a manual clock, where nothing happens by itself."""
 
-    def submit(self, work: Callable[[], None]) -> Pending:
+    def submit(self, work: Callable[[], None]) -> BackgroundWork:
         future: Future[None] = Future()
         _settle(future, work)
         return future

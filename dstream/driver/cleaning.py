@@ -15,8 +15,8 @@ from dstream.checkpoint.writer import Writer
 from dstream.core.errors import DStreamError, Unavailable
 from dstream.core.messages import log
 from dstream.core.task import FILES, BatchInfo
-from dstream.dataset.executors import Executor, Pending
 from dstream.driver.background import Background
+from dstream.execution.executors import BackgroundWork, Executor
 from dstream.graph.contracts import Sink
 from dstream.state.cache import CACHE
 
@@ -34,7 +34,7 @@ class Cleaner:
 
     def __init__(self, writer: Writer, sinks: Sequence[Sink], background: Background) -> None:
         self._writer, self._sinks, self._background = writer, sinks, background
-        self._work: Pending | None = None
+        self._work: BackgroundWork | None = None
         self._scratch: list[str] = []
         self._retried: list[tuple[Commit, Plan]] = []
         self._cleaned_at: int | None = None

@@ -13,6 +13,7 @@ from collections.abc import Collection, Sequence
 from dstream.checkpoint.records import Commit, Json, Plan
 from dstream.checkpoint.writer import Writer
 from dstream.core import launch
+from dstream.core.clock import Clock
 from dstream.core.errors import (
     BatchFailed,
     CheckpointError,
@@ -27,19 +28,18 @@ from dstream.core.messages import count, log
 from dstream.core.progress import Progress
 from dstream.core.settings import Settings
 from dstream.core.task import Attempt, BatchInfo
-from dstream.core.world import Clock
-from dstream.dataset.engine import Engine
-from dstream.driver import amending
+from dstream.driver import plan_overrides
 from dstream.driver.background import Background, Inline
 from dstream.driver.cleaning import Cleaner
-from dstream.driver.merges import Merges
-from dstream.driver.patience import Patience, as_outage
-from dstream.driver.planning import Call, Occasion, make_plan, with_passive_inputs
+from dstream.driver.compaction import Compactions
+from dstream.driver.planning import BatchRequest, Trigger, make_plan, with_passive_inputs
 from dstream.driver.publishing import publish
 from dstream.driver.rate import Rate, task_memory
+from dstream.driver.retry import RetryPolicy, as_outage
 from dstream.driver.running import Outcome, progress_of, run_batch
 from dstream.driver.sink_changes import check_sinks, sink_history
-from dstream.driver.timing import Timing
+from dstream.driver.timing import BatchTimes
+from dstream.execution.engine import Engine
 from dstream.graph.batch import Batch
 from dstream.graph.graph import Graph
 from dstream.graph.names import record
@@ -73,14 +73,14 @@ class Driver:
         *,
         replans: Collection[tuple[str, int]] = (),
         accepted_at: int | None = None,
-        patience: Patience | None = None,
+        retry_policy: RetryPolicy | None = None,
         background: Background | None = None,
     ) -> None:
         self.graph, self.engine, self.writer, self.settings, self.clock = graph, engine, writer, settings, clock
-        self.observers, self.timing = observers, Timing(interval_ms, graph.ticks)
-        self._patience = patience or Patience(settings, clock, threading.Event())
+        self.observers, self.timing = observers, BatchTimes(interval_ms, graph.ticks)
+        self._retry_policy = retry_policy or RetryPolicy(settings, clock, threading.Event())
         self._background = background or Inline()
-        self._rate, self._merges = Rate(settings, interval_ms), Merges(engine.executor)
+        self._rate, self._compactions = Rate(settings, interval_ms), Compactions(engine.executor)
         self.cleaner = Cleaner(writer, [node.sink for node in graph.of_kind(SinkNode)], self._background)
         self._first_totals = engine.accumulators.totals()
         self.commit, self._accepted_at = writer.newest(), accepted_at
@@ -110,23 +110,23 @@ class Driver:
         """Whether an earlier attempt has planned the next batch, which then runs as planned, whatever the call."""
         return self._plan is not None
 
-    def run(self, call: Call) -> Progress | None:
+    def run(self, call: BatchRequest) -> Progress | None:
         """Run one batch through publishing, if there is anything to do. A batch that keeps failing stops the job."""
         number = self.next_batch
         attempt, failure = functools.partial(self._try, call, number), functools.partial(self._failure, number)
-        return self._patience.keep_trying(f"batch {number}", attempt, failure)
+        return self._retry_policy.run(f"batch {number}", attempt, failure)
 
     def rerun(self, plan: Plan) -> None:
         """Run the next batch as another checkpoint has planned it."""
         self._plan = self.writer.create_plan(plan)
         if plan.resets:
-            self._merges.forget()
+            self._compactions.forget()
             self._adopt(self.commit)
-        self.run(Call(Occasion.BACKLOG))
+        self.run(BatchRequest(Trigger.BACKLOG))
 
     def recover(self) -> None:
         """Forget everything, read the newest commit and publish it, and delete what failed attempts have left."""
-        self._merges.forget()
+        self._compactions.forget()
         self._adopt(self.writer.newest())
         self._publish(self.commit)
         self._abort()
@@ -139,7 +139,7 @@ class Driver:
                 stack.callback(sink.sink.close)
             for source in self.graph.of_kind(SourceNode):
                 source.source.close()
-            self._merges.close()
+            self._compactions.close()
             with contextlib.suppress(DStreamError):  # A later run meets whatever it was.
                 self.cleaner.settle()
         if self.commit and not self._unsure:
@@ -148,7 +148,7 @@ class Driver:
 
     def _open(self) -> None:
         self._adopt(self.commit)
-        amending.check_replans(self._replans, self.next_batch, self._dropped)
+        plan_overrides.check_replans(self._replans, self.next_batch, self._dropped)
         task = self._batch(Plan(self.next_batch, self.clock.now_ms(), 0)).task()
         for source in () if launch.current.replaying else self.graph.of_kind(SourceNode):
             source.source.begin(self.values.get(source), task)
@@ -165,12 +165,12 @@ class Driver:
             self._abort()
         self._unsure = False
 
-    def _try(self, call: Call, number: int) -> Progress | None:
+    def _try(self, call: BatchRequest, number: int) -> Progress | None:
         try:
             if self.writer.is_superseded:  # An idle job would never find out otherwise.
                 self.writer.check()
             if self._unsure:
-                self._patience.doing = "recovering"
+                self._retry_policy.doing = "recovering"
                 self.recover()
             if self.commit and self.commit.batch >= number:  # The failure came after the commit.
                 return self._report(self.commit)
@@ -185,13 +185,13 @@ class Driver:
                 with contextlib.suppress(Unavailable, StorageRefused):
                     self.writer.check()  # A newer driver's cleaning can cause any error here.
             if self._plan and isinstance(error, InputError | CheckpointError):
-                error.args = (f"{error}{amending.way_out(self._plan, error)}",)
+                error.args = (f"{error}{plan_overrides.way_out(self._plan, error)}",)
             raise
 
-    def _attempt(self, call: Call) -> Progress | None:
-        self._unsure, started_ms, patience = True, self.clock.now_ms(), self._patience
+    def _attempt(self, call: BatchRequest) -> Progress | None:
+        self._unsure, started_ms, retry_policy = True, self.clock.now_ms(), self._retry_policy
         # 1. Plan. After a crash from here on, the batch runs again with the same input.
-        patience.doing = "looking for input"
+        retry_policy.doing = "looking for input"
         batch = self._planned(call, started_ms)
         if batch is None:
             self._unsure = False
@@ -199,13 +199,13 @@ class Driver:
         for observer in self.observers:
             observer.batch_started(batch.plan)
         # 2. Run, and 3. call back. A crash leaves files that nothing names.
-        patience.doing = "running its tasks and callbacks"
+        retry_policy.doing = "running its tasks and callbacks"
         outcome = run_batch(self.graph, batch, self.observers, self._dropped)
         for warning in [text for text in outcome.warnings if text not in self._warned][:_MOST_WARNINGS]:
             self._warned.append(warning)
             log.warning("%s", warning)
         # 4. Commit. After a crash from here on, the batch has happened.
-        patience.doing = "merging state, or committing"
+        retry_policy.doing = "merging state, or committing"
         draft = self._make_commit(batch, outcome, started_ms)
         if (commit := self._create(draft, batch)) is None:
             self.recover()
@@ -214,9 +214,9 @@ class Driver:
         retried, self._is_retry = batch.plan if self._is_retry else None, False
         self.timing.passed(commit.time_ms, self.clock.now_ms())
         # 5. Publish. After a crash, recovery does the rest.
-        patience.doing = "publishing"
+        retry_policy.doing = "publishing"
         self._publish(commit)
-        self._merges.start(commit, batch.info)
+        self._compactions.start(commit, batch.info)
         # 6. Clean. After a crash, a later batch does the rest.
         self.cleaner.after(commit, outcome.scratch_files, retried)
         self._unsure = False
@@ -227,7 +227,7 @@ class Driver:
         plan = self.writer.pending_plan(following)
         storage, resets = self.writer.storage, self._resets_for(following)
         check_sinks(self.graph, commit, [*resets, *(plan.resets if plan else ())], self._accepted_at)
-        claims, plan, self._dropped = amending.resume(self.graph, storage, commit, plan, resets, self._replans)
+        claims, plan, self._dropped = plan_overrides.resume(self.graph, storage, commit, plan, resets, self._replans)
         self.commit, self.names, self._plan, self._is_retry = commit, claims.names, plan, plan is not None
         self.values = {node: saved.value for node, saved in claims.saved.items()}
         self.engine.accumulators.restore({**self._first_totals, **(commit.accumulators if commit else {})})
@@ -242,14 +242,14 @@ class Driver:
     def _resets_for(self, batch: int) -> list[str]:
         return list(self._resets) if batch == self._reset_at else []
 
-    def _planned(self, call: Call, now_ms: int) -> Batch | None:
+    def _planned(self, call: BatchRequest, now_ms: int) -> Batch | None:
         memory_bytes = task_memory(self.engine.executor, self.settings.partitions)
         max_bytes = self._rate.cap(live=call.live, memory_bytes=memory_bytes)
         if self._plan is None:
             interval_ms, tick_ms = self.timing.interval_ms, self.timing.next_tick(now_ms)
             zero_ms = self.commit.zero_ms // interval_ms * interval_ms if self.commit else tick_ms - interval_ms
             if self.sealed:
-                call = Call(Occasion.BACKLOG, final=True)
+                call = BatchRequest(Trigger.BACKLOG, final=True)
             resets, clock_ms = self._resets_for(self.next_batch), self.clock.machine_ms()
             draft = self._batch(Plan(self.next_batch, tick_ms, zero_ms, resets=resets, clock_ms=clock_ms))
             last_rows = self.commit.progress.get("rows_in", {}) if self.commit else {}
@@ -260,7 +260,7 @@ class Driver:
                     "Its windows are closed for good. Give it a new checkpoint and output to run it again.",
                 )
             if batch is None or self.sealed:
-                if call.occasion is Occasion.TICK:
+                if call.trigger is Trigger.TICK:
                     self.timing.passed(tick_ms, now_ms)
                 return None
             self._plan = self.writer.create_plan(with_passive_inputs(self.graph, batch, max_bytes))
@@ -274,11 +274,13 @@ class Driver:
     def _batch(self, plan: Plan) -> Batch:
         attempt = Attempt(self.writer.epoch, self._is_retry)
         info = BatchInfo(self.writer.job, plan.batch, plan.time_ms, self.writer.storage, self.settings, attempt)
-        return Batch(info, plan, self.engine, self.names, self.values, self.graph.demands, self._merges.frozen())
+        return Batch(
+            info, plan, self.engine, self.names, self.values, self.graph.required_columns, self._compactions.frozen()
+        )
 
     def _make_commit(self, batch: Batch, outcome: Outcome, started_ms: int) -> Commit:
         plan = batch.plan
-        merges = [] if plan.finish else self._merges.before_commit(outcome.values, batch.info, self.commit)
+        merges = [] if plan.finish else self._compactions.before_commit(outcome.values, batch.info, self.commit)
         progress = progress_of(self.graph, batch, outcome, started_ms, self.clock.now_ms(), self.timing.interval_ms)
         return Commit(
             batch=plan.batch,
@@ -324,5 +326,5 @@ class Driver:
         given = f"Input: {self._describe(self._batch(self._plan))}. " if self._plan else ""
         return BatchFailed(
             f"batch {number} failed {count(attempts, 'time')}: {one_line(error)}",
-            f"{given}{self._patience.advice}",
+            f"{given}{self._retry_policy.advice}",
         )

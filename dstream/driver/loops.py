@@ -3,7 +3,7 @@
 import threading
 
 from dstream.driver.driver import Driver
-from dstream.driver.planning import Call, Occasion
+from dstream.driver.planning import BatchRequest, Trigger
 
 _AWAKE_MS, _DOZE_MS = 1000, 100
 """After a second with nothing to do, a job skips ticks, so that it looks for input about ten times a second."""
@@ -21,7 +21,7 @@ def run_live(driver: Driver, stop: threading.Event) -> None:
                 timing.skip_to(driver.clock.now_ms())
             if stop.is_set():
                 break
-        progress = driver.run(Call(Occasion.BACKLOG if behind else Occasion.TICK, live=True))
+        progress = driver.run(BatchRequest(Trigger.BACKLOG if behind else Trigger.TICK, live=True))
         behind = not driver.graph.ticks and progress is not None and progress.backlog_bytes > 0
         idle_ms = 0 if progress else idle_ms + timing.interval_ms
         if driver.sealed:
@@ -32,21 +32,23 @@ def run_live(driver: Driver, stop: threading.Event) -> None:
 def run_available(driver: Driver, stop: threading.Event, *, finish: bool) -> None:
     """Use up the input that is there now, and emit what is due. With `finish`, close every window too."""
     if driver.has_plan:
-        driver.run(Call(Occasion.BACKLOG, final=finish))
+        driver.run(BatchRequest(Trigger.BACKLOG, final=finish))
     look, timers_ms = True, None
-    while not stop.is_set() and (progress := driver.run(Call(Occasion.BACKLOG, look, finish, timers_ms=timers_ms))):
+    while not stop.is_set() and (
+        progress := driver.run(BatchRequest(Trigger.BACKLOG, look, finish, timers_ms=timers_ms))
+    ):
         if look or progress.rows_in:  # Timers that set timers would otherwise keep it going for ever.
             timers_ms = max(progress.time_ms, driver.clock.now_ms())
         look = False
     if finish:
-        while not stop.is_set() and driver.run(Call(Occasion.LAST_SLIDE, timers_ms=0)):
+        while not stop.is_set() and driver.run(BatchRequest(Trigger.LAST_SLIDE, timers_ms=0)):
             pass
         while not stop.is_set() and not driver.sealed:
-            driver.run(Call(Occasion.FINISH))
+            driver.run(BatchRequest(Trigger.FINISH))
     flush(driver)
 
 
 def flush(driver: Driver) -> None:
     """Commit what sources and steps hold in buffers."""
-    while not driver.sealed and driver.run(Call(Occasion.FLUSH, timers_ms=0)):
+    while not driver.sealed and driver.run(BatchRequest(Trigger.FLUSH, timers_ms=0)):
         pass

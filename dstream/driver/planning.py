@@ -15,7 +15,7 @@ from dstream.graph.graph import Graph
 from dstream.graph.source import SourceNode
 
 
-class Occasion(enum.Enum):
+class Trigger(enum.Enum):
     """Why a batch is being asked for."""
 
     TICK = enum.auto()
@@ -35,14 +35,14 @@ class Occasion(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Call:
+class BatchRequest:
     """A request for one batch. `look`, `final` and `live` are passed to sources.
 
     A timer in batch time wakes the job only if it is due by `timers_ms`, or else by the batch's own time.
     A watermark that follows the clock goes no further than that either.
     """
 
-    occasion: Occasion
+    trigger: Trigger
     look: bool = True
     final: bool = False
     live: bool = False
@@ -50,22 +50,22 @@ class Call:
 
 
 def make_plan(
-    graph: Graph, draft: Batch, call: Call, max_bytes: int, instant_ms: int, last_rows: Mapping[str, int]
+    graph: Graph, draft: Batch, call: BatchRequest, max_bytes: int, instant_ms: int, last_rows: Mapping[str, int]
 ) -> Batch | None:
     """Complete `draft`, whose plan so far has only a number and the next tick's time. `None` if no batch is needed.
 
     A batch that turns out not to be a tick gets the time `instant_ms`. The sources share `max_bytes`, and
     `last_rows` says how much each gave the batch before.
     """
-    occasion, slices = call.occasion, {}
-    if occasion not in (Occasion.LAST_SLIDE, Occasion.FINISH):
-        request = Request(draft.task(), max_bytes, call.look, call.final, occasion is Occasion.FLUSH, call.live)
+    trigger, slices = call.trigger, {}
+    if trigger not in (Trigger.LAST_SLIDE, Trigger.FINISH):
+        request = Request(draft.task(), max_bytes, call.look, call.final, trigger is Trigger.FLUSH, call.live)
         slices = _share(graph, draft, request, last_rows)
-    tick = occasion in (Occasion.TICK, Occasion.LAST_SLIDE) or graph.bridges or any(node.period_ms for node in slices)
+    tick = trigger in (Trigger.TICK, Trigger.LAST_SLIDE) or graph.bridges or any(node.period_ms for node in slices)
     time_ms = draft.time_ms if tick else instant_ms
-    if tick and occasion is Occasion.FINISH:  # The last rows of tables must pass through every DStream window at once.
+    if tick and trigger is Trigger.FINISH:  # The last rows of tables must pass through every DStream window at once.
         time_ms += (draft.plan.zero_ms - time_ms) % math.lcm(*(node.period_ms or 1 for node in graph.nodes))
-    flushing, due_ms = occasion is Occasion.FLUSH, time_ms if call.timers_ms is None else min(time_ms, call.timers_ms)
+    flushing, due_ms = trigger is Trigger.FLUSH, time_ms if call.timers_ms is None else min(time_ms, call.timers_ms)
     watermarks = {
         draft.names[clock]: clock.mark(draft, slices, due_ms, flushing=flushing) for clock in graph.of_kind(EventTime)
     }
@@ -75,11 +75,11 @@ def make_plan(
         inputs=_entries(draft, slices),
         watermarks=watermarks,
         tick=tick,
-        flush=occasion in (Occasion.FLUSH, Occasion.LAST_SLIDE, Occasion.FINISH),
-        finish=occasion is Occasion.FINISH,
+        flush=trigger in (Trigger.FLUSH, Trigger.LAST_SLIDE, Trigger.FINISH),
+        finish=trigger is Trigger.FINISH,
     )
     batch = dataclasses.replace(draft, plan=plan, info=dataclasses.replace(draft.info, time_ms=time_ms))
-    if slices or plan.finish or (occasion is Occasion.TICK and graph.ticks):
+    if slices or plan.finish or (trigger is Trigger.TICK and graph.ticks):
         return batch
     graph.set_watermarks(batch)
     plan = dataclasses.replace(plan, time_ms=due_ms)
@@ -104,7 +104,7 @@ def _share(graph: Graph, batch: Batch, request: Request, last_rows: Mapping[str,
         part = max(left // (len(asked) - at), 1)
         if taken := node.source.plan(batch.values.get(node), dataclasses.replace(request, max_bytes=part)):
             if isinstance(node.source, RecordSource):
-                taken = checked(node.source, taken, batch.values.get(node), batch.demands[node], batch.info)
+                taken = checked(node.source, taken, batch.values.get(node), batch.required_columns[node], batch.info)
             slices[node], left = taken, left - min(taken.size, part)
     return slices
 

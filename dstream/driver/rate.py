@@ -5,7 +5,7 @@ from collections import deque
 
 from dstream.core.progress import Progress
 from dstream.core.settings import Settings
-from dstream.dataset.executors import Executor
+from dstream.execution.executors import Executor
 
 _LIVE_FIRST_BYTES = 1 << 20
 _HEADROOM = 0.9

@@ -11,11 +11,11 @@ from dstream.core.errors import blame
 from dstream.core.progress import Progress
 from dstream.core.secrets import scrub_label
 from dstream.core.task import Task
-from dstream.dataset.call_sites import made_by
-from dstream.dataset.dataset import Dataset
-from dstream.dataset.execution import SCRATCH
-from dstream.dataset.formats import ROWS, TABLES, settle
-from dstream.driver.amending import record_dropped
+from dstream.driver.plan_overrides import record_dropped
+from dstream.execution.call_sites import made_by
+from dstream.execution.dataset import Dataset
+from dstream.execution.execution import SCRATCH
+from dstream.execution.formats import ROWS, TABLES, materialize
 from dstream.graph.batch import Batch
 from dstream.graph.event_time import EventTime
 from dstream.graph.graph import Graph
@@ -51,7 +51,7 @@ def run_batch(graph: Graph, batch: Batch, observers: Sequence[Observer], dropped
             for node in graph.outputs:
                 if node in batch.computed:
                     stack.enter_context(_reported(graph, batch, node, observers))
-            batch.engine.run([(drained, range(drained.width)) for drained in drains(batch)])
+            batch.engine.run([(drained, range(drained.num_partitions)) for drained in drains(batch)])
         for callback in graph.of_kind(Callback):
             if (dataset := batch.computed.get(callback.parents[0])) is not None:
                 with _reported(graph, batch, callback, observers), made_by(graph.nodes.index(callback)):
@@ -108,7 +108,7 @@ def drains(batch: Batch) -> list[Dataset]:
 
 
 def _drain_table(task: Task, index: int, data: Any) -> list[Any]:
-    settle(data)
+    materialize(data)
     return []
 
 

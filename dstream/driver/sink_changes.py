@@ -31,7 +31,8 @@ def check_sinks(graph: Graph, commit: Commit | None, resets: Collection[str], ac
     if lost and now.isdisjoint(then.values()) and not commit.author:  # A savepoint is there to begin another job.
         raise StateMismatch(
             f"this job keeps none of the checkpoint's sinks: up to batch {commit.batch} it wrote to "
-            f"{' and '.join(lost)}, which would miss the input that this run takes.{_misfit(graph, commit, resets)}",
+            f"{' and '.join(lost)}, which would miss the input that this run takes."
+            f"{_incompatibility(graph, commit, resets)}",
             f"If this is another job, give it a checkpoint of its own. If its output has moved on purpose, {confirm}",
         )
     for origin in sorted(now & set(history["gone"])):
@@ -56,7 +57,7 @@ def sink_history(graph: Graph, previous: Commit | None) -> Json:
     return {"changed": batch, "gone": {origin: first for origin, first in gone.items() if origin not in now}}
 
 
-def _misfit(graph: Graph, commit: Commit, resets: Collection[str]) -> str:
+def _incompatibility(graph: Graph, commit: Commit, resets: Collection[str]) -> str:
     """A further sign that it is another job. Its remedy, a reset, would harm the job that owns the checkpoint."""
     try:
         claim(graph, commit, resets)

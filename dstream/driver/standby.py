@@ -9,11 +9,12 @@ import threading
 from dstream.checkpoint.lease import Sighting, look
 from dstream.checkpoint.log import Log
 from dstream.checkpoint.writer import Writer
+from dstream.core.clock import Clock
 from dstream.core.errors import Superseded, Unavailable
+from dstream.core.ids import Ids
 from dstream.core.messages import log
 from dstream.core.progress import format_seconds
 from dstream.core.storage import Storage
-from dstream.core.world import Clock, Ids
 from dstream.driver.sink_changes import check_sinks
 from dstream.graph.graph import Graph
 from dstream.graph.names import claim

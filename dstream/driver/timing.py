@@ -8,7 +8,7 @@ _AHEAD_INTERVALS = 10
 
 
 @dataclass
-class Timing:
+class BatchTimes:
     """`last_ms` is the time of the last batch, or of the last tick with nothing to do; `seen_ms`, the clock then."""
 
     interval_ms: int

@@ -1,1 +1,1 @@
-"""Floor 2: the five node kinds, their stable names, and the source, sink and operator contracts."""
+"""The five node kinds, their stable names, and the source, sink and operator contracts."""

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 from dstream.checkpoint.records import Json, Plan
 from dstream.core.task import BatchInfo, Task
-from dstream.dataset.dataset import Dataset
-from dstream.dataset.engine import Engine
-from dstream.graph.contracts import Demand, Watermark
+from dstream.execution.dataset import Dataset
+from dstream.execution.engine import Engine
+from dstream.graph.contracts import RequiredColumns, Watermark
 
 if TYPE_CHECKING:
     from dstream.graph.nodes import Node
@@ -30,7 +30,7 @@ class Batch:
     engine: Engine
     names: dict["Node", str]
     values: dict["Node", Json]
-    demands: dict["Node", Demand]
+    required_columns: dict["Node", RequiredColumns]
     frozen: dict["Node", int] = field(default_factory=dict)
     watermarks: dict["Node", Watermark] = field(default_factory=dict)
     computed: dict["Node", Dataset] = field(default_factory=dict)
@@ -45,7 +45,7 @@ class Batch:
         """Whether the node has output now. Table steps always do, and DStream steps at the ticks of their period."""
         return node.period_ms is None or (self.plan.tick and (self.time_ms - self.plan.zero_ms) % node.period_ms == 0)
 
-    def width(self, size: int) -> int:
+    def num_partitions(self, size: int) -> int:
         """The number of partitions for `size` bytes: one for each thread, and further rounds once those grow large.
 
         So the memory that a batch's input takes at any moment follows the threads, and not the batch.
@@ -54,10 +54,10 @@ class Batch:
         worthwhile = math.ceil(size / settings.task_bytes)
         if settings.partitions or worthwhile <= 1:
             return settings.partitions or 1
-        at_once = self.engine.executor.width
+        at_once = self.engine.executor.num_partitions
         return min(worthwhile, at_once * math.ceil(worthwhile / (at_once * _MOST_TASK_SIZES)))
 
-    def width_to_fit(self, size: int) -> int:
+    def partitions_to_fit(self, size: int) -> int:
         """The fewest partitions in which tasks can hold `size` bytes of state, with the copies that they make."""
         memory = self.engine.executor.memory
         return math.ceil(size * _COPIES / memory) if memory else 1

@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from dstream.core.ordering import inputs_first
-from dstream.dataset.captured import Privacy, Reader, Value
-from dstream.dataset.functions import captured_by
+from dstream.execution.functions import captured_by
+from dstream.graph.captured import CaptureReader, Privacy, Value
 from dstream.graph.nodes import Node
 
 ABSENT = Value("absent")
@@ -18,7 +18,7 @@ class Captures:
     """Read once, before the first batch. `twins` are the saved steps, grouped by their kind and their code."""
 
     def __init__(self, twins: Iterable[Sequence[Node]]) -> None:
-        self._reader = Reader()
+        self._reader = CaptureReader()
         self._own: dict[Node, dict[str, Value]] = {}
         self._all: dict[Node, dict[str, Value]] = {}
         self._saved: dict[Node, str] = {}
@@ -39,7 +39,7 @@ class Captures:
         found: dict[str, list[Value]] = defaultdict(list)
         for step in () if node.role == "sink" else inputs_first([node], lambda step: step.parents):
             if step not in self._own:
-                given = captured_by(step.trait).items()
+                given = captured_by(step.fingerprint).items()
                 self._own[step] = {p: v for name, value in given for p, v in self._reader.read(value, name).items()}
             for path, value in self._own[step].items():
                 found[path].append(value)

@@ -11,12 +11,12 @@ import pyarrow as pa
 from dstream.checkpoint.records import Json
 from dstream.core.storage import Storage
 from dstream.core.task import Task
-from dstream.dataset.dataset import Dataset
-from dstream.dataset.formats import TABLES, Format
+from dstream.execution.dataset import Dataset
+from dstream.execution.formats import TABLES, Format
 from dstream.state.layout import BATCH_DUE, EVENT_DUE, Layout
 from dstream.state.store import Store
 
-Demand = frozenset[str] | None
+RequiredColumns = frozenset[str] | None
 """The visible columns that later steps read; `None` for all. The others must be present, but may be null."""
 
 IS_DELETED = "_deleted"
@@ -26,14 +26,14 @@ IS_DELETED = "_deleted"
 class Part(ABC):
     """What sources, sinks and operators share: being recognised in a checkpoint."""
 
-    base: str
+    default_name: str
     """The step's name unless the user gives one, such as `files-orders`. It must not depend on position."""
 
     def signature(self) -> Json:
-        """Saved in each commit, and handed to `misfit` by a later run. No secrets, and no larger as the job ages."""
+        """Saved in each commit for a later run's `incompatibility`. It holds no secrets, and does not grow."""
         return None
 
-    def misfit(self, saved: Json) -> str | None:
+    def incompatibility(self, saved: Json) -> str | None:
         """Why what was saved under that signature cannot be used, worded to follow `step "name"`."""
         return None
 
@@ -107,11 +107,11 @@ class Source(Part):
         """On the driver: the next input after `position`, if any. The answer may be dropped, and the call repeated."""
 
     @abstractmethod
-    def read(self, range: Json, columns: Demand, width: Callable[[int], int]) -> Dataset:
+    def read(self, range: Json, columns: RequiredColumns, num_partitions: Callable[[int], int]) -> Dataset:
         """On the driver: a dataset that gives the same rows however often, and by whichever run, it is computed.
 
-        `width(bytes)` is the number of partitions that suits so much input. `dstream replay` calls this without
-        `open`, `plan` or `advance`, so it must not depend on them, or change anything.
+        `num_partitions(bytes)` is the number of partitions that suits so much input. `dstream replay` calls this
+        without `open`, `plan` or `advance`, so it must not depend on them, or change anything.
         """
 
     @abstractmethod
@@ -209,7 +209,7 @@ class Operator(Part):
     format: Format = TABLES
     """The format of the output."""
 
-    width: int | None = None
+    num_partitions: int | None = None
     """A fixed number of partitions. Otherwise it follows the size of the batch."""
 
     keeps_keys = False
@@ -225,16 +225,16 @@ class Operator(Part):
     """Whether saved state may be dropped unasked once no step claims it, or once it no longer fits."""
 
     def resume(self, saved: Json) -> None:
-        """On the driver, before `misfit`: adapt `layout` to the state that was saved under that signature."""
+        """On the driver, before `incompatibility`: adapt `layout` to the state that was saved under that signature."""
 
-    mirrors = False
+    needs_backfill = False
     """Whether its state only follows the current rows of an updating input, so that it needs them all to begin."""
 
-    restates_all = False
-    """Whether `restate` gives every row that stands, as none belongs to a window that has closed."""
+    snapshots_all = False
+    """Whether `snapshot` gives every row that stands, as none belongs to a window that has closed."""
 
-    def restate(self, task: Task, step: Step, output: Any, store: Store) -> Any:
-        """For a new step that `mirrors` this one: `apply`'s output, and an unchanged pair for each other open row."""
+    def snapshot(self, task: Task, step: Step, output: Any, store: Store) -> Any:
+        """To backfill a new step after this one: `apply`'s output, and an unchanged pair for each other open row."""
         return output
 
     def prepare(self, task: Task, step: Step, side: int, data: Any) -> Any:
@@ -253,7 +253,7 @@ class Operator(Part):
         """The output's watermark: no row emitted after the step reaches `watermark` has an earlier event time."""
         return watermark
 
-    def needs(self, demand: Demand, side: int) -> Demand:
+    def needs(self, required: RequiredColumns, side: int) -> RequiredColumns:
         """The columns that it reads of an input. Saved and rejected rows must be whole, whatever the demand."""
         return None
 

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from dstream.checkpoint.records import Json
 from dstream.core.columns import DELETED, PREFIX
-from dstream.graph.prints import fraction, prints_of
+from dstream.graph.row_fingerprints import fraction, prints_of
 
 TOLERANCE = 1e-9
 """Phases that are no further apart count as equal."""

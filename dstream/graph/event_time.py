@@ -16,16 +16,16 @@ from dstream.core.columns import EARLIEST, LATEST, TIME
 from dstream.core.durations import format_us
 from dstream.core.messages import count, format_time, log
 from dstream.core.task import Task
-from dstream.dataset.dataset import Dataset
-from dstream.dataset.engine import Scope
-from dstream.dataset.formats import settle
-from dstream.dataset.functions import given
+from dstream.execution.dataset import Dataset
+from dstream.execution.engine import Scope
+from dstream.execution.formats import materialize
+from dstream.execution.functions import given
 from dstream.graph.batch import Batch
 from dstream.graph.contracts import Slice, Watermark
-from dstream.graph.lanes import LANE, LanedNode, lanes_at
 from dstream.graph.nodes import Node, Transform
 from dstream.graph.rejects import reject_rows
 from dstream.graph.source import SourceNode
+from dstream.graph.source_partitions import SOURCE_PARTITION, PartitionedSourceNode, sources_at
 
 _SEEN, _AHEAD = "seen", "ahead"
 _SKEW_US = 1_800_000_000
@@ -73,7 +73,7 @@ class EventTime(Transform):
     """Its saved value has the `watermark`, the greatest time `seen`, and when it last had rows (`active_ms`).
 
     A time that the clock has yet to reach is kept as `ahead`.
-    Rows that are `laned` count apart: `lanes` has those three for each source and lane, and the slowest decides.
+    With `by_partition`, the key `lanes` has those three for each source and partition, and the slowest decides.
     `zoned` says that the column is a `timestamptz`, as the bounds of windows over it then are.
     """
 
@@ -81,16 +81,18 @@ class EventTime(Transform):
     disposable = True  # Each stateful step saves the watermark that it has reached.
 
     def __init__(
-        self, parent: Node, column: str, delay_us: int, idle_ms: int | None, zoned: bool, laned: bool = False
+        self, parent: Node, column: str, delay_us: int, idle_ms: int | None, zoned: bool, by_partition: bool = False
     ) -> None:
-        trait = given(column, delay=delay_us, idleAfter=idle_ms)
-        super().__init__(f"withWatermark({column}, {format_us(delay_us)})", [parent], self._stamp, trait=trait)
-        self.base, self.column, self.delay_us, self.idle_ms = f"watermark-{column}", column, delay_us, idle_ms
+        fingerprint = given(column, delay=delay_us, idleAfter=idle_ms)
+        super().__init__(
+            f"withWatermark({column}, {format_us(delay_us)})", [parent], self._stamp, fingerprint=fingerprint
+        )
+        self.default_name, self.column, self.delay_us, self.idle_ms = f"watermark-{column}", column, delay_us, idle_ms
         self.zoned, self._said_held, self._said_ahead = zoned, False, False
         self._rows = self._rows_ahead = 0
         self._marks: dict[int, int] = {}
-        self._laned, self._others = lanes_at(parent, laned)
-        for node in self._laned:
+        self._by_partition, self._others = sources_at(parent, by_partition)
+        for node in self._by_partition:
             node.followed = True
 
     def mark(self, draft: Batch, slices: Mapping[SourceNode, Slice], time_ms: int, *, flushing: bool) -> int:
@@ -110,11 +112,14 @@ class EventTime(Transform):
         if saved is None or flushing or any(taken.continues for taken in others):
             return saved["watermark"] if saved else EARLIEST
         inputs = [(_Pace.of(saved), bool(others))] if self._others else []
-        for node in self._laned:
+        for node in self._by_partition:
             paces = _paces(saved, draft.names[node], saved["time_ms"])
             if node in slices:
-                lanes = node.source.lanes(slices[node].range)
-                inputs += [(paces.get(lane.name, _Pace(None, time_ms)), lane.has_input) for lane in lanes]
+                source_partitions = node.source.source_partitions(slices[node].range)
+                inputs += [
+                    (paces.get(source_partition.name, _Pace(None, time_ms)), source_partition.has_input)
+                    for source_partition in source_partitions
+                ]
             else:
                 inputs += [(pace, False) for pace in paces.values()]
         last_ms = saved["time_ms"]
@@ -135,27 +140,37 @@ class EventTime(Transform):
     def save(self, batch: Batch, scope: Scope) -> Json:
         saved = batch.values.get(self) or {"seen": None, "active_ms": batch.time_ms}
         seen: dict[int | None, list[int]] = {}
-        for lane, time in scope.notes(_SEEN).get(batch.names[self], []):
-            seen.setdefault(lane, []).append(time)
+        for source_partition, time in scope.notes(_SEEN).get(batch.names[self], []):
+            seen.setdefault(source_partition, []).append(time)
         self._say_ahead(scope.notes(_AHEAD).get(batch.names[self], []))
         backlog = any(entry["backlog"] for node in self._others if (entry := node.planned(batch)))
         pace = _Pace.of(saved).after(seen.get(None, []), batch.time_ms, backlog=backlog)
-        lanes = {batch.names[node]: self._save_lanes(node, batch, saved, seen) for node in self._laned}
+        source_partitions = {
+            batch.names[node]: self._save_partitions(node, batch, saved, seen) for node in self._by_partition
+        }
         value = {"watermark": self.watermark(batch).start, **pace._asdict(), "time_ms": batch.time_ms}
-        return {**value, "lanes": lanes} if lanes else value
+        return {**value, "lanes": source_partitions} if source_partitions else value
 
-    def _save_lanes(self, node: LanedNode, batch: Batch, saved: Json, seen: Mapping[int | None, list[int]]) -> Json:
+    def _save_partitions(
+        self, node: PartitionedSourceNode, batch: Batch, saved: Json, seen: Mapping[int | None, list[int]]
+    ) -> Json:
         paces = _paces(saved, batch.names[node], batch.time_ms)
         if entry := node.planned(batch):
-            lanes = node.source.lanes(entry["range"])
+            source_partitions = node.source.source_partitions(entry["range"])
             paces = {
-                lane.name: paces.get(lane.name, _Pace(None, batch.time_ms)).after(
-                    seen.get(n, []), batch.time_ms, backlog=lane.behind, active=lane.behind
+                source_partition.name: paces.get(source_partition.name, _Pace(None, batch.time_ms)).after(
+                    seen.get(n, []), batch.time_ms, backlog=source_partition.behind, active=source_partition.behind
                 )
-                for n, lane in enumerate(lanes, node.first_number(batch))
+                for n, source_partition in enumerate(source_partitions, node.first_number(batch))
             }
             if seen and self.idle_ms is None and not self._said_held:
-                self._say_held([lane.name for lane in lanes if paces[lane.name].seen is None and not lane.behind])
+                self._say_held(
+                    [
+                        source_partition.name
+                        for source_partition in source_partitions
+                        if paces[source_partition.name].seen is None and not source_partition.behind
+                    ]
+                )
         return {name: list(pace) for name, pace in paces.items()}
 
     def _say_held(self, empty: list[str]) -> None:
@@ -205,7 +220,7 @@ def to_microseconds(times: pa.ChunkedArray) -> pa.ChunkedArray:
 
 
 def _stamp(name: str, column: str, clock_us: int, task: Task, index: int, data: Any) -> pa.Table:
-    table = settle(data)
+    table = materialize(data)
     if TIME in table.column_names:
         table = table.drop_columns([TIME])
     table = table.append_column(TIME, to_microseconds(table[column]))
@@ -223,11 +238,13 @@ def _stamp(name: str, column: str, clock_us: int, task: Task, index: int, data: 
         reject_rows(task, "future", name, ahead, table.filter(future))
         table = table.filter(pc.invert(pc.or_(timeless, future)))
         greatest = pc.max(table[TIME]).as_py()
-    lanes = [LANE.name] if LANE.name in table.column_names else []
-    if lanes or is_ahead:
-        times = table.select([TIME, *lanes]).append_column(_AHEAD, pc.greater(table[TIME], now))
-        for latest in times.group_by([_AHEAD, *lanes], use_threads=False).aggregate([(TIME, "max")]).to_pylist():
-            task.note(_SEEN, name, (latest.get(LANE.name), latest[f"{TIME}_max"]))
+    source_partitions = [SOURCE_PARTITION.name] if SOURCE_PARTITION.name in table.column_names else []
+    if source_partitions or is_ahead:
+        times = table.select([TIME, *source_partitions]).append_column(_AHEAD, pc.greater(table[TIME], now))
+        for latest in (
+            times.group_by([_AHEAD, *source_partitions], use_threads=False).aggregate([(TIME, "max")]).to_pylist()
+        ):
+            task.note(_SEEN, name, (latest.get(SOURCE_PARTITION.name), latest[f"{TIME}_max"]))
     elif table.num_rows:
         task.note(_SEEN, name, (None, greatest))
-    return table.drop_columns(lanes) if lanes else table
+    return table.drop_columns(source_partitions) if source_partitions else table

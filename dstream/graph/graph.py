@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from dstream.core.ordering import inputs_first
-from dstream.dataset.call_sites import made_by
-from dstream.dataset.dataset import Dataset
-from dstream.dataset.functions import legacy_of
+from dstream.execution.call_sites import made_by
+from dstream.execution.dataset import Dataset
+from dstream.execution.functions import legacy_of
 from dstream.graph.batch import Batch
 from dstream.graph.captures import Captures
-from dstream.graph.contracts import Demand
+from dstream.graph.contracts import RequiredColumns
 from dstream.graph.nodes import Node
 from dstream.graph.source import SourceNode
 
@@ -30,7 +30,7 @@ class Graph:
             own = frozenset([node] if isinstance(node, SourceNode) else [])
             self.sources[node] = own.union(*(self.sources[parent] for parent in node.parents))
         self.lineages, self.legacy_lineages = self._lineages(str), self._lineages(legacy_of)
-        self.demands = self._demands()
+        self.required_columns = self._required_columns()
         readers = Counter(parent for node in self.nodes for parent in node.parents)
         self._shared = {node for node, count in readers.items() if count > 1 or node.keeper}
         self._shared.update(parent for node in self.nodes if node.eager for parent in node.parents)
@@ -45,7 +45,7 @@ class Graph:
         twins = defaultdict(list)
         for node in self.nodes:
             if node.role:
-                twins[node.role, node.base, self.lineages[node]].append(node)
+                twins[node.role, node.default_name, self.lineages[node]].append(node)
         return Captures(twins.values())
 
     @property
@@ -76,7 +76,7 @@ class Graph:
                 continue
             if node in self._shared:
                 # A step of its own, since the dataset may be the user's, and outlive the batch.
-                dataset = dataset.map("", lambda task, index, data: data, keeps_keys=True).hold()
+                dataset = dataset.map("", lambda task, index, data: data, keeps_keys=True).persist()
             if node in self._shared or node in self.outputs:
                 batch.forced.append(dataset)
             batch.computed[node] = dataset
@@ -86,16 +86,16 @@ class Graph:
     def _lineages(self, text_of: Callable[[str], str]) -> dict[Node, str]:
         lineages: dict[Node, str] = {}
         for node in self.nodes:
-            lineages[node] = digest(text_of(node.trait), *(lineages[parent] for parent in node.parents))
+            lineages[node] = digest(text_of(node.fingerprint), *(lineages[parent] for parent in node.parents))
         return lineages
 
-    def _demands(self) -> dict[Node, Demand]:
-        demands: dict[Node, Demand] = dict.fromkeys(self.outputs)
+    def _required_columns(self) -> dict[Node, RequiredColumns]:
+        required_columns: dict[Node, RequiredColumns] = dict.fromkeys(self.outputs)
         for node in reversed(self.nodes):
             for side, parent in enumerate(node.parents):
-                wanted, before = node.needs(demands[node], side), demands.get(parent, frozenset())
-                demands[parent] = None if wanted is None or before is None else wanted | before
-        return demands
+                wanted, before = node.needs(required_columns[node], side), required_columns.get(parent, frozenset())
+                required_columns[parent] = None if wanted is None or before is None else wanted | before
+        return required_columns
 
 
 def digest(*texts: str) -> str:

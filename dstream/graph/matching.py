@@ -10,8 +10,8 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from dstream.checkpoint.records import Saved
 from dstream.core.errors import StateMismatch
 from dstream.core.ordering import inputs_first
-from dstream.dataset.captured import Privacy
-from dstream.dataset.functions import legacy_of
+from dstream.execution.functions import legacy_of
+from dstream.graph.captured import Privacy
 from dstream.graph.captures import ABSENT, differences
 from dstream.graph.graph import Graph, digest
 from dstream.graph.nodes import Node
@@ -24,8 +24,8 @@ Options = dict[Node, list[str]]
 def traits_like(graph: Graph, node: Node, saved: Saved) -> list[str]:
     """The digests of a node's code, made in the way that a saved step's were."""
     if len(saved.traits) > 2:
-        return [digest(node.trait), graph.lineages[node]]
-    return [digest(legacy_of(node.trait)), graph.legacy_lineages[node]]
+        return [digest(node.fingerprint), graph.lineages[node]]
+    return [digest(legacy_of(node.fingerprint)), graph.legacy_lineages[node]]
 
 
 def reset_command(name: str) -> str:

@@ -30,9 +30,9 @@ def record(graph: Graph, node: Node, value: Json = None) -> Saved:
     """A node as a commit holds it."""
     assert node.role is not None
     origins = [node.origin] if node.origin else sorted(source.source.origin for source in graph.sources[node])
-    traits = [digest(node.trait), graph.lineages[node], graph.captures.saved(node)]
+    traits = [digest(node.fingerprint), graph.lineages[node], graph.captures.saved(node)]
     files = node.files(value) if value else []
-    return Saved(node.role, node.base, origins, traits, node.signature(), value, files, node.can_drop(value))
+    return Saved(node.role, node.default_name, origins, traits, node.signature(), value, files, node.can_drop(value))
 
 
 def claim(graph: Graph, commit: Commit | None, resets: Collection[str] = ()) -> Claims:
@@ -48,17 +48,21 @@ def claim(graph: Graph, commit: Commit | None, resets: Collection[str] = ()) -> 
     saved = {node: steps[name] for node, name in matches.items() if name not in resets}
     batch = commit.batch if commit else 0
     for node, step in list(saved.items()):
-        misfit = f"is now a {node.role} step, and was a {step.role} step" if step.role != node.role else None
-        misfit = misfit or (
-            "is now another kind of step" if _kind(step) != _kind(nodes[node]) else node.misfit(step.signature)
+        incompatibility = f"is now a {node.role} step, and was a {step.role} step" if step.role != node.role else None
+        incompatibility = incompatibility or (
+            "is now another kind of step" if _kind(step) != _kind(nodes[node]) else node.incompatibility(step.signature)
         )
         is_edited = step.traits[:2] != traits_like(graph, node, step)
         is_stale = any(original not in saved or is_edited for original in node.originals)
-        if (node.role == "sink" and step.origins != nodes[node].origins) or (misfit and step.disposable) or is_stale:
+        if (
+            (node.role == "sink" and step.origins != nodes[node].origins)
+            or (incompatibility and step.disposable)
+            or is_stale
+        ):
             del saved[node]
-        elif misfit:
+        elif incompatibility:
             raise StateMismatch(
-                f'step "{names[node]}" {misfit} (batch {batch}).',
+                f'step "{names[node]}" {incompatibility} (batch {batch}).',
                 f"Restore the old step, or start it afresh with: {reset_command(matches[node])}",
             )
     claimed = {matches[node] for node in saved}
@@ -94,6 +98,8 @@ def _check_given_names(nodes: Collection[Node]) -> None:
 def _name(nodes: Collection[Node], matches: Mapping[Node, str], steps: Collection[str]) -> dict[Node, str]:
     names = {node: name for node in nodes if (name := node.given_name or matches.get(node))}
     for node in nodes:
-        choices = itertools.chain([node.base], (f"{node.base}-{number}" for number in itertools.count(2)))
+        choices = itertools.chain(
+            [node.default_name], (f"{node.default_name}-{number}" for number in itertools.count(2))
+        )
         names.setdefault(node, next(name for name in choices if name not in steps and name not in names.values()))
     return {node: names[node] for node in nodes}  # Matching relies on a commit's steps being in the graph's order.

@@ -6,24 +6,24 @@ from collections.abc import Callable, Sequence
 from dstream.checkpoint.records import Json
 from dstream.core.columns import EARLIEST
 from dstream.core.errors import JobError
-from dstream.dataset.dataset import Dataset
-from dstream.dataset.engine import Scope
+from dstream.execution.dataset import Dataset
+from dstream.execution.engine import Scope
 from dstream.graph.batch import Batch
-from dstream.graph.contracts import Demand, Watermark
+from dstream.graph.contracts import RequiredColumns, Watermark
 
-Needs = Callable[[Demand, int], Demand]
+Needs = Callable[[RequiredColumns, int], RequiredColumns]
 
 
 class Node:
     """A step of a job. A DStream step has a `period_ms`; a table step has none, and runs in every batch.
 
-    `label` is shown to users. `trait` says what the step does, to tell it from similar ones when the job is edited.
+    `label` is shown to users. `fingerprint` says what the step does, to tell it from similar ones after an edit.
     """
 
     role: str | None = None
     """For a node that is saved in commits, its kind there."""
 
-    base = ""
+    default_name = ""
     origin: str | None = None
     disposable = False
     keeper: Callable[[Batch, Dataset], None] | None = None
@@ -35,9 +35,11 @@ class Node:
     eager = False
     """Whether `compute` runs users' code, which may read an input in part, often or never. Such inputs are held."""
 
-    def __init__(self, label: str, parents: Sequence["Node"], period_ms: int | None, trait: str | None = None) -> None:
+    def __init__(
+        self, label: str, parents: Sequence["Node"], period_ms: int | None, fingerprint: str | None = None
+    ) -> None:
         self.label, self.parents, self.period_ms = label, tuple(parents), period_ms
-        self.trait = label if trait is None else trait
+        self.fingerprint = label if fingerprint is None else fingerprint
         self.given_name: str | None = None
 
     def give_name(self, name: str) -> None:
@@ -59,7 +61,7 @@ class Node:
         """On the driver: the batch's dataset, or `None` when the node does not run."""
         raise NotImplementedError
 
-    def needs(self, demand: Demand, side: int) -> Demand:
+    def needs(self, required: RequiredColumns, side: int) -> RequiredColumns:
         """The columns that it reads of a parent, given those that later steps read of it."""
         return None
 
@@ -88,7 +90,7 @@ class Node:
         """What its saved value means."""
         return None
 
-    def misfit(self, saved: Json) -> str | None:
+    def incompatibility(self, saved: Json) -> str | None:
         """Why a value saved under that signature cannot be used."""
         return None
 
@@ -103,11 +105,11 @@ class Transform(Node):
         fn: Callable[..., Dataset | None],
         period_ms: int | None = None,
         *,
-        trait: str | None = None,
+        fingerprint: str | None = None,
         needs: Needs | None = None,
         eager: bool = False,
     ) -> None:
-        super().__init__(label, parents, period_ms, trait)
+        super().__init__(label, parents, period_ms, fingerprint)
         self.fn, self._needs, self.eager = fn, needs, eager
 
     def compute(self, batch: Batch, *inputs: Dataset | None) -> Dataset | None:
@@ -115,5 +117,5 @@ class Transform(Node):
             return None
         return self.fn(batch, *inputs)
 
-    def needs(self, demand: Demand, side: int) -> Demand:
-        return self._needs(demand, side) if self._needs else None
+    def needs(self, required: RequiredColumns, side: int) -> RequiredColumns:
+        return self._needs(required, side) if self._needs else None

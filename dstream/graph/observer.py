@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from dstream.checkpoint.records import Commit, Plan
 from dstream.core.progress import Progress
-from dstream.dataset.engine import StageTimes
+from dstream.execution.engine import StageTimes
 
 
 class Observer:

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from dstream.core.columns import visible
 from dstream.core.task import Task
-from dstream.kernel.database import json_lines
+from dstream.expr.database import json_lines
 
 REJECTS = "rejects"
 WARNINGS = "warnings"

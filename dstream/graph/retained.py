@@ -21,7 +21,7 @@ from dstream.checkpoint.records import Json
 from dstream.core import pickles
 from dstream.core.saved_code import in_step
 from dstream.core.task import BatchInfo, Task
-from dstream.dataset.formats import ROWS
+from dstream.execution.formats import ROWS
 from dstream.state.cache import CACHE
 
 _TOGETHER = 16

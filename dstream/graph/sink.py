@@ -6,9 +6,9 @@ from typing import Any
 
 from dstream.checkpoint.records import Json
 from dstream.core.task import Task
-from dstream.dataset.dataset import Dataset
-from dstream.dataset.engine import Scope
-from dstream.dataset.formats import ROWS, TABLES, settle
+from dstream.execution.dataset import Dataset
+from dstream.execution.engine import Scope
+from dstream.execution.formats import ROWS, TABLES, materialize
 from dstream.graph.batch import Batch
 from dstream.graph.contracts import Sink
 from dstream.graph.digests import combined, digest_of, output_of
@@ -25,8 +25,8 @@ class SinkNode(Node):
     role = "sink"
 
     def __init__(self, label: str, parent: Node, sink: Sink) -> None:
-        super().__init__(label, [parent], parent.period_ms, trait=sink.origin)
-        self.sink, self.base, self.origin = sink, sink.base, sink.origin
+        super().__init__(label, [parent], parent.period_ms, fingerprint=sink.origin)
+        self.sink, self.default_name, self.origin = sink, sink.default_name, sink.origin
 
     def compute(self, batch: Batch, *inputs: Dataset | None) -> Dataset | None:
         [dataset] = inputs
@@ -41,8 +41,8 @@ class SinkNode(Node):
     def signature(self) -> Json:
         return self.sink.signature()
 
-    def misfit(self, saved: Json) -> str | None:
-        return self.sink.misfit(saved)
+    def incompatibility(self, saved: Json) -> str | None:
+        return self.sink.incompatibility(saved)
 
 
 class Callback(Node):
@@ -64,7 +64,7 @@ def digests(scope: Scope) -> dict[str, Json]:
 
 
 def _stage(sink: Sink, name: str, is_table: bool, task: Task, index: int, data: Any) -> list[Any]:
-    rows = settle(data) if is_table else list(data)
+    rows = materialize(data) if is_table else list(data)
     if len(rows):
         task.note(_DIGEST, name, digest_of(output_of(rows)))  # First, since a sink may change Python rows.
         task.note(_RECEIPT, name, sink.stage(rows, task))

@@ -8,9 +8,9 @@ from typing import Any
 
 from dstream.checkpoint.records import Json
 from dstream.core.task import Task
-from dstream.dataset.dataset import Dataset, from_partitions
-from dstream.dataset.engine import Scope
-from dstream.dataset.formats import ROWS, TABLES, settle
+from dstream.execution.dataset import Dataset, from_partitions
+from dstream.execution.engine import Scope
+from dstream.execution.formats import ROWS, TABLES, materialize
 from dstream.graph.batch import Batch
 from dstream.graph.contracts import Source
 from dstream.graph.nodes import Node
@@ -28,8 +28,8 @@ class SourceNode(Node):
     role = "source"
 
     def __init__(self, label: str, source: Source, period_ms: int | None = None) -> None:
-        super().__init__(label, (), period_ms, trait=source.origin)
-        self.source, self.base, self.origin = source, source.base, source.origin
+        super().__init__(label, (), period_ms, fingerprint=source.origin)
+        self.source, self.default_name, self.origin = source, source.default_name, source.origin
 
     def planned(self, batch: Batch) -> Json:
         """Its entry in the plan, if it has input. The plan may be from before the job was edited."""
@@ -42,7 +42,7 @@ class SourceNode(Node):
         schema = self.source.schema
         if (entry := self.planned(batch)) is None:
             return from_partitions(self.label, *((ROWS, []) if schema is None else (TABLES, [schema.empty_table()])))
-        dataset = self.source.read(entry["range"], batch.demands[self], batch.width)
+        dataset = self.source.read(entry["range"], batch.required_columns[self], batch.num_partitions)
         count = functools.partial(_count_rows if schema is None else _count_table, batch.names[self])
         return dataset.map("", count, keeps_keys=True)
 
@@ -60,12 +60,12 @@ class SourceNode(Node):
     def signature(self) -> Json:
         return self.source.signature()
 
-    def misfit(self, saved: Json) -> str | None:
-        return self.source.misfit(saved)
+    def incompatibility(self, saved: Json) -> str | None:
+        return self.source.incompatibility(saved)
 
 
 def _count_table(name: str, task: Task, index: int, data: Any) -> Any:
-    table = settle(data)
+    table = materialize(data)
     _claim_counts(name, task)
     task.note(ROWS_IN, name, table.num_rows)
     return table

@@ -10,10 +10,10 @@ from dstream.core.hashing import slots_of
 from dstream.core.ordering import inputs_first
 from dstream.core.saved_code import in_step
 from dstream.core.task import Task
-from dstream.dataset.dataset import BY_HASH, Dataset, Narrow
-from dstream.dataset.engine import Scope
+from dstream.execution.dataset import BY_HASH, Dataset, Narrow
+from dstream.execution.engine import Scope
 from dstream.graph.batch import Batch
-from dstream.graph.contracts import Demand, Operator, Step, Watermark
+from dstream.graph.contracts import Operator, RequiredColumns, Step, Watermark
 from dstream.graph.nodes import Node
 from dstream.state.layout import Layout
 from dstream.state.manifest import Manifest
@@ -33,17 +33,17 @@ class Stateful(Node):
         parents: Sequence[Node],
         operator: Operator,
         period_ms: int | None = None,
-        trait: str | None = None,
+        fingerprint: str | None = None,
     ) -> None:
-        super().__init__(label, parents, period_ms, trait)
-        self.operator, self.base, self.disposable = operator, operator.base, operator.disposable
-        self._mirrors: list[Stateful] = []
-        if operator.mirrors:
+        super().__init__(label, parents, period_ms, fingerprint)
+        self.operator, self.default_name, self.disposable = operator, operator.default_name, operator.disposable
+        self._backfilled: list[Stateful] = []
+        if operator.needs_backfill:
             steps = inputs_first(self.parents[:1], lambda node: () if isinstance(node, Stateful) else node.parents)
             producers = [node for node in steps if isinstance(node, Stateful)]
             for producer in producers:
-                producer._mirrors.append(self)
-            if all(producer.operator.restates_all for producer in producers):
+                producer._backfilled.append(self)
+            if all(producer.operator.snapshots_all for producer in producers):
                 self.originals, self.disposable = producers, True
 
     def compute(self, batch: Batch, *inputs: Dataset | None) -> Dataset | None:
@@ -51,19 +51,34 @@ class Stateful(Node):
         if not batch.runs(self) or len(datasets) < len(inputs):
             return None
         operator, step, manifest = self.operator, self._step(batch), manifest_of(batch.values.get(self))
-        width = operator.width or batch.info.settings.partitions or self._width(batch, datasets, manifest)
+        num_partitions = (
+            operator.num_partitions or batch.info.settings.partitions or self._num_partitions(batch, datasets, manifest)
+        )
         if type(operator).prepare is not Operator.prepare:
             datasets = [
                 dataset.map(f"prepare {step.name}", functools.partial(_prepare, operator, step, side))
                 for side, dataset in enumerate(datasets)
             ]
-        dealt = [dataset.shuffle(step.name, width) for dataset in datasets]
-        apply = functools.partial(_apply, operator, step, batch.frozen.get(self, -1), width, self._must_restate(batch))
-        partitioner, parts = BY_HASH if operator.keeps_keys else None, list(enumerate(manifest.deal(width)))
-        return Narrow(f"state {step.name}", width, operator.format, dealt, apply, parts=parts, partitioner=partitioner)
+        partitioned = [dataset.shuffle(step.name, num_partitions) for dataset in datasets]
+        apply = functools.partial(
+            _apply, operator, step, batch.frozen.get(self, -1), num_partitions, self._must_snapshot(batch)
+        )
+        partitioner, parts = (
+            BY_HASH if operator.keeps_keys else None,
+            list(enumerate(manifest.partition(num_partitions))),
+        )
+        return Narrow(
+            f"state {step.name}",
+            num_partitions,
+            operator.format,
+            partitioned,
+            apply,
+            parts=parts,
+            partitioner=partitioner,
+        )
 
-    def needs(self, demand: Demand, side: int) -> Demand:
-        return self.operator.needs(demand, side)
+    def needs(self, required: RequiredColumns, side: int) -> RequiredColumns:
+        return self.operator.needs(required, side)
 
     def watermark(self, batch: Batch) -> Watermark:
         reached, end = min(self._reached(batch)), self._step(batch).watermark.end
@@ -71,7 +86,7 @@ class Stateful(Node):
 
     def is_due(self, batch: Batch) -> bool:
         manifest = manifest_of(batch.values.get(self))
-        if self._must_restate(batch) or (batch.plan.flush and self.operator.buffers and manifest.runs):
+        if self._must_snapshot(batch) or (batch.plan.flush and self.operator.buffers and manifest.runs):
             return True
         clocks = self.operator.clocks(self._step(batch), batch.time_ms * 1000).items()
         return any((due := manifest.next_due(clock)) is not None and due <= now for clock, now in clocks)
@@ -96,16 +111,18 @@ class Stateful(Node):
         operator = self.operator
         return {"layout": operator.layout.to_json(), "view": operator.view(), "operator": operator.signature()}
 
-    def misfit(self, saved: Json) -> str | None:
+    def incompatibility(self, saved: Json) -> str | None:
         self.operator.resume(saved["operator"])
-        return self.operator.misfit(saved["operator"]) or self.operator.layout.misfit(Layout.from_json(saved["layout"]))
+        return self.operator.incompatibility(saved["operator"]) or self.operator.layout.incompatibility(
+            Layout.from_json(saved["layout"])
+        )
 
     def is_fresh(self, batch: Batch) -> bool:
         """Whether the step starts from nothing in this batch, so that one that mirrors its input needs all of it."""
         return batch.values.get(self) is None
 
-    def _must_restate(self, batch: Batch) -> bool:
-        has_new_mirror = any(node in batch.names and node.is_fresh(batch) for node in self._mirrors)
+    def _must_snapshot(self, batch: Batch) -> bool:
+        has_new_mirror = any(node in batch.names and node.is_fresh(batch) for node in self._backfilled)
         return has_new_mirror and batch.values.get(self) is not None
 
     def _reached(self, batch: Batch) -> list[int]:
@@ -121,13 +138,15 @@ class Stateful(Node):
         watermark = Watermark(*map(min, zip(*inputs, strict=True)))
         return Step(batch.names[self], watermark, inputs, self.is_fresh(batch), plan.flush, plan.finish)
 
-    def _width(self, batch: Batch, inputs: Sequence[Dataset], manifest: Manifest) -> int:
-        widest = max(dataset.width for dataset in inputs)
-        by_input = 1 if widest <= 1 else min(batch.engine.executor.width, widest)
-        by_state = min(batch.engine.executor.width, batch.width(manifest.size)) if self.is_due(batch) else 1
+    def _num_partitions(self, batch: Batch, inputs: Sequence[Dataset], manifest: Manifest) -> int:
+        widest = max(dataset.num_partitions for dataset in inputs)
+        by_input = 1 if widest <= 1 else min(batch.engine.executor.num_partitions, widest)
+        by_state = (
+            min(batch.engine.executor.num_partitions, batch.num_partitions(manifest.size)) if self.is_due(batch) else 1
+        )
         clocks = self.operator.clocks(self._step(batch), batch.time_ms * 1000).items()
-        read = manifest.size if self._must_restate(batch) else sum(manifest.due_size(*clock) for clock in clocks)
-        return max(by_input, by_state, batch.width_to_fit(read))
+        read = manifest.size if self._must_snapshot(batch) else sum(manifest.due_size(*clock) for clock in clocks)
+        return max(by_input, by_state, batch.partitions_to_fit(read))
 
 
 def manifest_of(value: Json) -> Manifest:
@@ -143,17 +162,19 @@ def _apply(
     operator: Operator,
     step: Step,
     frozen: int,
-    width: int,
-    restate: bool,
+    num_partitions: int,
+    snapshot: bool,
     task: Task,
     part: tuple[int, Manifest],
     *inputs: Any,
 ) -> Any:
     index, manifest = part
-    store = Store(task, operator.layout, manifest, slots_of(index, width), frozen=frozen, merges_all=operator.buffers)
+    store = Store(
+        task, operator.layout, manifest, slots_of(index, num_partitions), frozen=frozen, merges_all=operator.buffers
+    )
     with in_step(step.name):
         output, changes = operator.apply(task, step, inputs, store)
-    if restate:
-        output = operator.restate(task, step, output, store)
-    task.note(_STATE, step.name, (index, width, store.write(changes)))
+    if snapshot:
+        output = operator.snapshot(task, step, output, store)
+    task.note(_STATE, step.name, (index, num_partitions, store.write(changes)))
     return output

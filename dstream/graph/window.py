@@ -10,19 +10,19 @@ from typing import Any
 from dstream.checkpoint.records import Json
 from dstream.core.durations import format_us
 from dstream.core.task import Task
-from dstream.dataset.dataset import Dataset, Leaf, Narrow, union
-from dstream.dataset.engine import Scope
-from dstream.dataset.formats import ROWS
-from dstream.dataset.rdd.placement import UNKNOWN, united
+from dstream.execution.dataset import Dataset, Leaf, Narrow, union
+from dstream.execution.engine import Scope
+from dstream.execution.formats import ROWS
 from dstream.graph import retained
 from dstream.graph.batch import Batch
 from dstream.graph.nodes import Node
+from dstream.rdd.placement import UNKNOWN, united
 from dstream.state.cache import CACHE
 
 _RETAINED, _PACKED = "retained", "packed"
 
 
-class Window(Node):
+class WindowNode(Node):
     """Its saved value is `{"items", "shown_ms", "left_ms"}`, with the items that `retained` describes.
 
     The last slide showed the batches in `(left_ms, shown_ms]`. Those that are `placed` alike are joined partition by
@@ -35,15 +35,17 @@ class Window(Node):
     def __init__(self, parent: Node, length_ms: int, period_ms: int, *, deltas: bool = False) -> None:
         length, slide = format_us(length_ms * 1000), format_us(period_ms * 1000)
         super().__init__(f"window({length}, {slide})", [parent], period_ms)
-        self.base, self.length_ms, self.deltas = f"window-{length}", length_ms, deltas
+        self.default_name, self.length_ms, self.deltas = f"window-{length}", length_ms, deltas
 
     def compute(self, batch: Batch, *inputs: Dataset | None) -> Dataset | None:
         [arrived], name = inputs, batch.names[self]
         (items, shown_ms, left_ms), current = self._saved(batch), []
         if arrived is not None:
             placed = arrived.partitioner if isinstance(arrived.partitioner, str | None) else UNKNOWN
-            retain = functools.partial(_retain, name, arrived.width, placed)
-            current = [Narrow(f"retain {name}", arrived.width, ROWS, [arrived], retain, partitioner=placed).hold()]
+            retain = functools.partial(_retain, name, arrived.num_partitions, placed)
+            current = [
+                Narrow(f"retain {name}", arrived.num_partitions, ROWS, [arrived], retain, partitioner=placed).persist()
+            ]
             batch.forced.extend(current)
         if ripe := retained.ripe(items):
             batch.forced.append(Leaf(f"pack {name}", ROWS, [ripe], functools.partial(_pack, name)))
@@ -66,9 +68,9 @@ class Window(Node):
             start = items.index(ripe[0])
             items[start : start + len(ripe)] = [pack]
         if reports := scope.notes(_RETAINED).get(name):
-            (width, placed, _), files = reports[0], sorted(file for *_, file in reports if file)
+            (num_partitions, placed, _), files = reports[0], sorted(file for *_, file in reports if file)
             if files or not self.deltas:  # A plain window shows even empty partitions.
-                items.append({"time_ms": batch.time_ms, "width": width, "placed": placed, "files": files})
+                items.append({"time_ms": batch.time_ms, "width": num_partitions, "placed": placed, "files": files})
         if batch.runs(self):
             shown_ms, left_ms = batch.time_ms, edge_ms
         items = [item for item in items if item["time_ms"] > (left_ms if self.deltas else edge_ms)]
@@ -92,7 +94,7 @@ class Window(Node):
     def signature(self) -> Json:
         return {"length_ms": self.length_ms, "deltas": self.deltas}
 
-    def misfit(self, saved: Json) -> str | None:
+    def incompatibility(self, saved: Json) -> str | None:
         if saved["deltas"] != self.deltas:
             return "has gained or lost an inverse function since its state was saved"
         if saved["length_ms"] < self.length_ms:
@@ -116,9 +118,9 @@ def _read(name: str, batches: list[Json], current: list[Dataset]) -> Dataset:
     return joined if isinstance(joined, Dataset) else joined()
 
 
-def _retain(name: str, width: int, placed: Any, task: Task, index: int, rows: Iterable[Any]) -> list[Any]:
+def _retain(name: str, num_partitions: int, placed: Any, task: Task, index: int, rows: Iterable[Any]) -> list[Any]:
     rows = list(rows)
-    task.note(_RETAINED, name, (width, placed, retained.write_rows(task, index, rows) if rows else None))
+    task.note(_RETAINED, name, (num_partitions, placed, retained.write_rows(task, index, rows) if rows else None))
     return rows
 
 

@@ -1,1 +1,1 @@
-"""Floor 4: read-only views of a checkpoint."""
+"""Read-only views of a checkpoint."""

@@ -12,12 +12,12 @@ from dstream.core.messages import count
 from dstream.core.settings import Settings
 from dstream.core.storage import Storage
 from dstream.core.task import BatchInfo, Task
+from dstream.expr.database import SqlError
 from dstream.graph import retained
 from dstream.graph.contracts import Sink
 from dstream.graph.digests import EMPTY, TOLERANCE, agree, digest_of
-from dstream.graph.prints import prints_of
+from dstream.graph.row_fingerprints import prints_of
 from dstream.history.states import SavedState, in_order, slices
-from dstream.kernel.database import SqlError
 
 SAMPLE_ROWS = 5
 
@@ -62,8 +62,8 @@ def unmatched(old: Any, new: Any) -> tuple[Indices, Indices]:
     groups = np.empty(len(order), np.int64)
     groups[order] = np.cumsum(begins) - 1
     olds, news = groups[: len(old)], groups[len(old) :]
-    surplus = np.bincount(olds, minlength=len(order)) - np.bincount(news, minlength=len(order))
-    return _firsts(olds, surplus), _firsts(news, -surplus)
+    prefetch = np.bincount(olds, minlength=len(order)) - np.bincount(news, minlength=len(order))
+    return _firsts(olds, prefetch), _firsts(news, -prefetch)
 
 
 def compare_sink(old: Side, new: Side, real: Sink, recorder: Sink, *, with_rows: bool) -> Difference | None:

@@ -15,15 +15,15 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from dstream.checkpoint.records import Saved
-from dstream.connectors.folders.formats import FORMATS
+from dstream.connectors.files.sink.formats import FORMATS
 from dstream.core.errors import JobError
 from dstream.core.storage import Storage
+from dstream.expr.database import SqlError
+from dstream.formats.rereading import from_json
 from dstream.graph.rejects import Form
 from dstream.history.rejected import Choice, rejected_tables
 from dstream.history.retained import Retained
 from dstream.history.savepoint import require_unused
-from dstream.kernel.database import SqlError
-from dstream.kernel.rereading import from_json
 
 REASONS_FILE = "reasons.csv"
 BUFFER_BYTES = 32 << 20

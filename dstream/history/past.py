@@ -15,7 +15,7 @@ from dstream.graph.sink import SinkNode
 from dstream.graph.source import SourceNode
 from dstream.history.retained import Retained, files_in
 from dstream.history.stand_ins import CALLBACK, with_recorders
-from dstream.operators.join_nodes import LookupNode
+from dstream.operators.join.nodes import LookupNode
 
 
 class PastBatch:
@@ -71,7 +71,7 @@ class PastBatch:
             return None
         step = self.commit.steps[name]
         if isinstance(node, LookupNode):  # Its snapshot may be older than the plan, or have been loaded after it.
-            fits = step.value and not node.misfit(step.signature)
+            fits = step.value and not node.incompatibility(step.signature)
             return {"origin": node.origin, "range": step.value, "size": 0, "backlog": 0} if fits else None
         entry = self.plan.inputs.get(name)
         return entry if entry and entry["origin"] == node.origin and name not in self.commit.dropped else None

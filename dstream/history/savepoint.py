@@ -15,9 +15,9 @@ from dstream.checkpoint.log import COMMITS, EPOCHS, JOB, PLANS, PUBLISHED, REJEC
 from dstream.checkpoint.records import Commit, Plan, encode
 from dstream.connectors.staged import STAGED
 from dstream.core.errors import CheckpointError, OutputError
+from dstream.core.ids import Ids
 from dstream.core.storage import Storage
 from dstream.core.task import batch_of
-from dstream.core.world import Ids
 from dstream.history.checksums import Checksums
 from dstream.history.rejected import rejected_files
 from dstream.history.retained import Cleaned, Retained, files_in

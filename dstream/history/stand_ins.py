@@ -7,16 +7,16 @@ from typing import Any
 import pyarrow as pa
 
 from dstream.checkpoint.records import Commit, Json
-from dstream.connectors.folders.formats import Parquet
-from dstream.connectors.folders.recall import read_back, read_lines
+from dstream.connectors.files.sink.formats import Parquet
+from dstream.connectors.files.sink.recall import read_back, read_lines
 from dstream.core.errors import JobError
 from dstream.core.storage import Storage
 from dstream.core.task import Task
-from dstream.dataset.dataset import Dataset
-from dstream.graph.contracts import Demand, Request, Sink, Slice, Source
+from dstream.execution.dataset import Dataset
+from dstream.expr.database import query, quote
+from dstream.graph.contracts import Request, RequiredColumns, Sink, Slice, Source
 from dstream.graph.digests import output_of
 from dstream.history.export import folder_name
-from dstream.kernel.database import query, quote
 
 CHECKPOINT = "checkpoint"
 """The replay's own, beside the folders of its sinks."""
@@ -33,7 +33,12 @@ class PastSource(Source):
 
     def __init__(self, real: Source) -> None:
         self._real = real
-        self.base, self.origin, self.schema, self.passive = real.base, real.origin, real.schema, real.passive
+        self.default_name, self.origin, self.schema, self.passive = (
+            real.default_name,
+            real.origin,
+            real.schema,
+            real.passive,
+        )
         self.position: Json = None
 
     def __getattr__(self, name: str) -> Any:
@@ -43,14 +48,14 @@ class PastSource(Source):
     def signature(self) -> Json:
         return self._real.signature()
 
-    def misfit(self, saved: Json) -> str | None:
-        return self._real.misfit(saved)
+    def incompatibility(self, saved: Json) -> str | None:
+        return self._real.incompatibility(saved)
 
     def plan(self, position: Json, request: Request) -> Slice | None:
         return self._real.plan(position, request) if self.passive else None
 
-    def read(self, range: Json, columns: Demand, width: Callable[[int], int]) -> Dataset:
-        return self._real.read(range, columns, width)
+    def read(self, range: Json, columns: RequiredColumns, num_partitions: Callable[[int], int]) -> Dataset:
+        return self._real.read(range, columns, num_partitions)
 
     def advance(self, position: Json, range: Json, task: Task) -> Json:
         return self._real.advance(position, range, task) if self.passive and self.position is None else self.position
@@ -70,8 +75,8 @@ class Recorder(Sink):
 
     folder: str
 
-    def __init__(self, base: str, origin: str, into: Storage, folders: dict[str, str]) -> None:
-        self.base, self.origin, self._into, self._folders = base, origin, into, folders
+    def __init__(self, default_name: str, origin: str, into: Storage, folders: dict[str, str]) -> None:
+        self.default_name, self.origin, self._into, self._folders = default_name, origin, into, folders
 
     def attach(self, name: str, checkpoint: Storage) -> None:
         folder = folder_name(name)

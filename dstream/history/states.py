@@ -18,8 +18,8 @@ from dstream.core.saved_code import saved_by
 from dstream.core.settings import Settings
 from dstream.core.storage import Storage
 from dstream.core.task import BatchInfo, Task
+from dstream.expr.database import SqlError, query
 from dstream.graph.stateful import manifest_of
-from dstream.kernel.database import SqlError, query
 from dstream.state.layout import Layout
 from dstream.state.manifest import Manifest
 from dstream.state.runs import Run
@@ -33,8 +33,8 @@ Slots = tuple[int, int]
 
 def slices(size: int) -> list[Slots]:
     """Ranges of keys, each with a share of `size` bytes of state that fits in memory."""
-    width = max(1, math.ceil(size / SLICE_BYTES))
-    return [slots_of(index, width) for index in range(width)]
+    num_partitions = max(1, math.ceil(size / SLICE_BYTES))
+    return [slots_of(index, num_partitions) for index in range(num_partitions)]
 
 
 class SavedState:

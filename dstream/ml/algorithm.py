@@ -11,22 +11,22 @@ from typing import Any, Self
 
 import pyarrow as pa
 
+from dstream.api.dstreams.stream import DStream
+from dstream.api.get_or_create.handles import Handle
+from dstream.api.get_or_create.recovery import being_set_up
 from dstream.checkpoint.records import Json
 from dstream.core.errors import JobError
 from dstream.core.task import Task
-from dstream.dataset.dataset import Dataset
-from dstream.dataset.functions import given
-from dstream.dataset.rdd.rdd import RDD
+from dstream.driver.job import Job
+from dstream.execution.dataset import Dataset
+from dstream.execution.functions import given
 from dstream.graph.batch import Batch
 from dstream.graph.nodes import Transform
 from dstream.ml.binding import Binding
 from dstream.ml.intake import Intake, rejects
 from dstream.ml.learning import Before, Learner
 from dstream.ml.points import POINTS, Points
-from dstream.streams.dstream.stream import DStream
-from dstream.streams.handles import Handle
-from dstream.streams.job import Job
-from dstream.streams.recovery import being_set_up
+from dstream.rdd.rdd import RDD
 
 
 class Algorithm(Handle, ABC):
@@ -90,7 +90,7 @@ class Algorithm(Handle, ABC):
     def _signature(self) -> dict[str, Json]:
         """What a saved model must agree in. Each key is worded to follow "now has"."""
 
-    def _trait(self) -> str:
+    def _fingerprint(self) -> str:
         """What tells the model from others that learn from the same stream."""
         return given(f"{self._learner()} {self._signature()}", initial=self._initial)
 
@@ -98,7 +98,7 @@ class Algorithm(Handle, ABC):
         """What tells it from other models to the steps after `predictOn`. Without a name, that is just the object."""
         return self._name or self
 
-    def _misfit(self, saved: dict[str, Json]) -> str | None:
+    def _incompatibility(self, saved: dict[str, Json]) -> str | None:
         """Why a model that was saved under that signature cannot go on as this one."""
         for what, now in self._signature().items():
             if what in saved and not self._agrees(what, now, saved):
@@ -231,8 +231,8 @@ class VectorAlgorithm(Algorithm):
             score = functools.partial(_scored, self._learner(), binding.before(batch), intake)
             return rows.map(label, score, keeps_keys=keyed)
 
-        trait = given(label, model=self._which())
-        return dstream._derive(Transform(label, [dstream._node], compute, dstream._period_ms, trait=trait))
+        fingerprint = given(label, model=self._which())
+        return dstream._derive(Transform(label, [dstream._node], compute, dstream._period_ms, fingerprint=fingerprint))
 
 
 def number(value: Any, what: str, low: float, high: float = math.inf, *, above: bool = False) -> float:

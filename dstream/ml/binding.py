@@ -13,8 +13,9 @@ import pyarrow as pa
 from dstream.checkpoint.records import Json
 from dstream.core.errors import DStreamError
 from dstream.core.task import BatchInfo, Task
-from dstream.dataset.dataset import Dataset, current_scope
-from dstream.dataset.engine import Scope
+from dstream.driver.job import Job
+from dstream.execution.dataset import Dataset, current_scope
+from dstream.execution.engine import Scope
 from dstream.graph.batch import Batch
 from dstream.graph.contracts import Watermark
 from dstream.graph.graph import Graph
@@ -22,7 +23,6 @@ from dstream.graph.names import claim, counterparts
 from dstream.graph.nodes import Node, Transform
 from dstream.graph.stateful import Stateful, manifest_of
 from dstream.ml.learning import Before, Keep, learned
-from dstream.streams.job import Job
 
 if TYPE_CHECKING:
     from dstream.ml.algorithm import Algorithm
@@ -97,7 +97,7 @@ class Binding:
 
     def _add_node(self, inputs: list[Node]) -> "ModelNode":
         label = f"learn({self.owner._label})"
-        node = ModelNode(self, Transform(label, inputs, self._learn, trait="learn", eager=True))
+        node = ModelNode(self, Transform(label, inputs, self._learn, fingerprint="learn", eager=True))
         node.describe()
         self.job.add_output(node)
         return node
@@ -124,7 +124,7 @@ class ModelNode(Stateful):
     def describe(self) -> None:
         """Take the owner's name and settings, by which the step is known when the job is edited."""
         owner = self._binding.owner
-        self.trait, self.given_name = owner._trait(), None
+        self.fingerprint, self.given_name = owner._fingerprint(), None
         if owner._name is not None:
             self.give_name(owner._name)
 
@@ -138,5 +138,5 @@ class ModelNode(Stateful):
     def signature(self) -> Json:
         return {**super().signature(), "operator": self._binding.owner._signature()}
 
-    def misfit(self, saved: Json) -> str | None:
-        return self._binding.owner._misfit(saved["operator"]) or super().misfit(saved)
+    def incompatibility(self, saved: Json) -> str | None:
+        return self._binding.owner._incompatibility(saved["operator"]) or super().incompatibility(saved)

@@ -41,7 +41,7 @@ class LogisticRegressionModel(LinearModel):
 
 
 class _Logistic(Descent):
-    base = "logistic"
+    default_name = "logistic"
 
     @staticmethod
     def expected(margins: Floats) -> Floats:

@@ -12,13 +12,13 @@ from dstream.checkpoint.records import Json
 from dstream.core.errors import JobError
 from dstream.core.hashing import Indices
 from dstream.core.settings import whole
-from dstream.dataset.rdd.rdd import RDD
 from dstream.ml.algorithm import VectorAlgorithm, VectorModel, number
 from dstream.ml.centers import Forgetting, cost, nearest
 from dstream.ml.intake import Intake, within_range
 from dstream.ml.learning import Learner, Over
 from dstream.ml.linalg import Floats, as_vector
 from dstream.ml.points import Points
+from dstream.rdd.rdd import RDD
 from dstream.state.layout import Layout
 
 
@@ -88,7 +88,7 @@ class StreamingKMeansModel(VectorModel):
 class _KMeans(Learner):
     forgetting: Forgetting
 
-    base = "kmeans"
+    default_name = "kmeans"
     layout = Layout(
         pa.schema({"cluster": pa.int64(), "weight": pa.float64(), "center": pa.list_(pa.float64())}), (), ("cluster",)
     )

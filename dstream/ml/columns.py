@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from dstream.core.errors import JobError
-from dstream.kernel.schemas import find_column
+from dstream.expr.schemas import find_column
 from dstream.ml.pipelines import is_stock, steps_of, takes_one_column
 from dstream.operators.row_errors import WrongSchema
 
@@ -77,13 +77,13 @@ class Columns:
         """The `values`, in the form that `model` takes. Only text is of use to an estimator as a series."""
         if takes_one_column(model):
             return Columns(self.names, alone=True).values(rows)
-        values, knows_width = self.values(rows), hasattr(model, "n_features_in_")
-        if values.ndim == 1 and (knows_width or values.dtype.kind in "biuf"):
+        values, knows_partitions = self.values(rows), hasattr(model, "n_features_in_")
+        if values.ndim == 1 and (knows_partitions or values.dtype.kind in "biuf"):
             values = values.to_frame()
         if (known := _fitted_on(model)) and not isinstance(values, np.ndarray):
             values = values.rename(columns=lambda name: known.get(name.lower(), name))
             values = values[[name for name in known.values() if name in values]]
-        elif knows_width:
+        elif knows_partitions:
             values = np.asarray(values)
         return in_precision_of(getattr(steps_of(model)[-1], "cluster_centers_", None), values)
 

@@ -87,7 +87,7 @@ class Descent(Learner):
     def diverged(self, sign: str) -> NoReturn:
         """Raise the error."""
         raise Diverged(
-            f"the {self.base} regression has diverged: {sign}.",
+            f"the {self.default_name} regression has diverged: {sign}.",
             f"The model is as it was before this batch. Lower stepSize, now {self.step:g}, or scale the features.",
         )
 

@@ -12,19 +12,20 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from dstream.api.tables.stream import TableStream
 from dstream.checkpoint.records import Json
 from dstream.core import pickles
 from dstream.core.errors import JobError
 from dstream.core.extras import need
 from dstream.core.task import Task
-from dstream.dataset.captured import settings_digest
-from dstream.dataset.dataset import Dataset
-from dstream.dataset.functions import Fingerprint, legacy_fingerprint
-from dstream.dataset.parcels import Parcel
+from dstream.execution.broadcast_store import BroadcastValue
+from dstream.execution.dataset import Dataset
+from dstream.execution.functions import Fingerprint, legacy_fingerprint
+from dstream.expr.schemas import sql_type
 from dstream.graph.batch import Batch
+from dstream.graph.captured import settings_digest
 from dstream.graph.graph import digest
 from dstream.graph.nodes import Transform
-from dstream.kernel.schemas import sql_type
 from dstream.ml.algorithm import Algorithm
 from dstream.ml.columns import Columns, Names
 from dstream.ml.incremental import PartialFit, state_of
@@ -32,7 +33,6 @@ from dstream.ml.intake import rejects
 from dstream.ml.learning import Before, Learner
 from dstream.ml.pipelines import is_fitted, is_stock, learns, parameters_of, steps_of, takes_one_column
 from dstream.ml.scoring import Answer, Load, require_table, scored
-from dstream.streams.table.stream import TableStream
 
 _LONGEST_SHOWN = 60
 _CHOSEN = "not at their defaults"
@@ -110,8 +110,8 @@ class StreamingEstimator(Algorithm):
         def compute(batch: Batch, rows: Dataset) -> Dataset:
             return rows.map(label, usable)
 
-        demand = None if rejecting else frozenset(names)
-        self._bind(stream._job).train_on(Transform(label, [stream._node], compute, needs=lambda *_: demand))
+        required = None if rejecting else frozenset(names)
+        self._bind(stream._job).train_on(Transform(label, [stream._node], compute, needs=lambda *_: required))
 
     def predictOn(
         self,
@@ -151,7 +151,7 @@ class StreamingEstimator(Algorithm):
     def _signature(self) -> dict[str, Json]:
         return {**self._fixed, _CHOSEN: self._chosen}
 
-    def _trait(self) -> str:
+    def _fingerprint(self) -> str:
         """scikit-learn's defaults are no part of the job's code."""
         settings = {what: self._fixed[what] for what in self._chosen if what in self._fixed}
         tuning = {name: value for name, value in self._settings.tuning.items() if f"{name} =" in self._chosen}
@@ -224,12 +224,12 @@ class FittedModel:
         classes = getattr(model, "classes_", None)
         several = classes is not None and np.ndim(classes[0]) > 0
         answer = Answer.of(model, classes, several, method, output, outputType)
-        load = functools.partial(_opened, stream._job.engine.parcel(model))
+        load = functools.partial(_opened, stream._job.engine.broadcast_value(model))
         return scored(stream, type(model).__name__, self._features, answer, onError, lambda batch: load, model)
 
 
-def _opened(parcel: Parcel[Any], task: Task) -> Any:
-    return parcel.value
+def _opened(broadcast_value: BroadcastValue[Any], task: Task) -> Any:
+    return broadcast_value.value
 
 
 def _if_fitted(learner: Learner, before: Before, task: Task) -> Any:

@@ -14,9 +14,9 @@ import pyarrow.compute as pc
 from dstream.core import pickles
 from dstream.core.errors import blame
 from dstream.core.task import Task
-from dstream.dataset.formats import settle
-from dstream.graph.prints import prints_of
+from dstream.execution.formats import materialize
 from dstream.graph.rejects import reject_rows
+from dstream.graph.row_fingerprints import prints_of
 from dstream.ml.columns import ONE_COLUMN, Columns, in_precision_of, matrix_of
 from dstream.ml.intake import LARGEST, refuse, within_range
 from dstream.ml.learning import ROW, RUNAWAY, Diverged, Learner, Over
@@ -39,7 +39,7 @@ class PartialFit(Learner):
     tuning: dict[str, Any]
     least: int
 
-    base = "estimator"
+    default_name = "estimator"
     layout = Layout(
         pa.schema({ROW: pa.int64(), "rows": pa.int64(), "pickle": pa.large_binary(), _WAITING: pa.large_binary()}),
         (),
@@ -49,7 +49,7 @@ class PartialFit(Learner):
     divides = False
 
     def learn(self, state: pa.Table, over: Over) -> pa.Table:
-        if not (parts := [part for part in over(settle) if part.num_rows]):
+        if not (parts := [part for part in over(materialize) if part.num_rows]):
             return state
         seen, waiting = state["rows"][0].as_py(), state[_WAITING][0].as_py()
         rows = pa.concat_tables([*parts, *([pickles.loads(waiting)] if waiting else [])], promote_options="permissive")
@@ -74,7 +74,7 @@ class PartialFit(Learner):
 
     def usable(self, names: list[str], rejecting: bool, task: Task, index: int, data: Any) -> pa.Table:
         """On the map side: the good rows, with the columns that a stream spells as `names`, under the model's names."""
-        rows = settle(data)
+        rows = materialize(data)
         wanted = [*self.features.names, *(self.target.names if self.target else ())]
         checks = [(f"{name} is {_flaw(rows[name].type)}", _is_usable(rows[name])) for name in names]
         for name, classes in self.classes_of(names[len(self.features.names) :]).items():

@@ -15,8 +15,8 @@ import pyarrow as pa
 from dstream.checkpoint.records import Json
 from dstream.core.errors import UserCodeError
 from dstream.core.task import Task
-from dstream.dataset.dataset import Dataset, Narrow, from_partitions
-from dstream.dataset.formats import ROWS, TABLES
+from dstream.execution.dataset import Dataset, Narrow, from_partitions
+from dstream.execution.formats import ROWS, TABLES
 from dstream.graph.batch import Batch
 from dstream.graph.contracts import Operator, Step
 from dstream.state.layout import Layout
@@ -40,7 +40,7 @@ class Diverged(UserCodeError):
 class Learner(ABC):
     """An algorithm with its settings. It is pickled for tasks, and keeps nothing."""
 
-    base: ClassVar[str]
+    default_name: ClassVar[str]
     layout: ClassVar[Layout]
     view: ClassVar[Json] = None
 
@@ -78,10 +78,10 @@ class Keep(Operator):
     """Its input is the model's new state, or no rows. A model never loses a row, so writing replaces it whole."""
 
     format = ROWS
-    width = 1
+    num_partitions = 1
 
     def __init__(self, learner: Learner) -> None:
-        self.base, self.layout, self._view = learner.base, learner.layout, learner.view
+        self.default_name, self.layout, self._view = learner.default_name, learner.layout, learner.view
 
     def apply(self, task: Task, step: Step, inputs: Sequence[Any], store: Store) -> tuple[Any, pa.Table | None]:
         [state] = inputs
@@ -94,8 +94,8 @@ class Keep(Operator):
 def learned(label: str, learner: Learner, before: Before, batch: Batch, inputs: Sequence[Dataset]) -> Dataset:
     """One partition with the state after learning from each of `inputs` in turn, or with no rows if it is unchanged."""
     if _in_one_task(learner, batch, inputs):
-        places = [(side, index) for side, dataset in enumerate(inputs) for index in range(dataset.width)]
-        learn = functools.partial(_learn_here, learner, before, [dataset.width for dataset in inputs])
+        places = [(side, index) for side, dataset in enumerate(inputs) for index in range(dataset.num_partitions)]
+        learn = functools.partial(_learn_here, learner, before, [dataset.num_partitions for dataset in inputs])
         return Narrow(label, 1, TABLES, inputs, learn, reads=lambda index: places)
     passes = [functools.partial(on_workers, label, batch.engine.collect, dataset) for dataset in inputs]
     return from_partitions(label, TABLES, [_learn(learner, before.read(batch.task()), passes)])
@@ -109,7 +109,7 @@ def on_workers(
 
 
 def _in_one_task(learner: Learner, batch: Batch, inputs: Sequence[Dataset]) -> bool:
-    if not learner.divides or all(dataset.width <= 1 for dataset in inputs):
+    if not learner.divides or all(dataset.num_partitions <= 1 for dataset in inputs):
         return True
     sizes = (size for dataset in inputs for size in on_workers("", batch.engine.collect, dataset, _size))
     return learner.iterates and sum(sizes) <= batch.info.settings.task_bytes
@@ -119,7 +119,7 @@ def _learn_here(
     learner: Learner, before: Before, widths: list[int], task: Task, index: int, *partitions: Any
 ) -> pa.Table:
     left = iter(partitions)
-    passes = [functools.partial(_here, [next(left) for _ in range(width)]) for width in widths]
+    passes = [functools.partial(_here, [next(left) for _ in range(num_partitions)]) for num_partitions in widths]
     return _learn(learner, before.read(task), passes)
 
 

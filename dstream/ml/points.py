@@ -13,8 +13,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from dstream.core.hashing import Hashes, Indices, hash_columns
-from dstream.dataset.formats import Format
-from dstream.graph.prints import fraction
+from dstream.execution.formats import Format
+from dstream.graph.row_fingerprints import fraction
 from dstream.ml.linalg import Floats, SparseVector, Vector
 
 

@@ -21,7 +21,7 @@ class LinearRegressionModel(LinearModel):
 
 
 class _LeastSquares(Descent):
-    base = "linear"
+    default_name = "linear"
 
     @staticmethod
     def expected(margins: Floats) -> Floats:

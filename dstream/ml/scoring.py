@@ -9,20 +9,20 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from dstream.api.tables.stream import TableStream
 from dstream.core.errors import JobError, blame
 from dstream.core.task import Task
-from dstream.dataset.dataset import Dataset
-from dstream.dataset.formats import settle
-from dstream.dataset.functions import given
+from dstream.execution.dataset import Dataset
+from dstream.execution.formats import materialize
+from dstream.execution.functions import given
+from dstream.expr.schemas import canonical, check_names, parse_schema
 from dstream.graph.batch import Batch
-from dstream.graph.contracts import Demand
+from dstream.graph.contracts import RequiredColumns
 from dstream.graph.nodes import Transform
-from dstream.kernel.schemas import canonical, check_names, parse_schema
 from dstream.ml.columns import Columns, as_column
 from dstream.operators.mapping import Function, Mapping
 from dstream.operators.results import Results
 from dstream.operators.row_errors import Rejecting
-from dstream.streams.table.stream import TableStream
 
 Load = Callable[[Task], Any]
 """In a task: the model, or `None` if there is none yet."""
@@ -72,11 +72,11 @@ def scored(
     def compute(batch: Batch, rows: Dataset) -> Dataset:
         return rows.map(label, functools.partial(_score, label, model(batch), features, answer, schema, rejecting))
 
-    def needs(demand: Demand, side: int) -> Demand:
-        return None if demand is None or rejecting else demand - {answer.field.name} | read
+    def needs(required: RequiredColumns, side: int) -> RequiredColumns:
+        return None if required is None or rejecting else required - {answer.field.name} | read
 
-    trait = given(f"{label} {features} {answer.method}", model=which)
-    step = Transform(label, [stream._node], compute, trait=trait, needs=needs)
+    fingerprint = given(f"{label} {features} {answer.method}", model=which)
+    step = Transform(label, [stream._node], compute, fingerprint=fingerprint, needs=needs)
     return stream._derive(step, dataclasses.replace(stream._shape, schema=schema))
 
 
@@ -109,7 +109,7 @@ def _score(
     index: int,
     data: Any,
 ) -> pa.Table:
-    if not (rows := settle(data)).num_rows:
+    if not (rows := materialize(data)).num_rows:
         return schema.empty_table()
     model, kind = load(task), answer.field.type
 

@@ -1,1 +1,1 @@
-"""Floor 3: what steps do to rows, a file per operator."""
+"""What steps do to rows, with a folder for each family of operators."""

@@ -10,11 +10,11 @@ import pyarrow as pa
 from dstream.core.columns import key_column, visible
 from dstream.core.errors import JobError
 from dstream.core.hashing import Indices, hashable
-from dstream.kernel.calls import bare, has, respell
-from dstream.kernel.database import literal, quote
-from dstream.kernel.nested import is_sequence
-from dstream.kernel.schemas import canonical, find_column, sql_type
-from dstream.kernel.syntax import Expression, is_aggregate, walk
+from dstream.expr.calls import bare, has, respell
+from dstream.expr.database import literal, quote
+from dstream.expr.schemas import canonical, find_column, sql_type
+from dstream.expr.syntax import Expression, is_aggregate, walk
+from dstream.formats.nested import is_sequence
 from dstream.operators.projection import bind
 
 
@@ -72,7 +72,7 @@ def bind_orders(schema: pa.Schema, orders: Sequence[tuple[Expression, str]], key
     return ", ".join(f"{bare(respell(item.tree, columns))} {direction}" for item, direction in orders)
 
 
-def base_name(kind: str, keys: Sequence[Key], window: str | None = None) -> str:
+def default_step_name(kind: str, keys: Sequence[Key], window: str | None = None) -> str:
     """A step's name unless the user gives one, such as `agg-shop-tumbling-10s`."""
     return "-".join(re.findall(r"\w+", " ".join([kind, *(key.field.name for key in keys), window or ""])))[:90]
 

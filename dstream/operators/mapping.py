@@ -12,10 +12,10 @@ from dstream.core.columns import visible
 from dstream.core.errors import JobError, blame
 from dstream.core.frames import to_pandas
 from dstream.core.task import Task
-from dstream.dataset.formats import settle
+from dstream.execution.formats import materialize
+from dstream.expr.schemas import canonical, format_schema
+from dstream.formats.nested import is_sequence
 from dstream.graph.rejects import reject_rows
-from dstream.kernel.nested import is_sequence
-from dstream.kernel.schemas import canonical, format_schema
 from dstream.operators.results import BadResult, Results, as_table
 from dstream.operators.row_errors import Rejecting, WrongSchema
 
@@ -62,7 +62,7 @@ class Mapping:
     rejecting: Rejecting | None
 
     def __call__(self, task: Task, index: int, data: Any) -> pa.Table:
-        rows = settle(data)
+        rows = materialize(data)
         rows, label = rows.select(visible(rows.schema).names), self.function.label
         try:
             fitted = self._results(task, rows)

@@ -11,10 +11,10 @@ from dstream.checkpoint.records import Json
 from dstream.core.columns import DELETED, visible
 from dstream.core.hashing import with_hash
 from dstream.core.task import Task
-from dstream.dataset.formats import ROWS, settle
+from dstream.execution.formats import ROWS, materialize
 from dstream.graph.contracts import Operator, Step
 from dstream.graph.sink import ROWS_OUT
-from dstream.operators.updates import consolidate, key_columns
+from dstream.operators.changelog import consolidate, key_columns
 from dstream.state.layout import Layout
 from dstream.state.store import Store
 
@@ -24,14 +24,14 @@ _NUMBER, _COUNT = "_ds_number", "_ds_count"
 class Memory(Operator):
     """What both kinds of view share."""
 
-    base = "memory"
+    default_name = "memory"
     format = ROWS
     disposable = True
 
     def signature(self) -> Json:
         return visible(self.layout.schema).names
 
-    def misfit(self, saved: Json) -> str | None:
+    def incompatibility(self, saved: Json) -> str | None:
         return None if saved == self.signature() else "has other columns now"
 
     def shown(self, state: pa.Table) -> pa.Table:
@@ -46,7 +46,7 @@ class NewestRows(Memory):
     limit than the one in its signature.
     """
 
-    width = 1
+    num_partitions = 1
 
     def __init__(self, schema: pa.Schema, limit: int | None) -> None:
         columns = pa.schema([*visible(schema), (_NUMBER, pa.int64()), (_COUNT, pa.int64())])
@@ -59,11 +59,11 @@ class NewestRows(Memory):
     def resume(self, saved: Json) -> None:
         self._saved_limit = saved[0] if isinstance(saved[0], int) else None
 
-    def misfit(self, saved: Json) -> str | None:
+    def incompatibility(self, saved: Json) -> str | None:
         return None if set(saved[1:]) <= set(self.layout.schema.names) else "has other columns now"
 
     def apply(self, task: Task, step: Step, inputs: Sequence[Any], store: Store) -> tuple[Any, pa.Table | None]:
-        rows = settle(inputs[0])
+        rows = materialize(inputs[0])
         if rows.num_rows:
             task.note(ROWS_OUT, step.name, rows.num_rows)
         elif self._limit == self._saved_limit:
@@ -72,15 +72,15 @@ class NewestRows(Memory):
         saved = store.get_exact(counters)
         counts = dict(zip(saved[_NUMBER].to_pylist(), saved[_COUNT].to_pylist(), strict=True))
         before = counts.get(-1, 0)
-        after, was_first = before + rows.num_rows, counts.get(-2, _surplus(before, self._saved_limit))
-        first = max(was_first, _surplus(after, self._limit))
+        after, was_first = before + rows.num_rows, counts.get(-2, _prefetch(before, self._saved_limit))
+        first = max(was_first, _prefetch(after, self._limit))
         kept = rows.append_column(_NUMBER, pa.array(np.arange(before, after))).slice(max(0, first - before))
         dropped = pa.table({_NUMBER: np.arange(was_first, min(before, first))})
         return [], self.layout.changes(put=[kept, counters.append_column(_COUNT, [[first, after]])], delete=[dropped])
 
     def shown(self, state: pa.Table) -> pa.Table:
         rows = state.filter(pc.greater_equal(state[_NUMBER], 0))
-        return rows.slice(_surplus(rows.num_rows, self._limit))
+        return rows.slice(_prefetch(rows.num_rows, self._limit))
 
     def view(self) -> Json:
         return {"sql": f"SELECT * EXCLUDE ({_NUMBER}, {_COUNT}) FROM state WHERE {_NUMBER} >= 0"}
@@ -89,14 +89,14 @@ class NewestRows(Memory):
 class CurrentRows(Memory):
     """The current row for each key of an updating stream."""
 
-    mirrors = True
+    needs_backfill = True
 
     def __init__(self, schema: pa.Schema) -> None:
         keys = key_columns(schema)
         self.layout = Layout(pa.schema([*visible(schema), *map(schema.field, keys)]), tuple(keys))
 
     def prepare(self, task: Task, step: Step, side: int, data: Any) -> pa.Table:
-        return with_hash(consolidate(settle(data), fresh=step.fresh), self.layout.keys)
+        return with_hash(consolidate(materialize(data), fresh=step.fresh), self.layout.keys)
 
     def apply(self, task: Task, step: Step, inputs: Sequence[Any], store: Store) -> tuple[Any, pa.Table | None]:
         [rows] = inputs
@@ -108,5 +108,5 @@ class CurrentRows(Memory):
         return state.sort_by(keys) if keys else state
 
 
-def _surplus(count: int, limit: int | None) -> int:
+def _prefetch(count: int, limit: int | None) -> int:
     return 0 if limit is None else max(0, count - limit)

@@ -13,14 +13,14 @@ from dstream.core.errors import blame
 from dstream.core.hashing import with_hash
 from dstream.core.matching import column
 from dstream.core.task import Task
-from dstream.dataset.formats import settle
+from dstream.execution.formats import materialize
+from dstream.expr.database import SqlError, describe, query, quote_all
+from dstream.expr.pipeline import ROWS
 from dstream.graph.contracts import Operator, Step
-from dstream.kernel.database import SqlError, describe, query, quote_all
-from dstream.kernel.pipeline import ROWS
 from dstream.operators.aggregate.rows import assign
-from dstream.operators.grouping import Key, base_name
+from dstream.operators.grouping import Key, default_step_name
+from dstream.operators.join.stream_base import BATCH, PLACE
 from dstream.operators.lateness import without_closed
-from dstream.operators.stream_join import BATCH, PLACE
 from dstream.operators.windows import TumblingWindow
 from dstream.state.layout import EVENT_DUE, Layout
 from dstream.state.store import Store
@@ -35,7 +35,7 @@ class Over(Operator):
     def __init__(
         self, schema: pa.Schema, window: TumblingWindow, keys: Sequence[Key], calls: Sequence[str], label: str
     ) -> None:
-        self._window, self._label, self.base = window, label, base_name("over", keys, window.text)
+        self._window, self._label, self.default_name = window, label, default_step_name("over", keys, window.text)
         numbers = [pa.field(name, pa.int64()) for name in (TIME, BATCH, PLACE, EVENT_DUE)]
         columns = visible(schema)
         self.layout = Layout(pa.schema([*columns, *numbers]), (TIME, *(key.field.name for key in keys)), (BATCH, PLACE))
@@ -45,12 +45,12 @@ class Over(Operator):
     def signature(self) -> Json:
         return self._window.text
 
-    def misfit(self, saved: Json) -> str | None:
+    def incompatibility(self, saved: Json) -> str | None:
         now = self.signature()
         return None if saved == now else f"now has the window {now}, but its saved rows wait for {saved}"
 
     def prepare(self, task: Task, step: Step, side: int, data: Any) -> pa.Table:
-        rows, grid = settle(data), self._window.grid
+        rows, grid = materialize(data), self._window.grid
         ends = grid.ends(grid.starts(column(rows, TIME)))
         rows = without_closed(task, step, assign(rows, {EVENT_DUE: ends}), ends)
         return with_hash(assign(rows, {TIME: pc.subtract(rows[EVENT_DUE], 1)}), self.layout.keys)

@@ -10,11 +10,11 @@ import pyarrow as pa
 from dstream.core.columns import PAIR, hidden, visible
 from dstream.core.errors import JobError
 from dstream.core.task import Task
-from dstream.graph.contracts import Demand
-from dstream.kernel.database import SqlError, describe, query, quote
-from dstream.kernel.pipeline import ROWS, then
-from dstream.kernel.schemas import check_names, format_schema
-from dstream.kernel.syntax import Expression, is_aggregate, walk
+from dstream.expr.database import SqlError, describe, query, quote
+from dstream.expr.pipeline import ROWS, then
+from dstream.expr.schemas import check_names, format_schema
+from dstream.expr.syntax import Expression, is_aggregate, walk
+from dstream.graph.contracts import RequiredColumns
 
 _LOSSY_TYPE = re.compile(r"\b(UHUGEINT|BIGNUM|BIT|VARIANT|TIME WITH TIME ZONE)(?=$|[,)\[])|\bUNION(?=\()")
 """Arrow has no such type, and would get another value or DuckDB's own bytes."""
@@ -39,9 +39,9 @@ class Projection:
     def __call__(self, task: Task, index: int, data: Any) -> Any:
         return then(data, task, self.label, self.sql)
 
-    def needs(self, demand: Demand, side: int) -> Demand:
+    def needs(self, required: RequiredColumns, side: int) -> RequiredColumns:
         """The input columns behind the demanded output columns."""
-        return self.reads | (self.passes if demand is None else self.passes & demand)
+        return self.reads | (self.passes if required is None else self.passes & required)
 
 
 def filtering(schema: pa.Schema, condition: Expression, label: str) -> Projection:

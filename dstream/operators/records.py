@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 
 from dstream.core.task import Task
-from dstream.dataset.formats import settle
+from dstream.execution.formats import materialize
 
 _CHUNK_ROWS = 1 << 14
 
@@ -18,7 +18,7 @@ _CHUNK_ROWS = 1 << 14
 def records(columns: tuple[str, ...], task: Task, index: int, data: Any) -> Iterator[Any]:
     """One partition's rows."""
     make = functools.partial(tuple.__new__, _row_type(columns))
-    for chunk in settle(data).select(list(columns)).to_batches(_CHUNK_ROWS):
+    for chunk in materialize(data).select(list(columns)).to_batches(_CHUNK_ROWS):
         yield from map(make, zip(*(column.to_pylist() for column in chunk.columns), strict=True))
 
 

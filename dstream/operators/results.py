@@ -10,9 +10,9 @@ from dstream.core.columns import LATEST, TIME
 from dstream.core.errors import JobError
 from dstream.core.frames import to_arrow
 from dstream.core.task import Task
+from dstream.expr.schemas import conform
 from dstream.graph.event_time import to_microseconds
 from dstream.graph.rejects import reject_rows
-from dstream.kernel.schemas import conform
 
 _MOST_FRAMES = 1000
 

@@ -6,33 +6,35 @@ from typing import TypeAlias
 import pyarrow as pa
 
 from dstream.core.errors import JobError
-from dstream.kernel.calls import bare, reference
-from dstream.kernel.database import SqlError, literal
-from dstream.kernel.queries import column_types
-from dstream.kernel.schemas import check_names, format_schema
-from dstream.kernel.syntax import Tree, select_node
-from dstream.kernel.trees import cast, columns_in, filled
+from dstream.expr.calls import bare, reference
+from dstream.expr.database import SqlError, literal
+from dstream.expr.queries import column_types
+from dstream.expr.schemas import check_names, format_schema
+from dstream.expr.syntax import Tree, select_node
+from dstream.expr.trees import cast, columns_in, filled
 from dstream.operators.timing import Timing
+from dstream.sql.errors import unsupported, within
 from dstream.sql.flow import Flow, Lookup
 from dstream.sql.grouping import distinct
 from dstream.sql.macros import macros_for
-from dstream.sql.refusals import refusal, within
 from dstream.sql.relations import Column, Relation, name_for, told_apart
 from dstream.sql.selects import Select
-from dstream.sql.sources import Source
+from dstream.sql.sources import FromClause
 from dstream.sql.subqueries import Subqueries
-from dstream.sql.tables import Table, Tables, subquery
-from dstream.sql.vetting import Vetted
+from dstream.sql.tables import StaticTable, StaticTables, subquery
+from dstream.sql.validator import ValidatedQuery
 
 Input: TypeAlias = Flow | pa.Table | Lookup
 
 
-def compile_query(text: str, vetted: Vetted, inputs: Mapping[str, Input]) -> tuple[Flow, Mapping[str, Timing]]:
+def compile_query(
+    text: str, validated: ValidatedQuery, inputs: Mapping[str, Input]
+) -> tuple[Flow, Mapping[str, Timing]]:
     """The stream that a vetted query gives, and how its columns follow event time."""
     schemas = {name: given.schema for name, given in inputs.items()}
     try:
         names, kinds = zip(
-            *column_types(f"FROM query({literal(text)})", macros_for(*vetted.windows), **schemas), strict=True
+            *column_types(f"FROM query({literal(text)})", macros_for(*validated.windows), **schemas), strict=True
         )
     except SqlError as error:
         if "query_table" in str(error):
@@ -40,7 +42,7 @@ def compile_query(text: str, vetted: Vetted, inputs: Mapping[str, Input]) -> tup
                 "sql: a window function's first argument is also the name of a table or a column to its left.",
                 "Put it in single quotes, as in tumble('clicks', t, INTERVAL 10 SECOND).",
             ) from None
-        if vetted.windows and "'date_trunc(" in str(error) and "date_trunc" not in text.lower():  # The macros' own.
+        if validated.windows and "'date_trunc(" in str(error) and "date_trunc" not in text.lower():  # The macros' own.
             raise JobError(
                 "sql: a window function's second argument is not a timestamp or a date.",
                 "Give the stream's event time. To make one of text or a number, cast it before withWatermark.",
@@ -48,13 +50,15 @@ def compile_query(text: str, vetted: Vetted, inputs: Mapping[str, Input]) -> tup
         listed = "; ".join(f"{name}({format_schema(schema)})" for name, schema in schemas.items())
         raise JobError(f"sql: {error}", f"The columns are: {listed}") from None
     check_names(shown := told_apart(names))
-    compiler = _Compiler(vetted, inputs)
-    if compiler.tables.suffice(vetted.root):
-        raise refusal("FROM", "the query reads no stream", "Pass a TableStream, or run the query with DuckDB itself.")
-    result = compiler.query(vetted.root)
+    compiler = _Compiler(validated, inputs)
+    if compiler.tables.suffice(validated.root):
+        raise unsupported(
+            "FROM", "the query reads no stream", "Pass a TableStream, or run the query with DuckDB itself."
+        )
+    result = compiler.query(validated.root)
     values = [column.value for column in result.columns]
     if (ours := result.kinds(*values)) != list(kinds):
-        raise refusal(
+        raise unsupported(
             "SELECT",
             f"the stream's columns would be ({', '.join(ours)}), and DuckDB's are ({', '.join(kinds)})",
             "List the columns, and cast those that differ.",
@@ -67,11 +71,13 @@ def compile_query(text: str, vetted: Vetted, inputs: Mapping[str, Input]) -> tup
 class _Compiler:
     """A CTE is compiled once, when it is first read, so all who read it share its steps and its state."""
 
-    def __init__(self, vetted: Vetted, inputs: Mapping[str, Input]) -> None:
-        self._ctes, self._inputs = vetted.ctes, inputs
-        self.tables = Tables(vetted, {name: given for name, given in inputs.items() if isinstance(given, pa.Table)})
+    def __init__(self, validated: ValidatedQuery, inputs: Mapping[str, Input]) -> None:
+        self._ctes, self._inputs = validated.ctes, inputs
+        self.tables = StaticTables(
+            validated, {name: given for name, given in inputs.items() if isinstance(given, pa.Table)}
+        )
         self.subqueries = Subqueries(
-            self.tables, lambda item: Source(self, select_node(from_table=item)).read().columns
+            self.tables, lambda item: FromClause(self, select_node(from_table=item)).read().columns
         )
         self._compiled: dict[tuple[str, ...], Relation] = {}
 
@@ -81,13 +87,13 @@ class _Compiler:
                 return Relation.of(*self.tables.evaluate(node))
             except SqlError as error:
                 remedy = "Such a part is run once, so it cannot use the row of a stream beside it. Use JOIN ... ON."
-                raise refusal("a part that reads only tables", str(error), remedy) from None
+                raise unsupported("a part that reads only tables", str(error), remedy) from None
         if node["type"] == "SELECT_NODE":
             return Select(self, node, outer).relation()
         if node["modifiers"]:
             return self.query(select_node(from_table=subquery({**node, "modifiers": []}), modifiers=node["modifiers"]))
         if not node["setop_type"].startswith("UNION"):
-            raise refusal(
+            raise unsupported(
                 node["setop_type"], "it is not kept over streams", "Use DISTINCT with a SEMI JOIN or an ANTI JOIN."
             )
         with within("UNION"):
@@ -102,7 +108,7 @@ class _Compiler:
     def named(self, name: str, outer: Sequence[Tree] = ()) -> Relation:
         if name not in self._ctes:
             given = self._inputs[name]
-            return Relation.of(Table(given) if isinstance(given, pa.Table) else given)
+            return Relation.of(StaticTable(given) if isinstance(given, pa.Table) else given)
         label, entry = self._ctes[name]
         node, aliases = entry["value"]["query_node"], entry["value"]["aliases"]
         ranks = {item["alias"].lower() for item in node.get("select_list", ()) if item["class"] == "WINDOW"}
@@ -117,11 +123,11 @@ class _Compiler:
 
 def _union(parts: list[Relation], by_name: bool) -> Relation:
     if not all(part.is_stream for part in parts):
-        raise refusal(
+        raise unsupported(
             "UNION", "one of its parts reads no stream", "ssc.tableStream([table]) makes a stream of a table."
         )
     if len({part.flow.updates for part in parts}) > 1:
-        raise refusal("UNION", "only some of its parts update their rows", "Unite first, and aggregate after.")
+        raise unsupported("UNION", "only some of its parts update their rows", "Unite first, and aggregate after.")
     places = [
         {column.name.lower() if by_name else at: column for at, column in enumerate(part.columns)} for part in parts
     ]

@@ -5,8 +5,8 @@ A bound may be wider than its condition, and never narrower. The condition itsel
 
 from collections.abc import Iterator
 
-from dstream.kernel.syntax import Tree
-from dstream.kernel.trees import filled, function_of, readings
+from dstream.expr.syntax import Tree
+from dstream.expr.trees import filled, function_of, readings
 from dstream.operators.aggregate.grids import DAY_US
 from dstream.sql.times import interval, unit_of
 

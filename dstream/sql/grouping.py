@@ -4,15 +4,15 @@ from collections.abc import Mapping, Sequence
 
 from dstream.core.columns import PREFIX
 from dstream.core.hashing import hashable
-from dstream.kernel.calls import bare, reference, rewrite
-from dstream.kernel.database import quote
-from dstream.kernel.schemas import sql_type
-from dstream.kernel.syntax import Tree, is_aggregate, walk
-from dstream.kernel.trees import cast, column_of, columns_in, filled
+from dstream.expr.calls import bare, reference, rewrite
+from dstream.expr.database import quote
+from dstream.expr.schemas import sql_type
+from dstream.expr.syntax import Tree, is_aggregate, walk
+from dstream.expr.trees import cast, column_of, columns_in, filled
 from dstream.operators.aggregate.results import WINDOW_END, WINDOW_START
 from dstream.operators.timing import SAME_WINDOW, extent, result_timings
 from dstream.operators.windows import TumblingWindow, Window
-from dstream.sql.refusals import refusal, refuse_clock
+from dstream.sql.errors import refuse_clock, unsupported
 from dstream.sql.relations import UNMADE, Relation, casts_for, fresh, name_for
 from dstream.sql.subqueries import Subqueries
 from dstream.sql.windows import with_clock
@@ -40,7 +40,7 @@ def grouped(
     calls = {bare(node): node for node in walk(list(trees)) if is_aggregate(node)} or {"": filled("count(*)")}
     for text, call in calls.items():
         if call["function_name"] in _BY_ARRIVAL and not call["order_bys"]["orders"]:
-            raise refusal(text, "it depends on the order of the rows", "Give it one, as in list(x ORDER BY t).")
+            raise unsupported(text, "it depends on the order of the rows", "Give it one, as in list(x ORDER BY t).")
     refuse_clock("an aggregate", list(calls.values()))
     refuse_clock("GROUP BY", [key for key in keys if columns_in(key)])
     source, values = subqueries.attached(source, [*by_text.values(), *calls.values()])
@@ -90,7 +90,7 @@ def substituted(trees: Sequence[Tree], parts: Sequence[Tree], results: Sequence[
         if (node["type"], node.get("function_name")) in likely and (found := made.get(bare(node))):
             return found
         if (name := column_of(node)) and (name in UNMADE or not name.startswith(PREFIX)):
-            raise refusal(clause, f"{UNMADE.get(name, name)} is used after it, and is not a part of it", "Add it.")
+            raise unsupported(clause, f"{UNMADE.get(name, name)} is used after it, and is not a part of it", "Add it.")
         return None
 
     return [rewrite(tree, replace) for tree in trees]
@@ -104,7 +104,7 @@ def _window(source: Relation, keys: Mapping[str, Tree]) -> tuple[Window | None, 
             raise pending.misuse("its rows are not grouped by window_start or window_end")
         others = {bare(key) for text, key in keys.items() if text not in names}
         if pending.keys is not None and others != {bare(key) for key in pending.keys if columns_in(key)}:
-            raise refusal(
+            raise unsupported(
                 "GROUP BY",
                 "beside the bounds, it must have exactly the keys that session() has",
                 "Write FROM session(clicks, t, '30 minutes', (site, person)) GROUP BY site, person, window_start.",

@@ -10,17 +10,17 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from dstream.core.columns import PREFIX
-from dstream.kernel.calls import bare
-from dstream.kernel.database import SqlError, quote
-from dstream.kernel.queries import column_types
-from dstream.kernel.syntax import Tree
-from dstream.kernel.trees import cast, column_of, columns_in, conjunction, filled, readings, renamed, varies
+from dstream.expr.calls import bare
+from dstream.expr.database import SqlError, quote
+from dstream.expr.queries import column_types
+from dstream.expr.syntax import Tree
+from dstream.expr.trees import cast, column_of, columns_in, conjunction, filled, readings, renamed, varies
 from dstream.operators.timing import Timing
 from dstream.sql.distances import bounds_in
+from dstream.sql.errors import unsupported
 from dstream.sql.flow import Lookup, Match
-from dstream.sql.refusals import refusal
 from dstream.sql.relations import UNMADE, Column, Relation, fresh
-from dstream.sql.tables import Table, run
+from dstream.sql.tables import StaticTable, run
 
 _RIGHT = f"{PREFIX}right "
 _SIGNED = frozenset(["TINYINT", "SMALLINT", "INTEGER", "BIGINT"])
@@ -58,8 +58,8 @@ def joined(
 ) -> Relation:
     """The join, which shows `columns`, tagged as the conditions are. With a table, the stream's columns all stay."""
     for condition in filter(varies, conditions):
-        raise refusal(f"ON {_shown(condition)}", "its value would depend on the batch", "Compare columns instead.")
-    if isinstance(left.rows, Table) and isinstance(right.rows, Table):
+        raise unsupported(f"ON {_shown(condition)}", "its value would depend on the batch", "Compare columns instead.")
+    if isinstance(left.rows, StaticTable) and isinstance(right.rows, StaticTable):
         return _of_tables(left, right, how, conditions, columns, as_of)
     if right.is_stream and not left.is_stream and how in ("inner", "right") and not as_of:
         swap = {_RIGHT + name: name for name in right.names} | {name: _RIGHT + name for name in left.names}
@@ -109,7 +109,7 @@ class _Plan:
         tests = self.tests if as_of or (bounds and bounds[0] <= bounds[1]) else [*self.tests, *self.implied]
         bounds = bounds and (bounds[0], max(bounds))
         if right.is_stream and not (self.keys or bounds or as_of):
-            raise refusal(
+            raise unsupported(
                 "JOIN",
                 "every row of one stream would be tried with every row that the other has ever had",
                 "Join ON an equality of the two sides, or bound the event time of each by the other's.",
@@ -128,7 +128,7 @@ class _Plan:
         casts = {**left.casts, **{names[old]: kind for old, kind in right.casts.items() if old in names}}
         test = left.but(casts=casts).sql(renamed(conjunction(tests), tags)) if tests else None
         on = [(str(column_of(our)), str(column_of(their))) for our, their in zip(ours, theirs, strict=False)]
-        other = right.rows.rows if isinstance(right.rows, Table) else right.rows
+        other = right.rows.rows if isinstance(right.rows, StaticTable) else right.rows
         rows = left.flow.join(other, Match("left" if as_of else how, on, names, test, bounds, lag_us))
         timings = left.timings if as_of or not right.is_stream else _timings(left, right, how, bounds, names)
         shown = [dataclasses.replace(column, value=renamed(column.value, tags)) for column in columns]
@@ -151,7 +151,7 @@ class _Plan:
 
     def _constant_key(self) -> tuple[Tree, Tree]:
         if isinstance(self.right.rows, Lookup):
-            raise refusal(
+            raise unsupported(
                 "JOIN",
                 "an ssc.table() needs an equality between one of its columns and a value of that type",
                 "Add one, and cast the stream's side of it if the types differ.",
@@ -171,7 +171,7 @@ class _Plan:
 
     def _lag(self) -> int:
         if self.tests or self.lows or len(self.highs) != 1 or self.highs[0] > 0:
-            raise refusal(
+            raise unsupported(
                 "ASOF JOIN",
                 "it takes equalities of plain values, and the left event time >= or > the right one",
                 "Give both streams withWatermark() on those columns. If one is in nanoseconds, cast it before that: "
@@ -182,13 +182,13 @@ class _Plan:
 
 def _check_sides(left: Relation, right: Relation, how: str, as_of: bool) -> None:
     if as_of and not (left.is_stream and right.is_stream and how in ("inner", "left")):
-        raise refusal(
+        raise unsupported(
             "ASOF JOIN",
             "it must be an inner or a left join of two streams",
             "Give a table's rows a start and an end with lead(), and join ON the time between them.",
         )
     if not left.is_stream or (not right.is_stream and how in ("right", "full")):
-        raise refusal(
+        raise unsupported(
             f"{how.upper()} JOIN",
             "it would keep or drop a table's rows by what the stream may yet bring",
             "Put the stream on the left of an inner, left, semi or anti join.",
@@ -196,8 +196,8 @@ def _check_sides(left: Relation, right: Relation, how: str, as_of: bool) -> None
     for pending in filter(None, (left.pending, right.pending)):
         if right.is_stream or pending.keys is not None:
             raise pending.misuse("its rows are joined before they are grouped")
-    if any(side.flow.updates for side in (left, right) if side.is_stream) and not isinstance(right.rows, Table):
-        raise refusal(
+    if any(side.flow.updates for side in (left, right) if side.is_stream) and not isinstance(right.rows, StaticTable):
+        raise unsupported(
             "JOIN",
             "a side updates its rows, and such a stream can be joined only with a table that never changes",
             "Join before GROUP BY or LIMIT, or group by a window too.",
@@ -207,13 +207,13 @@ def _check_sides(left: Relation, right: Relation, how: str, as_of: bool) -> None
 def _of_tables(
     left: Relation, right: Relation, how: str, conditions: Sequence[Tree], columns: Sequence[Column], as_of: bool
 ) -> Relation:
-    assert isinstance(left.rows, Table) and isinstance(right.rows, Table)
+    assert isinstance(left.rows, StaticTable) and isinstance(right.rows, StaticTable)
     names = _right_names(left.names, right.names)
     tags = {_RIGHT + old: new for old, new in names.items()}
     both = left.but(casts={**left.casts, **{names[old]: kind for old, kind in right.casts.items()}})
     on = both.sql(renamed(conjunction([*conditions] or [filled("true")]), tags))
     sql = f"FROM l {'ASOF ' * as_of}{how} JOIN r AS r({', '.join(map(quote, names.values()))}) ON {on}"
-    rows = Table(run(sql, {"l": left.rows.rows, "r": right.rows.rows}))
+    rows = StaticTable(run(sql, {"l": left.rows.rows, "r": right.rows.rows}))
     return both.but(rows=rows, columns=[dataclasses.replace(c, value=renamed(c.value, tags)) for c in columns])
 
 

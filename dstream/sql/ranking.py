@@ -7,13 +7,13 @@ other row's value, so only `row_number()` up to a limit is kept.
 from collections.abc import Sequence
 
 from dstream.core.hashing import hashable
-from dstream.kernel.calls import bare, reference, rewrite
-from dstream.kernel.database import quote
-from dstream.kernel.syntax import Tree, walk
-from dstream.kernel.trees import cast, column_of, columns_in, filled, function_of, readings, whole_number
+from dstream.expr.calls import bare, reference, rewrite
+from dstream.expr.database import quote
+from dstream.expr.syntax import Tree, walk
+from dstream.expr.trees import cast, column_of, columns_in, filled, function_of, readings, whole_number
 from dstream.operators.timing import SAME_WINDOW, result_timings
+from dstream.sql.errors import refuse_clock, unsupported
 from dstream.sql.grouping import closing_window
-from dstream.sql.refusals import refusal, refuse_clock
 from dstream.sql.relations import Relation, casts_for, fresh, name_for
 
 _WAYS = {"ORDER_DEFAULT": "ASC", "ASCENDING": "ASC", "DESCENDING": "DESC"}
@@ -36,7 +36,7 @@ def with_overs(source: Relation, trees: Sequence[Tree], conditions: Sequence[Tre
         )
         result, *values = top(source, n, orders, shared, read)
     else:
-        raise refusal(
+        raise unsupported(
             f"OVER in {next(iter(calls))}",
             "each new row could change its value for all earlier rows",
             "PARTITION BY a window's bound in every OVER; or keep a top: QUALIFY row_number() OVER (...) <= 10.",

@@ -15,20 +15,20 @@ from typing import Any, Self
 import pyarrow as pa
 
 from dstream.core.columns import PREFIX
+from dstream.expr.calls import bare, reference, rewrite
+from dstream.expr.database import quote
+from dstream.expr.pipeline import ROWS
+from dstream.expr.queries import column_types
+from dstream.expr.schemas import check_names, sql_type
+from dstream.expr.syntax import Tree
+from dstream.expr.trees import cast, column_of, columns_in, conjunction, varies
 from dstream.graph.graph import digest
-from dstream.kernel.calls import bare, reference, rewrite
-from dstream.kernel.database import quote
-from dstream.kernel.pipeline import ROWS
-from dstream.kernel.queries import column_types
-from dstream.kernel.schemas import check_names, sql_type
-from dstream.kernel.syntax import Tree
-from dstream.kernel.trees import cast, column_of, columns_in, conjunction, varies
 from dstream.operators.aggregate.results import WINDOW_END, WINDOW_START
 from dstream.operators.timing import Timing
 from dstream.operators.windows import Window
+from dstream.sql.errors import UnsupportedQuery, unsupported
 from dstream.sql.flow import Flow, Lookup
-from dstream.sql.refusals import Refusal, refusal
-from dstream.sql.tables import Table
+from dstream.sql.tables import StaticTable
 from dstream.sql.times import timing_of
 
 UNMADE = {f"{PREFIX}{bound}": bound for bound in (WINDOW_START, WINDOW_END)}
@@ -49,7 +49,7 @@ class Column:
 
 
 @dataclass(frozen=True)
-class Pending:
+class PendingWindow:
     """A `hop` or a `session` that waits for its GROUP BY. `kind` is the type of its bounds, and `keys` a session's."""
 
     function: str
@@ -57,9 +57,9 @@ class Pending:
     kind: str
     keys: tuple[Tree, ...] | None = None
 
-    def misuse(self, cause: str) -> Refusal:
+    def misuse(self, cause: str) -> UnsupportedQuery:
         """The error for a query that does anything else with it."""
-        return refusal(
+        return unsupported(
             f"{self.function}()",
             cause,
             "GROUP BY window_start in the SELECT that has it in FROM. Filter and join in a CTE before, or after.",
@@ -70,18 +70,18 @@ class Pending:
 class Relation:
     """`casts` has the SQL type of each of the stream's columns whose Arrow type stands in for it."""
 
-    rows: Flow | Table | Lookup
+    rows: Flow | StaticTable | Lookup
     columns: Sequence[Column] = ()
     timings: Mapping[str, Timing] = field(default_factory=dict)
     casts: Mapping[str, str] = field(default_factory=dict)
-    pending: Pending | None = None
+    pending: PendingWindow | None = None
 
     @classmethod
-    def of(cls, rows: Flow | Table | Lookup, kinds: Sequence[str] = ()) -> Self:
+    def of(cls, rows: Flow | StaticTable | Lookup, kinds: Sequence[str] = ()) -> Self:
         """All of the columns, under their own names. `kinds` are their SQL types, if those may differ."""
         check_names(rows.schema.names)
         columns = [Column("", name, reference(name)) for name in rows.schema.names]
-        timings = {} if isinstance(rows, Table | Lookup) else rows.timings
+        timings = {} if isinstance(rows, StaticTable | Lookup) else rows.timings
         return cls(rows, columns, timings, casts_for(rows.schema, dict(zip(rows.schema.names, kinds, strict=False))))
 
     @functools.cached_property
@@ -92,13 +92,13 @@ class Relation:
     @property
     def is_stream(self) -> bool:
         """Whether the rows are a stream's, and not a table's."""
-        return not isinstance(self.rows, Table | Lookup)
+        return not isinstance(self.rows, StaticTable | Lookup)
 
     @property
     def flow(self) -> Flow:
         """The stream."""
-        if isinstance(self.rows, Table | Lookup):
-            raise refusal(
+        if isinstance(self.rows, StaticTable | Lookup):
+            raise unsupported(
                 "a query of an ssc.table()",
                 "a table that is loaded again can only be joined, as it is, with a stream",
                 "Name it in the JOIN itself, or do the work in its loader.",
@@ -126,7 +126,7 @@ class Relation:
         if computed := tuple(self.sql(tree) for tree, is_plain in zip(trees, plain, strict=True) if not is_plain):
             kinds = list(_kinds(schema, computed))
         if len(kinds) != len(computed):
-            raise refusal("unnest() of a struct", "it gives several columns", "Write name.* or name.field instead.")
+            raise unsupported("unnest() of a struct", "it gives several columns", "Write name.* or name.field instead.")
         names = [str(column_of(tree)) if is_plain else "" for tree, is_plain in zip(trees, plain, strict=True)]
         return [self.casts.get(name) or sql_type(schema.field(name).type) if name else kinds.pop(0) for name in names]
 
@@ -185,8 +185,8 @@ class Relation:
         return self.but(columns=[Column(table, name, column.value) for name, column in pairs])
 
     @property
-    def _steps(self) -> Flow | Table:
-        return self.rows if isinstance(self.rows, Table) else self.flow
+    def _steps(self) -> Flow | StaticTable:
+        return self.rows if isinstance(self.rows, StaticTable) else self.flow
 
 
 def name_for(tree: Tree) -> str:
@@ -218,7 +218,7 @@ def casts_for(schema: pa.Schema, kinds: Mapping[str, str]) -> dict[str, str]:
     casts = {name: kind for name, kind in kinds.items() if kind != sql_type(schema.field(name).type)}
     for name, kind in casts.items():
         if _stood_in(kind) != _stood_in(sql_type(schema.field(name).type)):
-            raise refusal(name, f"a stream cannot hold the type {kind.lower()}", "Cast it, for example to varchar.")
+            raise unsupported(name, f"a stream cannot hold the type {kind.lower()}", "Cast it, for example to varchar.")
     return casts
 
 

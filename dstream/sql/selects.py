@@ -2,15 +2,15 @@
 
 from collections.abc import Callable, Sequence
 
-from dstream.kernel.calls import bare, has
-from dstream.kernel.syntax import Tree, is_aggregate, walk
-from dstream.kernel.trees import column_of, columns_in, conjuncts, filled, readings, whole_number
+from dstream.expr.calls import bare, has
+from dstream.expr.syntax import Tree, is_aggregate, walk
+from dstream.expr.trees import column_of, columns_in, conjuncts, filled, readings, whole_number
+from dstream.sql.binder import Names, expand, output_name
+from dstream.sql.errors import refuse_clock, unsupported, within
 from dstream.sql.grouping import distinct, grouped, substituted
-from dstream.sql.names import Names, expand, output_name
 from dstream.sql.ranking import top, with_overs
-from dstream.sql.refusals import refusal, refuse_clock, within
 from dstream.sql.relations import UNMADE, Column, Relation
-from dstream.sql.sources import Queries, Source
+from dstream.sql.sources import FromClause, Queries
 
 
 class Select:
@@ -20,7 +20,7 @@ class Select:
         self._node, self._outer, self._subqueries = node, outer, queries.subqueries
         self._modifiers = {modifier["type"].removesuffix("_MODIFIER"): modifier for modifier in node["modifiers"]}
         self._distinct_on = self._modifiers.get("DISTINCT", {}).get("distinct_on_targets", [])
-        self._source = Source(queries, node)
+        self._source = FromClause(queries, node)
         self._rows = self._source.read()
         self._aliases: dict[str, Tree] = {}
         self._names = Names(self._rows.columns, self._subqueries.bind, self._aliases)
@@ -80,14 +80,16 @@ class Select:
     def _keys(self) -> list[Tree]:
         node = self._node
         if len(node["group_sets"]) > 1:
-            raise refusal("GROUPING SETS, ROLLUP or CUBE", "a step has one set of keys", "Write a query for each set.")
+            raise unsupported(
+                "GROUPING SETS, ROLLUP or CUBE", "a step has one set of keys", "Write a query for each set."
+            )
         if node["aggregate_handling"] != "FORCE_AGGREGATES":
             return [self._by_position(key) or self._names.bind(key) for key in node["group_expressions"]]
         values = [value for _, value in self._items]
         reading = [value for value in values if columns_in(value) & {*self._rows.names, *UNMADE}]
         keys = [value for value in reading if not (has(value, "WINDOW") or any(map(is_aggregate, walk(value))))]
         if not (keys or any(map(is_aggregate, walk(values)))):
-            raise refusal("GROUP BY ALL", "the select list has neither a column nor an aggregate", "Use DISTINCT.")
+            raise unsupported("GROUP BY ALL", "the select list has neither a column nor an aggregate", "Use DISTINCT.")
         return keys
 
     def _having(self, keys: list[Tree]) -> list[Tree]:
@@ -99,7 +101,7 @@ class Select:
         for part in walk(self._names.bind(clause)) if hidden else ():
             is_key = part["class"] != "TYPE" and bare(part) in texts
             if is_key and any(inner["class"] != "TYPE" and bare(inner) in hidden.values() for inner in walk(part)):
-                raise refusal("HAVING", f"{min(hidden)} is both an alias and a part of a key", "Change the alias.")
+                raise unsupported("HAVING", f"{min(hidden)} is both an alias and a part of a key", "Change the alias.")
         names = Names(self._rows.columns, self._subqueries.bind, self._aliases, frozenset(hidden))
         return [names.bind(condition) for condition in conjuncts(clause)]
 
@@ -107,7 +109,7 @@ class Select:
         """What ORDER BY ranks by, each with its entry in that clause."""
         is_ordered, is_limited = "ORDER" in self._modifiers, "LIMIT" in self._modifiers
         if is_ordered != is_limited and not (is_ordered and self._distinct_on):
-            raise refusal(
+            raise unsupported(
                 "ORDER BY without LIMIT" if is_ordered else "LIMIT without ORDER BY",
                 "a stream has no order and no end",
                 "Give both, to keep a top of the whole stream; or sort and cut where the output is read.",
@@ -131,7 +133,7 @@ class Select:
         name = (column_of(tree) or "").lower()
         found = {bare(value): value for own, value in self._items if own.lower() == name}
         if len(found) > 1:
-            raise refusal(f"ORDER BY {name}", "several columns of the result have that name", "Give its position.")
+            raise unsupported(f"ORDER BY {name}", "several columns of the result have that name", "Give its position.")
         return next(iter(found.values()), None)
 
     def _outer_limits(self) -> list[Tree]:
@@ -156,7 +158,7 @@ class Select:
         limit = whole_number(clause["limit"]) if clause["limit"] else None
         offset = whole_number(clause["offset"]) if clause["offset"] else 0
         if limit is None or offset is None or clause["limit_type"] != "ROW_COUNT":
-            raise refusal("LIMIT", "it and OFFSET must be plain numbers of rows", "For example: LIMIT 10.")
+            raise unsupported("LIMIT", "it and OFFSET must be plain numbers of rows", "For example: LIMIT 10.")
         rows, rank = top(rows, limit + offset, orders, [], columns_in(*values))
         return rows.where([filled(f"x > {offset if limit else offset + 1}", x=rank)] if offset or not limit else [])
 

@@ -5,16 +5,16 @@ import itertools
 from collections.abc import Sequence
 from typing import Protocol
 
-from dstream.kernel.calls import has, reference, rewrite
-from dstream.kernel.syntax import Tree, is_aggregate, select_node, walk
-from dstream.kernel.trees import column_of, columns_in, conjuncts, filled, function_of, varies
+from dstream.expr.calls import has, reference, rewrite
+from dstream.expr.syntax import Tree, is_aggregate, select_node, walk
+from dstream.expr.trees import column_of, columns_in, conjuncts, filled, function_of, varies
+from dstream.sql.binder import Names
+from dstream.sql.errors import refuse_clock, unsupported, within
 from dstream.sql.joins import joined, tagged
 from dstream.sql.macros import WINDOW_FUNCTIONS
-from dstream.sql.names import Names
-from dstream.sql.refusals import refusal, refuse_clock, within
 from dstream.sql.relations import UNMADE, Column, Relation
 from dstream.sql.subqueries import Subqueries
-from dstream.sql.tables import Tables
+from dstream.sql.tables import StaticTables
 from dstream.sql.windows import windowed
 
 _HOWS = {"INNER": "inner", "LEFT": "left", "RIGHT": "right", "FULL": "full", "OUTER": "full"}
@@ -24,7 +24,7 @@ _HOWS |= {"SEMI": "semi", "ANTI": "anti"}
 class Queries(Protocol):
     """What makes relations of the queries that a SELECT reads. `outer` are conditions that their rows will meet."""
 
-    tables: Tables
+    tables: StaticTables
     subqueries: Subqueries
 
     def query(self, node: Tree, outer: Sequence[Tree] = ()) -> Relation:
@@ -34,7 +34,7 @@ class Queries(Protocol):
         """An input or a CTE."""
 
 
-class Source:
+class FromClause:
     """`conditions` are those of WHERE that no join has taken yet."""
 
     def __init__(self, queries: Queries, select: Tree) -> None:
@@ -81,7 +81,7 @@ class Source:
         else:
             function, arguments = function_of(item.get("function", {"class": ""}))
             if function not in WINDOW_FUNCTIONS or item["with_ordinality"] != "WITHOUT_ORDINALITY":
-                raise refusal("FROM", "a stream is read in VALUES or a table function", "Read it in a subquery.")
+                raise unsupported("FROM", "a stream is read in VALUES or a table function", "Read it in a subquery.")
             source = self._queries.named(str(column_of(arguments[0]))).aliased("")
             with within(f"{function}()"):
                 found = windowed(source, function, [*map(Names(source.columns, self._lookup).bind, arguments[1:])])
@@ -90,7 +90,7 @@ class Source:
     def _join(self, item: Tree, takes_where: bool) -> Relation:
         how, way = _HOWS.get(item["join_type"]), item["ref_type"]
         if how is None or way not in ("REGULAR", "CROSS", "NATURAL", "ASOF"):
-            raise refusal(f"{way} JOIN", "it is not a join by a condition", "Join ON columns of the two sides.")
+            raise unsupported(f"{way} JOIN", "it is not a join by a condition", "Join ON columns of the two sides.")
         left = self._item(item["left"], takes_where=takes_where and how not in ("right", "full"))
         if self._is_lateral(item["right"]):
             self._waiting.remove(item)
@@ -100,7 +100,7 @@ class Source:
         theirs = tagged(right)
         names, columns = Names([*left.columns, *theirs], self._lookup), [*left.columns, *theirs]
         if has(item["condition"] or {}, "SUBQUERY"):
-            raise refusal("a subquery in ON", "a join tests only its two sides", "Move it to WHERE, or to a CTE.")
+            raise unsupported("a subquery in ON", "a join tests only its two sides", "Move it to WHERE, or to a CTE.")
         on = [names.bind(condition) for condition in conjuncts(item["condition"])]
         if shared := _shared(left, right) if way == "NATURAL" else item["using_columns"]:
             on, columns = _using(left.columns, theirs, shared, how, way == "ASOF")
@@ -150,7 +150,9 @@ class Source:
     def _unnested(self, left: Relation, join: Tree) -> Relation:
         item = join["right"]
         if join["ref_type"] != "CROSS" or item["with_ordinality"] != "WITHOUT_ORDINALITY":
-            raise refusal("unnest() in FROM", "it takes no ON and no ordinality", "Write FROM s, unnest(tags) u(tag).")
+            raise unsupported(
+                "unnest() in FROM", "it takes no ON and no ordinality", "Write FROM s, unnest(tags) u(tag)."
+            )
         if left.pending and left.pending.keys is not None:
             raise left.pending.misuse("its rows are joined before they are grouped")
         with within("unnest() in FROM"):
@@ -175,12 +177,14 @@ class Source:
         inner = node["subquery"]["node"]
         is_plain = _is_plain(inner) and not (node["child"] and has(inner["select_list"], "STAR"))
         from_only = select_node(from_table=inner["from_table"]) if is_plain else {}
-        right = Source(self._queries, from_only).read() if is_plain else self._queries.query(inner)
+        right = FromClause(self._queries, from_only).read() if is_plain else self._queries.query(inner)
         names = Names(theirs := tagged(right), self._lookup, outer=outer)
         on = [names.bind(condition) for condition in conjuncts(inner["where_clause"])] if is_plain else []
         if node["child"]:
             if len(inner["select_list"] if is_plain else theirs) > 1:
-                raise refusal("IN", "it compares several columns of a stream", "Use EXISTS, with an equality for each.")
+                raise unsupported(
+                    "IN", "it compares several columns of a stream", "Use EXISTS, with an equality for each."
+                )
             member = names.bind(inner["select_list"][0]) if is_plain else theirs[0].value
             on.append(filled("x = y", x=outer.bind(node["child"]), y=member))
         with within("IN" if node["child"] else "EXISTS"):
@@ -208,7 +212,7 @@ def _using(
     for name in names:
         places = [at for at, column in enumerate(columns) if column.starred and column.name.lower() == name.lower()]
         if len(places) != 2:
-            raise refusal(f"USING ({name})", "a side has several columns of that name", "Join with ON instead.")
+            raise unsupported(f"USING ({name})", "a side has several columns of that name", "Join with ON instead.")
         left, right = (columns[at] for at in places)
         on.append(filled("x >= y" if as_of and name == names[-1] else "x = y", x=left.value, y=right.value))
         columns[places[1]] = dataclasses.replace(right, starred=False)

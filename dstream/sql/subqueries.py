@@ -10,16 +10,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from dstream.core.columns import PREFIX
+from dstream.expr.calls import has, reference, rewrite
+from dstream.expr.database import SqlError, literal
+from dstream.expr.syntax import Tree, parse_query, select_node, unparse_query, walk
+from dstream.expr.trees import cast, conjunction, conjuncts, filled, function_of, readings
 from dstream.graph.graph import digest
-from dstream.kernel.calls import has, reference, rewrite
-from dstream.kernel.database import SqlError, literal
-from dstream.kernel.syntax import Tree, parse_query, select_node, unparse_query, walk
-from dstream.kernel.trees import cast, conjunction, conjuncts, filled, function_of, readings
+from dstream.sql.binder import Names
+from dstream.sql.errors import UnsupportedQuery, unsupported
 from dstream.sql.joins import joined, key_type, tagged
-from dstream.sql.names import Names
-from dstream.sql.refusals import Refusal, refusal
 from dstream.sql.relations import Column, Relation
-from dstream.sql.tables import Tables, subquery
+from dstream.sql.tables import StaticTables, subquery
 
 _CALL, _KEYS = f"{PREFIX}subquery_", f"{PREFIX}keys"
 _STATUS = "SELECT CASE WHEN count(*) = 0 THEN 0 WHEN count(v) = count(*) THEN 1 ELSE 2 END"
@@ -44,7 +44,7 @@ class _Subquery:
 class Subqueries:
     """`scope` gives the columns of a FROM clause that reads only tables."""
 
-    def __init__(self, tables: Tables, scope: Callable[[Tree], Sequence[Column]]) -> None:
+    def __init__(self, tables: StaticTables, scope: Callable[[Tree], Sequence[Column]]) -> None:
         self._tables, self._scope = tables, scope
         self._known: dict[str, _Subquery] = {}
 
@@ -52,13 +52,13 @@ class Subqueries:
         """The call that stands for a subquery. Its arguments are the stream's side of each tie, and what IN seeks."""
         inner, kind = node["subquery"]["node"], node["subquery_type"]
         if not self._tables.suffice(inner):
-            raise refusal(
+            raise unsupported(
                 "a subquery over a stream or an ssc.table()",
                 "its answer for rows already emitted would change",
                 "Use a JOIN, or make EXISTS, NOT EXISTS or IN a whole condition of WHERE.",
             )
         if kind not in ("SCALAR", "EXISTS") and (kind, node["comparison_type"]) != ("ANY", "COMPARE_EQUAL"):
-            raise refusal("ANY or ALL", "only = ANY, which is IN, is looked up", "Compare with a min() or a max().")
+            raise unsupported("ANY or ALL", "only = ANY, which is IN, is looked up", "Compare with a min() or a max().")
         found, values = self._untied(kind, inner, names)
         name = _CALL + digest(kind, unparse_query(found.given([filled("NULL")] * len(values))))
         self._known[name] = found
@@ -131,7 +131,7 @@ class Subqueries:
         if otherwise not in (None, "0"):
             raise _too_tied()
         if kind is None:
-            raise refusal("IN", "its two sides are not plain values of like types", "Cast them, or use EXISTS.")
+            raise unsupported("IN", "its two sides are not plain values of like types", "Cast them, or use EXISTS.")
         pairs = parse_query("SELECT DISTINCT 1 FROM a, b", "sql")
         tables = {**pairs["from_table"], "left": keys, "right": subquery(found.given(columns), "s", ["v"])}
         listed = [*columns, cast(reference("s", "v"), kind), filled("true")]
@@ -170,8 +170,8 @@ def _replaced(call: Tree, value: Tree, node: Tree) -> Tree | None:
     return value if {**node, "alias": ""} == call else None
 
 
-def _too_tied() -> Refusal:
-    return refusal(
+def _too_tied() -> UnsupportedQuery:
+    return unsupported(
         "a correlated subquery",
         "it can use the stream's row only in equalities of its WHERE, between values of like types",
         "Use a JOIN with that table, or make EXISTS a whole condition of WHERE.",

@@ -5,22 +5,22 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from dstream.kernel.calls import bare
-from dstream.kernel.database import CLOCK_WORDS, query
-from dstream.kernel.pipeline import ROWS
-from dstream.kernel.queries import column_types
-from dstream.kernel.syntax import Tree, select_node, unparse_query, walk
-from dstream.kernel.trees import column_of, varies
+from dstream.expr.calls import bare
+from dstream.expr.database import CLOCK_WORDS, query
+from dstream.expr.pipeline import ROWS
+from dstream.expr.queries import column_types
+from dstream.expr.syntax import Tree, select_node, unparse_query, walk
+from dstream.expr.trees import column_of, varies
+from dstream.sql.errors import unsupported
 from dstream.sql.macros import macros_for
-from dstream.sql.refusals import refusal
-from dstream.sql.vetting import Vetted, parts_of
+from dstream.sql.validator import ValidatedQuery, parts_of
 
 MOST_NEW_ROWS = 10_000_000
 """How many rows such a part may give, beyond those that it reads."""
 
 
 @dataclass(frozen=True)
-class Table:
+class StaticTable:
     """Rows that are known in full, with the two steps that a join takes on either of its sides."""
 
     rows: pa.Table
@@ -31,13 +31,13 @@ class Table:
         """Its columns."""
         return self.rows.schema
 
-    def where(self, condition: str) -> "Table":
+    def where(self, condition: str) -> "StaticTable":
         """The rows that meet the condition."""
-        return Table(query(f"SELECT * FROM {ROWS} WHERE {condition}", **{ROWS: self.rows}))
+        return StaticTable(query(f"SELECT * FROM {ROWS} WHERE {condition}", **{ROWS: self.rows}))
 
-    def select(self, items: Sequence[str]) -> "Table":
+    def select(self, items: Sequence[str]) -> "StaticTable":
         """Other columns."""
-        return Table(run(f"SELECT {', '.join(items)} FROM {ROWS}", {ROWS: self.rows}))
+        return StaticTable(run(f"SELECT {', '.join(items)} FROM {ROWS}", {ROWS: self.rows}))
 
 
 def run(sql: str, tables: Mapping[str, pa.Table], macros: str = "") -> pa.Table:
@@ -45,7 +45,7 @@ def run(sql: str, tables: Mapping[str, pa.Table], macros: str = "") -> pa.Table:
     most = MOST_NEW_ROWS + sum(table.num_rows for table in tables.values())
     rows = query(f"{macros}SELECT * FROM ({sql}) LIMIT {most + 1}", **tables)
     if rows.num_rows > most:
-        raise refusal(
+        raise unsupported(
             "a part that reads only tables",
             f"it gives over {MOST_NEW_ROWS:,} rows more than it reads",
             "Join each table with the stream, rather than the tables with each other.",
@@ -53,42 +53,42 @@ def run(sql: str, tables: Mapping[str, pa.Table], macros: str = "") -> pa.Table:
     return rows
 
 
-class Tables:
+class StaticTables:
     """The tables that a query was given, and the running of its parts over them."""
 
-    def __init__(self, vetted: Vetted, tables: Mapping[str, pa.Table]) -> None:
-        self._vetted, self._tables = vetted, tables
+    def __init__(self, validated: ValidatedQuery, tables: Mapping[str, pa.Table]) -> None:
+        self._validated, self._tables = validated, tables
 
     def suffice(self, tree: Tree) -> bool:
         """Whether a part of the query reads nothing else."""
-        return all(name in self._tables or name in self._vetted.ctes for name in self._vetted.reads(tree))
+        return all(name in self._tables or name in self._validated.ctes for name in self._validated.reads(tree))
 
     def types(self, node: Tree) -> list[tuple[str, str]]:
         """The name and the SQL type of each column of a query. Raises `SqlError` if it does not stand alone."""
         whole, macros, tables = self._whole(node)
         return column_types(unparse_query(whole), macros, **{name: table.schema for name, table in tables.items()})
 
-    def evaluate(self, node: Tree) -> tuple[Table, list[str]]:
+    def evaluate(self, node: Tree) -> tuple[StaticTable, list[str]]:
         """A query's rows, and the SQL types of its columns."""
         whole, macros, tables = self._whole(node)
         clocks = [part for part in walk(whole) if (column_of(part) or "").lower() in _KEYWORDS]
         if clocks or varies(whole):
             call = clocks[0] if clocks else [part for part in walk(whole) if varies(part)][-1]
-            raise refusal(
+            raise unsupported(
                 f"{bare(call)} in a part that reads no stream",
                 "it would be worked out only once, as the job is built",
                 "Move it to the select list that reads the stream.",
             )
-        return Table(run(unparse_query(whole), tables, macros)), [kind for _, kind in self.types(node)]
+        return StaticTable(run(unparse_query(whole), tables, macros)), [kind for _, kind in self.types(node)]
 
     def _whole(self, node: Tree) -> tuple[Tree, str, dict[str, pa.Table]]:
-        reads = self._vetted.reads(node)
-        outer = [entry for name, (_, entry) in self._vetted.ctes.items() if name in reads]
+        reads = self._validated.reads(node)
+        outer = [entry for name, (_, entry) in self._validated.ctes.items() if name in reads]
         own = {entry["key"] for part in parts_of([node, outer]) for entry in part.get("cte_map", {}).get("map", ())}
         ctes = [entry for entry in outer if entry["key"] not in own]
         whole = select_node(cte_map={"map": ctes}, from_table=subquery(node))
         tables = {name: table for name, table in self._tables.items() if name in reads}
-        return whole, macros_for(*self._vetted.windows), tables
+        return whole, macros_for(*self._validated.windows), tables
 
 
 _KEYWORDS = frozenset(word for word in CLOCK_WORDS if word.startswith(("current_", "local")))

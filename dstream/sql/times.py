@@ -10,10 +10,10 @@ from collections.abc import Mapping
 import pyarrow as pa
 
 from dstream.core.durations import format_us
-from dstream.kernel.calls import bare, has
-from dstream.kernel.database import SqlError, fetch, query
-from dstream.kernel.syntax import Tree
-from dstream.kernel.trees import column_of, filled, function_of, varies
+from dstream.expr.calls import bare, has
+from dstream.expr.database import SqlError, fetch, query
+from dstream.expr.syntax import Tree
+from dstream.expr.trees import column_of, filled, function_of, varies
 from dstream.operators.aggregate.grids import DAY_US, EvenGrid, MonthGrid
 from dstream.operators.aggregate.results import WINDOW_END, WINDOW_START
 from dstream.operators.timing import Timing, extent

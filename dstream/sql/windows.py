@@ -5,14 +5,14 @@ from datetime import timedelta
 
 import pyarrow as pa
 
-from dstream.kernel.calls import bare, reference, rewrite
-from dstream.kernel.syntax import Tree
-from dstream.kernel.trees import cast, filled, function_of
+from dstream.expr.calls import bare, reference, rewrite
+from dstream.expr.syntax import Tree
+from dstream.expr.trees import cast, filled, function_of
 from dstream.operators.aggregate.results import WINDOW_END, WINDOW_START
 from dstream.operators.timing import Timing
 from dstream.operators.windows import session, sliding
-from dstream.sql.refusals import refusal
-from dstream.sql.relations import UNMADE, Column, Pending, Relation, fresh
+from dstream.sql.errors import unsupported
+from dstream.sql.relations import UNMADE, Column, PendingWindow, Relation, fresh
 from dstream.sql.times import interval, timing_of
 
 _NOW = ("now", "get_current_timestamp", "transaction_timestamp")
@@ -22,7 +22,7 @@ _ZONED = "TIMESTAMP WITH TIME ZONE"
 def windowed(source: Relation, function: str, arguments: list[Tree]) -> Relation:
     """The source with the bounds of its windows. `arguments` are bound, and begin with the time."""
     if source.flow.updates:
-        raise refusal(f"{function}()", "its stream updates its rows", "Take windows first, and aggregate those.")
+        raise unsupported(f"{function}()", "its stream updates its rows", "Take windows first, and aggregate those.")
     time, size, *rest = arguments
     source, [time] = with_clock(source, [time], lambda timing: True)
     [kind] = source.kinds(time)
@@ -39,13 +39,15 @@ def windowed(source: Relation, function: str, arguments: list[Tree]) -> Relation
     else:
         bounds, kind = [*map(reference, UNMADE)], _ZONED if kind == _ZONED else "TIMESTAMP"
         if function == "hop":
-            pending = Pending(function, sliding(_length(function, size), _length(function, rest[0])), kind)
+            pending = PendingWindow(function, sliding(_length(function, size), _length(function, rest[0])), kind)
         else:
             name, parts = function_of(rest[0]) if rest else ("row", [])
-            pending = Pending(function, session(_length(function, size)), kind, (*(parts if name == "row" else rest),))
+            pending = PendingWindow(
+                function, session(_length(function, size)), kind, (*(parts if name == "row" else rest),)
+            )
         is_timely = (timing := source.timing(time)) is not None and (timing.low, timing.high) == (0, 0)
     if not is_timely:
-        raise refusal(
+        raise unsupported(
             f"{function}()",
             f"{bare(arguments[0])} is not the event time of its stream, so no window would ever close",
             'Pass the stream with withWatermark("t", "10s") on that column. For the results of earlier windows, '
@@ -69,7 +71,7 @@ def with_clock(source: Relation, trees: list[Tree], suits: Callable[[Timing], bo
 def _length(function: str, tree: Tree, *, in_months: bool = False) -> timedelta:
     months, length_us = interval(tree, or_text=True) or (0, 0)
     if min(months, length_us) != 0 or not (length_us or (months and in_months)):
-        raise refusal(
+        raise unsupported(
             f"{function}()",
             f"{bare(tree)} is not a positive, constant length{'' if in_months else ' in days or less'}",
             "Give an interval such as INTERVAL 10 SECOND, of up to 1,000 years.",

@@ -1,1 +1,1 @@
-"""Floor 1: keyed state as manifests of immutable, hash-sorted runs."""
+"""Keyed state as manifests of immutable, hash-sorted runs."""

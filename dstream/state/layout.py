@@ -90,7 +90,7 @@ class Layout:
         schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(saved["schema"])))
         return cls(schema, tuple(saved["keys"]), tuple(saved["subkeys"]))
 
-    def misfit(self, saved: "Layout") -> str | None:
+    def incompatibility(self, saved: "Layout") -> str | None:
         """Why runs written under `saved` cannot be read under this layout, if they cannot."""
         if (self.keys, self.subkeys) != (saved.keys, saved.subkeys):
             return f"is now keyed by ({', '.join(self.keys)}), but its saved state by ({', '.join(saved.keys)})"

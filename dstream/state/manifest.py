@@ -92,13 +92,13 @@ class Manifest:
         inside = (run for run in self.runs if run.low < high and low < run.high)
         return Manifest(tuple(run._replace(low=max(run.low, low), high=min(run.high, high)) for run in inside))
 
-    def deal(self, width: int) -> list["Manifest"]:
-        """The slice for each of `width` partitions, at a cost that follows the size of the answer."""
-        dealt: list[list[RunRef]] = [[] for _ in range(width)]
+    def partition(self, num_partitions: int) -> list["Manifest"]:
+        """The slice for each of `num_partitions` partitions, at a cost that follows the size of the answer."""
+        partitioned: list[list[RunRef]] = [[] for _ in range(num_partitions)]
         for run in self.runs:
-            for index in range(run.low * width // SLOTS, (run.high - 1) * width // SLOTS + 1):
-                dealt[index].append(run)
-        return [Manifest(tuple(runs)).slice(*slots_of(index, width)) for index, runs in enumerate(dealt)]
+            for index in range(run.low * num_partitions // SLOTS, (run.high - 1) * num_partitions // SLOTS + 1):
+                partitioned[index].append(run)
+        return [Manifest(tuple(runs)).slice(*slots_of(index, num_partitions)) for index, runs in enumerate(partitioned)]
 
     def layers(self) -> list[Layer]:
         """Oldest first. Hashes are uniform, so a slice is taken to hold its share of the file."""

@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
+from dstream.api.context import StreamingContext
+from dstream.api.tables.stream import TableStream
 from dstream.connectors.staged import STAGED
 from dstream.core.errors import DStreamError
 from dstream.core.frames import to_arrow
 from dstream.core.storage import Storage
 from dstream.graph.sink import SinkNode
-from dstream.streams.context import StreamingContext
-from dstream.streams.table.stream import TableStream
 from dstream.testing.simulation import Simulation, _Crash
 
 if TYPE_CHECKING:

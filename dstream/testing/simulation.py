@@ -15,21 +15,21 @@ from typing import Any, Self
 
 import pyarrow as pa
 
+from dstream.api.context import StreamingContext
+from dstream.api.dstreams.stream import DStream
+from dstream.api.tables.stream import TableStream
 from dstream.checkpoint.records import Json
 from dstream.core import pickles
+from dstream.core.clock import ManualClock
 from dstream.core.columns import visible
 from dstream.core.durations import Duration, to_ms
 from dstream.core.errors import JobError
 from dstream.core.storage import Location, Storage
 from dstream.core.task import Task
-from dstream.core.world import ManualClock
-from dstream.dataset.context import DaskContext
 from dstream.graph.contracts import Sink
 from dstream.graph.sink import SinkNode
+from dstream.rdd.context import DaskContext
 from dstream.state.cache import CACHE
-from dstream.streams.context import StreamingContext
-from dstream.streams.dstream.stream import DStream
-from dstream.streams.table.stream import TableStream
 
 Rows = list[Any]
 
@@ -261,7 +261,7 @@ class _MortalStorage(Storage):
 class _Watch(Sink):
     """Its receipts hold the rows. It outlives every context, as a real destination does."""
 
-    base = origin = "watch"
+    default_name = origin = "watch"
 
     def __init__(self) -> None:
         self._rows: Rows = []

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 from dstream import Checkpoint, JobError, StateMismatch, counted, session, sliding, trailing, tumbling
-from dstream.kernel.database import query
+from dstream.expr.database import query
 from dstream.operators.grouping import digest_sql, digest_words
 from tests.aggregates.data import events, sliding_sql
 from tests.oracle import assert_same, context, slow_after, sql

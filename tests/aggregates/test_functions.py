@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 
 from dstream import BatchFailed, session, sliding
-from dstream.kernel.syntax import parse_one, walk
+from dstream.expr.syntax import parse_one, walk
 from tests.aggregates.data import SEEDS, THOROUGH, events, ours, session_sql, sliding_sql, theirs
 from tests.oracle import assert_same, context, run, slow_after, sql
 

@@ -5,8 +5,8 @@ import signal
 import pytest
 
 from benchmarks.processes import Processes
-from dstream.dataset.cluster.race import Race
-from dstream.dataset.cluster.roster import Roster
+from dstream.execution.cluster.speculation import SpeculativeRun
+from dstream.execution.cluster.worker_registry import WorkerRegistry
 
 
 @pytest.fixture(scope="package")
@@ -18,8 +18,8 @@ def processes(tmp_path_factory):
 
 @pytest.fixture
 def cluster(processes, monkeypatch):
-    monkeypatch.setattr(Roster, "silent_seconds", 4)
-    monkeypatch.setattr(Race, "straggler_seconds", 0.5)
+    monkeypatch.setattr(WorkerRegistry, "silent_seconds", 4)
+    monkeypatch.setattr(SpeculativeRun, "straggler_seconds", 0.5)
     for name in ("one", "two"):
         if name not in processes.workers or processes.workers[name].poll() is not None:
             processes.workers[name] = processes.start_worker(name, env={"WORKER": name})

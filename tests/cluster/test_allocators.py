@@ -6,8 +6,8 @@ import resource
 import pytest
 
 from dstream import DaskContext
-from dstream.dataset import allocators
-from dstream.dataset.allocators import Allocators
+from dstream.execution import allocators
+from dstream.execution.allocators import Allocators
 from tests.cluster.jobs import until
 
 pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the setting is glibc's")

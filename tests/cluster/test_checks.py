@@ -7,10 +7,10 @@ import pytest
 
 from benchmarks.processes import Processes
 from dstream import DaskContext, JobError, StreamingContext
-from dstream.dataset import admission
-from dstream.dataset.cluster.placement import Placement
-from dstream.dataset.cluster.race import Race
-from dstream.dataset.cluster.roster import Roster
+from dstream.execution.cluster import handshake_worker
+from dstream.execution.cluster.placement import Placement
+from dstream.execution.cluster.speculation import SpeculativeRun
+from dstream.execution.cluster.worker_registry import WorkerRegistry
 from tests.cluster.jobs import Counting, statuses, until
 
 pytestmark = pytest.mark.slow
@@ -53,7 +53,7 @@ def test_a_scheduler_without_dstream_is_named(tmp_path, without_dstream):
 
 
 def test_other_versions_are_named(cluster, monkeypatch):
-    monkeypatch.setattr(admission, "VERSIONS", {**admission.VERSIONS, "duckdb": "0.9"}, raising=False)
+    monkeypatch.setattr(handshake_worker, "VERSIONS", {**handshake_worker.VERSIONS, "duckdb": "0.9"}, raising=False)
     with DaskContext(cluster.address) as sc, pytest.raises(JobError, match=r"but the driver has duckdb 0\.9"):
         sc.range(1).count()
 
@@ -89,15 +89,15 @@ def test_a_late_worker_with_a_copy_of_the_checkpoint_writes_nothing(cluster, tmp
             late = cluster.start_worker("late", cwd=tmp_path)
             try:
                 [address] = cluster.await_workers("late")
-                monkeypatch.setattr(Race, "straggler_seconds", 300)
+                monkeypatch.setattr(SpeculativeRun, "straggler_seconds", 300)
                 with monkeypatch.context() as patch:
 
                     def misplace(placement, shapes, workers):
                         patch.undo()
                         return dict.fromkeys(placement.place(shapes, workers), address)
 
-                    patch.setattr(Roster, "settle", lambda self: None)
-                    patch.setattr(Roster, "glance", lambda self: None)
+                    patch.setattr(WorkerRegistry, "settle", lambda self: None)
+                    patch.setattr(WorkerRegistry, "glance", lambda self: None)
                     patch.setattr(Placement, "place", misplace)
                     job.step()
                 assert f"the worker at {address} cannot see the checkpoint" in caplog.text

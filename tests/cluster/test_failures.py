@@ -7,8 +7,8 @@ import threading
 import pytest
 
 from dstream import DaskContext
-from dstream.dataset import tidying
-from dstream.dataset.cluster.roster import Roster
+from dstream.execution.cluster import dask_cleanup
+from dstream.execution.cluster.worker_registry import WorkerRegistry
 from tests.cluster.jobs import Counting, Trap, statuses, until
 
 pytestmark = pytest.mark.slow
@@ -96,13 +96,15 @@ def test_the_scheduler_keeps_no_record_of_each_graph(cluster):
             until(lambda: not client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks)))
             sc.range(1).count()
         assert client.run_on_scheduler(records)[0] > 5
-        client.run_on_scheduler(tidying.tidy_scheduler)
+        client.run_on_scheduler(dask_cleanup.tidy_scheduler)
         groups, later_prefixes = client.run_on_scheduler(records)
         assert (groups <= 2, later_prefixes) == (True, prefixes)
 
 
 def test_the_last_worker_is_killed_in_a_task_and_another_joins(cluster, tmp_path, monkeypatch):
-    monkeypatch.setattr(Roster, "silent_seconds", 300)  # So that the graph is never given up for want of workers.
+    monkeypatch.setattr(
+        WorkerRegistry, "silent_seconds", 300
+    )  # So that the graph is never given up for want of workers.
     trap = Trap(tmp_path, signal.SIGKILL)
     trap.set()
 

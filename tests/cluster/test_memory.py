@@ -12,7 +12,7 @@ from dstream import DaskContext, StreamingContext, tumbling
 from dstream.core.settings import Settings
 from dstream.core.storage import Storage
 from dstream.core.task import BatchInfo, Task
-from dstream.dataset.executors import Threads
+from dstream.execution.executors import Threads
 from dstream.state import pages
 from dstream.state.cache import FileCache
 

@@ -5,17 +5,19 @@ from collections import Counter
 
 import pytest
 
-from dstream.dataset.cluster.placement import Placement
-from dstream.dataset.execution import Timing
-from dstream.dataset.executors import Shape, Worker
+from dstream.execution.cluster.placement import Placement
+from dstream.execution.execution import TaskTiming
+from dstream.execution.executors import StageShape, Worker
 
 
 def worker(address, threads=1, memory=1000, used=0):
     return Worker(address, threads, memory, used, 1, "ready")
 
 
-def shape(width, name="state", depth=0, follows=None):
-    return Shape(name, depth, width, {index: (name, index) for index in range(width)}, follows or {})
+def shape(num_partitions, name="state", depth=0, follows=None):
+    return StageShape(
+        name, depth, num_partitions, {index: (name, index) for index in range(num_partitions)}, follows or {}
+    )
 
 
 def batches(speeds, count, seed=0, hot=0.0, placement=None):
@@ -23,11 +25,13 @@ def batches(speeds, count, seed=0, hot=0.0, placement=None):
     rng, placement, workers = random.Random(seed), placement or Placement(), [worker(name) for name in speeds]
     placement.meet(workers)
     for _ in range(count):
-        stage = shape(placement.width(workers))
+        stage = shape(placement.num_partitions(workers))
         placed, busy, timings = placement.place([stage], workers), Counter(), []
         for index, key in stage.keys.items():
-            work = 10 * ((1 - hot) / stage.width + hot * (index == 0))
-            timings.append(Timing("state", index, placed[key], work / speeds[placed[key]] * rng.uniform(0.95, 1.05)))
+            work = 10 * ((1 - hot) / stage.num_partitions + hot * (index == 0))
+            timings.append(
+                TaskTiming("state", index, placed[key], work / speeds[placed[key]] * rng.uniform(0.95, 1.05))
+            )
             busy[placed[key]] += timings[-1].seconds
         placement.learn(stage, timings)
         placement.warmed(timings)
@@ -64,17 +68,17 @@ def test_a_stall_is_forgotten_though_later_tasks_are_too_short_to_judge():
     used = []
     for _ in range(150):
         placed = placement.place([stage], workers)
-        timings = [Timing("state", key[1], address, 0.01) for key, address in placed.items()]
+        timings = [TaskTiming("state", key[1], address, 0.01) for key, address in placed.items()]
         placement.learn(stage, timings)
         placement.warmed(timings)
         used.append(set(placed.values()))
-    assert (used[0], used[-1], placement.width(workers)) == ({"a"}, {"a", "b"}, 2)
+    assert (used[0], used[-1], placement.num_partitions(workers)) == ({"a"}, {"a", "b"}, 2)
 
 
 def test_a_worker_that_joins_takes_partitions_and_the_rest_stay():
     placement, workers, stage = Placement(), [worker("a"), worker("b")], shape(12)
     before = placement.place([stage], workers)
-    placement.learn(stage, [Timing("state", key[1], address, 1) for key, address in before.items()])
+    placement.learn(stage, [TaskTiming("state", key[1], address, 1) for key, address in before.items()])
     after = placement.place([stage], [*workers, worker("c")])
     assert Counter(after.values()) == dict.fromkeys("abc", 4)
     assert all(after[key] in (before[key], "c") for key in after)

@@ -14,12 +14,12 @@ from dstream.core.matching import hashes_of
 from dstream.core.settings import Settings
 from dstream.core.storage import Storage
 from dstream.core.task import BatchInfo
-from dstream.dataset import exchange
-from dstream.dataset.cluster.race import repeats
-from dstream.dataset.dataset import from_partitions
-from dstream.dataset.engine import Engine
-from dstream.dataset.executors import Threads
-from dstream.dataset.formats import ROWS, TABLES
+from dstream.execution import exchange
+from dstream.execution.cluster.speculation import repeats
+from dstream.execution.dataset import from_partitions
+from dstream.execution.engine import Engine
+from dstream.execution.executors import Threads
+from dstream.execution.formats import ROWS, TABLES
 from dstream.state.manifest import Manifest, RunRef
 
 
@@ -43,17 +43,17 @@ def engine(tmp_path):
 def test_every_route_keeps_rows_in_order(engine, seed, monkeypatch):
     monkeypatch.setattr(exchange, "_DIRECT_BYTES", 1000)
     rng = random.Random(seed)
-    maps, width = rng.choice([1, 3, 11]), rng.choice([2, 5, 19])
+    maps, num_partitions = rng.choice([1, 3, 11]), rng.choice([2, 5, 19])
     parts = [[(rng.randrange(50), rng.random()) for _ in range(rng.choice([0, 5, 200]))] for _ in range(maps)]
     rows = [row for part in parts for row in part]
-    by_key = from_partitions("rows", ROWS, parts).shuffle("deal", width)
-    assert [list(part) for part in engine.collect(by_key)] == ROWS.split(rows, width)
+    by_key = from_partitions("rows", ROWS, parts).shuffle("deal", num_partitions)
+    assert [list(part) for part in engine.collect(by_key)] == ROWS.split(rows, num_partitions)
 
     schema = pa.schema([("k", pa.int64()), ("v", pa.float64())])
     tables = [with_hash(pa.table([[k for k, _ in p], [v for _, v in p]], schema=schema), ["k"]) for p in parts]
     whole = pa.concat_tables(tables)
-    wanted = [whole.filter(partition_of(hashes_of(whole), width) == index) for index in range(width)]
-    assert engine.collect(from_partitions("tables", TABLES, tables).shuffle("deal", width)) == wanted
+    wanted = [whole.filter(partition_of(hashes_of(whole), num_partitions) == index) for index in range(num_partitions)]
+    assert engine.collect(from_partitions("tables", TABLES, tables).shuffle("deal", num_partitions)) == wanted
 
 
 def test_a_reader_fetches_a_piece_for_each_relay_and_returns_a_short_ledger(engine, monkeypatch):
@@ -73,8 +73,10 @@ def test_dealing_a_manifest_is_slicing_it(seed):
         edges = np.linspace(0, SLOTS, rng.randrange(2, 9)).astype(int).tolist() if layer else [0, 1, SLOTS - 1, SLOTS]
         slots = itertools.pairwise(edges)
         runs += [RunRef(f"{layer}-{a}", layer, a, b, b - a, 1, 0, 1, 0, None, None) for a, b in slots]
-    manifest, width = Manifest.of(runs), rng.randrange(1, 40)
-    assert manifest.deal(width) == [manifest.slice(*slots_of(index, width)) for index in range(width)]
+    manifest, num_partitions = Manifest.of(runs), rng.randrange(1, 40)
+    assert manifest.partition(num_partitions) == [
+        manifest.slice(*slots_of(index, num_partitions)) for index in range(num_partitions)
+    ]
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pyarrow as pa
 import pytest
 
-from dstream.kernel import database
-from dstream.kernel.database import SqlError, fetch, query
+from dstream.expr import database
+from dstream.expr.database import SqlError, fetch, query
 
 
 def test_each_run_sees_its_own_rows_types_and_time():

@@ -110,13 +110,15 @@ def test_a_key_with_its_own_equality_can_be_shuffled_but_not_saved():
         hash_keys([[1]])
 
 
-@pytest.mark.parametrize("width", [1, 2, 3, 7, 1000])
-def test_partitions_are_even_ranges_of_slots(width):
-    edges = [slots_of(partition, width) for partition in range(width)]
+@pytest.mark.parametrize("num_partitions", [1, 2, 3, 7, 1000])
+def test_partitions_are_even_ranges_of_slots(num_partitions):
+    edges = [slots_of(partition, num_partitions) for partition in range(num_partitions)]
     assert [low for low, _ in edges] + [SLOTS] == [0] + [high for _, high in edges]
     ends = np.array([[low << 32, (high << 32) - 1] for low, high in edges], np.uint64)
-    assert partition_of(ends.ravel(), width).tolist() == np.repeat(range(width), 2).tolist()
-    sizes = np.bincount(partition_of(hash_columns([pa.array(np.arange(400 * width))], 400 * width), width))
+    assert partition_of(ends.ravel(), num_partitions).tolist() == np.repeat(range(num_partitions), 2).tolist()
+    sizes = np.bincount(
+        partition_of(hash_columns([pa.array(np.arange(400 * num_partitions))], 400 * num_partitions), num_partitions)
+    )
     assert 300 < sizes.min() <= sizes.max() < 500
 
 

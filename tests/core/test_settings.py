@@ -14,11 +14,9 @@ from dstream.core.settings import Retention, Settings
 CONF = Path(__file__).parents[2] / "conf"
 
 
-@pytest.mark.parametrize(
-    "spelling", [90, 90.0, "90", "90s", "1.5 Minutes", "1m30s", " 90000ms ", timedelta(seconds=90)]
-)
-def test_spellings_of_a_duration(spelling):
-    assert to_ms(spelling) == 90_000
+@pytest.mark.parametrize("given", [90, 90.0, "90", "90s", "1.5 Minutes", "1m30s", " 90000ms ", timedelta(seconds=90)])
+def test_spellings_of_a_duration(given):
+    assert to_ms(given) == 90_000
 
 
 @pytest.mark.parametrize(

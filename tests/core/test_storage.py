@@ -30,9 +30,11 @@ def test_one_of_many_racing_creators_wins_and_its_content_is_whole(storage):
         return racer
 
     with ThreadPoolExecutor(4) as pool:
-        for race in range(15):
-            [winner] = [racer for racer in pool.map(create, [f"log/{race}"] * 4, range(4)) if racer is not None]
-            assert storage.read(f"log/{race}") == bytes([winner]) * 1000
+        for speculative_run in range(15):
+            [winner] = [
+                racer for racer in pool.map(create, [f"log/{speculative_run}"] * 4, range(4)) if racer is not None
+            ]
+            assert storage.read(f"log/{speculative_run}") == bytes([winner]) * 1000
     assert storage.list("log") == sorted(map(str, range(15)))
 
 

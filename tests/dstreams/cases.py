@@ -107,8 +107,8 @@ def two_actions(q):
     calls = numbers.context().sparkContext.accumulator(0)
 
     def count(rdd):
-        for width in (1, 2):
-            totals = rdd.coalesce(width).map(lambda n: calls.add(1) or (n, 1)).reduceByKey(add, width)
+        for num_partitions in (1, 2):
+            totals = rdd.coalesce(num_partitions).map(lambda n: calls.add(1) or (n, 1)).reduceByKey(add, num_partitions)
             totals.count(), totals.collect()
         return rdd.context.parallelize([calls.value])
 

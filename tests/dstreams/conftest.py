@@ -9,13 +9,13 @@ import pytest
 from dstream.connectors import receiver
 from tests.rdd.conftest import master  # noqa: F401
 
-PATIENCE_S = 120
+TIMEOUT_S = 120
 
 
 def deliver(connection, data):
     """Send, and wait until the other end's system has it all, which even loopback may put off on a busy machine."""
     connection.sendall(data)
-    deadline = time.monotonic() + PATIENCE_S
+    deadline = time.monotonic() + TIMEOUT_S
     with contextlib.suppress(OSError):  # Only Linux tells.
         while any(fcntl.ioctl(connection, termios.TIOCOUTQ, bytes(4))):
             assert time.monotonic() < deadline
@@ -28,7 +28,7 @@ class Server:
     def __init__(self):
         self.listener = socket.socket()
         self.listener.bind(("127.0.0.1", 0))
-        self.listener.settimeout(PATIENCE_S)
+        self.listener.settimeout(TIMEOUT_S)
         self.address = self.listener.getsockname()
         self.stack = contextlib.ExitStack()
         self.stack.enter_context(self.listener)
@@ -42,7 +42,7 @@ class Server:
 @pytest.fixture
 def deaf_server(monkeypatch):
     """It has its port, and refuses connections until `listener.listen()`."""
-    monkeypatch.setattr(receiver, "_CONNECT_S", PATIENCE_S)
+    monkeypatch.setattr(receiver, "_CONNECT_S", TIMEOUT_S)
     server = Server()
     with server.stack:
         yield server

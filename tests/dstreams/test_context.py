@@ -7,7 +7,7 @@ from datetime import datetime
 import pytest
 
 from dstream import BatchFailed, InputError, JobError, StateMismatch, StreamingContext, StreamingListener
-from dstream.core.world import ManualClock
+from dstream.core.clock import ManualClock
 from dstream.testing import Simulation
 
 

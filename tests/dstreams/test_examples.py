@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from dstream import StreamingContext
-from tests.dstreams.conftest import PATIENCE_S, deliver
+from tests.dstreams.conftest import TIMEOUT_S, deliver
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -40,7 +40,7 @@ def test_the_recoverable_example_goes_on_after_a_kill(server, tmp_path):
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as job:
             try:
                 server.accept().sendall(b"the cat cat\n")
-                deadline = time.monotonic() + PATIENCE_S
+                deadline = time.monotonic() + TIMEOUT_S
                 while len(list(tmp_path.glob("out/counts-*/part-*"))) < run and time.monotonic() < deadline:
                     time.sleep(0.05)
             finally:

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from dstream import DaskContext, DStream, StreamingContext
-from dstream.core.world import ManualClock
+from dstream.core.clock import ManualClock
 from tests.dstreams.cases import CASES, TICKS, Queues
 
 ANSWERS = json.loads(Path(__file__).with_name("pyspark.json").read_text())

@@ -10,7 +10,7 @@ from dstream import BatchFailed, Checkpoint, DaskContext, JobError, StreamingCon
 from dstream.checkpoint.writer import Writer
 from dstream.connectors import receiver
 from dstream.testing import Simulation
-from tests.dstreams.conftest import PATIENCE_S, deliver
+from tests.dstreams.conftest import TIMEOUT_S, deliver
 
 
 def collecting(server, **options):
@@ -20,7 +20,7 @@ def collecting(server, **options):
 
 
 def step_until(ssc, done):
-    deadline = time.monotonic() + PATIENCE_S
+    deadline = time.monotonic() + TIMEOUT_S
     while not done():
         assert time.monotonic() < deadline, "it never happened"
         ssc.step()
@@ -31,7 +31,7 @@ def test_lines_do_not_depend_on_where_chunks_end(seed, monkeypatch):
     monkeypatch.setattr(receiver, "MAX_LINE_BYTES", 8)
     rng = random.Random(seed)
     for _ in range(200):
-        data, lines, at = bytes(rng.choices(b"abc\r\n", [5, 5, 5, 2, 2], k=60)), receiver.Lines(), 0
+        data, lines, at = bytes(rng.choices(b"abc\r\n", [5, 5, 5, 2, 2], k=60)), receiver.LineSplitter(), 0
         while at < len(data):
             lines.feed(data[at : (at := at + rng.randint(1, 8))])
         lines.end(broken=False)
@@ -47,7 +47,7 @@ def test_whole_lines_arrive_and_half_a_line_waits(server, master):
         assert run.step() == ["é", "", "bad \ufffd"]
         sender.sendall(b"f\nlast")
         sender.shutdown(socket.SHUT_WR)
-        sender.settimeout(PATIENCE_S)
+        sender.settimeout(TIMEOUT_S)
         assert sender.recv(1) == b""  # The job has read to the end, and hung up.
         assert run.step() == ["half", "last"]
 
@@ -135,7 +135,7 @@ def test_a_sender_that_never_pauses_cannot_put_off_a_stop(server):
 
     thread = threading.Thread(target=flood)
     thread.start()
-    assert flowing.wait(PATIENCE_S)
+    assert flowing.wait(TIMEOUT_S)
     ssc.stop()
     thread.join()
     assert list(map(int, lines)) == list(range(len(lines)))

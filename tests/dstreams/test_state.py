@@ -10,7 +10,7 @@ import pytest
 
 from dstream import BatchFailed, Checkpoint, JobError, StateMismatch, StreamingContext
 from dstream.core import launch
-from dstream.core.world import ManualClock
+from dstream.core.clock import ManualClock
 from dstream.testing import Simulation, checkRecovery, simulate
 from tests.dstreams.cases import append_in_place, total
 

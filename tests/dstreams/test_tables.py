@@ -38,16 +38,16 @@ def test_rows_of_one_kind(row, tmp_path):
 
 
 def test_mixed_rows_keep_their_order_and_misfits_are_rejected(tmp_path, master):
-    misfits = [("a",), "a", {"other": 1}, namedtuple("Other", "word m")("a", 1), ("a", 1.7), None]
-    rows, rejected = tabled([*KINDS, *misfits, {"n": 2}], "word varchar, n bigint", tmp_path, master=master)
+    incompatible = [("a",), "a", {"other": 1}, namedtuple("Other", "word m")("a", 1), ("a", 1.7), None]
+    rows, rejected = tabled([*KINDS, *incompatible, {"n": 2}], "word varchar, n bigint", tmp_path, master=master)
     assert rows == [{"word": "a", "n": 1}] * 5 + [{"word": None, "n": 2}]
-    assert rejected["record"].tolist() == list(map(repr, misfits))
+    assert rejected["record"].tolist() == list(map(repr, incompatible))
     assert set(rejected["reason"]) == {"malformed"}
     assert rejected["detail"][4] == "n: 1.7 is not a bigint"
 
 
 @pytest.mark.parametrize(
-    ("kind", "fitting", "misfits"),
+    ("kind", "fitting", "incompatible"),
     [
         ("bigint", {1: 1, 2.0: 2, np.int8(3): 3, pd.NA: None}, [1.7, True, "1", 2**63, float("nan"), float("inf")]),
         ("utinyint", {255: 255}, [256, -1]),
@@ -71,8 +71,8 @@ def test_mixed_rows_keep_their_order_and_misfits_are_rejected(tmp_path, master):
         ("map(varchar, int)", {None: None}, [{"a": 1.5}, {None: 1}]),
     ],
 )
-def test_no_value_is_cast_to_fit(kind, fitting, misfits):
-    batches = [[(value,)] for value in [*fitting, *misfits]] + [[(value,) for value in [*fitting, *misfits]]]
+def test_no_value_is_cast_to_fit(kind, fitting, incompatible):
+    batches = [[(value,)] for value in [*fitting, *incompatible]] + [[(value,) for value in [*fitting, *incompatible]]]
     run = simulate(lambda stream: stream.toTable(f"x {kind}"), batches)
     assert [row["x"] for rows in run.published for row in rows] == list(fitting.values()) * 2
 

@@ -8,7 +8,7 @@ import pandas as pd
 import pyarrow as pa
 
 from dstream import DaskContext, StreamingContext
-from dstream.core.world import ManualClock
+from dstream.core.clock import ManualClock
 from tests.simulation.disk import Disk
 
 fsspec.register_implementation("sim", Disk, clobber=True)

@@ -8,9 +8,9 @@ import pyarrow as pa
 import pytest
 
 from dstream import Checkpoint, tumbling
-from dstream.core.world import Clock
+from dstream.core.clock import Clock
 from dstream.driver.background import Inline
-from dstream.driver.timing import Timing
+from dstream.driver.timing import BatchTimes
 from tests.engine.support import START_MS, context
 
 MINUTE, HOUR, DAY = 60_000, 3_600_000, 86_400_000
@@ -164,7 +164,7 @@ def test_the_clock_is_believed_at_once_after_a_long_stop_or_on_another_boot(mach
         machine.step(ssc)
     machine.error_ms, machine.passed_ms = DAY, 1000 if rebooted else HOUR
     if rebooted:
-        monkeypatch.setattr("dstream.core.world._boot_id", lambda: "another")
+        monkeypatch.setattr("dstream.core.clock._boot_id", lambda: "another")
     with machine.run() as ssc:
         counted(ssc, [at(0)] * 2)
         assert machine.step(ssc) == DAY + machine.passed_ms
@@ -172,7 +172,7 @@ def test_the_clock_is_believed_at_once_after_a_long_stop_or_on_another_boot(mach
 
 @pytest.mark.parametrize("ticks", [False, True])
 def test_a_live_job_comes_level_with_a_clock_that_was_set_back(ticks):
-    timing, now_ms = Timing(1000, ticks, last_ms=START_MS + MINUTE, seen_ms=START_MS), START_MS
+    timing, now_ms = BatchTimes(1000, ticks, last_ms=START_MS + MINUTE, seen_ms=START_MS), START_MS
     for _ in range(700):
         wait_ms = timing.wait_ms(now_ms)
         assert wait_ms <= 2000

@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks.processes import Processes
 from dstream import Checkpoint
-from dstream.core.world import ManualClock
+from dstream.core.clock import ManualClock
 from tests.cli import support as command
 from tests.conftest import free_port, require_program
 from tests.engine.support import START_MS, as_totals, context, expected_totals, totals

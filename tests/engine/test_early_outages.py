@@ -5,7 +5,7 @@ import pytest
 from benchmarks.processes import Processes
 from dstream import OutputError, StreamingContext, Unavailable
 from dstream.core import launch
-from dstream.core.world import ManualClock
+from dstream.core.clock import ManualClock
 from tests.cli import support as command
 from tests.engine.support import START_MS, Store, context, totals
 
@@ -58,7 +58,7 @@ def counting(store):
 
 def test_get_or_create_waits_for_its_checkpoint(monkeypatch, capsys):
     counting(store := Store())
-    monkeypatch.setattr("dstream.streams.recovery.Clock", lambda: clock)
+    monkeypatch.setattr("dstream.api.get_or_create.recovery.Clock", lambda: clock)
     store.fault = down_for(clock := ManualClock(START_MS), 5, "/graph")
     counting(store)
     assert capsys.readouterr().out == "set up\n[1]\n[2]\n" and clock.now_ms() > START_MS
@@ -66,7 +66,7 @@ def test_get_or_create_waits_for_its_checkpoint(monkeypatch, capsys):
 
 def test_get_or_create_loads_no_graph_that_another_build_of_dstream_has_pickled(monkeypatch, capsys):
     counting(store := Store())
-    monkeypatch.setattr("dstream.streams.recovery._own_checksum", lambda: "another")
+    monkeypatch.setattr("dstream.api.get_or_create.recovery._own_checksum", lambda: "another")
     counting(store)
     assert capsys.readouterr().out == "set up\n[1]\nset up\n[2]\n"
 

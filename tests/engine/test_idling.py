@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 
 from dstream import DaskContext, Source, StreamingContext
-from dstream.core.world import ManualClock
+from dstream.core.clock import ManualClock
 from tests.engine.support import START_MS
 
 

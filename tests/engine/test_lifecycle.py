@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 
 from dstream import BatchFailed, Checkpoint, InputError, JobError, StreamingContext, UserCodeError
-from dstream.driver.timing import Timing
+from dstream.driver.timing import BatchTimes
 from tests.engine.support import START_MS, as_totals, context, expected_totals, sales, totals
 
 
@@ -144,7 +144,7 @@ def test_a_job_with_no_output_is_refused(tmp_path):
 
 
 def test_ticks_are_caught_up_after_a_pause_and_skipped_after_long_downtime():
-    timing = Timing(1000, ticks=True)
+    timing = BatchTimes(1000, ticks=True)
     assert (timing.wait_ms(10_400), timing.next_tick(11_000)) == (600, 11_000)
     timing.passed(11_000, 11_100)
     assert (timing.wait_ms(30_500), timing.next_tick(30_500)) == (0, 12_000)
@@ -154,13 +154,17 @@ def test_ticks_are_caught_up_after_a_pause_and_skipped_after_long_downtime():
 
 
 def test_batch_times_increase_when_the_clock_goes_back_and_the_job_does_not_stall():
-    timing = Timing(1000, ticks=False, last_ms=900_000, seen_ms=900_000)
+    timing = BatchTimes(1000, ticks=False, last_ms=900_000, seen_ms=900_000)
     assert (timing.next_tick(5_200), timing.next_instant(5_200), timing.wait_ms(5_200)) == (901_000, 900_001, 800)
 
 
 @pytest.mark.parametrize("early_ticks", [0, 1, 2, 8])
 def test_ticks_that_a_stop_ran_early_do_not_keep_batch_times_ahead_of_the_clock(early_ticks):
-    timing, now_ms, times = Timing(1000, ticks=True, last_ms=10_000 + 1000 * early_ticks, seen_ms=10_400), 10_500, []
+    timing, now_ms, times = (
+        BatchTimes(1000, ticks=True, last_ms=10_000 + 1000 * early_ticks, seen_ms=10_400),
+        10_500,
+        [],
+    )
     for _ in range(10):
         now_ms += timing.wait_ms(now_ms)
         times.append((tick_ms := timing.next_tick(now_ms), tick_ms - now_ms))
@@ -169,4 +173,4 @@ def test_ticks_that_a_stop_ran_early_do_not_keep_batch_times_ahead_of_the_clock(
 
 
 def test_a_dstream_job_keeps_its_pace_when_the_clock_goes_far_back():
-    assert Timing(1000, ticks=True, last_ms=900_000, seen_ms=900_000).wait_ms(5_200) == 800
+    assert BatchTimes(1000, ticks=True, last_ms=900_000, seen_ms=900_000).wait_ms(5_200) == 800

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from dstream import Checkpoint
-from dstream.core.world import CountedIds
+from dstream.core.ids import CountedIds
 from dstream.state.cache import CACHE
 from tests.engine.support import Store, context
 from tests.simulation.executor import Unreliable

@@ -19,7 +19,7 @@ import pytest
 from dstream import StateMismatch, StreamingContext
 from dstream.checkpoint.log import Log
 from dstream.core.storage import Storage
-from dstream.dataset.functions import fingerprint
+from dstream.execution.functions import code_fingerprint
 from dstream.graph.matching import traits_like
 from dstream.graph.names import record
 
@@ -306,7 +306,7 @@ def test_steps_that_differ_in_their_initial_state_keep_their_own(tmp_path):
 
 def test_a_fingerprint_follows_what_the_source_does():
     same, renamed, other, inner = lambda x: x > 1, lambda row: row > 1, lambda x: x < 1, (lambda: lambda x: x > 1)()
-    assert fingerprint(same) == fingerprint(renamed) == fingerprint(inner) != fingerprint(other)
+    assert code_fingerprint(same) == code_fingerprint(renamed) == code_fingerprint(inner) != code_fingerprint(other)
 
 
 @pytest.mark.slow

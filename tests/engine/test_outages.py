@@ -11,9 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from dstream import BatchFailed, Checkpoint, Unavailable
+from dstream.core.clock import Clock
 from dstream.core.errors import StorageRefused
 from dstream.core.storage import Storage
-from dstream.core.world import Clock
 from tests.cli.support import finish, launch, write
 from tests.conftest import free_port
 from tests.engine.support import START_MS, Store, as_totals, context, eventually, expected_totals, sales, totals
@@ -170,7 +170,7 @@ def test_a_stop_ends_the_wait_and_says_what_was_left_undone():
 
 
 def test_a_request_that_hangs_is_reported_while_it_does(monkeypatch, caplog):
-    for module in ("patience", "tenure"):
+    for module in ("retry", "heartbeat"):
         monkeypatch.setattr(f"dstream.driver.{module}.STALL_MS", 20)
     answer = threading.Event()
     store = Store(lambda kind, path: kind == "create" and "/commits/" in path and answer.wait())

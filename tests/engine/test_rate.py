@@ -7,9 +7,9 @@ import pytest
 
 from dstream import Checkpoint, Progress
 from dstream.core.settings import Settings
-from dstream.dataset.executors import Threads
 from dstream.driver.rate import Rate
-from dstream.views.progress_line import ProgressLine
+from dstream.execution.executors import Threads
+from dstream.ui.progress_line import ProgressLine
 from tests.engine.support import context
 
 MB = 1_000_000

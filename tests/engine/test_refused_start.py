@@ -115,7 +115,7 @@ def test_batches_between_any_two_requests_of_the_checks_get_no_start_refused(com
         pairs = ssc.queueStream([], default=[(0, 1)]).updateStateByKey(lambda new, old: sum(new) + (old or 0), 1)
         pairs.saveAsTextFiles("sim://store/text/batch", storageOptions=store.options)
 
-    def race(at):
+    def speculative_run(at):
         store, requests = Store(), []
 
         def meanwhile(kind, path):
@@ -139,7 +139,7 @@ def test_batches_between_any_two_requests_of_the_checks_get_no_start_refused(com
             running._job.error, running._job.error_seen = RuntimeError(), True
         return len(requests) > at
 
-    assert next(at for at in itertools.count(1) if not race(at)) > 10
+    assert next(at for at in itertools.count(1) if not speculative_run(at)) > 10
 
 
 def test_a_damaged_checkpoint_is_refused_before_it_is_taken(tmp_path):

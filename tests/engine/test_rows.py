@@ -104,9 +104,9 @@ REFUSED = [
     (lambda s: s.select("item", "price AS Item"), "two columns are named"),
     (lambda s: s.withColumn("_ds_time", "1"), "cannot be a column's name"),
     (lambda s: s.withWatermark("price", "1s"), "needs a timestamp"),
-    (lambda s: s.groupBy().agg("count(*) AS n").foreachBatch(print), r"Call changes\(\)"),
-    (lambda s: s.groupBy().agg("count(*) AS n").where("n > random()"), r"Call changes\(\)"),
-    (lambda s: s.groupBy().agg("count(*) AS n").withColumn("at", "now()"), r"Call changes\(\)"),
+    (lambda s: s.groupBy().agg("count(*) AS n").foreachBatch(print), r"call changes\(\)"),
+    (lambda s: s.groupBy().agg("count(*) AS n").where("n > random()"), r"call changes\(\)"),
+    (lambda s: s.groupBy().agg("count(*) AS n").withColumn("at", "now()"), r"call changes\(\)"),
 ]
 
 

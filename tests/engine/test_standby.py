@@ -7,7 +7,7 @@ import pytest
 
 from dstream import Checkpoint, JobError, StateMismatch, Superseded
 from dstream.core import launch
-from dstream.core.world import Clock, ManualClock
+from dstream.core.clock import Clock, ManualClock
 from tests.engine.support import START_MS, Store, as_totals, context, eventually, expected_totals, totals
 
 CHECKPOINT = "sim://store/ckpt"
@@ -56,7 +56,7 @@ def primary(store):
 
 
 def renew(ssc):
-    ssc._job._tenure._renew()
+    ssc._job._heartbeat._renew()
 
 
 def test_it_takes_over_only_after_the_primary_goes_quiet_and_the_primary_then_does_no_harm(store, primary):

@@ -3,12 +3,12 @@
 pandas, Jinja and asyncio are not listed: PyArrow imports the first to make any array, and Dask and fsspec the others.
 """
 
-from dstream.core.world import ManualClock
+from dstream.core.clock import ManualClock
 from tests.cli.support import dstream, write
 from tests.engine.support import START_MS, context, totals
 
 NEEDLESS = [
-    *("distributed", "tornado", "bokeh", "prometheus_client", "dstream.dataset.cluster"),
+    *("distributed", "tornado", "bokeh", "prometheus_client", "dstream.execution.cluster.executor"),
     *("s3fs", "aiohttp", "botocore", "confluent_kafka", "sqlalchemy", "psycopg", "deltalake"),
     *("IPython", "matplotlib", "scipy", "sklearn", "dstream.ml", "dstream.testing"),
     *("dask.array", "dask.bag", "dask.dataframe", "pyarrow.dataset"),

@@ -9,10 +9,10 @@ import pytest
 from dstream import Checkpoint, CheckpointError
 from dstream.checkpoint.pool import Pool
 from dstream.checkpoint.records import Commit, Saved
+from dstream.core.clock import Clock
 from dstream.core.settings import Settings
 from dstream.core.storage import Storage
 from dstream.core.task import BatchInfo, Task
-from dstream.core.world import Clock
 from dstream.state.cache import CACHE
 from tests.engine.support import Store, context, eventually, totals
 

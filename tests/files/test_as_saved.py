@@ -17,8 +17,8 @@ LINES = "".join(
 GERMAN = CLEAN.replace(",", ";").replace(".", ",")
 
 
-def dated(text, spelling):
-    return re.sub(r"(\d{4})-(\d\d)-(\d\d)", spelling, text)
+def dated(text, locale):
+    return re.sub(r"(\d{4})-(\d\d)-(\d\d)", locale, text)
 
 
 def of_any_format(text):

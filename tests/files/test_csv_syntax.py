@@ -8,7 +8,7 @@ import pytest
 
 from dstream.connectors.files import csv_reader
 from dstream.core.errors import InputError, JobError
-from dstream.kernel import records
+from dstream.formats import records
 from tests.files.test_json_syntax import small_cuts
 from tests.oracle import slow_after
 

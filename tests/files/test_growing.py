@@ -15,7 +15,7 @@ import pytest
 
 from dstream.connectors.files import waiting
 from dstream.core.errors import InputError
-from dstream.driver.planning import Call, Occasion
+from dstream.driver.planning import BatchRequest, Trigger
 
 SCHEMA = "n int, s varchar"
 
@@ -95,7 +95,7 @@ def test_a_live_job_does_not_wait_out_a_long_settle_time_but_looks_again(bench, 
     ssc = bench.start("text", settleTime="1h")
     ssc.step()
     os.utime(bench.write("a", "one\ntwo"))
-    tick = Call(Occasion.TICK, live=True)
+    tick = BatchRequest(Trigger.TICK, live=True)
     assert ssc._job.driver.run(tick).rows_in == {"files-in": 1}
     assert ssc._job.driver.run(tick) is None
     clock.monotonic = lambda: time.monotonic() + 3600

@@ -9,8 +9,8 @@ import pytest
 
 from dstream.connectors.files import json_reader, line_reader
 from dstream.core.errors import InputError
-from dstream.kernel import json_bounds, records
-from dstream.kernel.json_bounds import object_end, record_bounds
+from dstream.formats import json_bounds, records
+from dstream.formats.json_bounds import object_end, record_bounds
 from tests.oracle import slow_after
 
 SCHEMA = "n int, s varchar"

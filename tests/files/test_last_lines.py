@@ -8,7 +8,7 @@ import pytest
 
 from dstream import tumbling
 from dstream.connectors.files import waiting
-from dstream.driver.planning import Call, Occasion
+from dstream.driver.planning import BatchRequest, Trigger
 
 
 @pytest.fixture
@@ -22,7 +22,7 @@ def live(bench, monkeypatch):
     def run(seconds, step=1):
         for _ in range(0, seconds, step):
             bench.ssc._job.open()
-            bench.ssc._job.driver.run(Call(Occasion.TICK, live=True))
+            bench.ssc._job.driver.run(BatchRequest(Trigger.TICK, live=True))
             passed[0] += step
 
     return run

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from dstream import Checkpoint, InputError
-from dstream.kernel.schemas import parse_schema
+from dstream.expr.schemas import parse_schema
 
 BIG = 2**53 + 1
 FORMATS = ["csv", "json", "parquet"]

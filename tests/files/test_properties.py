@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 
 from dstream import Checkpoint
-from dstream.kernel.csv_records import Dialect
+from dstream.formats.csv_records import Dialect
 from tests.files.test_growing import parquet
 from tests.oracle import slow_after
 

@@ -13,11 +13,11 @@ import pytest
 
 from dstream.connectors.files import line_reader
 from dstream.core.errors import InputError
-from dstream.kernel.json_records import MAX_DEPTH, read_records
-from dstream.kernel.records import Sieve, all_begin_with, line_bounds
-from dstream.kernel.schemas import parse_schema
-from dstream.kernel.spelling import PLAIN, Spelling
-from dstream.kernel.text_values import read_values
+from dstream.expr.schemas import parse_schema
+from dstream.formats.json_records import MAX_DEPTH, read_records
+from dstream.formats.locale import PLAIN, Locale
+from dstream.formats.records import Sieve, all_begin_with, line_bounds
+from dstream.formats.text_values import read_values
 from tests.files.test_growing import parquet
 
 BAD = object()
@@ -89,7 +89,7 @@ JSONS = {
 def test_a_text_gives_its_exact_value_or_a_fault_alone_or_among_others(kind):
     cases, arrow_type = TEXTS[kind], parse_schema(f"x {kind}").types[0]
     for texts in [list(cases), *([text] for text in cases)]:
-        array, faults = read_values(pa.array(texts), arrow_type, Spelling(PLAIN.sample))
+        array, faults = read_values(pa.array(texts), arrow_type, Locale(PLAIN.sample))
         assert array.type == arrow_type
         read = [BAD if faults and faults[at].is_valid else array[at].as_py() for at in range(len(texts))]
         assert dict(zip(texts, read, strict=True)) == {text: cases[text] for text in texts}

@@ -12,7 +12,7 @@ import pytest
 
 from dstream import StreamingContext
 from dstream.core.errors import InputError
-from dstream.kernel.schemas import parse_schema
+from dstream.expr.schemas import parse_schema
 from tests.files.test_growing import parquet
 
 

@@ -11,19 +11,19 @@ import pytest
 
 from dstream import JobError
 from dstream.connectors.files.reader import Options
-from dstream.kernel.schemas import parse_schema
-from dstream.kernel.spelling import PLAIN
-from dstream.kernel.text_values import read_values
+from dstream.expr.schemas import parse_schema
+from dstream.formats.locale import PLAIN
+from dstream.formats.text_values import read_values
 
 EPOCH, TEN = datetime(1970, 1, 1), datetime(2024, 5, 1, 10)
 
 
 def read(texts, kind="timestamp", **options):
     """The values, which are the same by one cast as when a bad text beside them has each examined."""
-    [kind], spelling = parse_schema(f"x {kind}").types, Options(**options).spelling(PLAIN.sample)
-    alone = [read_values(pa.array([text]), kind, spelling).array[0].as_py() for text in texts[:12]]
-    clean = read_values(pa.array(texts), kind, spelling).array.to_pylist()
-    assert read_values(pa.array([*texts, "bad"]), kind, spelling).array.to_pylist() == [*clean, None]
+    [kind], locale = parse_schema(f"x {kind}").types, Options(**options).locale(PLAIN.sample)
+    alone = [read_values(pa.array([text]), kind, locale).array[0].as_py() for text in texts[:12]]
+    clean = read_values(pa.array(texts), kind, locale).array.to_pylist()
+    assert read_values(pa.array([*texts, "bad"]), kind, locale).array.to_pylist() == [*clean, None]
     assert clean[:12] == alone
     return clean
 

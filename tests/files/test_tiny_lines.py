@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from dstream.kernel import records
+from dstream.formats import records
 
 JOB = """
 import sys

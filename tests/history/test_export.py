@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from dstream import Checkpoint, StreamingContext, tumbling
-from dstream.connectors.folders.formats import FORMATS
+from dstream.connectors.files.sink.formats import FORMATS
 
 CASES = {
     "csv": ("csv", {}, b'item,n\ntea,1\n"two\nlines",oops\n', "two\nlines"),

@@ -13,9 +13,9 @@ import pyarrow as pa
 import pytest
 
 from dstream import Checkpoint, StreamingContext
-from dstream.core.world import ManualClock
+from dstream.core.clock import ManualClock
 from dstream.history.states import SavedState
-from dstream.views.frames import format_table
+from dstream.ui.frames import format_table
 from tests.history.conftest import contents
 
 

@@ -105,10 +105,10 @@ def test_logged_input_is_replayed_with_no_connection(shell, retain, first):
 def test_a_source_is_only_read_and_a_sink_is_left_alone(shell):
     shell.job("""
         import pyarrow as pa
-        from dstream.dataset.dataset import Leaf
-        from dstream.dataset.formats import TABLES
+        from dstream.execution.dataset import Leaf
+        from dstream.execution.formats import TABLES
         from dstream.graph import contracts, sink, source
-        from dstream.streams.table.base import Shape
+        from dstream.api.tables.base import Shape
 
         def spy(cls):
             for name in "attach open begin plan advance committed stage publish clean close".split():
@@ -118,7 +118,7 @@ def test_a_source_is_only_read_and_a_sink_is_left_alone(shell):
 
         @spy
         class Log(contracts.Source):
-            base, origin, schema = "log", "a log", pa.schema({"n": pa.int64()})
+            default_name, origin, schema = "log", "a log", pa.schema({"n": pa.int64()})
 
             def plan(self, position, request):
                 n = position or 0
@@ -132,7 +132,7 @@ def test_a_source_is_only_read_and_a_sink_is_left_alone(shell):
 
         @spy
         class Away(contracts.Sink):
-            base, origin = "away", "far away"
+            default_name, origin = "away", "far away"
             stage = publish = lambda *arguments: 1
 
         ssc = StreamingContext()

@@ -12,7 +12,7 @@ import pytest
 
 from dstream import Checkpoint, CheckpointError, OutputError, StreamingContext
 from dstream.connectors.databases.sink import DatabaseSink
-from dstream.connectors.folders.sink import FileSink
+from dstream.connectors.files.sink.sink import FileSink
 from dstream.core.storage import Storage
 from dstream.history.savepoint import Copy
 from tests.history.conftest import contents

@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 import pyarrow as pa
 
 from dstream import Checkpoint, DaskContext, StreamingContext
-from dstream.core.world import ManualClock
+from dstream.core.clock import ManualClock
 
 ZERO = datetime(2024, 1, 1)
 NOW_MS = 1_750_000_000_000

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 
 from dstream import Checkpoint
-from dstream.operators import pair_condition
+from dstream.operators.join import condition
 from tests.joins.scripts import context
 
 NEAR = " AND r.t BETWEEN l.t - INTERVAL {0} SECOND AND l.t + INTERVAL {0} SECOND"
@@ -55,7 +55,7 @@ def assert_as_one_shot(view, text, lefts, rights):
 )
 def test_memory_does_not_follow_the_pairs(tmp_path, monkeypatch, kind, join):
     """The pairs' row numbers alone would take 36 MB. One other key keeps the rows from all having the same partners."""
-    monkeypatch.setattr(pair_condition, "_PAIRS_PER_QUERY", 1 << 16)
+    monkeypatch.setattr(condition, "_PAIRS_PER_QUERY", 1 << 16)
     rows, text = [table(np.arange(ROWS) == 0, np.arange(ROWS), np.arange(ROWS))], f"SELECT l.id FROM l {join}"
     with context(tmp_path, partitions=1) as ssc:
         view = joined(ssc, text, rows, rows, kind)
@@ -70,13 +70,13 @@ def test_memory_does_not_follow_the_pairs(tmp_path, monkeypatch, kind, join):
 
 
 def test_long_values_are_tested_a_few_at_a_time(tmp_path, monkeypatch):
-    sizes, query = [], pair_condition.query
+    sizes, query = [], condition.query
 
     def measured(sql, **tables):
         sizes.append(sum(given.nbytes for given in tables.values()))
         return query(sql, **tables)
 
-    monkeypatch.setattr(pair_condition, "query", measured)
+    monkeypatch.setattr(condition, "query", measured)
     rows = [table(np.arange(200) == 0, [f"{n:1000}" for n in range(200)], np.zeros(200, int))]
     text = "SELECT l.id, r.id AS other FROM l JOIN r ON l.k = r.k AND contains(l.v, r.v)"
     with context(tmp_path, partitions=1) as ssc:
@@ -89,7 +89,7 @@ def test_long_values_are_tested_a_few_at_a_time(tmp_path, monkeypatch):
 @pytest.mark.parametrize("seed", range(6))
 def test_rows_that_stop_at_their_first_partner_give_the_same_rows_and_counts(tmp_path, monkeypatch, seed):
     dice, how = random.Random(seed), ("SEMI", "ANTI")[seed % 2]
-    monkeypatch.setattr(pair_condition, "_PAIRS_PER_QUERY", dice.choice([7, 30]))
+    monkeypatch.setattr(condition, "_PAIRS_PER_QUERY", dice.choice([7, 30]))
     lefts, rights = (
         [
             table(dice.choices([0, 0, 0, 1], k=15), dice.choices(range(20), k=15), dice.sample(range(60), 15))

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from dstream import BatchFailed, InputError, JobError
-from dstream.operators import join_nodes
+from dstream.operators.join import nodes
 from dstream.state.cache import CACHE
 from tests.joins.scripts import NOW_MS, at, context
 
@@ -129,8 +129,8 @@ def test_the_watermark_of_the_stream_passes_through(tmp_path):
 
 @pytest.mark.parametrize(("changes", "expected"), [(True, 12), (False, 1)])
 def test_each_new_content_is_indexed_once_and_old_ones_go(tmp_path, monkeypatch, changes, expected):
-    built, index = [], join_nodes.Index
-    monkeypatch.setattr(join_nodes, "Index", lambda *args: built.append(1) or index(*args))
+    built, index = [], nodes.Index
+    monkeypatch.setattr(nodes, "Index", lambda *args: built.append(1) or index(*args))
     CACHE.clear()
     with context(tmp_path, partitions=2, retain=1) as ssc:
         loader = Prices() if changes else lambda: ORDER.assign(price=1)

@@ -6,7 +6,7 @@ import dask
 from confluent_kafka import TopicPartition
 
 from dstream import DaskContext, StreamingContext
-from dstream.core.world import ManualClock
+from dstream.core.clock import ManualClock
 from tests.kafka.clusters import DEADLINE_S
 
 NOW_MS = 1_700_000_000_000

@@ -9,7 +9,7 @@ from confluent_kafka import Producer, TopicPartition
 
 from dstream import Checkpoint
 from dstream.connectors.kafka import consumers, offsets
-from dstream.connectors.kafka.survey import Extent
+from dstream.connectors.kafka.metadata import Extent
 from dstream.core.errors import InputError
 from dstream.testing import checkSource
 from tests.kafka.clusters import DEADLINE_S, eventually
@@ -18,12 +18,12 @@ from tests.kafka.jobs import collect, job, leave_a_plan, read_on
 
 def test_restarts_at_any_width_read_each_message_once_and_in_order(kafka, master, tmp_path):
     topics, sent, rows, dice = [kafka.topic(3), kafka.topic(1)], {}, [], random.Random(0)
-    for width in (1, 3, 2):
+    for num_partitions in (1, 3, 2):
         for topic, partition in [(topics[0], 0), (topics[0], 2), (topics[1], 0)]:
             values = [f"{dice.random():.8f}" for _ in range(dice.randrange(1, 60))]
             kafka.send(topic, values, partition)
             sent.setdefault((topic, partition), []).extend(values)
-        with job(tmp_path, master, partitions=width, batch_bytes=1500) as ssc:
+        with job(tmp_path, master, partitions=num_partitions, batch_bytes=1500) as ssc:
             read = collect(ssc.kafkaStream(kafka.servers, topics, "text", metadata=True))
             ssc.processAllAvailable()
         rows += read
@@ -254,7 +254,7 @@ def test_ranges_are_capped_and_dealt_without_gap_or_overlap(seed):
     dice = random.Random(seed)
     starts = {topic: [dice.randrange(50) for _ in range(dice.randint(1, 5))] for topic in "ab"}
     highs = {topic: [start + dice.choice([0, 1, 7, 300]) for start in own] for topic, own in starts.items()}
-    sizes, most, width = (
+    sizes, most, num_partitions = (
         {topic: dice.choice([1, 30, 999]) for topic in "ab"},
         dice.choice([1, 500, 10**9]),
         seed % 6 + 1,
@@ -265,11 +265,11 @@ def test_ranges_are_capped_and_dealt_without_gap_or_overlap(seed):
     assert all(
         span.start < span.end <= high or span.end == high for span in spans for high in [highs[span[0]][span[1]]]
     )
-    shares = offsets.deal(spans, lambda size: width)
-    assert len(shares) <= width
-    assert all(len({span.lane for span in share}) == len(share) for share in shares)
+    shares = offsets.partition_spans(spans, lambda size: num_partitions)
+    assert len(shares) <= num_partitions
+    assert all(len({span.source_partition for span in share}) == len(share) for share in shares)
 
     def each(spans):
-        return [(span.lane, offset) for span in spans for offset in range(span.start, span.end)]
+        return [(span.source_partition, offset) for span in spans for offset in range(span.start, span.end)]
 
     assert each(span for share in shares for span in share) == each(spans)

@@ -9,7 +9,7 @@ from confluent_kafka import KafkaError
 
 from dstream import Checkpoint
 from dstream.connectors.kafka import sink
-from dstream.connectors.kafka.survey import Surveyor
+from dstream.connectors.kafka.metadata import Surveyor
 from dstream.core.errors import JobError, OutputError, Superseded
 from dstream.testing import checkSink
 from tests.kafka.jobs import job

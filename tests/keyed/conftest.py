@@ -3,7 +3,7 @@
 import pytest
 
 from dstream import Checkpoint, DaskContext, StreamingContext
-from dstream.core.world import ManualClock
+from dstream.core.clock import ManualClock
 
 START_MS = 1_700_000_040_000
 

@@ -92,7 +92,7 @@ def test_what_cannot_be_right_is_refused_when_the_job_is_built(ssc):
     for build, message in [
         (lambda: rows.dropDuplicates("id"), "no column 'id'"),
         (lambda: rows.dropDuplicates("k", within="1m"), "withWatermark"),
-        (lambda: rows.groupBy("k").agg("count(*) AS n").dropDuplicates("n"), r"changes\(\)"),
+        (lambda: rows.groupBy("k").agg("count(*) AS n").dropDuplicates("n"), "updat"),
     ]:
         with pytest.raises(JobError, match=message):
             build()

@@ -10,7 +10,7 @@ import pytest
 
 from dstream import BatchFailed, JobError, tumbling
 from dstream.core.errors import DStreamError, Unavailable
-from dstream.kernel.database import query
+from dstream.expr.database import query
 from tests.keyed.conftest import finished
 
 

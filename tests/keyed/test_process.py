@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 from dstream import BatchFailed, JobError, StateMismatch, tumbling
-from dstream.core.world import ManualClock
+from dstream.core.clock import ManualClock
 from tests.keyed.conftest import START_MS, finished, tuples
 
 ZERO = pd.Timestamp("2020-01-01")

@@ -5,7 +5,7 @@ import pytest
 import scipy.sparse
 
 from dstream import BatchFailed, Checkpoint, JobError, ml
-from dstream.dataset.engine import Engine
+from dstream.execution.engine import Engine
 from dstream.ml import LabeledPoint, Vectors, centers
 from dstream.ml.intake import Intake
 from dstream.ml.points import Points

@@ -7,7 +7,7 @@ import re
 import pytest
 
 from dstream import RDD, Accumulator, DaskContext, JobError, SparkConf
-from dstream.dataset.rdd.summaries import StatCounter
+from dstream.rdd.summaries import StatCounter
 from tests.rdd import cases
 from tests.rdd.record import RECORDED, signatures
 

@@ -8,8 +8,8 @@ import pytest
 
 from dstream.core.errors import UserCodeError
 from dstream.core.task import Task
-from dstream.dataset.rdd import bytecode, loops
-from dstream.dataset.rdd.placement import portable_hash
+from dstream.rdd import bytecode, loops
+from dstream.rdd.placement import portable_hash
 
 LOOPS = {
     "map": loops.mapped,
@@ -97,12 +97,12 @@ def assert_alike(wanted, got):
         assert repr(list(got())) == repr(rows)
 
 
-@pytest.mark.parametrize("pairing", range(len(PAIRINGS)))
-def test_functions_that_are_done_in_place_give_what_calling_them_does(pairing):
+@pytest.mark.parametrize("spec", range(len(PAIRINGS)))
+def test_functions_that_are_done_in_place_give_what_calling_them_does(spec):
     def check(seed):
         draw, task = random.Random(seed), Task("sums")
         rows, merge = draw.choices(ROWS, k=draw.randrange(14)), draw.choice(MERGES)
-        steps = [*[("filter", lambda row: row != "b")] * draw.randrange(8), ("map", PAIRINGS[pairing])]
+        steps = [*[("filter", lambda row: row != "b")] * draw.randrange(8), ("map", PAIRINGS[spec])]
         assert_alike(lambda: plain(steps, rows), lambda: fused(task, steps, rows))
         assert_alike(
             lambda: plain_totals(plain(steps, rows), merge),

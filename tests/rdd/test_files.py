@@ -12,7 +12,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from dstream import DaskContext, InputError, OutputError, StreamingContext, UserCodeError
 from dstream.core.errors import Unavailable
-from dstream.dataset.executors import Threads
+from dstream.execution.executors import Threads
 from tests.rdd.cases import visible
 
 

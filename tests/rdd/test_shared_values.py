@@ -6,7 +6,7 @@ import os
 import pytest
 
 from dstream import BatchFailed, DaskContext, JobError, StreamingContext
-from dstream.dataset import parcels
+from dstream.execution import broadcast_store
 
 BATCHES = [[1, 2], [3], [], [4, 5]]
 QUICK = {"dstream.retries": 1}
@@ -30,16 +30,16 @@ def test_a_broadcast_reaches_each_worker_once(client, tmp_path, monkeypatch):
     monkeypatch.setattr(client, "get", lambda graph, *args, **more: graphs.append(graph) or get(graph, *args, **more))
     with DaskContext(client) as sc:
         shared = sc.broadcast(Traced(tmp_path / "log"))
-        name, rdd = shared._parcel.name, sc.range(16, numSlices=16).map(lambda _: shared.value and os.getpid())
+        name, rdd = shared._broadcast_value.name, sc.range(16, numSlices=16).map(lambda _: shared.value and os.getpid())
         users = {pid for _ in range(3) for pid in rdd.collect()}
         assert sorted(map(int, (tmp_path / "log").read_text().split())) == sorted([os.getpid(), *users])
         sent = [len(part) for graph in graphs for task in graph.values() for part in task.args if type(part) is bytes]
         assert 0 < max(sent) < 1 << 16
-        assert set(client.run(lambda: name in parcels._received).values()) == {True}
+        assert set(client.run(lambda: name in broadcast_store._received).values()) == {True}
         shared = rdd = None
         gc.collect()
         sc.range(1).count()
-        assert set(client.run(lambda: name in parcels._received).values()) == {False}
+        assert set(client.run(lambda: name in broadcast_store._received).values()) == {False}
 
 
 def run(sc, folder, build, batches):

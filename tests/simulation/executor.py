@@ -3,7 +3,7 @@
 import contextlib
 
 from dstream.core.ordering import inputs_first
-from dstream.dataset.executors import Executor
+from dstream.execution.executors import Executor
 
 
 class Unreliable(Executor):

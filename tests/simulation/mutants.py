@@ -10,8 +10,8 @@ from dstream.checkpoint.log import EPOCHS, PRECOMMITS, entry
 from dstream.checkpoint.writer import Writer
 from dstream.core.storage import Storage
 from dstream.core.task import FILES, Task, attempt_of
-from dstream.dataset import engine, execution
 from dstream.driver.driver import Driver
+from dstream.execution import engine, execution
 from tests.simulation.world import Faults
 
 
@@ -62,7 +62,7 @@ def names_are_shared_by_executions_of_a_task(patch):
     def name(task, extension):
         return unique_name(task, extension).replace(task.token, getattr(current, "place", None) or task.token)
 
-    patch.setattr("dstream.dataset.stages.run_task", run_noting_the_key)
+    patch.setattr("dstream.execution.stages.run_task", run_noting_the_key)
     patch.setattr(Task, "unique_name", name)
 
 

@@ -15,8 +15,9 @@ from dataclasses import dataclass, field
 import fsspec
 
 from dstream import DaskContext, StreamingContext, Superseded, Unavailable
+from dstream.core.clock import ManualClock
+from dstream.core.ids import CountedIds
 from dstream.core.task import batch_of
-from dstream.core.world import CountedIds, ManualClock
 from dstream.state.cache import CACHE
 from tests.simulation.background import THREAD, Interleaved
 from tests.simulation.disk import Disk

@@ -8,8 +8,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from dstream import DaskContext, StreamingContext
+from dstream.core.clock import ManualClock
 from dstream.core.storage import Storage
-from dstream.core.world import ManualClock
 
 START_MS = 1_700_000_040_000  # On a whole minute.
 

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 from dstream import Checkpoint
-from dstream.operators.gathering import Gather
+from dstream.operators.output_buffer import OutputBuffer
 
 
 def test_rows_go_out_at_each_multiple_of_the_period_even_with_no_input(local):
@@ -30,7 +30,7 @@ def test_a_graceful_stop_writes_what_waits(place, master):
 
 
 def test_a_full_buffer_goes_out_early(local, monkeypatch):
-    monkeypatch.setattr(Gather, "most_bytes", 2000)
+    monkeypatch.setattr(OutputBuffer, "most_bytes", 2000)
     with local.job([range(100), range(100, 200), range(200, 300)], every="1h") as ssc:
         ssc.step()
         ssc.step()

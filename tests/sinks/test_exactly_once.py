@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 
 from dstream import BatchFailed, JobError, OutputError, StateMismatch
-from dstream.connectors.folders.sink import FileSink
+from dstream.connectors.files.sink.sink import FileSink
 from dstream.core.storage import Storage
 from tests.sinks.conftest import Killed, Place
 

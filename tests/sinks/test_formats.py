@@ -13,7 +13,7 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 from dstream import Checkpoint, JobError
-from dstream.kernel.database import query
+from dstream.expr.database import query
 from tests.sinks.conftest import Place
 
 SCHEMA = {

@@ -10,11 +10,11 @@ import pyarrow as pa
 import pytest
 
 from dstream import JobError
-from dstream.connectors.folders.recall import read_back
+from dstream.connectors.files.sink.recall import read_back
 from dstream.connectors.kafka.encoding import Encoder
 from dstream.core.storage import Storage
-from dstream.kernel.database import json_lines
-from dstream.kernel.schemas import canonical
+from dstream.expr.database import json_lines
+from dstream.expr.schemas import canonical
 from tests.engine.support import context
 
 FLOATS = [math.nan, math.inf, -math.inf, -1.5, None]

@@ -10,7 +10,7 @@ from collections import Counter
 
 import duckdb
 
-from dstream.sql.refusals import Refusal
+from dstream.sql.errors import UnsupportedQuery
 from tests.sql.comparing import STREAMS, compare, inputs, one_shot
 from tests.sql.generating import generate
 
@@ -38,7 +38,7 @@ def trial(seed, steps=None):
     with tempfile.TemporaryDirectory() as folder:
         try:
             result = compare(text, tables, seed, folder)
-        except Refusal as error:
+        except UnsupportedQuery as error:
             return "refused: " + re.match(r"sql refuses (OVER|the name|.*?(?=: ))", str(error))[1]
         except Exception as error:
             error.add_note(f"seed {seed}: {text}")

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from dstream.operators import regroup
+from dstream.operators.aggregate import retracting
 from dstream.sql import joins, ranking, subqueries, times
 from tests import oracle
 from tests.sql.fuzz import case, trial
@@ -42,7 +42,7 @@ FAULTS = {
         12,
     ),
     "no row is taken back": (
-        _altered(regroup, "_sides", lambda sides: [sides[0], "count(NULL)"]),
+        _altered(retracting, "_sides", lambda sides: [sides[0], "count(NULL)"]),
         r"(count|sum)\(.*GROUP BY.*GROUP BY",
         238,
     ),

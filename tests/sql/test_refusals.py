@@ -5,7 +5,7 @@ import pytest
 
 from dstream.core.errors import JobError
 from dstream.sql import tables as static
-from dstream.sql.vetting import MOST_CHARACTERS, MOST_LEVELS
+from dstream.sql.validator import MOST_CHARACTERS, MOST_LEVELS
 from tests import oracle
 from tests.sql.comparing import inputs
 

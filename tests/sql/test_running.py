@@ -11,7 +11,7 @@ import pytest
 from dstream import Checkpoint, sliding
 from dstream.core import launch
 from dstream.core.errors import StateMismatch
-from dstream.operators import pair_condition
+from dstream.operators.join import condition
 from tests import oracle
 from tests.sql.comparing import compare, inputs, one_shot
 
@@ -284,7 +284,7 @@ def test_the_time_of_arrival_can_be_a_column_and_be_tested():
     ),
 )
 def test_many_pairs_are_tested_a_few_at_a_time_or_joined(text, tmp_path, monkeypatch):
-    monkeypatch.setattr(pair_condition, "_PAIRS_PER_QUERY", 3)
+    monkeypatch.setattr(condition, "_PAIRS_PER_QUERY", 3)
     assert len(compare(text, TABLES, 0, tmp_path, restarts=0).output) > 7
 
 

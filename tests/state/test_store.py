@@ -10,15 +10,15 @@ import pytest
 from dstream import CheckpointError
 from dstream.core import hashing
 from dstream.core.hashing import partition_of, slots_of, with_hash
+from dstream.core.ids import Ids
 from dstream.core.matching import hashes_of
 from dstream.core.settings import Settings
 from dstream.core.storage import Storage
 from dstream.core.task import BatchInfo, Task
-from dstream.core.world import Ids
 from dstream.state.cache import CACHE
+from dstream.state.compaction import choose_merge
 from dstream.state.layout import EVENT_DUE, Layout
 from dstream.state.manifest import Manifest
-from dstream.state.merging import choose_merge
 from dstream.state.store import Store
 
 SCHEMA = pa.schema([("k", pa.string()), ("s", pa.int64()), ("v", pa.int64()), (EVENT_DUE, pa.int64())])
@@ -42,12 +42,12 @@ class State:
         self.info = BatchInfo("job", -1, 0, storage, Settings(**settings))
         self.manifest, self.merge, self.written = Manifest(), None, 0
 
-    def open(self, width):
+    def open(self, num_partitions):
         self.info = dataclasses.replace(self.info, number=self.info.number + 1)
         frozen = self.merge.layer if self.merge else -1
         self.stores = [
             Store(Task(Ids().draw(), in_batch=self.info), LAYOUT, self.manifest.slice(*slots), slots, frozen=frozen)
-            for slots in (slots_of(partition, width) for partition in range(width))
+            for slots in (slots_of(partition, num_partitions) for partition in range(num_partitions))
         ]
         return self.stores
 
@@ -71,7 +71,7 @@ def test_the_store_equals_a_dict(seed, tmp_path, monkeypatch):
     if seed % 3 == 0:  # Four hashes in all, so that nearly every key collides.
         real = hashing.hash_columns
         monkeypatch.setattr("dstream.core.hashing.hash_columns", lambda *args: real(*args) & np.uint64(3 << 62))
-    monkeypatch.setattr("dstream.state.merging._PIECE_BYTES", 4000)
+    monkeypatch.setattr("dstream.state.compaction._PIECE_BYTES", 4000)
     state = State(Storage(tmp_path), inline_merge_bytes=rng.choice([1, 1 << 20]))
     keys = [None, *map(str, range(25))]
     for now in range(-10, 15):

@@ -15,7 +15,7 @@ from sqlalchemy.engine.default import DefaultDialect
 from dstream.connectors.databases import postgres, sqlite
 from dstream.connectors.delta.sink import DeltaSink
 from dstream.core.storage import Storage
-from dstream.kernel.database import query
+from dstream.expr.database import query
 from tests.stores.places import bag, context
 
 

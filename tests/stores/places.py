@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from dstream import DaskContext, StreamingContext
-from dstream.kernel.database import quote
+from dstream.expr.database import quote
 
 
 class Database:

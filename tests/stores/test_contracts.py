@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from dstream import Sink, Source
-from dstream.kernel.database import literal, query
+from dstream.expr.database import literal, query
 from dstream.testing import checkSink, checkSource
 from tests.cli.support import dstream
 

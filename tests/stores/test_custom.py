@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 
 from dstream import BatchFailed, InputError, JobError, Sink, Source, StreamingContext, Unavailable
-from dstream.core.world import ManualClock
+from dstream.core.clock import ManualClock
 from tests.stores.places import context, run
 
 

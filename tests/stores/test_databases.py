@@ -13,8 +13,8 @@ import pyarrow as pa
 import pytest
 
 from dstream import Checkpoint, JobError, OutputError, StreamingContext
-from dstream.connectors.databases.table import Table
-from dstream.core.world import ManualClock
+from dstream.connectors.databases.table import TargetTable
+from dstream.core.clock import ManualClock
 from tests.stores import places, server
 from tests.stores.places import bag, context, run
 
@@ -284,7 +284,7 @@ def test_an_outage_is_waited_out_at_the_start_and_later(postgres, postgres_serve
 
 
 def test_a_refused_start_neither_ends_nor_awaits_the_running_drivers_transaction(database, tmp_path, monkeypatch):
-    tables, append, refusals = [{"n": [1]}, {"n": [2]}], Table.append, []
+    tables, append, refusals = [{"n": [1]}, {"n": [2]}], TargetTable.append, []
 
     def append_while_another_starts(table, db, parts):
         append(table, db, parts)
@@ -292,6 +292,6 @@ def test_a_refused_start_neither_ends_nor_awaits_the_running_drivers_transaction
             run(tmp_path, tables, lambda rows: database.write(rows.withColumn("m", "n")))
         refusals.append(refusal)
 
-    monkeypatch.setattr(Table, "append", append_while_another_starts)
+    monkeypatch.setattr(TargetTable, "append", append_while_another_starts)
     run(tmp_path, tables, database.write)
     assert (bag(database.read()), len(refusals)) == (bag([(1,), (2,)]), 2)

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from dstream import Superseded
-from dstream.connectors.marked import MarkedSink
+from dstream.connectors.transactional import TransactionalSink
 from dstream.graph.sink import SinkNode
 from tests.stores import faults, places
 from tests.stores.faults import at_point, build, check, table
@@ -91,14 +91,14 @@ def test_drivers_that_publish_one_batch_at_once_write_it_once(place, tmp_path, m
     with monkeypatch.context() as patch:
         patch.setattr(sinks[1].sink, "publish", lambda *arguments: None)
         contexts[1].step()
-    driver, meeting, real = contexts[1]._job.driver, threading.Barrier(2), MarkedSink.check_kept
+    driver, meeting, real = contexts[1]._job.driver, threading.Barrier(2), TransactionalSink.check_kept
 
     def check_kept(*arguments):
         with contextlib.suppress(threading.BrokenBarrierError):
             meeting.wait(0.5)  # With a lock on the marker, they cannot meet.
         real(*arguments)
 
-    monkeypatch.setattr(MarkedSink, "check_kept", check_kept)
+    monkeypatch.setattr(TransactionalSink, "check_kept", check_kept)
     assert place.read("rows") == []
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(lambda node: node.sink.publish(driver.writer.job, 0, driver.values[sinks[1]]), sinks))

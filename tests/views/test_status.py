@@ -6,9 +6,8 @@ import pytest
 
 from dstream import BatchFailed, DaskContext, StreamingContext, Unavailable
 from dstream.core.progress import Progress
-from dstream.streams import watch
-from dstream.views import recent
-from dstream.views.diagram import lay_out
+from dstream.ui import recent, watch
+from dstream.ui.diagram import lay_out
 from tests.views.support import eventually
 
 

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from dstream.connectors.databases.address import Address
-from dstream.connectors.marked import Rule
-from dstream.kernel.database import query, quote
+from dstream.connectors.transactional import Rule
+from dstream.expr.database import query, quote
 
 _CHUNK_ROWS = 16_384
 
 
-class Column(NamedTuple):
+class TableColumn(NamedTuple):
     """A column of an existing table."""
 
     name: str
@@ -22,7 +22,7 @@ class Column(NamedTuple):
     has_default: bool
 
 
-class Dialect(ABC):
+class SqlDialect(ABC):
     """`db` is a SQLAlchemy connection in a transaction. A `table` is SQL: quoted, with its schema."""
 
     @abstractmethod
@@ -54,11 +54,11 @@ class Dialect(ABC):
         """The values that those types do not hold."""
 
     @abstractmethod
-    def fit(self, field: pa.Field, column: Column) -> list[Rule] | None:
+    def fit(self, field: pa.Field, column: TableColumn) -> list[Rule] | None:
         """The further values that an existing column would refuse, or `None` if it would change some."""
 
     @abstractmethod
-    def columns(self, db: Any, table: str) -> list[Column]:
+    def columns(self, db: Any, table: str) -> list[TableColumn]:
         """A table's columns; none if it is missing."""
 
     @abstractmethod

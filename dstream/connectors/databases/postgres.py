@@ -7,11 +7,11 @@ from typing import Any
 import pyarrow as pa
 
 from dstream.connectors.databases.address import Address
-from dstream.connectors.databases.dialect import Column, Dialect, chunks, run, within
-from dstream.connectors.marked import Rule
+from dstream.connectors.databases.dialect import SqlDialect, TableColumn, chunks, run, within
+from dstream.connectors.transactional import Rule
 from dstream.core.errors import JobError, OutputError
-from dstream.kernel.database import json_text, quote, quote_all
-from dstream.kernel.schemas import sql_type
+from dstream.expr.database import json_text, quote, quote_all
+from dstream.expr.schemas import sql_type
 
 _TYPES = {
     "BOOLEAN": "boolean",
@@ -61,7 +61,7 @@ _UNIQUE_KEYS = """
     GROUP BY indexrelid"""
 
 
-class Postgres(Dialect):
+class Postgres(SqlDialect):
     """Settings last for one transaction only, so a connection may be shared through a pooler."""
 
     def engine(self, address: Address) -> Any:
@@ -119,7 +119,7 @@ class Postgres(Dialect):
                 rules.append(Rule(sized, unfit, f"the {what} is over {most:,} bytes long"))
         return rules
 
-    def fit(self, field: pa.Field, column: Column) -> list[Rule] | None:
+    def fit(self, field: pa.Field, column: TableColumn) -> list[Rule] | None:
         wanted, name = self.type_of(field), field.name
         if column.type == wanted or (wanted, column.type) in _WIDER or pa.types.is_null(field.type):
             return []
@@ -137,8 +137,8 @@ class Postgres(Dialect):
             return [] if is_wider else [within(field, f"-{most}", most, column.type)]
         return [] if column.type == "numeric" else None
 
-    def columns(self, db: Any, table: str) -> list[Column]:
-        return [Column(*row) for row in db.exec_driver_sql(_COLUMNS, (table,))]
+    def columns(self, db: Any, table: str) -> list[TableColumn]:
+        return [TableColumn(*row) for row in db.exec_driver_sql(_COLUMNS, (table,))]
 
     def unique_keys(self, db: Any, table: str) -> list[set[str]]:
         return [set(names) for [names] in db.exec_driver_sql(_UNIQUE_KEYS, (table,))]

@@ -14,11 +14,11 @@ import pyarrow as pa
 
 from dstream.checkpoint.records import Json
 from dstream.connectors.databases.address import Address
-from dstream.connectors.databases.dialect import Dialect
+from dstream.connectors.databases.dialect import SqlDialect
 from dstream.connectors.databases.postgres import Postgres
 from dstream.connectors.databases.sqlite import Sqlite
-from dstream.connectors.databases.table import CHANGES, Table
-from dstream.connectors.marked import NOTHING, MarkedSink
+from dstream.connectors.databases.table import CHANGES, TargetTable
+from dstream.connectors.transactional import NOTHING, TransactionalSink
 from dstream.core.errors import JobError, OutputError, Unavailable
 from dstream.core.secrets import scrub
 from dstream.graph.graph import digest
@@ -26,7 +26,7 @@ from dstream.graph.graph import digest
 MARKERS = "dstream_markers"
 
 
-class DatabaseSink(MarkedSink):
+class DatabaseSink(TransactionalSink):
     """`namespace` is a PostgreSQL schema."""
 
     def __init__(
@@ -40,12 +40,12 @@ class DatabaseSink(MarkedSink):
     ) -> None:
         super().__init__(schema, key, if_exists)
         self._address, self._namespace = Address(url), namespace
-        self._dialect: Dialect = Sqlite() if self._address.backend == "sqlite" else Postgres()
+        self._dialect: SqlDialect = Sqlite() if self._address.backend == "sqlite" else Postgres()
         if namespace is not None and isinstance(self._dialect, Sqlite):
             raise JobError("a SQLite database has no schemas.", "Leave schema= out.")
         names = [table] if namespace is None else [namespace, table]
-        self.origin, self.base = f"table {'.'.join(map(str, names))} of {self._address.shown}", f"table-{table}"
-        self._table = Table(self._dialect, names, self.origin, schema, key)
+        self.origin, self.default_name = f"table {'.'.join(map(str, names))} of {self._address.shown}", f"table-{table}"
+        self._table = TargetTable(self._dialect, names, self.origin, schema, key)
         self._target, self.rules = self._dialect.fold(table), self._table.rules
         if self._target in (MARKERS, CHANGES):
             raise JobError(f"toDatabase uses the name {table} for a table of its own.", "Use another table.")

@@ -9,10 +9,10 @@ from typing import Any
 import pyarrow as pa
 
 from dstream.connectors.databases.address import Address
-from dstream.connectors.databases.dialect import Column, Dialect, chunks, run, within
-from dstream.connectors.marked import Rule
+from dstream.connectors.databases.dialect import SqlDialect, TableColumn, chunks, run, within
+from dstream.connectors.transactional import Rule
 from dstream.core.errors import JobError
-from dstream.kernel.database import json_text, quote, quote_all
+from dstream.expr.database import json_text, quote, quote_all
 
 _DOUBLE_DIGITS = 15
 _MOST_COLUMNS = 1_999
@@ -25,7 +25,7 @@ _AFFINITIES = {"INTEGER": "INT", "TEXT": "CHAR|CLOB|TEXT", "BLOB": "BLOB|^$", "R
 _KEPT_BY = {"INTEGER": ("INTEGER", "NUMERIC"), "REAL": ("REAL", "INTEGER", "NUMERIC"), "TEXT": ("TEXT",)}
 
 
-class Sqlite(Dialect):
+class Sqlite(SqlDialect):
     """Each transaction has a connection of its own, so a file that has been replaced is noticed."""
 
     def engine(self, address: Address) -> Any:
@@ -72,17 +72,19 @@ class Sqlite(Dialect):
             rules.append(Rule(list(sizes), unfit, f"the row is over {_ROW_BYTES:,} bytes long"))
         return rules
 
-    def fit(self, field: pa.Field, column: Column) -> list[Rule] | None:
+    def fit(self, field: pa.Field, column: TableColumn) -> list[Rule] | None:
         affinity = next(name for name, words in _AFFINITIES.items() if re.search(words, column.type.upper()))
         never_converted = pa.types.is_temporal(field.type) or field.type in (pa.binary(), pa.null())
         return [] if never_converted or affinity in ("BLOB", *_KEPT_BY[self.type_of(field)]) else None
 
-    def columns(self, db: Any, table: str) -> list[Column]:
+    def columns(self, db: Any, table: str) -> list[TableColumn]:
         found = run(db, f"PRAGMA table_info({table})").all()
         primary = [row for row in found if row.pk]
         row_id = primary[0] if [row.type.upper() for row in primary] == ["INTEGER"] else None  # A null gets a number.
         return [
-            Column(row.name, row.type, bool(row.notnull) or row is row_id, row.dflt_value is not None or row is row_id)
+            TableColumn(
+                row.name, row.type, bool(row.notnull) or row is row_id, row.dflt_value is not None or row is row_id
+            )
             for row in found
         ]
 

@@ -9,21 +9,21 @@ from typing import Any
 
 import pyarrow as pa
 
-from dstream.connectors.databases.dialect import Dialect, run
-from dstream.connectors.marked import Rule, in_range, not_null
+from dstream.connectors.databases.dialect import SqlDialect, run
+from dstream.connectors.transactional import Rule, in_range, not_null
 from dstream.core.errors import JobError, OutputError
+from dstream.expr.database import quote, quote_all
+from dstream.expr.schemas import sql_type
 from dstream.graph.contracts import IS_DELETED
-from dstream.kernel.database import quote, quote_all
-from dstream.kernel.schemas import sql_type
 
 CHANGES = "_ds_changes"
 
 
-class Table:
+class TargetTable:
     """`sql` is its name as SQL, and `shown` is for messages. `key` is `None` if rows are only appended."""
 
     def __init__(
-        self, dialect: Dialect, names: Sequence[str], shown: str, columns: pa.Schema, key: Sequence[str] | None
+        self, dialect: SqlDialect, names: Sequence[str], shown: str, columns: pa.Schema, key: Sequence[str] | None
     ) -> None:
         for name in (*names, *columns.names):
             if not isinstance(name, str) or not name or "\0" in name:

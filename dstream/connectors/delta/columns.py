@@ -7,9 +7,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dstream.connectors.marked import Rule, not_null
+from dstream.connectors.transactional import Rule, not_null
 from dstream.core.errors import JobError, OutputError
-from dstream.kernel.schemas import sql_type
+from dstream.expr.schemas import sql_type
 
 _SIGNED = {pa.uint8(): pa.int16(), pa.uint16(): pa.int32(), pa.uint32(): pa.int64(), pa.uint64(): pa.decimal128(20, 0)}
 _PLAIN_FEATURES = {"appendOnly", "changeDataFeed", "checkConstraints", "deletionVectors", "invariants", "timestampNtz"}

@@ -19,7 +19,7 @@ _S3_OPTIONS = {
     "endpoint_url": "aws_endpoint_url",
     "region_name": "aws_region",
 }
-_PATIENCE = {"max_retries": "2", "retry_timeout": "20s", "connect_timeout": "10s"}
+_TIMEOUT = {"max_retries": "2", "retry_timeout": "20s", "connect_timeout": "10s"}
 """The driver does the waiting, so that it can say so, and stop when asked."""
 
 
@@ -44,7 +44,7 @@ def locate(path: Location, options: Mapping[str, Any] | None) -> tuple[Storage, 
     if endpoint := translated.get("aws_endpoint_url") or os.getenv("AWS_ENDPOINT_URL"):
         region = os.getenv("AWS_REGION") or os.getenv("AWS_DEFAULT_REGION") or "us-east-1"
         translated = {"aws_region": region, "aws_allow_http": str(endpoint.startswith("http:")), **translated}
-    return storage, f"s3://{storage.root}", {**_PATIENCE, **translated}
+    return storage, f"s3://{storage.root}", {**_TIMEOUT, **translated}
 
 
 def make_durable(storage: Storage, version: int) -> None:

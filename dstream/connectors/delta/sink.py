@@ -18,19 +18,19 @@ import pyarrow as pa
 from dstream.checkpoint.records import Json
 from dstream.connectors.delta import columns
 from dstream.connectors.delta.location import LOG, locate, make_durable
-from dstream.connectors.marked import NOTHING, MarkedSink, in_range
+from dstream.connectors.transactional import NOTHING, TransactionalSink, in_range
 from dstream.core.errors import OutputError, StorageRefused, Unavailable
 from dstream.core.extras import need
 from dstream.core.secrets import scrub
 from dstream.core.storage import Location
 from dstream.core.task import Task
-from dstream.kernel.database import quote
+from dstream.expr.database import quote
 
 _MOST_RACES = 20
 _OUTAGE = re.compile(r"error sending request|timed out|status code: (5\d\d|429)|No space left", re.IGNORECASE)
 
 
-class DeltaSink(MarkedSink):
+class DeltaSink(TransactionalSink):
     """It keeps the table open, so that a batch reads only what the log has gained."""
 
     def __init__(
@@ -45,7 +45,7 @@ class DeltaSink(MarkedSink):
         super().__init__(columns.stored(schema), key, if_exists)
         self._storage, self._uri, self._options = locate(path, options)
         self.origin = f"the Delta table {self._storage.url}"
-        self.base = f"delta-{posixpath.basename(self._storage.root)}"
+        self.default_name = f"delta-{posixpath.basename(self._storage.root)}"
         self.rules = self._ranges = [rule for field in schema for rule in in_range(field)]
         self._table: Any = None
 

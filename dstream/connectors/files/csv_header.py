@@ -16,8 +16,8 @@ from typing import NamedTuple
 
 from dstream.connectors.files.content import Unreadable
 from dstream.connectors.files.reader import Options
-from dstream.kernel.csv_records import Dialect
-from dstream.kernel.twin_names import distinct, stems
+from dstream.formats.csv_records import Dialect
+from dstream.formats.twin_names import distinct, stems
 
 _DELIMITERS = ",;\t|"
 _MAX_RECORDS = 100
@@ -62,7 +62,7 @@ def find_header(head: bytes, start: int, options: Options, utf8: Callable[[bytes
     if not (records := listed[delimiter]):
         return None
     if options.header is False:
-        names = options.schema.names or [f"column{at}" for at in range(_usual_width(records))]
+        names = options.schema.names or [f"column{at}" for at in range(_usual_partitions(records))]
         return Header(Dialect(delimiter, len(names)), names, {name: at for at, name in enumerate(names)}, start, start)
     header = records[0] if options.skip_rows is not None else _by_shape(records)
     if options.header is None and any(_DATUM.fullmatch(field) for field in header.fields):
@@ -138,21 +138,21 @@ def _by_names(tables: dict[str, Iterator[_Record]], options: Options) -> Header 
     return _header(record, delimiter, options.schema.names)
 
 
-def _regularity(records: Sequence[_Record], delimiter: str, known_width: int) -> tuple[float, bool, int]:
+def _regularity(records: Sequence[_Record], delimiter: str, known_partitions: int) -> tuple[float, bool, int]:
     """How well a delimiter explains the lines. A comma may be a decimal mark, so it loses a tie."""
-    width = known_width or _usual_width(records)
-    alike = sum(len(record.fields) == width for record in records) if width > 1 or known_width else 0
+    width = known_partitions or _usual_partitions(records)
+    alike = sum(len(record.fields) == width for record in records) if width > 1 or known_partitions else 0
     return alike, delimiter != "," if alike and width > 1 else delimiter == ",", width
 
 
-def _usual_width(records: Sequence[_Record]) -> int:
+def _usual_partitions(records: Sequence[_Record]) -> int:
     widths = Counter(len(record.fields) for record in records)
     return max(widths, key=lambda width: (widths[width], width), default=0)
 
 
 def _by_shape(records: Sequence[_Record]) -> _Record:
     """Titles and notes fill few fields, or have fewer than the header and the line under it."""
-    usual, fullest = _usual_width(records), max(record.filled for record in records)
+    usual, fullest = _usual_partitions(records), max(record.filled for record in records)
     for at, record in enumerate(records[:-1]):
         shaped = len(record.fields) in (usual, len(records[at + 1].fields))
         whole = record.filled > 1 and len(record.fields) != usual  # It is the lines under it that are ragged.

@@ -14,17 +14,17 @@ from dstream.connectors.files.content import SMALL_BYTES, Unreadable
 from dstream.connectors.files.csv_header import Header, find_header
 from dstream.connectors.files.ledger import Entry
 from dstream.connectors.files.line_reader import LineReader
-from dstream.connectors.files.reader import Cut, Ending, Piece, Room, Rows
-from dstream.connectors.folders.formats import PUBLISHED
+from dstream.connectors.files.reader import Cut, Ending, ParsedRows, Piece, Room
+from dstream.connectors.files.sink.formats import PUBLISHED
 from dstream.core.messages import log
 from dstream.core.task import Task
+from dstream.formats.csv_quoting import find_quoting
+from dstream.formats.csv_records import STANDARD, Dialect, Quoting, read_field
+from dstream.formats.inference import lone_text, text_type
+from dstream.formats.locale import Ambiguous, Locale, is_number
+from dstream.formats.records import Offsets, Sieve, blocks, first_bytes, mask, matches
+from dstream.formats.widening import for_texts
 from dstream.graph.rejects import warn
-from dstream.kernel.csv_quoting import find_quoting
-from dstream.kernel.csv_records import STANDARD, Dialect, Quoting, read_field
-from dstream.kernel.inference import lone_text, text_type
-from dstream.kernel.records import Offsets, Sieve, blocks, first_bytes, mask, matches
-from dstream.kernel.spelling import Ambiguous, Spelling, is_number
-from dstream.kernel.widening import for_texts
 
 _LINE_BYTES = 16 << 10
 _SURELY_STRAY = 100
@@ -44,7 +44,7 @@ class CsvReader(LineReader):
             log.info("the header of %s is taken to follow %r. Say otherwise with skipRows", self.content.label, above)
         columns = self._all_texts(self._head(), self.options.null_values)
         fields = [
-            pa.field(name, text_type(texts, self._spelling)) for name, texts in zip(header.names, columns, strict=True)
+            pa.field(name, text_type(texts, self._locale)) for name, texts in zip(header.names, columns, strict=True)
         ]
         for field, texts in zip(fields, columns, strict=True):
             if pa.types.is_string(field.type) and (stray := lone_text(texts)) is not None:
@@ -64,9 +64,9 @@ class CsvReader(LineReader):
             for at, texts in enumerate(self._all_texts(sieve, self._nulls)):
                 if known.get(at) in wanted.names:
                     field = wanted.field(known[at])
-                    fields.append(field.with_type(for_texts(field.type, texts, self._spelling)))
+                    fields.append(field.with_type(for_texts(field.type, texts, self._locale)))
                 elif closed and at not in known and not _is_unnamed(header.names[at]):
-                    fields.append(pa.field(header.names[at], text_type(texts, self._spelling)))
+                    fields.append(pa.field(header.names[at], text_type(texts, self._locale)))
         return fields
 
     def _all_texts(self, sieve: Sieve, null_values: Sequence[str]) -> list[pa.Array]:
@@ -80,7 +80,7 @@ class CsvReader(LineReader):
             cut.pieces = [piece._replace(dialect=found) for piece in cut.pieces]
         return cut
 
-    def read(self, task: Task, piece: Piece, wanted: pa.Schema, closed: bool) -> Rows:
+    def read(self, task: Task, piece: Piece, wanted: pa.Schema, closed: bool) -> ParsedRows:
         self._follow(piece)
         return super().read(task, piece, wanted, closed)
 
@@ -152,7 +152,7 @@ class CsvReader(LineReader):
         places = self._header.places
         fields = [field for field in wanted if field.name in places]
         texts = self._dialect.split(sieve, [places[field.name] for field in fields], self._nulls)
-        return sieve.finish({f.name: read_field(t, f.type, self._spelling) for f, t in zip(fields, texts, strict=True)})
+        return sieve.finish({f.name: read_field(t, f.type, self._locale) for f, t in zip(fields, texts, strict=True)})
 
     @cached_property
     def _header(self) -> Header:
@@ -226,8 +226,8 @@ class CsvReader(LineReader):
         return (*self.options.null_values, "") if quotes_all else self.options.null_values
 
     @cached_property
-    def _spelling(self) -> Spelling:
-        return self.options.spelling(self._sample, favours_point=self._header.dialect.delimiter != ";")
+    def _locale(self) -> Locale:
+        return self.options.locale(self._sample, favours_point=self._header.dialect.delimiter != ";")
 
     def _sample(self, test: Callable[[pa.DataType], bool]) -> pa.Array:
         header, schema = self._header, self.options.schema

@@ -11,7 +11,7 @@ from dstream.connectors.files.content import SMALL_BYTES, Changed, NotWhole, Unr
 from dstream.connectors.files.listing import Stat, Watched
 from dstream.connectors.files.reader import Options, Reader
 from dstream.core.errors import InputError
-from dstream.kernel.spelling import Ambiguous
+from dstream.formats.locale import Ambiguous
 
 _AHEAD = 16
 

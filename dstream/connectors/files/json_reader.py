@@ -14,14 +14,14 @@ from dstream.connectors.files.ledger import Entry
 from dstream.connectors.files.line_reader import LineReader
 from dstream.connectors.files.reader import Ending, Piece, Room
 from dstream.core.task import Task
+from dstream.expr.database import SqlError
+from dstream.formats import json_records
+from dstream.formats.inference import json_fields
+from dstream.formats.json_bounds import PUNCTUATION, are_records, is_document, object_end, record_blocks, record_bounds
+from dstream.formats.locale import Locale
+from dstream.formats.records import MAX_RECORD_BYTES, Offsets, Sieve, all_begin_with, line_bounds, matches
+from dstream.formats.widening import for_objects
 from dstream.graph.rejects import warn
-from dstream.kernel import json_records
-from dstream.kernel.database import SqlError
-from dstream.kernel.inference import json_fields
-from dstream.kernel.json_bounds import PUNCTUATION, are_records, is_document, object_end, record_blocks, record_bounds
-from dstream.kernel.records import MAX_RECORD_BYTES, Offsets, Sieve, all_begin_with, line_bounds, matches
-from dstream.kernel.spelling import Spelling
-from dstream.kernel.widening import for_objects
 
 _MAX_INFERRED_KEYS = 2000
 _GLANCE_BYTES = 16 << 10
@@ -38,7 +38,7 @@ class JsonReader(LineReader):
     def infer(self) -> list[pa.Field]:
         objects = self._objects(self._head()).records
         _check_key_count(objects, 0)
-        return json_fields(objects, self._spelling)
+        return json_fields(objects, self._locale)
 
     def widen(self, task: Task, piece: Piece | None, wanted: pa.Schema, closed: bool) -> list[pa.Field]:
         data = self._utf8(self._bytes(max(piece.start, self._start), piece.end)) if piece else b""
@@ -47,7 +47,7 @@ class JsonReader(LineReader):
         for objects in (self._objects(sieve).records for sieve in sieves):
             if closed:
                 _check_key_count(objects, len(names))
-            fields += for_objects(list(wanted), objects, self._spelling, closed, names)
+            fields += for_objects(list(wanted), objects, self._locale, closed, names)
         return fields
 
     def joined(self, pieces: list[Piece]) -> list[Piece]:
@@ -80,13 +80,13 @@ class JsonReader(LineReader):
             if not sieve.malformed:
                 with contextlib.suppress(SqlError):
                     names = self.options.schema.names
-                    return json_records.read_objects(sieve, wanted, self._spelling, closed=closed, names=names)
+                    return json_records.read_objects(sieve, wanted, self._locale, closed=closed, names=names)
         return None
 
     def _parse(self, task: Task, sieve: Sieve, wanted: pa.Schema, closed: bool) -> dict[str, pa.Array]:
         _drop_punctuation(sieve)
         names = self.options.schema.names
-        columns = json_records.read_records(sieve, wanted, self._spelling, closed=closed, names=names)
+        columns = json_records.read_records(sieve, wanted, self._locale, closed=closed, names=names)
         self._warn_of_other_keys(task, sieve, columns)
         return columns
 
@@ -185,8 +185,8 @@ class JsonReader(LineReader):
         return sieve
 
     @cached_property
-    def _spelling(self) -> Spelling:
-        return self.options.spelling(self._sample, json=True)
+    def _locale(self) -> Locale:
+        return self.options.locale(self._sample, json=True)
 
     def _sample(self, test: Callable[[pa.DataType], bool]) -> pa.Array:
         """Strings that begin like a date, at any depth. JSON leaves nothing else in doubt."""

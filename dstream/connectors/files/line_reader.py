@@ -17,10 +17,10 @@ import pyarrow.compute as pc
 from dstream.connectors.files.content import SMALL_BYTES, Content, Unreadable
 from dstream.connectors.files.ledger import Entry
 from dstream.connectors.files.listing import Watched
-from dstream.connectors.files.reader import UNFINISHED, Cut, Ending, Options, Piece, Reader, Room, Rows
+from dstream.connectors.files.reader import UNFINISHED, Cut, Ending, Options, ParsedRows, Piece, Reader, Room
 from dstream.core.task import Task
+from dstream.formats.records import MAX_RECORD_BYTES, Offsets, Sieve, concat, line_blocks, line_bounds, printable
 from dstream.graph.rejects import Form
-from dstream.kernel.records import MAX_RECORD_BYTES, Offsets, Sieve, concat, line_blocks, line_bounds, printable
 
 _GLANCE_BYTES = 16 << 10
 _KEPT_OF_OVERSIZE = 1 << 10
@@ -99,13 +99,13 @@ class LineReader(Reader):
         cut.unterminated = bool(cut.pieces) and at == cut.length and self._bytes(at - 1, at) != b"\n"
         return cut
 
-    def read(self, task: Task, piece: Piece, wanted: pa.Schema, closed: bool) -> Rows:
+    def read(self, task: Task, piece: Piece, wanted: pa.Schema, closed: bool) -> ParsedRows:
         start = max(piece.start, self._start)
         if piece.oversize:
             detail = f"the record has {piece.size:,} bytes, and the limit is {MAX_RECORD_BYTES:,}. Its start is kept"
             record = printable(pa.array([self._utf8(self._bytes(start, min(start + _KEPT_OF_OVERSIZE, piece.end)))]))
             self._reject(task, self._origins(start, b"", b"")(np.zeros(1, np.int64)), pa.array([detail]), record, 1)
-            return Rows(0, {})
+            return ParsedRows(0, {})
         raw = self._bytes(start, piece.end)
         data = self._utf8(raw)
         origins, rows, parts = None, 0, []
@@ -121,7 +121,9 @@ class LineReader(Reader):
             if len(sieve):
                 rows += len(sieve)
                 parts.append(columns)
-        return Rows(rows, {name: pa.chunked_array([part[name] for part in parts]) for name in parts[0]} if rows else {})
+        return ParsedRows(
+            rows, {name: pa.chunked_array([part[name] for part in parts]) for name in parts[0]} if rows else {}
+        )
 
     def _form(self) -> Form:
         head = self._utf8(self._bytes(0, self._start)).decode(errors="replace").removeprefix("\ufeff")

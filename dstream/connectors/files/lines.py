@@ -17,18 +17,18 @@ from dstream.core.errors import JobError
 from dstream.core.settings import whole
 from dstream.core.storage import Location
 from dstream.core.task import Task
-from dstream.dataset.dataset import Dataset, Leaf
-from dstream.dataset.formats import ROWS
-from dstream.graph.contracts import Demand
-from dstream.kernel.records import MAX_RECORD_BYTES
+from dstream.execution.dataset import Dataset, Leaf
+from dstream.execution.formats import ROWS
+from dstream.formats.records import MAX_RECORD_BYTES
+from dstream.graph.contracts import RequiredColumns
 
 StorageOptions = Mapping[str, Any] | None
 
 
 class _RowSource(FileSource):
-    def read(self, range: Json, columns: Demand, width: Callable[[int], int]) -> Dataset:
-        dealt, read = self._deal(range, width), functools.partial(_read, self._files)
-        return Leaf("files", ROWS, dealt, read, lambda shares: describe(self._files, [s.name for s in shares]))
+    def read(self, range: Json, columns: RequiredColumns, num_partitions: Callable[[int], int]) -> Dataset:
+        partitioned, read = self._partition(range, num_partitions), functools.partial(_read, self._files)
+        return Leaf("files", ROWS, partitioned, read, lambda shares: describe(self._files, [s.name for s in shares]))
 
 
 class LineSource(_RowSource):
@@ -53,10 +53,10 @@ class FixedRecordSource(_RowSource):
     def signature(self) -> Json:
         return {**super().signature(), "length": self._files.options.record_bytes}
 
-    def misfit(self, saved: Json) -> str | None:
+    def incompatibility(self, saved: Json) -> str | None:
         length = self._files.options.record_bytes
-        if (misfit := super().misfit(saved)) or saved["length"] == length:
-            return misfit
+        if (incompatibility := super().incompatibility(saved)) or saved["length"] == length:
+            return incompatibility
         return f"now reads records of {length} bytes, and has read records of {saved['length']}"
 
 

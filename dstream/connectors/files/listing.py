@@ -19,8 +19,8 @@ from fsspec.utils import glob_translate
 
 from dstream.connectors.files.local_files import birth_ns
 from dstream.connectors.files.rotation import here_or_above, kin_of
+from dstream.connectors.files.sink.partitions import NULL
 from dstream.connectors.files.table_formats import MARKERS, possible_tables_above, refuse_tables
-from dstream.connectors.folders.partitions import NULL
 from dstream.core.errors import JobError, StorageRefused
 from dstream.core.storage import Location, Storage
 

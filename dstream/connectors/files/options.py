@@ -13,9 +13,9 @@ from dstream.connectors.files.reader import Options, Reader
 from dstream.connectors.files.text_reader import TextReader
 from dstream.core.errors import JobError
 from dstream.core.settings import whole
-from dstream.kernel.schemas import format_schema
-from dstream.kernel.text_times import check_format
-from dstream.kernel.zones import find_zone
+from dstream.expr.schemas import format_schema
+from dstream.formats.text_times import check_format
+from dstream.formats.zones import find_zone
 
 _READERS: dict[str, type[Reader]] = {r.format: r for r in (CsvReader, JsonReader, ParquetReader, TextReader)}
 _FORMATS_OF = {"encoding": ["csv", "json", "text"], "timestampFormat": ["csv", "json"], "timezone": ["csv", "json"]}
@@ -29,12 +29,12 @@ def reader_type(format: str) -> type[Reader]:
 
 
 def make_options(
-    format: str, on_bad_record: str, allow_missing: bool, spelling: Mapping[str, Any], allow_all_rejected: bool = False
+    format: str, on_bad_record: str, allow_missing: bool, locale: Mapping[str, Any], allow_all_rejected: bool = False
 ) -> Options:
-    """Options without a schema. `spelling` has the arguments that only some formats take, by their public names."""
+    """Options without a schema. `locale` has the arguments that only some formats take, by their public names."""
     if on_bad_record not in ("reject", "fail"):
         raise JobError(f'onBadRecord is "reject" or "fail", not {on_bad_record!r}.')
-    given = {name: value for name, value in spelling.items() if value is not None}
+    given = {name: value for name, value in locale.items() if value is not None}
     for name in given:
         if format not in (formats := _FORMATS_OF.get(name, ["csv"])):
             raise JobError(f"{name} is an option of {' and '.join(formats)} files, not of {format} files.")

@@ -17,14 +17,14 @@ import pyarrow.compute as pc
 from dstream.connectors.files.content import SMALL_BYTES, NotWhole, StoredFile, Unreadable
 from dstream.connectors.files.ledger import Entry
 from dstream.connectors.files.open_streams import STREAMS
-from dstream.connectors.files.reader import Cut, Piece, Reader, Room, Rows
+from dstream.connectors.files.reader import Cut, ParsedRows, Piece, Reader, Room
 from dstream.connectors.files.row_groups import GroupStream, decoded_sizes, open_file
 from dstream.core.task import Task
+from dstream.expr.database import SqlError, json_lines
+from dstream.expr.schemas import sql_type
+from dstream.formats.records import Values, as_array, concat, first_fault, mask, printable, within
+from dstream.formats.typed_values import IncompatibleType, convert
 from dstream.graph.rejects import Form
-from dstream.kernel.database import SqlError, json_lines
-from dstream.kernel.records import Values, as_array, concat, first_fault, mask, printable, within
-from dstream.kernel.schemas import sql_type
-from dstream.kernel.typed_values import Misfit, convert
 
 _ROW = 1 << 32
 _PIECES_IN_GROUP = 16
@@ -63,7 +63,7 @@ class ParquetReader(Reader):
                 cut.pieces.append(piece)
         return cut
 
-    def read(self, task: Task, piece: Piece, wanted: pa.Schema, closed: bool) -> Rows:
+    def read(self, task: Task, piece: Piece, wanted: pa.Schema, closed: bool) -> ParsedRows:
         with self._file() as (file, _):
             own = self._match(task, file.schema_arrow.names, wanted, closed)
             table = self._decode(file, piece, list(own.values())) if own else {}
@@ -71,13 +71,13 @@ class ParquetReader(Reader):
             columns = {name: pa.chunked_array([v.array for v in chunks[name]], wanted.field(name).type) for name in own}
             faults = first_fault(_faults(name, values) for name, values in chunks.items())
             if faults is None:
-                return Rows(_row_number(file, piece.end) - _row_number(file, piece.start), columns)
+                return ParsedRows(_row_number(file, piece.end) - _row_number(file, piece.start), columns)
             bad = mask(faults.is_valid())
             records = _as_json(self._decode(file, piece, None).filter(bad))
             before = _row_number(file, piece.start)
         origins = concat(f"{self.content.label}, row ", pa.array(np.flatnonzero(bad) + before + 1).cast(pa.string()))
         self._reject(task, origins, faults.filter(bad), records, faults.null_count)
-        return Rows(faults.null_count, {name: column.filter(~bad) for name, column in columns.items()})
+        return ParsedRows(faults.null_count, {name: column.filter(~bad) for name, column in columns.items()})
 
     def first_rows(self, count: int) -> list[bytes]:
         with self._file(buffer_size=_BUFFER_BYTES, pre_buffer=False) as (file, _):
@@ -143,7 +143,7 @@ class ParquetReader(Reader):
     def _convert(self, column: pa.ChunkedArray, field: pa.Field, closed: bool) -> list[Values]:
         try:
             return [convert(chunk, field.type, closed) for chunk in column.chunks]
-        except Misfit:
+        except IncompatibleType:
             raise Unreadable(
                 f"holds {field.name} as {column.type}, which is not read as {sql_type(field.type).lower()}.",
                 "Give the column its type in schema=..., and cast it in select() if need be.",

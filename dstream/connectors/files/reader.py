@@ -15,10 +15,10 @@ from dstream.connectors.files.listing import Watched, folder_values
 from dstream.core.errors import InputError
 from dstream.core.messages import count
 from dstream.core.task import Task
+from dstream.expr.schemas import schema_option
+from dstream.formats.locale import Locale, Sample
 from dstream.graph.rejects import Form, reject, warn
 from dstream.graph.source import ROWS_IN
-from dstream.kernel.schemas import schema_option
-from dstream.kernel.spelling import Sample, Spelling
 
 UNFINISHED = (
     "its last record may be unfinished. That is read once it is ended, or when the job is finished "
@@ -47,9 +47,9 @@ class Options:
     skip_rows: int | None = None
     record_bytes: int = 0
 
-    def spelling(self, sample: Sample, *, json: bool = False, favours_point: bool = True) -> Spelling:
+    def locale(self, sample: Sample, *, json: bool = False, favours_point: bool = True) -> Locale:
         """How values are spelled, as far as the options say."""
-        return Spelling(sample, self.decimal, self.timestamp_format, favours_point, json, self.timezone, self.inferred)
+        return Locale(sample, self.decimal, self.timestamp_format, favours_point, json, self.timezone, self.inferred)
 
 
 class Piece(NamedTuple):
@@ -93,7 +93,7 @@ class Cut:
     unterminated: bool = False
 
 
-class Rows(NamedTuple):
+class ParsedRows(NamedTuple):
     """The values of those wanted columns that the file has."""
 
     count: int  # type: ignore[assignment]
@@ -120,7 +120,7 @@ class Reader(ABC):
         """On the driver: what follows the part that `entry` says has been read."""
 
     @abstractmethod
-    def read(self, task: Task, piece: Piece, wanted: pa.Schema, closed: bool) -> Rows:
+    def read(self, task: Task, piece: Piece, wanted: pa.Schema, closed: bool) -> ParsedRows:
         """On a worker: the sound records. If `closed`, every column is in use, and no other may be passed over."""
 
     def joined(self, pieces: list[Piece]) -> list[Piece]:

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dstream.connectors.files.content import StoredFile
-from dstream.kernel.records import Offsets
+from dstream.formats.records import Offsets
 
 _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "BYTE_ARRAY": 4}
 _DICTIONARY_ROWS, _PREFIXED_ROWS = 1024, 64

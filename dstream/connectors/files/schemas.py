@@ -22,13 +22,13 @@ from dstream.core.errors import InputError, JobError
 from dstream.core.messages import log
 from dstream.core.storage import Storage
 from dstream.core.task import Task
-from dstream.kernel.csv_records import read_field
-from dstream.kernel.database import has_floats
-from dstream.kernel.inference import as_text_if_unknown, merge_fields, text_type
-from dstream.kernel.schemas import canonical, schema_option, sql_type
-from dstream.kernel.spelling import PLAIN, is_number
-from dstream.kernel.text_values import without_null_words
-from dstream.kernel.widening import for_array
+from dstream.expr.database import has_floats
+from dstream.expr.schemas import canonical, schema_option, sql_type
+from dstream.formats.csv_records import read_field
+from dstream.formats.inference import as_text_if_unknown, merge_fields, text_type
+from dstream.formats.locale import PLAIN, is_number
+from dstream.formats.text_values import without_null_words
+from dstream.formats.widening import for_array
 
 Part = tuple[str, Entry | int, Sequence[Piece | None]]
 """A file's name, its entry in the plan or else its size, and pieces of it. `None` stands for its start."""

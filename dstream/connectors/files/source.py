@@ -15,7 +15,7 @@ from dstream.connectors.files.content import Changed
 from dstream.connectors.files.files import Files, Opened
 from dstream.connectors.files.ledger import Entry
 from dstream.connectors.files.planner import Planner
-from dstream.connectors.files.reader import Piece, Reader, Rows
+from dstream.connectors.files.reader import ParsedRows, Piece, Reader
 from dstream.connectors.files.relocation import relocate
 from dstream.core.messages import count, log
 from dstream.core.task import Task
@@ -39,13 +39,13 @@ class FileSource(Source):
 
     def __init__(self, files: Files, max_files: int | None = None, settle_ms: int | None = None) -> None:
         self._files, self._planner = files, Planner(files, max_files, settle_ms)
-        self.base, self.origin = f"files-{files.watched.title}", files.watched.url
+        self.default_name, self.origin = f"files-{files.watched.title}", files.watched.url
         self.storage = files.watched.storage
 
     def signature(self) -> Json:
         return {"format": self._files.reader_type.format}
 
-    def misfit(self, saved: Json) -> str | None:
+    def incompatibility(self, saved: Json) -> str | None:
         now = self._files.reader_type.format
         return (
             None if saved["format"] == now else f"now reads its files as {now}, and has read them as {saved['format']}"
@@ -70,7 +70,7 @@ class FileSource(Source):
     def describe(self, range: Json) -> str:
         return describe(self._files, [name for name, _, _ in range["files"]]) or f"renamed files at {self.origin}"
 
-    def _deal(self, range: Json, width: Callable[[int], int]) -> list[list[Share]]:
+    def _partition(self, range: Json, num_partitions: Callable[[int], int]) -> list[list[Share]]:
         """The range in order, as at least one partition, each of about the same size."""
         pieces: list[tuple[str, Entry, Piece]] = []
         for name, entry, planned in range["files"]:
@@ -79,14 +79,14 @@ class FileSource(Source):
             else:
                 pieces += [(name, Entry(*entry), Piece(*piece)) for piece in planned]
         total = sum(piece.size for _, _, piece in pieces)
-        parts, dealt, before = min(width(total), len(pieces)), dict[int, list[Share]](), 0
+        parts, partitioned, before = min(num_partitions(total), len(pieces)), dict[int, list[Share]](), 0
         for name, entry, piece in pieces:
-            shares = dealt.setdefault((2 * before + piece.size) * parts // (2 * total), [])
+            shares = partitioned.setdefault((2 * before + piece.size) * parts // (2 * total), [])
             if not shares or shares[-1].name != name:
                 shares.append(Share(name, entry, []))
             shares[-1].pieces.append(piece)
             before += piece.size
-        return list(dealt.values()) or [[]]
+        return list(partitioned.values()) or [[]]
 
 
 def describe(files: Files, names: Sequence[str]) -> str:
@@ -97,7 +97,7 @@ def describe(files: Files, names: Sequence[str]) -> str:
 
 def read_shares(
     files: Files, task: Task, shares: Sequence[Share], wanted: pa.Schema, closed: bool = False
-) -> Iterator[tuple[Reader, Rows]]:
+) -> Iterator[tuple[Reader, ParsedRows]]:
     """The rows of each piece that has any."""
     fetches = files.open_all((share.name, share.entry.span, 0) for share in shares)
     for share, fetch in zip(shares, fetches, strict=True):
@@ -108,7 +108,7 @@ def read_shares(
 
 def _read_anywhere(
     files: Files, task: Task, share: Share, fetch: Callable[[], Opened], wanted: pa.Schema, closed: bool
-) -> tuple[Reader, list[Rows]]:
+) -> tuple[Reader, list[ParsedRows]]:
     noted, moves, moved = len(task.notes), 0, None
     while True:
         try:
@@ -127,7 +127,7 @@ def _read_anywhere(
                 raise
 
 
-def _read_pieces(task: Task, share: Share, reader: Reader, wanted: pa.Schema, closed: bool) -> list[Rows]:
+def _read_pieces(task: Task, share: Share, reader: Reader, wanted: pa.Schema, closed: bool) -> list[ParsedRows]:
     content, pieces = reader.content, share.pieces
     if reader.grows and pieces[-1].end > content.limit:
         lost = f"bytes {max(content.limit, pieces[0].start):,} to {pieces[-1].end:,}"

@@ -13,18 +13,18 @@ from dstream.checkpoint.records import Json
 from dstream.connectors import first_input
 from dstream.connectors.files.content import Unreadable
 from dstream.connectors.files.files import Files
-from dstream.connectors.files.reader import Reader, Rows
+from dstream.connectors.files.reader import ParsedRows, Reader
 from dstream.connectors.files.schemas import refuse_outgrown
 from dstream.connectors.files.source import FileSource, Share, describe, read_shares
 from dstream.core.errors import InputError
 from dstream.core.task import Task
-from dstream.dataset.dataset import Dataset, Leaf
-from dstream.dataset.formats import TABLES
-from dstream.graph.contracts import Demand
+from dstream.execution.dataset import Dataset, Leaf
+from dstream.execution.formats import TABLES
+from dstream.expr.schemas import schema_option
+from dstream.formats.csv_records import read_field
+from dstream.formats.locale import PLAIN
+from dstream.graph.contracts import RequiredColumns
 from dstream.graph.rejects import REJECTS
-from dstream.kernel.csv_records import read_field
-from dstream.kernel.schemas import schema_option
-from dstream.kernel.spelling import PLAIN
 
 Read = Callable[[Task, Sequence[Share]], pa.Table]
 
@@ -46,30 +46,32 @@ class TableSource(FileSource, first_input.RecordSource):
         inferred = base64.b64encode(options.schema.serialize()).decode() if options.inferred else None
         return {**super().signature(), "inferred": inferred}
 
-    def misfit(self, saved: Json) -> str | None:
-        if (misfit := super().misfit(saved)) or not self._files.options.inferred:
-            return misfit
+    def incompatibility(self, saved: Json) -> str | None:
+        if (incompatibility := super().incompatibility(saved)) or not self._files.options.inferred:
+            return incompatibility
         before = saved_schema(saved)
         if before is None or before == self._files.options.schema:
             return None
         return f"now infers other columns than it has read; to keep those, pass {schema_option(before)}"
 
-    def read(self, range: Json, columns: Demand, width: Callable[[int], int]) -> Dataset:
-        dealt = self._deal(range, width)
-        read = self._reading([share for shares in dealt for share in shares], columns)
-        return Leaf("fileStream", TABLES, dealt, read, lambda shares: describe(self._files, [s.name for s in shares]))
+    def read(self, range: Json, columns: RequiredColumns, num_partitions: Callable[[int], int]) -> Dataset:
+        partitioned = self._partition(range, num_partitions)
+        read = self._reading([share for shares in partitioned for share in shares], columns)
+        return Leaf(
+            "fileStream", TABLES, partitioned, read, lambda shares: describe(self._files, [s.name for s in shares])
+        )
 
     def advance(self, position: Json, range: Json, task: Task) -> Json:
         return first_input.advanced(super().advance(position, range, task), range)
 
-    def _reading(self, batch: Sequence[Share], columns: Demand) -> Read:
+    def _reading(self, batch: Sequence[Share], columns: RequiredColumns) -> Read:
         read = functools.partial(_read, self._files, columns, self._file_column)
         if self._files.options.inferred:
             return functools.partial(_read_inferred, read, self._files, columns, batch)
         return read
 
-    def count_rows(self, range: Json, columns: Demand, task: Task) -> Iterator[int]:
-        [shares] = self._deal(range, lambda size: 1)
+    def count_rows(self, range: Json, columns: RequiredColumns, task: Task) -> Iterator[int]:
+        [shares] = self._partition(range, lambda size: 1)
         read = self._reading(shares, columns)
         for share in shares:
             if self.format == "parquet":  # A row group may be large, and only a cast rejects a row.
@@ -87,7 +89,7 @@ def saved_schema(signature: Json) -> pa.Schema | None:
 
 
 def _read_inferred(
-    read: Read, files: Files, columns: Demand, batch: Sequence[Share], task: Task, shares: Sequence[Share]
+    read: Read, files: Files, columns: RequiredColumns, batch: Sequence[Share], task: Task, shares: Sequence[Share]
 ) -> pa.Table:
     """Only input that is refused or rejected can have outgrown the schema, so no other is looked at twice."""
     noted = len(task.notes)
@@ -101,7 +103,9 @@ def _read_inferred(
     return table
 
 
-def _read(files: Files, columns: Demand, file_column: str | None, task: Task, shares: Sequence[Share]) -> pa.Table:
+def _read(
+    files: Files, columns: RequiredColumns, file_column: str | None, task: Task, shares: Sequence[Share]
+) -> pa.Table:
     schema = files.options.schema
     wanted = pa.schema([field for field in schema if columns is None or field.name in columns])
     closed, tables = files.options.inferred and len(wanted) == len(schema), []
@@ -117,7 +121,7 @@ def _read(files: Files, columns: Demand, file_column: str | None, task: Task, sh
     return pa.concat_tables(tables) if tables else whole.empty_table()
 
 
-def _column(reader: Reader, rows: Rows, field: pa.Field, wanted: bool) -> pa.Array | pa.ChunkedArray:
+def _column(reader: Reader, rows: ParsedRows, field: pa.Field, wanted: bool) -> pa.Array | pa.ChunkedArray:
     """A value in the file counts before one in a folder's name."""
     own, text = rows.columns.get(field.name), reader.folders.get(field.name.lower())
     if text is None or not wanted or (own is not None and not own.null_count):

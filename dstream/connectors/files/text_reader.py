@@ -9,9 +9,9 @@ import pyarrow.compute as pc
 from dstream.connectors.files.content import Unreadable
 from dstream.connectors.files.ledger import Entry
 from dstream.connectors.files.line_reader import LineReader
-from dstream.connectors.files.reader import UNFINISHED, Cut, Ending, Piece, Reader, Room, Rows
+from dstream.connectors.files.reader import UNFINISHED, Cut, Ending, ParsedRows, Piece, Reader, Room
 from dstream.core.task import Task
-from dstream.kernel.records import Sieve, slices
+from dstream.formats.records import Sieve, slices
 
 
 class TextReader(LineReader):
@@ -52,10 +52,10 @@ class FixedReader(Reader):
                 cut.held = UNFINISHED
         return cut
 
-    def read(self, task: Task, piece: Piece, wanted: pa.Schema, closed: bool) -> Rows:
+    def read(self, task: Task, piece: Piece, wanted: pa.Schema, closed: bool) -> ParsedRows:
         data, width = self.content.read(piece.start, piece.end), self.options.record_bytes
         if len(data) < width:
             origin, detail = f"{self.content.label}, byte {piece.start}", f"the record has fewer than {width} bytes"
             self._reject(task, pa.array([origin]), pa.array([detail]), pa.array([data.hex()]), 1)
-            return Rows(0, {})
-        return Rows(len(data) // width, {"value": slices(data, np.arange(0, len(data) + 1, width))})
+            return ParsedRows(0, {})
+        return ParsedRows(len(data) // width, {"value": slices(data, np.arange(0, len(data) + 1, width))})

@@ -125,8 +125,8 @@ class Waiting:
         """
         seen = self._seen[name]
         seen.held = True
-        patience_s = 2 * _SETTLE_S if seen.waits_from is None else 2 * max(_GROWN_SETTLE_S, self._settle_s or 0)
-        if not seen.said and not (request.live and self._age(name) < patience_s):
+        timeout_s = 2 * _SETTLE_S if seen.waits_from is None else 2 * max(_GROWN_SETTLE_S, self._settle_s or 0)
+        if not seen.said and not (request.live and self._age(name) < timeout_s):
             seen.said = True
             log.warning("%s is not read to its end: %s", self._watched.label(name), reason)
         if gave_pieces:

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from dstream.connectors.kafka.access import Access, Trouble
-from dstream.connectors.kafka.surplus import Surplus
+from dstream.connectors.kafka.prefetch import Prefetch
 
 FIXED = {
     "isolation.level": "read_committed",
@@ -37,11 +37,11 @@ TUNING = {
 }
 
 
-class Surpluses(dict[frozenset[str], Surplus]):
+class Surpluses(dict[frozenset[str], Prefetch]):
     """A class of its own, since a plain dict cannot be referred to weakly."""
 
 
-class Lease(NamedTuple):
+class PooledConsumer(NamedTuple):
     """A consumer, what has gone wrong with its connections, and the topics that it has looked up.
 
     `surpluses`, by fields, are shared with the other consumers of its source, and go when the last of them does.
@@ -56,7 +56,7 @@ class Lease(NamedTuple):
 class _Kept(NamedTuple):
     owner: str
     topics: str
-    lease: Lease
+    lease: PooledConsumer
     since_s: float
 
 
@@ -66,15 +66,15 @@ _lock = threading.Lock()
 _reaping = threading.Event()
 
 
-def connect(access: Access, group: str | None) -> Lease:
+def connect(access: Access, group: str | None) -> PooledConsumer:
     """A new consumer. It never joins its group, though the library wants one named."""
     trouble = Trouble(access)
     settings = {**TUNING, "group.id": group or "dstream"}
-    return Lease(access.connect(access.library().Consumer, trouble, settings), trouble, set(), Surpluses())
+    return PooledConsumer(access.connect(access.library().Consumer, trouble, settings), trouble, set(), Surpluses())
 
 
 @contextlib.contextmanager
-def borrow(access: Access, group: str | None, topics: str) -> Iterator[Lease]:
+def borrow(access: Access, group: str | None, topics: str) -> Iterator[PooledConsumer]:
     """`topics` has their ids and partition counts, so that no consumer is used on what it knew of an older topic."""
     with _lock:
         shared = _surpluses.setdefault((access.name, topics), Surpluses())

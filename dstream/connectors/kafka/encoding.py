@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dstream.connectors.folders.formats import Json as JsonLines
+from dstream.connectors.files.sink.formats import Json as JsonLines
 from dstream.core.errors import JobError
+from dstream.expr.database import query, quote, quote_all
+from dstream.expr.schemas import find_column, format_schema
 from dstream.graph.contracts import IS_DELETED
-from dstream.kernel.database import query, quote, quote_all
-from dstream.kernel.schemas import find_column, format_schema
 
 NULL_KEY = b"\0"
 """Stands for a null in an updating stream, since a message without a key replaces no other."""

@@ -19,10 +19,10 @@ import pyarrow as pa
 
 from dstream.connectors.kafka import consumers, offsets
 from dstream.connectors.kafka.access import Access
-from dstream.connectors.kafka.consumers import Lease
+from dstream.connectors.kafka.consumers import PooledConsumer
 from dstream.connectors.kafka.offsets import Span
-from dstream.connectors.kafka.runs import Run
-from dstream.connectors.kafka.surplus import Surplus
+from dstream.connectors.kafka.prefetch import Prefetch
+from dstream.connectors.kafka.runs import MessageRun
 from dstream.core.errors import InputError, Unavailable
 
 _CHUNK_MESSAGES = 600
@@ -62,21 +62,21 @@ class Fetcher:
 class _Fetch:
     """`_next` has the spans that are assigned: those not done, and one that is `_lingering` past its end."""
 
-    def __init__(self, fetcher: Fetcher, lease: Lease, spans: list[Span]) -> None:
+    def __init__(self, fetcher: Fetcher, lease: PooledConsumer, spans: list[Span]) -> None:
         self._fetcher, self._access, self._kafka = fetcher, fetcher.access, fetcher.access.library()
         self._consumer, self._trouble, self._spans = lease.consumer, lease.trouble, spans
         self._numbers = {(span.topic, span.partition): number for number, span in enumerate(spans)}
         self._one_topic = len({span.topic for span in spans}) == 1
         self._most = max(1, _RUN_BYTES // max(span.message_bytes for span in spans))
-        self._runs: list[Run] = []
+        self._runs: list[MessageRun] = []
         self._lingering: int | None = None
-        self._surplus = lease.surpluses.setdefault(fetcher.fields, Surplus())
-        had = self._surplus.take(spans, fetcher.batch)
+        self._prefetch = lease.surpluses.setdefault(fetcher.fields, Prefetch())
+        had = self._prefetch.take(spans, fetcher.batch)
         self._next = {number: stretch.end for number, stretch in enumerate(had) if stretch.end < spans[number].end}
         self._left = sum(spans[number].end - start for number, start in self._next.items())
         halves = [stretch.split(span.end) for stretch, span in zip(had, spans, strict=True)]
         self._found, self._beyond = zip(*halves, strict=True)
-        self._room_bytes = self._surplus.room_bytes - sum(table.nbytes for _, rest in halves for table in rest)
+        self._room_bytes = self._prefetch.room_bytes - sum(table.nbytes for _, rest in halves for table in rest)
 
     def run(self) -> list[pa.Table]:
         self._consumer.assign([self._kafka.TopicPartition(*self._rest(number)[:3]) for number in self._next])
@@ -96,7 +96,7 @@ class _Fetch:
         self._stop_lingering()
         for span, tables in zip(self._spans, self._beyond, strict=True):
             if tables and span.more:
-                self._surplus.offer(span, self._fetcher.batch, tables)
+                self._prefetch.offer(span, self._fetcher.batch, tables)
         return [
             table.append_column("span", pa.array(np.full(len(table), number, np.int32)))
             for number, tables in enumerate(self._found)
@@ -153,7 +153,7 @@ class _Fetch:
         if messages:
             into = (self._beyond if is_surplus else self._found)[number]
             if not self._runs or self._runs[-1].into is not into or self._runs[-1].size >= _RUN_BYTES:
-                self._runs.append(Run(self._kafka.Message, self._fetcher.fields, into))
+                self._runs.append(MessageRun(self._kafka.Message, self._fetcher.fields, into))
             size = self._runs[-1].add(messages, at)
             self._room_bytes -= size if is_surplus else 0
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from dstream.checkpoint.records import Json
-from dstream.connectors.kafka.survey import Extent
+from dstream.connectors.kafka.metadata import Extent
 from dstream.core.errors import InputError, JobError
 from dstream.core.messages import count
 from dstream.graph.contracts import Slice
@@ -22,7 +22,7 @@ _MOST_NAMED = 5
 
 
 class Span(NamedTuple):
-    """The offsets from `start` up to `end` of one partition, which is that `lane` of its range.
+    """The offsets from `start` up to `end` of one partition, which is that `source_partition` of its range.
 
     With `more`, the partition has a backlog, so the next batch will start at `end`.
     """
@@ -31,7 +31,7 @@ class Span(NamedTuple):
     partition: int
     start: int
     end: int
-    lane: int = 0
+    source_partition: int = 0
     message_bytes: int = 1
     more: bool = False
 
@@ -131,19 +131,19 @@ def cut(
 
 def spans_of(range: Json) -> list[Span]:
     """A span for every partition, empty ones included."""
-    lanes = itertools.count()
+    source_partitions = itertools.count()
     return [
-        Span(topic, partition, start, end, next(lanes), taken["message_bytes"], partition in behind)
+        Span(topic, partition, start, end, next(source_partitions), taken["message_bytes"], partition in behind)
         for topic, taken in sorted(range["topics"].items())
         for behind in [set(taken["behind"])]
         for partition, (start, end) in enumerate(zip(taken["starts"], taken["ends"], strict=True))
     ]
 
 
-def deal(spans: list[Span], width: Callable[[int], int]) -> list[list[Span]]:
+def partition_spans(spans: list[Span], num_partitions: Callable[[int], int]) -> list[list[Span]]:
     """The spans in order, as at least one share, each of about the same size. A long span is split among several."""
     total = sum((span.end - span.start) * span.message_bytes for span in spans)
-    share_bytes, before, shares = max(1, math.ceil(total / width(total))), 0, dict[int, list[Span]]()
+    share_bytes, before, shares = max(1, math.ceil(total / num_partitions(total))), 0, dict[int, list[Span]]()
     for span in spans:
         start = span.start
         while start < span.end:

@@ -18,16 +18,16 @@ from dstream.connectors.metadata import Metadata, metadata_columns
 from dstream.core.errors import InputError, JobError
 from dstream.core.messages import count
 from dstream.core.task import Task
-from dstream.graph.contracts import Demand
-from dstream.graph.lanes import LANE
+from dstream.expr.schemas import SchemaLike, parse_schema
+from dstream.formats import json_records
+from dstream.formats.csv_records import Dialect, read_field
+from dstream.formats.locale import PLAIN, Ambiguous
+from dstream.formats.records import MAX_RECORD_BYTES, Sieve, as_array, concat, fault_where, mask, not_utf8, printable
+from dstream.formats.twin_names import with_distinct_names
+from dstream.graph.contracts import RequiredColumns
 from dstream.graph.rejects import Form, reject, warn
 from dstream.graph.source import ROWS_IN
-from dstream.kernel import json_records
-from dstream.kernel.csv_records import Dialect, read_field
-from dstream.kernel.records import MAX_RECORD_BYTES, Sieve, as_array, concat, fault_where, mask, not_utf8, printable
-from dstream.kernel.schemas import SchemaLike, parse_schema
-from dstream.kernel.spelling import PLAIN, Ambiguous
-from dstream.kernel.twin_names import with_distinct_names
+from dstream.graph.source_partitions import SOURCE_PARTITION
 
 _VALUE_TYPES = {"json": None, "csv": None, "text": pa.string(), "bytes": pa.binary()}
 _METADATA = {
@@ -90,13 +90,15 @@ class Parser:
     @property
     def schema(self) -> pa.Schema:
         """The stream's columns."""
-        return pa.schema([*self.options.schema, *((name, self._type(f)) for f, name in self.metadata.items()), LANE])
+        return pa.schema(
+            [*self.options.schema, *((name, self._type(f)) for f, name in self.metadata.items()), SOURCE_PARTITION]
+        )
 
-    def fields(self, columns: Demand) -> set[str]:
+    def fields(self, columns: RequiredColumns) -> set[str]:
         """What must be fetched for the columns in use."""
         return {"key" if field == "rawKey" else field for field in self._wanted_metadata(columns)}
 
-    def parse(self, task: Task, tables: list[pa.Table], spans: list[Span], columns: Demand) -> pa.Table:
+    def parse(self, task: Task, tables: list[pa.Table], spans: list[Span], columns: RequiredColumns) -> pa.Table:
         """The rows of what was fetched."""
         least = _BLOCK_BYTES // 32 if self.format == "bytes" else _BLOCK_BYTES  # With no parsing, a copy is the cost.
         parsed = [self._parse_block(task, block, spans, columns) for block in _blocks(tables, least)]
@@ -105,10 +107,10 @@ class Parser:
     def _type(self, field: str) -> pa.DataType:
         return pa.binary() if (field, self.format) == ("key", "bytes") else _METADATA[field]
 
-    def _wanted_metadata(self, columns: Demand) -> dict[str, str]:
+    def _wanted_metadata(self, columns: RequiredColumns) -> dict[str, str]:
         return {field: name for field, name in self.metadata.items() if columns is None or name in columns}
 
-    def _parse_block(self, task: Task, block: pa.Table, spans: list[Span], columns: Demand) -> pa.Table:
+    def _parse_block(self, task: Task, block: pa.Table, spans: list[Span], columns: RequiredColumns) -> pa.Table:
         metadata, values = self._wanted_metadata(columns), as_array(block["value"])
         if self.format == "bytes":
             found = {self.options.schema.names[0]: values}
@@ -120,7 +122,10 @@ class Parser:
                 found[name] = _of_spans(block, [getattr(span, field) for span in spans], self._type(field))
             else:
                 found[name] = block["key" if field == "rawKey" else field].cast(self._type(field))
-        found[LANE.name], schema = _of_spans(block, [span.lane for span in spans], LANE.type), self.schema
+        found[SOURCE_PARTITION.name], schema = (
+            _of_spans(block, [span.source_partition for span in spans], SOURCE_PARTITION.type),
+            self.schema,
+        )
         arrays = [found[f.name] if f.name in found else pa.nulls(block.num_rows, f.type) for f in schema]
         return pa.table(arrays, schema=schema)
 
@@ -158,16 +163,16 @@ class Parser:
         if self.format == "text":
             return dict.fromkeys(wanted.names, sieve.records)
         # No sample decides how values are spelled, or a message could be read differently in another batch.
-        spelling = options.spelling(PLAIN.sample, json=self.format == "json")
+        locale = options.locale(PLAIN.sample, json=self.format == "json")
         try:
             if self.format == "json":
-                found = json_records.read_records(sieve, wanted, spelling, closed=False, names=options.schema.names)
+                found = json_records.read_records(sieve, wanted, locale, closed=False, names=options.schema.names)
                 self._warn_of_other_keys(task, sieve, found)
                 return found
             sieve.records = pc.if_else(pc.ends_with(sieve.records, "\n"), sieve.records, concat(sieve.records, "\n"))
             dialect, places = Dialect(options.delimiter or ",", len(options.schema)), options.schema.get_field_index
             texts = dialect.split(sieve, list(map(places, wanted.names)), options.null_values)
-            return sieve.finish({f.name: read_field(t, f.type, spelling) for f, t in zip(wanted, texts, strict=True)})
+            return sieve.finish({f.name: read_field(t, f.type, locale) for f, t in zip(wanted, texts, strict=True)})
         except Ambiguous as error:
             raise InputError(f"{task.origin}: {error.args[0]}", error.args[1]) from None
 

@@ -17,7 +17,7 @@ TIMESTAMP = pa.timestamp("us", "UTC")
 _YEAR_10000_MS = 253_402_300_800_000
 
 
-class Run:
+class MessageRun:
     """Messages of one partition that came one after another. They become one table at the end of the list `into`."""
 
     def __init__(self, kind: Any, fields: Collection[str], into: list[pa.Table]) -> None:

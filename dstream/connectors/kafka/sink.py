@@ -16,13 +16,13 @@ import pyarrow.compute as pc
 from dstream.checkpoint.records import Json
 from dstream.connectors.kafka.access import Access, Trouble
 from dstream.connectors.kafka.encoding import Encoder
-from dstream.connectors.kafka.survey import Surveyor, at_start
+from dstream.connectors.kafka.metadata import Surveyor, at_start
 from dstream.connectors.staged import CheckpointSink
 from dstream.core.columns import PREFIX
 from dstream.core.durations import Duration
 from dstream.core.errors import JobError, OutputError, Unavailable
 from dstream.core.task import Task
-from dstream.dataset.formats import settle
+from dstream.execution.formats import materialize
 from dstream.graph.rejects import reject_rows
 
 ID_HEADER = "dstream-id"
@@ -61,7 +61,7 @@ class KafkaSink(CheckpointSink):
         fixed = {**_FIXED, **(_PARTITIONER if encoder.updates else {})}
         self._access = Access("toKafka", servers, options, timeout, fixed, _REFUSED)
         self._topic, self._encoder, self._compacted = topic, encoder, False
-        self.base, self.origin = f"kafka-{topic}", f"kafka://{self._access.servers}/{topic}"
+        self.default_name, self.origin = f"kafka-{topic}", f"kafka://{self._access.servers}/{topic}"
         limit = self._access.options.get("message.max.bytes", _CLIENT_LIMIT_BYTES)
         if not str(limit).isdecimal():
             raise JobError(f"message.max.bytes is a number of bytes, not {limit!r}.")
@@ -89,7 +89,7 @@ class KafkaSink(CheckpointSink):
 
     def screen(self, task: Task, index: int, data: Any) -> pa.Table:
         """Make each row's message, and set aside those that the topic would refuse. After the commit it is too late."""
-        rows = settle(data)
+        rows = materialize(data)
         keys, values = self._encoder.keys(rows), self._encoder.values(rows)
         sizes = pc.add(*(pc.fill_null(pc.binary_length(part), 0) for part in (keys, values)))
         rows = rows.append_column(_KEY, keys).append_column(_VALUE, values)
@@ -101,11 +101,11 @@ class KafkaSink(CheckpointSink):
                     f"{why}, and key {keys.filter(large)[0].as_py()[:80]!r} needs {sizes.filter(large)[0].as_py():,}.",
                     "Make the row smaller, or raise the topic's max.message.bytes and the option message.max.bytes.",
                 )
-            reject_rows(task, "malformed", self.base, why, rows.filter(large))
+            reject_rows(task, "malformed", self.default_name, why, rows.filter(large))
             rows = rows.filter(pc.invert(large))
         if self._compacted and rows[_KEY].null_count:
             reject_rows(
-                task, "malformed", self.base, "a compacted topic needs a key", rows.filter(rows[_KEY].is_null())
+                task, "malformed", self.default_name, "a compacted topic needs a key", rows.filter(rows[_KEY].is_null())
             )
             rows = rows.filter(rows[_KEY].is_valid())
         return rows

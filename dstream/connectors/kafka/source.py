@@ -16,21 +16,21 @@ from dstream.connectors import first_input
 from dstream.connectors.kafka import consumers, offsets
 from dstream.connectors.kafka.access import Access
 from dstream.connectors.kafka.fetching import Fetcher
-from dstream.connectors.kafka.mirror import Mirror
+from dstream.connectors.kafka.group_offsets import GroupOffsets
+from dstream.connectors.kafka.metadata import Extent, Surveyor, at_start
 from dstream.connectors.kafka.offsets import Span, Start
 from dstream.connectors.kafka.payloads import Parser
-from dstream.connectors.kafka.survey import Extent, Surveyor, at_start
 from dstream.core.errors import InputError
 from dstream.core.messages import log
 from dstream.core.task import FILES, Task
-from dstream.dataset.dataset import Dataset, Leaf
-from dstream.dataset.engine import Scope
-from dstream.dataset.executors import Executor
-from dstream.dataset.formats import TABLES
+from dstream.execution.dataset import Dataset, Leaf
+from dstream.execution.engine import Scope
+from dstream.execution.executors import Executor
+from dstream.execution.formats import TABLES
 from dstream.graph.batch import Batch
-from dstream.graph.contracts import Demand, Request, Slice
+from dstream.graph.contracts import Request, RequiredColumns, Slice
 from dstream.graph.graph import digest
-from dstream.graph.lanes import Lane, LanedNode, LanedSource
+from dstream.graph.source_partitions import PartitionedSource, PartitionedSourceNode, SourcePartition
 
 _SIZES = "message sizes"
 _SAMPLE_PARTITIONS, _SAMPLE_OFFSETS = 8, 100
@@ -38,7 +38,7 @@ _REMEMBERED_MESSAGES = 1000
 _UNKNOWN_BYTES = 1000
 
 
-class KafkaSource(LanedSource, first_input.RecordSource):
+class KafkaSource(PartitionedSource, first_input.RecordSource):
     """Its position also says whether it is `behind`, and whether the last batch was `lossy` by the user's leave."""
 
     schema: pa.Schema
@@ -49,11 +49,11 @@ class KafkaSource(LanedSource, first_input.RecordSource):
         self.access, self._topics, self._parser = access, topics, parser
         self._start, self._group, self._accepted = start, group, accepted
         # Brokers come and go, so their addresses are no part of what it is known by. The topics' ids guard it instead.
-        self.base, self.origin, self.schema = f"kafka-{topics[0]}", f"kafka:{','.join(topics)}", parser.schema
+        self.default_name, self.origin, self.schema = f"kafka-{topics[0]}", f"kafka:{','.join(topics)}", parser.schema
         self.format = parser.format
         self.allow_all_rejected = parser.options.allow_all_rejected or parser.format == "bytes"  # That rejects none.
         self._surveyor = Surveyor(access)
-        self._mirror: Mirror | None = None
+        self._group_offsets: GroupOffsets | None = None
         self._extents: dict[str, Extent] = {}
         self._firsts: dict[str, Json] = {}
         self._sizes: dict[str, tuple[float, float]] = {}
@@ -77,9 +77,9 @@ class KafkaSource(LanedSource, first_input.RecordSource):
     def close(self) -> None:
         self._surveyor.close()
         consumers.release(self.access.name)
-        if self._mirror:
-            self._mirror.close()
-            self._mirror = None
+        if self._group_offsets:
+            self._group_offsets.close()
+            self._group_offsets = None
 
     def plan(self, position: Json, request: Request) -> Slice | None:
         if request.stopping:
@@ -101,11 +101,13 @@ class KafkaSource(LanedSource, first_input.RecordSource):
         self._just_planned = taken.range
         return dataclasses.replace(taken, continues=position is not None and position["behind"])
 
-    def read(self, range: Json, columns: Demand, width: Callable[[int], int]) -> Dataset:
+    def read(self, range: Json, columns: RequiredColumns, num_partitions: Callable[[int], int]) -> Dataset:
         spans = [span for span in offsets.spans_of(range) if span.end > span.start]
         if spans and not self._is_just_planned(range):
             spans = self._still_there(range, spans)
-        return Leaf("kafkaStream", TABLES, offsets.deal(spans, width), self._reading(range, columns))
+        return Leaf(
+            "kafkaStream", TABLES, offsets.partition_spans(spans, num_partitions), self._reading(range, columns)
+        )
 
     def advance(self, position: Json, range: Json, task: Task) -> Json:
         topics = {
@@ -122,12 +124,14 @@ class KafkaSource(LanedSource, first_input.RecordSource):
 
     def committed(self, position: Json) -> None:
         if self._group:
-            self._mirror = self._mirror or Mirror(self.access, self._group)
-            self._mirror.show({t: place["offsets"] for t, place in position["topics"].items() if t in self._topics})
+            self._group_offsets = self._group_offsets or GroupOffsets(self.access, self._group)
+            self._group_offsets.show(
+                {t: place["offsets"] for t, place in position["topics"].items() if t in self._topics}
+            )
 
-    def lanes(self, range: Json) -> list[Lane]:
+    def source_partitions(self, range: Json) -> list[SourcePartition]:
         spans = offsets.spans_of(range)
-        return [Lane(f"{span.topic}[{span.partition}]", span.end > span.start, span.more) for span in spans]
+        return [SourcePartition(f"{span.topic}[{span.partition}]", span.end > span.start, span.more) for span in spans]
 
     def describe(self, range: Json) -> str:
         return offsets.describe(offsets.spans_of(range))
@@ -141,17 +145,21 @@ class KafkaSource(LanedSource, first_input.RecordSource):
     def _is_just_planned(self, range: Json) -> bool:
         return self._just_planned is not None and self._just_planned.items() <= range.items()
 
-    def _reading(self, range: Json, columns: Demand) -> Callable[[Task, list[Span]], pa.Table]:
+    def _reading(self, range: Json, columns: RequiredColumns) -> Callable[[Task, list[Span]], pa.Table]:
         ids = {topic: (taken["id"], len(taken["ends"])) for topic, taken in range["topics"].items()}
         fetcher = self._fetcher(ids, range["batch"], self._parser.fields(columns))
         return functools.partial(_read, fetcher, self._parser, columns)
 
-    def count_rows(self, range: Json, columns: Demand, task: Task) -> Iterator[int]:
+    def count_rows(self, range: Json, columns: RequiredColumns, task: Task) -> Iterator[int]:
         """A few messages of one partition nearly always settle it."""
         if spans := [span for span in offsets.spans_of(range) if span.end > span.start]:
             middle = min(spans[0].end, spans[0].start + _SAMPLE_OFFSETS)
             rest = [span for span in (spans[0]._replace(start=middle), *spans[1:]) if span.end > span.start]
-            shares = offsets.deal(rest, lambda size: math.ceil(size / task.batch.settings.task_bytes)) if rest else []
+            shares = (
+                offsets.partition_spans(rest, lambda size: math.ceil(size / task.batch.settings.task_bytes))
+                if rest
+                else []
+            )
             read = self._reading(range, columns)
             yield from (read(task, share).num_rows for share in ([spans[0]._replace(end=middle)], *shares))
 
@@ -220,14 +228,14 @@ class KafkaSource(LanedSource, first_input.RecordSource):
         return Fetcher(self.access, self._group, str(sorted(ids.items())), batch, frozenset(fields))
 
 
-class KafkaNode(LanedNode):
+class KafkaNode(PartitionedSourceNode):
     """It tells its source how large the messages were."""
 
     source: KafkaSource
 
     def __init__(self, source: KafkaSource) -> None:
         super().__init__("kafkaStream", source)
-        self.trait = f"{source.origin} at {source.access.servers}"
+        self.fingerprint = f"{source.origin} at {source.access.servers}"
 
     def save(self, batch: Batch, scope: Scope) -> Json:
         sizes = scope.notes(_SIZES).get(self.source.access.name, [])
@@ -244,7 +252,7 @@ def release_workers(executor: Executor, owner: str) -> None:
         log.debug("could not close the workers' Kafka consumers", exc_info=True)
 
 
-def _read(fetcher: Fetcher, parser: Parser, columns: Demand, task: Task, spans: list[Span]) -> pa.Table:
+def _read(fetcher: Fetcher, parser: Parser, columns: RequiredColumns, task: Task, spans: list[Span]) -> pa.Table:
     task.origin, tables = offsets.describe(spans), fetcher.fetch(spans) if spans else []
     for table in tables:
         task.note(_SIZES, fetcher.access.name, (spans[table["span"][0].as_py()].topic, table.num_rows, table.nbytes))

@@ -13,17 +13,17 @@ from dstream.core.hashing import HASH, Indices, with_hash
 from dstream.core.matching import Mask, column, group_rows
 from dstream.core.messages import format_time
 from dstream.core.task import Task
-from dstream.graph.contracts import Demand, Operator, Step
+from dstream.expr.database import query
+from dstream.graph.contracts import Operator, RequiredColumns, Step
 from dstream.graph.rejects import reject_rows
-from dstream.kernel.database import query
 from dstream.operators.aggregate.columns import BAND, END, HIGH, KEPT, LOW, SLOT, START
 from dstream.operators.aggregate.combining import Combiner
 from dstream.operators.aggregate.merging import Merger
-from dstream.operators.aggregate.plan import Plan
-from dstream.operators.aggregate.results import WINDOW_START, Results
+from dstream.operators.aggregate.plan import AggregateSpec
+from dstream.operators.aggregate.results import WINDOW_START, AggregateResults
 from dstream.operators.aggregate.rows import assign, headed, locate
-from dstream.operators.grouping import base_name
-from dstream.operators.updates import pair_up, paired, restated, updating_schema
+from dstream.operators.changelog import pair_up, paired, updating_schema, with_snapshot
+from dstream.operators.grouping import default_step_name
 from dstream.state.layout import EVENT_DUE, Layout
 from dstream.state.store import Store
 
@@ -52,7 +52,7 @@ class Aggregate(Operator):
 
     def __init__(
         self,
-        plan: Plan,
+        plan: AggregateSpec,
         window: str | None,
         bounds: pa.DataType | None,
         *,
@@ -61,12 +61,12 @@ class Aggregate(Operator):
         more: Mapping[str, tuple[str, pa.DataType]] | None = None,
     ) -> None:
         self.plan, self.keys, self.updates = plan, [key.column for key in plan.keys], updates
-        self.base, self.width = base_name("agg", plan.keys, window), None if plan.keys else 1
-        self.owes_output, self.restates_all = not updates, bounds is None
+        self.default_name, self.num_partitions = default_step_name("agg", plan.keys, window), None if plan.keys else 1
+        self.owes_output, self.snapshots_all = not updates, bounds is None
         self._window, self._bounds, self._saved = window, bounds, {**plan.saved, **(more or {})}
         self._lay_out(has_values=plan.has_values or bool(more))
         self.combiner, self.merger = Combiner(plan, paned=window is not None, spans=spans), Merger(plan)
-        self.results = Results(plan, self.layout.schema, bounds)
+        self.results = AggregateResults(plan, self.layout.schema, bounds)
         self.identity = [*([] if bounds is None else [WINDOW_START]), *(key.field.name for key in plan.keys)]
         shown = self.results.schema
         self.schema = shown.append(pa.field(TIME, pa.int64())) if self.closes else shown
@@ -84,7 +84,7 @@ class Aggregate(Operator):
         if HIGH in saved["layout"]["subkeys"]:  # Values that no aggregate needs any more are still in the runs.
             self._lay_out(has_values=True)
 
-    def misfit(self, saved: Json) -> str | None:
+    def incompatibility(self, saved: Json) -> str | None:
         now = self.signature()
         if now["window"] != saved["window"]:
             return f"now has the window {now['window'] or 'none'}, but its saved state has {saved['window'] or 'none'}"
@@ -96,18 +96,18 @@ class Aggregate(Operator):
             if name not in before.names:
                 return f"now computes {meaning}, which its saved state lacks"
             ours, theirs = (Layout(pa.schema([(meaning, of)]), ()) for of in (kind, before.field(name).type))
-            if reason := ours.misfit(theirs):
+            if reason := ours.incompatibility(theirs):
                 return reason
         return None
 
     def view(self) -> Json:
         return {"sql": self.results.view(self.is_summary())}
 
-    def restate(self, task: Task, step: Step, output: Any, store: Store) -> Any:
+    def snapshot(self, task: Task, step: Step, output: Any, store: Store) -> Any:
         state = store.scan()
         is_value = column(state, SLOT) > BAND // 2 if self.layout.subkeys else np.zeros(state.num_rows, bool)
         summaries = query(f"SELECT * FROM state WHERE {self.is_summary()}", state=state).cast(state.schema)
-        return restated(output, self.finish(task, self.open_groups(step, summaries), state.filter(is_value)))
+        return with_snapshot(output, self.finish(task, self.open_groups(step, summaries), state.filter(is_value)))
 
     def is_summary(self) -> str:
         """The SQL condition for the rows of state that sum up an open group, or a pane."""
@@ -117,7 +117,7 @@ class Aggregate(Operator):
         """A summary for each group that is still open, from all of those rows."""
         return summaries
 
-    def columns_in_use(self) -> Demand:
+    def columns_in_use(self) -> RequiredColumns:
         """What a step that rejects nothing needs of its input."""
         names = visible(self.plan.input).names
         return frozenset(self.plan.reads.union(*(key.expression.mentions(names) for key in self.plan.keys)))

@@ -6,12 +6,12 @@ import pyarrow as pa
 
 from dstream.core.columns import TIME
 from dstream.core.task import Task
-from dstream.dataset.formats import settle
-from dstream.kernel.database import quote
-from dstream.kernel.pipeline import ROWS, then
-from dstream.kernel.schemas import sql_type
+from dstream.execution.formats import materialize
+from dstream.expr.database import quote
+from dstream.expr.pipeline import ROWS, then
+from dstream.expr.schemas import sql_type
 from dstream.operators.aggregate.columns import DIGEST, END, HIGH, KEPT, LOW, PANE, ROW, START
-from dstream.operators.aggregate.plan import Members, Plan
+from dstream.operators.aggregate.plan import AggregateSpec, Members
 from dstream.operators.grouping import digest_sql, digest_words
 
 _FEW_ROWS, _FEW_TEXTS = 1 << 14, 1 << 11
@@ -22,7 +22,7 @@ class Combiner:
     """With `paned`, input has a `PANE` that splits each key's rows. With `spans`, each row that comes out has the
     least event time behind it as `START`, and a summary has the greatest as `END`."""
 
-    def __init__(self, plan: Plan, *, paned: bool, spans: bool = False) -> None:
+    def __init__(self, plan: AggregateSpec, *, paned: bool, spans: bool = False) -> None:
         self._label, self._has_values = plan.label, plan.has_values
         self._by = [*(key.column for key in plan.keys), *([PANE] if paned else [])]
         self._carried = [*(key.sql for key in plan.keys), *map(quote, sorted(plan.reads)), *([TIME] * plan.timed)]
@@ -49,12 +49,12 @@ class Combiner:
     def combine(self, task: Task, keyed: Any, *, even_empty: bool = False) -> tuple[pa.Table, list[pa.Table]]:
         """The summaries, and tables of values. With `even_empty`, a total has a summary though it has no rows."""
         if self._has_values:
-            keyed = settle(keyed)
+            keyed = materialize(keyed)
         having = "" if self._by or even_empty else " HAVING count(*) > 0"
-        summaries = settle(then(keyed, task, self._label, self._summaries + having))
+        summaries = materialize(then(keyed, task, self._label, self._summaries + having))
         values = []
         for sql in self._sets:
-            members = settle(then(keyed, task, self._label, sql))
+            members = materialize(then(keyed, task, self._label, sql))
             high, low = digest_words(members[DIGEST])
             values.append(members.append_column(HIGH, pa.array(high)).append_column(LOW, pa.array(low)))
         if self._kept is not None:
@@ -84,7 +84,7 @@ class _Singly(NamedTuple):
     most_rows: int
 
     @classmethod
-    def of(cls, plan: Plan, paned: bool) -> "_Singly | None":
+    def of(cls, plan: AggregateSpec, paned: bool) -> "_Singly | None":
         types = {field.name: field.type for field in plan.input}
         keys, partials = {PANE: PANE} if paned else {}, {}
         for key in plan.keys:

@@ -14,11 +14,11 @@ from dstream.core.columns import TIME
 from dstream.core.hashing import HASH, Indices, with_hash
 from dstream.core.matching import column
 from dstream.core.task import Task
-from dstream.dataset.formats import settle
-from dstream.graph.contracts import Demand, Step
+from dstream.execution.formats import materialize
+from dstream.graph.contracts import RequiredColumns, Step
 from dstream.operators.aggregate.base import Aggregate
 from dstream.operators.aggregate.columns import BAND, END, HIGH, LOW, PANE, SLOT, START, saved_as
-from dstream.operators.aggregate.plan import Plan
+from dstream.operators.aggregate.plan import AggregateSpec
 from dstream.operators.aggregate.rows import assign, by_key, key_numbers, places
 from dstream.state.layout import EVENT_DUE
 from dstream.state.store import Store
@@ -30,20 +30,20 @@ _COUNTER, _WAITING = -BAND, -2 * BAND
 class Counted(Aggregate):
     """A summary's `END` is the number of the next row, so a window that the job's finish cuts short shows it."""
 
-    def __init__(self, plan: Plan, window: str, rows: int, *, updates: bool) -> None:
+    def __init__(self, plan: AggregateSpec, window: str, rows: int, *, updates: bool) -> None:
         self._rows = rows
         self._waiting = {name: saved_as(f"waiting {name}") for name in [*sorted(plan.reads), TIME] if plan.timed}
         more = {saved: (f"with {name}", plan.input.field(name).type) for name, saved in self._waiting.items()}
         super().__init__(plan, f"{window} by time" if plan.timed else window, pa.int64(), updates=updates, more=more)
 
-    def needs(self, demand: Demand, side: int) -> Demand:
+    def needs(self, required: RequiredColumns, side: int) -> RequiredColumns:
         return None if self.plan.timed else self.columns_in_use()
 
     def prepare(self, task: Task, step: Step, side: int, data: Any) -> pa.Table:
         if self.plan.timed:
-            data = settle(data)
+            data = materialize(data)
             data = self.on_time(task, step, data, column(data, TIME) < step.watermark.start)
-        return with_hash(settle(self.combiner.keyed(task, data)), self.keys)
+        return with_hash(materialize(self.combiner.keyed(task, data)), self.keys)
 
     def apply(self, task: Task, step: Step, inputs: Sequence[Any], store: Store) -> tuple[Any, pa.Table | None]:
         rows, waiting, released = self._release(task, step, store, inputs[0])

@@ -7,9 +7,9 @@ import pyarrow.compute as pc
 from dstream.core.errors import blame
 from dstream.core.hashing import Indices
 from dstream.core.matching import Mask, expand
-from dstream.kernel.database import SqlError, query
+from dstream.expr.database import SqlError, query
 from dstream.operators.aggregate.columns import GROUP, ROW
-from dstream.operators.aggregate.plan import Plan
+from dstream.operators.aggregate.plan import AggregateSpec
 
 _FAN_IN = 8
 _TOP_WORD_LIMIT = 10**38 >> 96
@@ -18,7 +18,7 @@ _TOP_WORD_LIMIT = 10**38 >> 96
 class Merger:
     """Rows of one group are merged in their given order, which is how ties fall to the earlier arrival."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: AggregateSpec) -> None:
         partials = plan.partials | {name: p for members in plan.sets.values() for name, p in members.partials.items()}
         self._label = plan.label
         self._added = {column: partial.meaning for column, partial in partials.items() if partial.merge is None}

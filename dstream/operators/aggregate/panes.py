@@ -16,12 +16,12 @@ from dstream.core.columns import TIME
 from dstream.core.hashing import HASH, Indices
 from dstream.core.matching import Mask, column, expand
 from dstream.core.task import Task
-from dstream.dataset.formats import settle
+from dstream.execution.formats import materialize
 from dstream.graph.contracts import Step
 from dstream.operators.aggregate.base import Absorbed, Aggregate
 from dstream.operators.aggregate.columns import BAND, END, PANE, SLOT, START
 from dstream.operators.aggregate.grids import EvenGrid, Grid
-from dstream.operators.aggregate.plan import Plan
+from dstream.operators.aggregate.plan import AggregateSpec
 from dstream.operators.aggregate.rows import assign, by_key, locate, without_overlap
 from dstream.state.layout import EVENT_DUE
 from dstream.state.store import Store
@@ -32,12 +32,12 @@ class Tumbling(Aggregate):
 
     closes = True
 
-    def __init__(self, plan: Plan, window: str, bounds: pa.DataType, grid: Grid, *, updates: bool) -> None:
+    def __init__(self, plan: AggregateSpec, window: str, bounds: pa.DataType, grid: Grid, *, updates: bool) -> None:
         super().__init__(plan, window, bounds, updates=updates)
         self._grid = grid
 
     def prepare(self, task: Task, step: Step, side: int, data: Any) -> pa.Table:
-        rows = settle(data)
+        rows = materialize(data)
         if not rows.num_rows:
             return self.pack()
         panes = self._grid.starts(column(rows, TIME))
@@ -105,7 +105,7 @@ class Sliding(Tumbling):
     """Windows of `size_us` begin at each multiple of `every_us`."""
 
     def __init__(
-        self, plan: Plan, window: str, bounds: pa.DataType, size_us: int, every_us: int, *, updates: bool
+        self, plan: AggregateSpec, window: str, bounds: pa.DataType, size_us: int, every_us: int, *, updates: bool
     ) -> None:
         super().__init__(plan, window, bounds, EvenGrid(math.gcd(size_us, every_us)), updates=updates)
         self._size_us, self._every_us = size_us, every_us

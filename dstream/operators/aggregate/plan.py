@@ -13,13 +13,13 @@ import pyarrow as pa
 from dstream.core.columns import TIME, visible
 from dstream.core.errors import JobError
 from dstream.core.hashing import hashable
-from dstream.kernel.calls import Call, alike, bare, expand_macro, reference, respell, rewrite
-from dstream.kernel.database import SqlError, query, quote
-from dstream.kernel.pipeline import ROWS
-from dstream.kernel.schemas import format_schema, sql_type
-from dstream.kernel.syntax import Expression, Tree, is_aggregate, walk
+from dstream.expr.calls import AggregateCall, alike, bare, expand_macro, reference, respell, rewrite
+from dstream.expr.database import SqlError, query, quote
+from dstream.expr.pipeline import ROWS
+from dstream.expr.schemas import format_schema, sql_type
+from dstream.expr.syntax import Expression, Tree, is_aggregate, walk
 from dstream.operators.aggregate.columns import HIGH, KEPT, LOW, ROW, saved_as
-from dstream.operators.aggregate.recipes import Partial, Recipe, distinct_recipe, filter_clause, recipe_for
+from dstream.operators.aggregate.partial_functions import Partial, Recipe, distinct_recipe, filter_clause, recipe_for
 from dstream.operators.grouping import Key, require_scalar
 from dstream.operators.projection import columns_read
 
@@ -57,7 +57,7 @@ class Output:
     wide: bool
 
 
-class Plan:
+class AggregateSpec:
     """With `tallies`, a DISTINCT count or sum is kept up to date as new members come, so that none is read again."""
 
     def __init__(
@@ -109,7 +109,7 @@ class Plan:
         if not is_aggregate(node):
             keys = (key for key in self.keys if node["class"] != "CONSTANT" and alike(node, key.expression.tree))
             return next((reference(key.column) for key in keys), None)
-        call = Call.of(node)
+        call = AggregateCall.of(node)
         name = f"{saved_as(call.text)}_call"
         if name not in self.finals:
             self._probe(call, [f"typeof({call.text})"])
@@ -119,7 +119,7 @@ class Plan:
             self.finals[name] = self._answer(call, name)
         return reference(name)
 
-    def _answer(self, call: Call, name: str) -> str:
+    def _answer(self, call: AggregateCall, name: str) -> str:
         parts = [*call.arguments, *(value for value, _ in call.orders)]
         probes = [f"{call.text} IS NULL", f"typeof({call.text})", *(f"typeof(first({part}))" for part in parts)]
         probes += [f"first({part})" for part in parts]
@@ -144,7 +144,7 @@ class Plan:
             self.over_rows[name] = self._over_rows(call)
         return f"{name}_raw" if is_null else f"coalesce({name}_raw, 0)"
 
-    def _merged(self, call: Call, name: str, recipe: Recipe, result: str, partials: dict[str, Partial]) -> str:
+    def _merged(self, call: AggregateCall, name: str, recipe: Recipe, result: str, partials: dict[str, Partial]) -> str:
         kinds = self._probe(call, [partial.start for partial in recipe.partials]).schema.types
         for partial, kind in zip(recipe.partials, kinds, strict=True):
             partials[partial.column] = partial
@@ -153,7 +153,7 @@ class Plan:
             self._direct[name] = recipe.final
         return f"({recipe.final})::{result}"
 
-    def _over_rows(self, call: Call) -> str:
+    def _over_rows(self, call: AggregateCall) -> str:
         if call.expression.varies:
             raise JobError(
                 f"{self.label} works out {call.text} from kept rows, so its value would change as time passes.",
@@ -166,7 +166,7 @@ class Plan:
             self.saved.setdefault(self.kept[name], (call.text, self.input.field(name).type))
         return call.ordered_by([*time, HIGH, LOW]) if _minds_order(call) and not call.distinct else call.text
 
-    def _probe(self, call: Call, aggregates: Sequence[str]) -> pa.Table:
+    def _probe(self, call: AggregateCall, aggregates: Sequence[str]) -> pa.Table:
         """The values over no rows of aggregates that read only what `call` does, however wide the input."""
         read = columns_read([call.expression], self.input.names) | {TIME}
         try:
@@ -181,18 +181,18 @@ def _over_no_rows(schema: pa.Schema, aggregates: tuple[str, ...]) -> pa.Table:
     return query(f"SELECT {listed} FROM {ROWS}", **{ROWS: schema.append(pa.field(ROW, pa.int64())).empty_table()})
 
 
-def _needs_only_a_set(call: Call) -> bool:
+def _needs_only_a_set(call: AggregateCall) -> bool:
     """Whether the call's value follows from the distinct values of its first argument."""
     constants = all(item["expression"]["class"] == "CONSTANT" for item in call.expression.tree["arguments"][1:])
     by_itself = call.distinct and all(value == call.arguments[0] for value, _ in call.orders)
     return constants and (by_itself or call.function == "approx_count_distinct")
 
 
-def _minds_order(call: Call) -> bool:
+def _minds_order(call: AggregateCall) -> bool:
     return call.function in _ORDERED or call.function.startswith(_PICKING)
 
 
-def _over_members(call: Call, members: Members, kind: str) -> str:
+def _over_members(call: AggregateCall, members: Members, kind: str) -> str:
     """Members are in no order of their own, so one that matters is by value."""
     value = f"{members.column}.v::{kind}"
     directions = [direction for _, direction in call.orders]

@@ -10,20 +10,20 @@ from dstream.core.errors import JobError, blame
 from dstream.core.hashing import Indices
 from dstream.core.matching import expand
 from dstream.core.task import Task
-from dstream.kernel.database import SqlError, describe, query, quote
-from dstream.kernel.schemas import canonical, check_names
+from dstream.expr.database import SqlError, describe, query, quote
+from dstream.expr.schemas import canonical, check_names
 from dstream.operators.aggregate.columns import BAND, END, GROUP, HIGH, KEPT, LOW, SLOT, START
-from dstream.operators.aggregate.plan import Plan
+from dstream.operators.aggregate.plan import AggregateSpec
 
 WINDOW_START, WINDOW_END = "window_start", "window_end"
 
 _VALUES_PER_QUERY = 1 << 20
 
 
-class Results:
+class AggregateResults:
     """`state` is the schema of summaries and values. `bounds` is the type of a window's start and end, if any."""
 
-    def __init__(self, plan: Plan, state: pa.Schema, bounds: pa.DataType | None) -> None:
+    def __init__(self, plan: AggregateSpec, state: pa.Schema, bounds: pa.DataType | None) -> None:
         self._plan, self._bounds = plan, bounds
         self._leading = {key.column: key.field for key in plan.keys}
         if bounds is not None:

@@ -6,10 +6,10 @@ from typing import Any
 import pyarrow as pa
 
 from dstream.core.task import Task
-from dstream.graph.contracts import Demand, Step
+from dstream.graph.contracts import RequiredColumns, Step
 from dstream.operators.aggregate.base import Aggregate
 from dstream.operators.aggregate.columns import BAND, SLOT
-from dstream.operators.aggregate.plan import Plan
+from dstream.operators.aggregate.plan import AggregateSpec
 from dstream.operators.aggregate.rows import assign
 from dstream.state.store import Store
 
@@ -17,10 +17,10 @@ from dstream.state.store import Store
 class Running(Aggregate):
     """As in SQL, a total has its row even before any input has come."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: AggregateSpec) -> None:
         super().__init__(plan, None, None, updates=True)
 
-    def needs(self, demand: Demand, side: int) -> Demand:
+    def needs(self, required: RequiredColumns, side: int) -> RequiredColumns:
         return self.columns_in_use()
 
     def prepare(self, task: Task, step: Step, side: int, data: Any) -> pa.Table:

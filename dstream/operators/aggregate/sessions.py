@@ -18,11 +18,11 @@ from dstream.core.errors import JobError
 from dstream.core.hashing import HASH
 from dstream.core.matching import Mask, column
 from dstream.core.task import Task
-from dstream.dataset.formats import settle
+from dstream.execution.formats import materialize
 from dstream.graph.contracts import Step
 from dstream.operators.aggregate.base import Aggregate
 from dstream.operators.aggregate.columns import BAND, END, PANE, SLOT, START
-from dstream.operators.aggregate.plan import Plan
+from dstream.operators.aggregate.plan import AggregateSpec
 from dstream.operators.aggregate.rows import assign, by_key, locate, without_overlap
 from dstream.state.layout import EVENT_DUE
 from dstream.state.store import Store
@@ -38,7 +38,7 @@ class Sessions(Aggregate):
 
     closes = True
 
-    def __init__(self, plan: Plan, window: str, bounds: pa.DataType, gap_us: int, *, updates: bool) -> None:
+    def __init__(self, plan: AggregateSpec, window: str, bounds: pa.DataType, gap_us: int, *, updates: bool) -> None:
         if any(key.expression.varies for key in plan.keys):  # A row behind the watermark has its key worked out twice.
             raise JobError(f"{plan.label} has a key that varies.", "Make it a column first, with withColumn().")
         super().__init__(plan, window, bounds, updates=updates, spans=True)
@@ -48,14 +48,14 @@ class Sessions(Aggregate):
         return f"{EVENT_DUE} = {END}"
 
     def prepare(self, task: Task, step: Step, side: int, data: Any) -> pa.Table:
-        rows = settle(data).select(self.plan.input.names)
+        rows = materialize(data).select(self.plan.input.names)
         behind = column(rows, TIME) < step.watermark.start
         pieces = self._combine(task, rows.filter(~behind) if behind.any() else rows)
         pieces = pieces.append_column(_WHOLE, pa.nulls(pieces.num_rows, pa.struct(self.plan.input)))
         if not behind.any():
             return pieces
         doubtful = rows.filter(behind)
-        keyed = self.pack(settle(self.combiner.keyed(task, doubtful)))
+        keyed = self.pack(materialize(self.combiner.keyed(task, doubtful)))
         return pa.concat_tables([pieces, keyed.append_column(_WHOLE, doubtful.to_struct_array())])
 
     def apply(self, task: Task, step: Step, inputs: Sequence[Any], store: Store) -> tuple[Any, pa.Table | None]:

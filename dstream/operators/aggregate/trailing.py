@@ -14,11 +14,11 @@ from dstream.core.columns import TIME
 from dstream.core.hashing import Indices
 from dstream.core.matching import column, group_rows
 from dstream.core.task import Task
-from dstream.dataset.formats import settle
+from dstream.execution.formats import materialize
 from dstream.graph.contracts import Step
 from dstream.operators.aggregate.base import Aggregate
 from dstream.operators.aggregate.columns import BAND, HIGH, LOW, PANE, SLOT
-from dstream.operators.aggregate.plan import Plan
+from dstream.operators.aggregate.plan import AggregateSpec
 from dstream.operators.aggregate.rows import assign, key_numbers
 from dstream.state.layout import EVENT_DUE
 from dstream.state.store import Store
@@ -29,7 +29,7 @@ _TOTAL = -BAND
 class Trailing(Aggregate):
     """A pane's slot is the time at which it expires. Finishing the job expires nothing, so the last results stand."""
 
-    def __init__(self, plan: Plan, window: str, size_us: int, every_us: int) -> None:
+    def __init__(self, plan: AggregateSpec, window: str, size_us: int, every_us: int) -> None:
         super().__init__(plan, window, None, updates=True)
         self._size_us, self._every_us = size_us, every_us
 
@@ -37,7 +37,7 @@ class Trailing(Aggregate):
         return f"{SLOT} = {_TOTAL}"
 
     def prepare(self, task: Task, step: Step, side: int, data: Any) -> pa.Table:
-        rows = settle(data)
+        rows = materialize(data)
         if not rows.num_rows:
             return self.pack()
         expiries = (column(rows, TIME) // self._every_us + 1) * self._every_us + self._size_us

@@ -3,7 +3,7 @@
 import pandas as pd
 import pytest
 
-from dstream.core.world import ManualClock
+from dstream.core.clock import ManualClock
 from tests.views.browser.support import await_status, await_text, charted
 
 pytestmark = pytest.mark.slow

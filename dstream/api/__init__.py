@@ -1,0 +1,1 @@
+"""The public stream classes, which build plans and graphs."""

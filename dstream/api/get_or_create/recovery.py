@@ -1,0 +1,208 @@
+"""The ways to get a context that PySpark has besides its constructor: the running one, or one from a checkpoint.
+
+`getOrCreate` keeps a file `graph` in the checkpoint: a line of JSON that says which program it is from, then two
+pickles, of the context's arguments and of its graph. It holds no state, so without it set-up is simply called.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import importlib.metadata
+import pickle
+import threading
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, cast
+
+from dstream.api.context_base import ContextBase
+from dstream.api.get_or_create import saved_graph
+from dstream.api.get_or_create.closure_scan import Surroundings, checksums
+from dstream.checkpoint.graph_file import GRAPH, decode_graph, encode_graph
+from dstream.checkpoint.log import Log
+from dstream.core import launch, pickles
+from dstream.core.clock import Clock
+from dstream.core.errors import CheckpointError, JobError
+from dstream.core.messages import log
+from dstream.core.settings import Settings
+from dstream.core.storage import Location, Storage
+from dstream.driver.retry import RetryPolicy
+from dstream.rdd.context import DaskContext
+
+if TYPE_CHECKING:
+    from dstream.api.context import StreamingContext
+
+Setup = Callable[[], "StreamingContext"]
+Options = Mapping[str, Any] | None
+
+
+being_set_up: ContextVar[tuple[Location, Options] | None] = ContextVar("being_set_up", default=None)
+"""The checkpoint that `getOrCreate` was given, while set-up runs. Sources may need it before that returns."""
+
+
+class Recovery(ContextBase):
+    """Class methods of `StreamingContext`."""
+
+    _started: ClassVar[list["StreamingContext"]] = []
+    _owns_sc: bool
+    _partitions: int | None
+
+    @classmethod
+    def getActive(cls) -> "StreamingContext | None":
+        """The context that was started last, of those that are still running.
+
+        >>> StreamingContext.getActive() is None
+        True
+        """
+        return next((ssc for ssc in reversed(cls._started) if not ssc._job.ended.is_set()), None)
+
+    @classmethod
+    def getActiveOrCreate(cls, checkpointPath: Location | None, setupFunc: Setup) -> "StreamingContext":
+        """The running context; else `getOrCreate`; or with no path, `setupFunc()`.
+
+        >>> StreamingContext.getActiveOrCreate(None, lambda: ssc) is ssc
+        True
+        """
+        _require_callable(setupFunc)
+        if (active := cls.getActive()) is not None:
+            return active
+        return setupFunc() if checkpointPath is None else cls.getOrCreate(checkpointPath, setupFunc)
+
+    @classmethod
+    def getOrCreate(
+        cls, checkpointPath: Location, setupFunc: Setup, *, storageOptions: Options = None
+    ) -> "StreamingContext":
+        """The context that `setupFunc()` builds. Once it has committed a batch, a saved copy, without that call.
+
+        If the program's source or arguments have changed, `setupFunc` is called again, and the state is kept.
+        A job that could hold a secret, such as a value from the environment, is never saved, and is set up each time.
+
+        >>> def setup():
+        ...     print("setting up")
+        ...     ssc = StreamingContext()
+        ...     ssc.queueStream([[1], [2]]).foreachRDD(lambda rdd: print(rdd.collect()))
+        ...     return ssc
+        >>> for _ in range(2):
+        ...     with StreamingContext.getOrCreate(folder, setup) as ssc:
+        ...         _ = ssc.step()
+        setting up
+        [1]
+        [2]
+        """
+        _require_callable(setupFunc)
+        storage = Storage(launch.current.checkpoint or checkpointPath, storageOptions)
+        around = Surroundings(setupFunc)
+        token = being_set_up.set((checkpointPath, storageOptions))
+        try:
+            return _recover(cast(Any, cls), storage, around) or _create(setupFunc, storage, around)
+        finally:
+            being_set_up.reset(token)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Arguments:
+    """How to make the context again. `sc` is a path among the surroundings, `""` for the active one, or `None`."""
+
+    sc: str | None
+    master: Any
+    master_path: str | None
+    app_name: str | None
+    conf: dict[str, Any]
+    owns_sc: bool
+    interval_ms: int
+    partitions: int | None
+
+
+def _create(setup: Setup, storage: Storage, around: Surroundings) -> "StreamingContext":
+    active, before = list(DaskContext._active), saved_graph.snapshot(around.objects)
+    ssc = setup()
+    if not isinstance(ssc, Recovery):
+        raise JobError(f"the set-up function must return its StreamingContext, not {type(ssc).__name__}.")
+    if ssc._job.driver is not None:
+        raise JobError("the set-up function must not start the job.", "Start the context that getOrCreate returns.")
+    ssc._job.storage = storage
+    after = saved_graph.snapshot(around.objects)
+    outside = {path: value for path, value in around.objects.items() if before[path] == after[path]}
+    paths = {id(value): path for path, value in around.objects.items()}
+    master, app_name, conf = ssc._sc._arguments
+    sc_path = paths.get(id(ssc._sc), "" if ssc._sc in active else None)
+    if sc_path is None and not isinstance(master, str | None) and id(master) not in paths:
+        raise JobError(
+            "getOrCreate cannot make again a Client that the set-up function has made.",
+            "Make the Client before calling getOrCreate, or give DaskContext the scheduler's address.",
+        )
+    arguments = _Arguments(
+        sc_path,
+        master if isinstance(master, str) else None,
+        None if isinstance(master, str | None) else paths.get(id(master)),
+        app_name,
+        dict(conf),
+        ssc._owns_sc,
+        ssc._job.interval_ms,
+        ssc._partitions,
+    )
+    program = {"version": _version(around), "sources": checksums(around.modules | pickles.job_modules())}
+    try:
+        graph = saved_graph.dump(ssc, outside, around, {"master": arguments.master, "name": app_name, **conf})
+        data = encode_graph(program, pickle.dumps((arguments, graph)))
+    except saved_graph.Private as why:
+        log.info("getOrCreate saves no graph that could hold a secret, so this job is set up at each start: %s", why)
+        data = None
+
+    def save(driver: object) -> None:
+        storage.delete([GRAPH])
+        if data is not None:
+            with contextlib.suppress(FileExistsError):  # A competing driver has saved its own.
+                storage.create(GRAPH, data)
+
+    ssc._job.on_open.append(save)
+    return ssc
+
+
+def _recover(kind: type["StreamingContext"], storage: Storage, around: Surroundings) -> "StreamingContext | None":
+    retry_policy = RetryPolicy(Settings.load(), Clock(), threading.Event(), endless=launch.current.standby)
+    newest = Log.newest_readable if launch.current.replaying else Log.newest
+    data = retry_policy.run("reading the checkpoint", lambda: newest(Log(storage)) and storage.find(GRAPH))
+    if launch.current.resets or not data:
+        return None
+    if (parts := decode_graph(data)) is None:
+        log.info("the saved graph is damaged or from an earlier release, so the job is set up again; its state is kept")
+        return None
+    program, pickled = parts
+    if program["version"] != _version(around) or program["sources"] != checksums(program["sources"]):
+        log.info("the job's source or arguments have changed, or dstream has, so it is set up again; its state is kept")
+        return None
+    saved, graph = pickle.loads(pickled)
+    if saved.sc is not None:
+        sc = around.objects[saved.sc] if saved.sc else DaskContext.getOrCreate()
+    else:
+        sc = DaskContext(around.objects.get(saved.master_path, saved.master), saved.app_name, saved.conf)
+    ssc = kind(sc, f"{saved.interval_ms}ms", partitions=saved.partitions)
+    ssc._owns_sc = saved.owns_sc
+    try:
+        saved_graph.load(graph, ssc, around.objects)
+    except Exception as error:
+        ssc.stop(stopSparkContext=saved.sc is None)
+        raise CheckpointError(
+            f"the graph that getOrCreate saved cannot be loaded: {type(error).__name__}: {error}",
+            f"Delete {storage.url}/{GRAPH}. The job is then set up again, and its state is kept.",
+        ) from error
+    return ssc
+
+
+def _version(around: Surroundings) -> str:
+    """Pickled code fits only the code that made it, and two builds of dstream may bear one version."""
+    return " ".join([around.version, _own_checksum(), importlib.metadata.version("cloudpickle")])
+
+
+@functools.cache
+def _own_checksum() -> str:
+    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    checksum = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]
+    return f"{importlib.metadata.version('dask-dstream')}+{checksum}"
+
+
+def _require_callable(setup: object) -> None:
+    if not callable(setup):
+        raise TypeError(f"setupFunc must be a function that returns a StreamingContext, not {setup!r}.")

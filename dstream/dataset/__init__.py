@@ -1,1 +1,0 @@
-"""Floor 1: the lazy partitioned dataset, its stages, and the RDD on top of it."""

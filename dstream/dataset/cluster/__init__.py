@@ -1,1 +1,0 @@
-"""Running graphs on `dask.distributed`. Imported only when a cluster is used, since that library is slow to load."""

@@ -1,0 +1,1 @@
+"""The lazy partitioned dataset, its stages, and the executors that run them."""

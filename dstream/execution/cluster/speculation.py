@@ -1,0 +1,254 @@
+"""One graph on its way through a cluster, with any copies that are made to get round a worker that holds it up.
+
+The original is never cancelled for a copy: a worker that seems frozen may only be in a long call that holds the
+interpreter's lock. The first copy to deliver all results wins, whole. A copy repeats every task downstream of one that
+it repeats, so its results never mix two executions of a task; and if they did, their ledgers would say so.
+"""
+
+import concurrent.futures
+import functools
+import math
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from dstream.core.errors import Unavailable
+from dstream.core.messages import count, log
+from dstream.execution.cluster.connection import Connection, Reply
+from dstream.execution.cluster.dask_cleanup import SPAN
+from dstream.execution.cluster.failures import Failures
+from dstream.execution.cluster.worker_registry import WorkerRegistry
+from dstream.execution.execution import Result, TaskKey
+from dstream.execution.executors import TaskGraph, Worker
+
+Key = tuple[Any, ...]
+Place = Callable[[Sequence[Worker]], tuple[dict[TaskKey, str], float | None]]
+"""Gives hints, and the seconds that the longest task should take. Without those, no task counts as a straggler."""
+
+_LOOK_SECONDS = 0.5
+_REPORT_SECONDS = 60
+
+
+class Stranded(Unavailable):
+    """The graph reads held results that are out of reach, so it must be built again without them."""
+
+
+@dataclass
+class _Copy:
+    """`keys` has Dask's key for each task. `pinned` are the `hinted` workers if Dask may not replace them."""
+
+    keys: dict[TaskKey, Key]
+    futures: list[Any]
+    results: Reply[list[Result]]
+    hinted: frozenset[str]
+    pinned: frozenset[str]
+
+
+@dataclass
+class _View:
+    """Where the newest copy's tasks are waiting or running, and who has its results and the held inputs.
+
+    `dead` has the workers that have left since the last view, with the tasks of any copy that each died under.
+    """
+
+    running: dict[str, list[TaskKey]]
+    holders: dict[Key, list[str]]
+    dead: dict[str, list[TaskKey]]
+
+
+class SpeculativeRun:
+    """Run once. Setting `unwanted` ends it early."""
+
+    straggler_seconds = 2.0
+    """The least time for which the other workers wait for a straggler."""
+
+    def __init__(
+        self,
+        connection: Connection,
+        registry: WorkerRegistry,
+        failures: Failures,
+        graph: TaskGraph,
+        place: Place,
+        unwanted: threading.Event,
+    ) -> None:
+        self._connection, self._registry, self._graph = connection, registry, graph
+        self._failures, self._place, self._unwanted = failures, place, unwanted
+        self._client = connection.client
+        self._copies: list[_Copy] = []
+        self._started_at = self._reported_at = time.monotonic()
+        self._lonely_at = self._idle_at = math.inf
+        self._stragglers: set[str] = set()
+        self._met: set[str] = set()
+        self._counted: set[tuple[str, float]] = set()
+        self._longest: float | None = None
+        self.stranded: list[Any] = []
+        self.pinned: frozenset[str] = frozenset()
+
+    def run(
+        self, fetch: Sequence[TaskKey], hold: Sequence[TaskKey], workers: Sequence[Worker]
+    ) -> tuple[list[Result], list[Any]]:
+        """The fetched results, and futures for the held ones."""
+        self._wanted, self._fetched = [*fetch, *hold], len(fetch)
+        try:
+            self._start({key: key for key in self._graph}, self._graph, workers)
+            winner = self._await()
+            results = self._connection.answer(winner.results)
+            if winner is not self._copies[0]:
+                for address in self._stragglers:
+                    self._registry.set_lagging(address)
+            kept, self.pinned = winner.futures[self._fetched :], winner.pinned
+            winner.futures = list(set(winner.futures).difference(kept))  # A result may be both fetched and held.
+            return results, kept
+        finally:
+            for copy in self._copies:
+                for future in copy.futures:
+                    future.release()
+
+    def _start(self, keys: dict[TaskKey, Key], tasks: Mapping[Any, Any], workers: Sequence[Worker]) -> None:
+        addresses = [worker.address for worker in workers]
+        self._met.update(addresses)
+        # Dask hands tasks with mere hints to any worker that is idle, as one that is frozen or refused always is.
+        strict = len(workers) < len(self._registry.workers())
+        chosen, self._longest = self._place(workers)
+        placed = {keys[key]: [address] for key, address in chosen.items()}
+        hints = {key: placed.get(key, addresses if strict else []) for key in tasks}
+        if self._client is not self._connection.client:
+            raise self._connection.lost()
+        wanted = [keys[key] for key in self._wanted]
+        futures, results = self._connection.submit(
+            tasks, wanted, self._fetched, workers=hints.get, allow_other_workers=not strict, span=SPAN
+        )
+        hinted = frozenset(address for hint in hints.values() for address in hint)
+        self._copies.append(_Copy(keys, futures, results, hinted, hinted if strict else frozenset()))
+
+    def _await(self) -> _Copy:
+        looking: Reply[_View] | None = None
+        while True:
+            replies = [copy.results for copy in self._copies]
+            concurrent.futures.wait(replies, _LOOK_SECONDS, concurrent.futures.FIRST_COMPLETED)
+            if winner := next((copy for copy in self._copies if copy.results.done()), None):
+                return winner
+            if self._unwanted.is_set():
+                raise concurrent.futures.CancelledError
+            if self._client is not self._connection.client:
+                raise self._connection.lost()
+            self._registry.advance()
+            if looking and looking.done():
+                self._judge(self._connection.answer(looking))
+                looking = None
+            self._met.update(worker.address for worker in self._registry.workers())
+            looking = looking or self._connection.ask(functools.partial(self._look, frozenset(self._met)))
+
+    async def _look(self, met: frozenset[str], client: Any) -> _View:
+        ours = {key: task for task, key in self._copies[-1].keys.items()}
+        processing = await client.scheduler.processing(workers=None)
+        holders = await client.scheduler.who_has(keys=[*ours, *(future.key for future in self._graph.held)])
+        running = {at: [ours[key] for key in keys if key in ours] for at, keys in processing.items()}
+        dead = {at: self._last_tasks(at, await client.scheduler.events(topic=at)) for at in met - processing.keys()}
+        return _View({at: tasks for at, tasks in running.items() if tasks}, holders, dead)
+
+    def _last_tasks(self, address: str, events: Iterable[tuple[float, Any]]) -> list[TaskKey]:
+        """From the scheduler's log of a worker that has left: our tasks that it had, unless it was retired."""
+        ours, tasks = {key: task for copy in self._copies for task, key in copy.keys.items()}, []
+        for at, event in events:
+            if isinstance(event, dict) and event.get("expected") is False and (address, at) not in self._counted:
+                self._counted.add((address, at))
+                tasks += [ours[key] for key in event.get("processing-tasks", ()) if key in ours]
+        return tasks
+
+    def _judge(self, view: _View) -> None:
+        self._met.difference_update(view.dead)
+        self._failures.clear(task for task, key in self._copies[-1].keys.items() if view.holders.get(key))
+        for tasks in view.dead.values():
+            self._failures.add(self._graph, tasks)
+        workers, now = self._registry.workers(), time.monotonic()
+        ready = [worker for worker in workers if worker.status == "ready"]
+        silent = {worker.address for worker in workers if worker.status == "silent"}
+        # Tasks that were once left with no worker at all wait for the one in their hint, however loose that is.
+        needed = self._copies[-1].pinned if view.running else self._copies[-1].hinted
+        departed = needed - {worker.address for worker in workers}
+        if (silent or departed or not view.running) and self._is_stranded(view, silent):
+            return
+        # A worker that is paused or silent may yet finish what it has; with nothing running, nothing will change.
+        self._idle_at = math.inf if ready or view.running else min(self._idle_at, now)
+        if now - self._idle_at > self._registry.silent_seconds:
+            raise Unavailable(self._registry.why_idle())
+        involved = {*view.running, *(address for holders in view.holders.values() for address in holders)}
+        if ready and (silent & involved or departed):
+            self._copy(self._graph, view, ready)
+        elif ready and (late := self._late(view, workers, ready, now)):
+            others = [worker for worker in ready if worker.address not in late]
+            tasks = [task for address in late for task in view.running[address]]
+            log.info("%s on %s fell behind; starting a copy elsewhere", count(len(tasks), "task"), ", ".join(late))
+            self._stragglers.update(late)
+            self._copy(tasks, view, others)
+        elif now - self._reported_at > _REPORT_SECONDS:
+            self._reported_at = now
+            self._report(view, ready, now)
+
+    def _is_stranded(self, view: _View, silent: set[str]) -> bool:
+        """Whether some held input is out of reach, which no copy would mend."""
+        holders = ((future, view.holders.get(future.key)) for future in self._graph.held)
+        self.stranded = [future for future, addresses in holders if not addresses or silent.intersection(addresses)]
+        if self.stranded and time.monotonic() - self._started_at > self._registry.timeout_seconds:
+            raise Stranded("earlier results were on a worker that has died or frozen, so they are computed again.")
+        return bool(self.stranded)
+
+    def _late(self, view: _View, workers: Sequence[Worker], ready: Sequence[Worker], now: float) -> list[str]:
+        """The workers that the rest have long been waiting for. Each is given up on once."""
+        paused = {worker.address for worker in workers if worker.status == "paused"}
+        idle = sum(worker.address not in view.running for worker in ready)
+        lonely = view.running and idle >= len(view.running) and self._stragglers.isdisjoint(view.running)
+        self._lonely_at = min(self._lonely_at, now) if lonely else math.inf
+        if lonely and paused.issuperset(view.running):  # Dask starts no task there, perhaps ever again.
+            bearable = self.straggler_seconds if self._graph.repeatable else self._registry.silent_seconds
+        elif self._longest is not None and not self._stragglers:
+            bearable = max(self.straggler_seconds, 2 * self._longest, self._lonely_at - self._started_at)
+        else:
+            return []
+        return sorted(view.running) if now - self._lonely_at > bearable else []
+
+    def _copy(self, tasks: Iterable[TaskKey], view: _View, workers: Sequence[Worker]) -> None:
+        last = self._copies[-1].keys
+        to_come = _downstream(self._graph, [task for running in view.running.values() for task in running])
+        again = repeats(self._graph, tasks, {*to_come, *(task for task in last if view.holders.get(last[task]))})
+        keys = {task: (*task, len(self._copies)) if task in again else key for task, key in last.items()}
+        self._start(keys, {keys[task]: self._graph[task].substitute(keys, key=keys[task]) for task in again}, workers)
+        self._lonely_at = math.inf
+
+    def _report(self, view: _View, ready: Sequence[Worker], now: float) -> None:
+        if not ready:
+            state = self._registry.why_idle()
+        elif view.running:
+            kinds = ", ".join(sorted({task[0] for tasks in view.running.values() for task in tasks}))
+            state = f"{kinds} still to finish on {', '.join(sorted(view.running)[:3])}"
+        else:
+            state = "the scheduler has given out none of its tasks; the cluster may be busy with other work"
+        log.info("a graph has run for %d s: %s", now - self._started_at, state)
+
+
+def repeats(graph: Mapping[TaskKey, Any], tasks: Iterable[TaskKey], usable: Collection[TaskKey]) -> set[TaskKey]:
+    """What must run again if `tasks` do: all that reads a repeated task, and the inputs that are no longer `usable`."""
+    again: set[TaskKey] = set()
+    fresh = set(tasks)
+    while fresh:
+        again |= _downstream(graph, fresh)
+        inputs = {key for task in again for key in graph[task].dependencies if key in graph}
+        fresh = {key for key in inputs - again if key not in usable}
+    return again
+
+
+def _downstream(graph: Mapping[TaskKey, Any], tasks: Iterable[TaskKey]) -> set[TaskKey]:
+    readers = defaultdict(list)
+    for key, task in graph.items():
+        for dependency in task.dependencies:
+            readers[dependency].append(key)
+    reached, todo = set(), list(tasks)
+    while todo:
+        if (key := todo.pop()) not in reached:
+            reached.add(key)
+            todo += readers[key]
+    return reached

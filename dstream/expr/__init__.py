@@ -1,0 +1,1 @@
+"""SQL expressions and queries. The only package that imports DuckDB."""

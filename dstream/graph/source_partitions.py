@@ -1,0 +1,111 @@
+"""Sources whose input comes in lanes, such as Kafka's partitions, each of which has its own order and pace.
+
+A hidden column says which lane each row came by, as far as the first `withWatermark`. Its numbers mean something
+only within one batch; what is saved is a lane's name.
+"""
+
+import functools
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dstream.checkpoint.records import Json
+from dstream.core.columns import PREFIX
+from dstream.core.ordering import inputs_first
+from dstream.core.task import Task
+from dstream.execution.dataset import Dataset
+from dstream.execution.formats import materialize
+from dstream.graph.batch import Batch
+from dstream.graph.contracts import Source
+from dstream.graph.nodes import Node, Transform
+from dstream.graph.source import SourceNode
+
+SOURCE_PARTITION = pa.field(f"{PREFIX}lane", pa.int64())
+"""Null for a row that came by no lane."""
+
+
+class SourcePartition(NamedTuple):
+    """One lane in one batch. It is `behind` if the batch leaves some of its input unread."""
+
+    name: str
+    has_input: bool
+    behind: bool
+
+
+class PartitionedSource(Source):
+    """Its tables have the column `SOURCE_PARTITION`, with each row's place in `source_partitions(range)`."""
+
+    @abstractmethod
+    def source_partitions(self, range: Json) -> list[SourcePartition]:
+        """Every lane, with or without input in the range."""
+
+
+class PartitionedSourceNode(SourceNode):
+    """Until a watermark is known to follow its lanes, rows carry none, and so cost no later step anything."""
+
+    source: PartitionedSource
+    followed = False
+
+    def first_number(self, batch: Batch) -> int:
+        """The number of its first lane, which sets its lanes apart from those of other sources."""
+        return list(batch.names).index(self) << 32
+
+    def compute(self, batch: Batch, *inputs: Dataset | None) -> Dataset | None:
+        dataset, first = super().compute(batch), self.first_number(batch) if self.followed else None
+        return dataset and dataset.map("", functools.partial(_renumber, first))
+
+
+class NoSourcePartition(Transform):
+    """Gives the column to rows that have no lane, so that they can be in a union with rows that have one."""
+
+    def __init__(self, parent: Node) -> None:
+        super().__init__(
+            "cast", [parent], lambda batch, rows: rows.map("", _without_source_partition), needs=lambda d, side: d
+        )
+
+
+def sources_at(node: Node, by_partition: bool) -> tuple[list[PartitionedSourceNode], list[SourceNode]]:
+    """The sources whose rows reach `node` with their lanes, and those whose rows reach it without."""
+    carriers = (
+        inputs_first([node], lambda step: () if isinstance(step, NoSourcePartition) else step.parents)
+        if by_partition
+        else []
+    )
+    others = [step for step in carriers if isinstance(step, NoSourcePartition)] if by_partition else [node]
+    sources = (step for step in inputs_first(others, lambda step: step.parents) if isinstance(step, SourceNode))
+    return [step for step in carriers if isinstance(step, PartitionedSourceNode)], list(sources)
+
+
+def per_source_partition(step: Callable[[Task, int, Any], pa.Table], task: Task, index: int, data: Any) -> pa.Table:
+    """Apply a step that keeps no hidden column to each lane's rows in turn, and give its results that lane."""
+    rows = materialize(data)
+    source_partitions = pc.fill_null(rows[SOURCE_PARTITION.name], -1).to_numpy()
+    if (np.diff(source_partitions) < 0).any():
+        rows, source_partitions = (
+            rows.take(order := np.argsort(source_partitions, kind="stable")),
+            source_partitions[order],
+        )
+    starts, results = [0, *(np.flatnonzero(np.diff(source_partitions)) + 1)], []
+    for start, end in zip(starts, [*starts[1:], len(source_partitions)], strict=True):
+        result = step(task, index, rows.slice(start, end - start))
+        source_partition = (
+            rows[SOURCE_PARTITION.name][start] if len(source_partitions) else pa.scalar(None, SOURCE_PARTITION.type)
+        )
+        results.append(result.append_column(SOURCE_PARTITION, pa.repeat(source_partition, result.num_rows)))
+    return pa.concat_tables(results)
+
+
+def _renumber(first: int | None, task: Task, index: int, rows: pa.Table) -> pa.Table:
+    numbers = (
+        pa.nulls(rows.num_rows, SOURCE_PARTITION.type) if first is None else pc.add(rows[SOURCE_PARTITION.name], first)
+    )
+    return rows.set_column(rows.schema.get_field_index(SOURCE_PARTITION.name), SOURCE_PARTITION, numbers)
+
+
+def _without_source_partition(task: Task, index: int, data: Any) -> pa.Table:
+    rows = materialize(data)
+    return rows.append_column(SOURCE_PARTITION, pa.nulls(rows.num_rows, SOURCE_PARTITION.type))

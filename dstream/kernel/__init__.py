@@ -1,1 +1,0 @@
-"""Floor 1: SQL and parsing. The only package that imports DuckDB."""

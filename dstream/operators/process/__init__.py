@@ -1,0 +1,1 @@
+"""`groupBy(...).process(...)`: a user's processor with keyed state and timers."""

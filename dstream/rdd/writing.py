@@ -1,0 +1,113 @@
+"""Writing an RDD as a folder of part files.
+
+Each execution of a task writes a hidden file of its own, and the driver moves in those whose results were used, so a
+task may run twice, even at once. `_SUCCESS` comes last. A folder that exists is refused, unless an earlier attempt at
+this very batch made it: that batch must be able to run again.
+"""
+
+import bz2
+import contextlib
+import functools
+import gzip
+import os
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from dstream.core import pickles
+from dstream.core.errors import JobError, OutputError
+from dstream.core.storage import Location, Storage
+from dstream.core.task import Task
+from dstream.execution.dataset import current_scope
+from dstream.rdd import loops
+from dstream.rdd.base import RDDBase
+from dstream.rdd.reading import Options
+
+_STAGING, _OWNER, _DONE = ".staging", ".batch", "_SUCCESS"
+_CODECS: dict[str, tuple[str, Callable[[bytes], bytes]]] = {
+    "GzipCodec": (".gz", functools.partial(gzip.compress, compresslevel=6, mtime=0)),
+    "BZip2Codec": (".bz2", bz2.compress),
+}
+
+
+class Writing(RDDBase):
+    """Actions that write files."""
+
+    def saveAsTextFile(
+        self, path: Location, compressionCodecClass: str | None = None, *, storageOptions: Options = None
+    ) -> None:
+        """Write a new folder with a file for each partition, and a line for each row.
+
+        >>> sc.parallelize([1, "b"]).saveAsTextFile(folder / "out", "org.apache.hadoop.io.compress.GzipCodec")
+        >>> sc.textFile(folder / "out").collect()
+        ['1', 'b']
+        """
+        codec = _CODECS.get(compressionCodecClass.rpartition(".")[2]) if compressionCodecClass else ("", bytes)
+        if codec is None:
+            raise JobError(f"{compressionCodecClass} is not available.", f"Use {' or '.join(_CODECS)}.")
+        suffix, pack = codec
+        self._save("saveAsTextFile", Storage(path, storageOptions), lambda rows: pack(_as_text(rows)), suffix)
+
+    def saveAsPickleFile(self, path: Location, batchSize: int = 10, *, storageOptions: Options = None) -> None:
+        """Write a new folder that `sc.pickleFile` reads. A partition is one pickle, whatever the `batchSize`.
+
+        >>> sc.parallelize([{"a": 1}]).saveAsPickleFile(folder / "out")
+        >>> sc.pickleFile(folder / "out").collect()
+        [{'a': 1}]
+        """
+        self._save("saveAsPickleFile", Storage(path, storageOptions), as_pickle)
+
+    def _save(self, method: str, folder: Storage, encode: Callable[[Any], bytes], suffix: str = "") -> list[str]:
+        """Write the folder, and return the names of its parts."""
+
+        def stage(task: Task, step: str, index: int, rows: Iterable[Any]) -> list[tuple[str, str]]:
+            [data] = loops.call(task, step, lambda: [encode(rows)])
+            folder.write(staged := f"{_STAGING}/{task.token}-{index}", data)
+            return [(staged, f"part-{index:05}{suffix}")]
+
+        staging = self._pipe(method, stage)
+        _claim(folder, staging._dataset.scope)
+        try:
+            moves = staging._rows()
+            folder.delete([_DONE, *(name for name in folder.list() if name.startswith("part-"))])
+            folder.publish(moves)
+        finally:
+            _tidy(folder)
+        parts = [final for _, final in moves]
+        if not set(parts) <= set(folder.list()):
+            raise OutputError(f"the workers' files are not at {folder.url}.", "Use a path that all machines share.")
+        folder.write(_DONE, b"")
+        return parts
+
+
+def as_pickle(rows: Iterable[Any]) -> bytes:
+    """A part file that `reading.pickle_files` reads."""
+    return pickles.dumps(list(rows))
+
+
+def _as_text(rows: Iterable[Any]) -> bytes:
+    return b"".join([(row if isinstance(row, bytes) else str(row).encode()) + b"\n" for row in rows])
+
+
+def _claim(folder: Storage, inherited: Any) -> None:
+    """Refuse a folder that is taken. In a batch, leave a mark by which a later attempt knows it."""
+    scope = next((scope for scope in (current_scope.get(), inherited) if scope and scope.open), None)
+    batch = f"{_OWNER}-{scope.batch.job}-{scope.batch.number}-" if scope else ""
+    if folder.exists("") and not (folder.fs.isdir(folder.path("")) and _is_left_over(folder.list(), batch, scope)):
+        raise OutputError(f"{folder.url} already exists.", "Write to a new folder, or delete that one first.")
+    if scope:
+        folder.write(batch + scope.name, b"")
+
+
+def _is_left_over(names: list[str], batch: str, scope: Any) -> bool:
+    """Whether a folder holds only what a failed save, or an earlier attempt at this batch, has left."""
+    if scope is None or names == [_STAGING]:
+        return names == [_STAGING]
+    return not names or (any(name.startswith(batch) for name in names) and batch + scope.name not in names)
+
+
+def _tidy(folder: Storage) -> None:
+    folder.delete(f"{_STAGING}/{name}" for name in folder.list(_STAGING))
+    if folder.local:
+        with contextlib.suppress(OSError):  # Only an empty folder goes, and a repeated task may still be writing.
+            os.rmdir(folder.path(_STAGING))
+            os.rmdir(folder.path(""))

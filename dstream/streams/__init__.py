@@ -1,1 +1,0 @@
-"""Floor 5: the public stream classes, which build the graph and do no work."""

@@ -1,0 +1,1 @@
+"""A job as a progress line, notebook cards and a web page."""

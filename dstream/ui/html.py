@@ -1,0 +1,92 @@
+"""The HTML that notebooks and the page share. All of it comes from the macros in `templates/parts.html`.
+
+Every value is escaped, and no template marks one as safe. Colours are the text's own or translucent, to suit any theme.
+"""
+
+import functools
+import shlex
+from collections.abc import Sequence
+from importlib import resources
+from typing import Any
+
+from dask.utils import format_bytes
+
+from dstream.core.durations import format_us
+from dstream.core.messages import count, format_time
+from dstream.core.progress import format_seconds
+from dstream.ui import diagram, frames, health
+
+_SPARK_BARS = 60
+_MOST_FAILURE_CHARACTERS = 20_000
+
+
+def render(macro: str, *arguments: Any) -> str:
+    """One part of a card or of the page."""
+    return str(getattr(_parts(), macro)(*arguments))
+
+
+def standalone(macro: str, *arguments: Any) -> str:
+    """A part with its own style, for a notebook. The classes keep MathJax from typesetting what is between dollars."""
+    body = render(macro, *arguments)
+    return f'<div class="dstream tex2jax_ignore mathjax_ignore"><style>{asset("parts.css")}</style>{body}</div>'
+
+
+@functools.cache
+def asset(name: str) -> str:
+    """A file of `templates/`."""
+    return (resources.files("dstream.ui") / "templates" / name).read_text("utf-8")
+
+
+def format_ms(ms: float) -> str:
+    """A measured time, roughly.
+
+    >>> [format_ms(ms) for ms in (0, 0.26, 87, 1520, 200_000, 9_000_000)]
+    ['0 ms', '0.3 ms', '87 ms', '1.5 s', '3 min', '2.5 h']
+    """
+    if ms >= 1000:
+        return format_seconds(ms / 1000)
+    return f"{ms:.0f} ms" if ms >= 10 else f"{round(ms, 1):g} ms"
+
+
+def format_rate(rate: float) -> str:
+    """Rows a second, roughly.
+
+    >>> [format_rate(rate) for rate in (0, 0.26, 1234.5, 2_500_000)]
+    ['0', '0.3', '1,234', '2.5M']
+    """
+    return f"{rate / 1e6:,.1f}M" if rate >= 1e6 else f"{rate:,.0f}" if rate >= 10 else f"{round(rate, 1):g}"
+
+
+def middle_cut(text: str) -> str:
+    """A traceback, without its middle if it is very long."""
+    half = _MOST_FAILURE_CHARACTERS // 2
+    return text if len(text) <= 2 * half else f"{text[:half]}\n…\n{text[-half:]}"
+
+
+def _bars(values: Sequence[float]) -> str:
+    """An SVG path of the newest values, in a box of 60 by 20."""
+    shown = values[-_SPARK_BARS:]
+    top = max(shown, default=0) or 1
+    return "".join(f"M{x} 20v-{max(0.6, 20 * v / top):.1f}h.75V20z" for x, v in enumerate(shown))
+
+
+@functools.cache
+def _parts() -> Any:
+    import jinja2
+
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters.update(
+        bars=_bars,
+        bytes=format_bytes,
+        counted=count,
+        escaped=lambda text: "\t".join(map(frames.escaped, text.split("\t"))),
+        interval=lambda ms: format_us(ms * 1000),
+        ms=format_ms,
+        number="{:,}".format,
+        quoted=shlex.quote,
+        rate=format_rate,
+        time=lambda us: format_time(us).partition(".")[0],
+    )
+    return environment.from_string(asset("parts.html"), {"diagram": diagram, "ENDED": health.ENDED}).module

@@ -1,0 +1,86 @@
+"""Jobs' summaries as Prometheus metrics. They have a registry of their own, apart from Dask's and the program's."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+
+from dstream.ui.health import STATUSES
+from dstream.ui.recent import DURATION_BOUNDS_MS
+
+Summary = Mapping[str, Any]
+
+_JOB = ["app", "context"]
+_COUNTERS = {
+    "rows_in": ("source", "Rows read."),
+    "rows_out": ("output", "Rows written, or given to a callback."),
+    "rejected": ("reason", "Rows set aside."),
+    "unmatched": ("step", "Rows for which a join found no partner."),
+}
+_OF_LAST_BATCH = {
+    "last_batch": ("batch", 1, "The number of the newest committed batch."),
+    "last_batch_timestamp_seconds": ("started_ms", 1e3, "When it began."),
+    "backlog_bytes": ("backlog_bytes", 1, "The input that it left waiting."),
+    "watermark_timestamp_seconds": ("watermark_us", 1e6, "Its least watermark."),
+}
+
+
+def exposition(jobs: Mapping[int, Summary]) -> bytes:
+    """The text format."""
+    registry = CollectorRegistry()
+    registry.register(_Collector(jobs))
+    return generate_latest(registry)
+
+
+class _Collector:
+    def __init__(self, jobs: Mapping[int, Summary]) -> None:
+        self._jobs = [([job["name"], str(number)], job) for number, job in jobs.items()]
+
+    def collect(self) -> Iterator[Any]:
+        for key, (label, text) in _COUNTERS.items():
+            name = key if key.startswith("rows") else f"rows_{key}"
+            yield self._by(CounterMetricFamily, name, text, label, lambda job, key=key: job["totals"][key])
+        for name, (key, unit, text) in _OF_LAST_BATCH.items():
+            yield self._gauge(name, text, lambda job, key=key: (job["last"] or {}).get(key), unit)
+        yield self._gauge("lag_seconds", "How far behind the job is.", lambda job: job["lag_ms"], 1e3)
+        yield self._gauge("interval_seconds", "The batch interval.", lambda job: job["interval_ms"], 1e3)
+        yield self._by(GaugeMetricFamily, "status", "1 for the job's status now.", "status", _statuses)
+        yield self._by(GaugeMetricFamily, "state_bytes", "Saved state.", "step", _state_bytes)
+        yield self._by(GaugeMetricFamily, "stage_seconds", "Task time in a mean recent batch.", "stage", _stage_seconds)
+        yield self._durations()
+
+    def _by(self, kind: Any, name: str, text: str, label: str, read: Any) -> Any:
+        family = kind(f"dstream_{name}", text, labels=[*_JOB, label])
+        for labels, job in self._jobs:
+            for key, value in read(job).items():
+                family.add_metric([*labels, key], value)
+        return family
+
+    def _gauge(self, name: str, text: str, read: Any, unit: float) -> Any:
+        family = GaugeMetricFamily(f"dstream_{name}", text, labels=_JOB)
+        for labels, job in self._jobs:
+            if (value := read(job)) is not None:
+                family.add_metric(labels, value / unit)
+        return family
+
+    def _durations(self) -> Any:
+        family = HistogramMetricFamily("dstream_batch_duration_seconds", "From plan to commit.", labels=_JOB)
+        bounds = [*(str(ms / 1000) for ms in DURATION_BOUNDS_MS), "+Inf"]
+        for labels, job in self._jobs:
+            buckets = list(zip(bounds, itertools.accumulate(job["totals"]["durations"]), strict=True))
+            family.add_metric(labels, buckets, job["totals"]["duration_ms"] / 1000)
+        return family
+
+
+def _statuses(job: Summary) -> dict[str, int]:
+    return {status: int(status == job["status"]) for status in STATUSES}
+
+
+def _state_bytes(job: Summary) -> Mapping[str, int]:
+    return job["last"]["state_bytes"] if job["last"] else {}
+
+
+def _stage_seconds(job: Summary) -> dict[str, float]:
+    return {stage: ms / 1000 for stage, ms in job["stage_ms"].items()}

@@ -1,1 +1,0 @@
-"""Floor 4: progress and plans as text."""
