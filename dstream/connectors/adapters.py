@@ -25,12 +25,12 @@ from dstream.core.task import Task
 from dstream.execution.dataset import Dataset, Leaf
 from dstream.execution.formats import TABLES
 from dstream.expr.schemas import conform, parse_schema
-from dstream.graph.contracts import Request, RequiredColumns, Slice, Source
+from dstream.graph.contracts import EngineSource, Request, RequiredColumns, Slice
 
 _JSON_BYTES = 65_536
 
 
-class CustomSource(Source):
+class CustomSource(EngineSource):
     """A position is `{"at": the user's}`, and a range lists the positions around and between its pieces."""
 
     schema: pa.Schema

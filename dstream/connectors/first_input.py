@@ -16,7 +16,7 @@ from dstream.checkpoint.records import Json
 from dstream.core.errors import InputError
 from dstream.core.messages import count
 from dstream.core.task import BatchInfo, Task
-from dstream.graph.contracts import RequiredColumns, Slice, Source
+from dstream.graph.contracts import EngineSource, RequiredColumns, Slice
 from dstream.graph.rejects import REJECTS
 
 _NO_RECORDS = "no records"
@@ -33,7 +33,7 @@ class DryRun(Task):
         return ""
 
 
-class RecordSource(Source):
+class RecordSource(EngineSource):
     """A source that parses records of a `format`. Its `advance` passes the new position through `advanced`."""
 
     format: str

@@ -14,10 +14,10 @@ from dstream.core.task import Task
 from dstream.execution.dataset import Dataset, from_partitions
 from dstream.execution.formats import TABLES
 from dstream.expr.schemas import canonical, conform
-from dstream.graph.contracts import Request, RequiredColumns, Slice, Source
+from dstream.graph.contracts import EngineSource, Request, RequiredColumns, Slice
 
 
-class FrameSource(Source):
+class FrameSource(EngineSource):
     """A position counts the tables read, with a checksum of the last, since a restart must be given the same ones."""
 
     default_name = "tables"

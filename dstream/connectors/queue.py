@@ -11,7 +11,7 @@ from dstream.core.task import Task
 from dstream.execution.dataset import Dataset, Leaf, union
 from dstream.execution.formats import ROWS
 from dstream.graph.batch import Batch
-from dstream.graph.contracts import Request, RequiredColumns, Slice, Source
+from dstream.graph.contracts import EngineSource, Request, RequiredColumns, Slice
 from dstream.graph.nodes import Node
 from dstream.graph.source import SourceNode
 from dstream.graph.stateful import Stateful
@@ -20,7 +20,7 @@ from dstream.graph.window import WindowNode
 _SAMPLE_ROWS = 16
 
 
-class QueueSource(Source):
+class QueueSource(EngineSource):
     """A position counts the datasets taken, and a range is `[first, end]`. A restart must be given the same ones."""
 
     default_name = origin = "queue"

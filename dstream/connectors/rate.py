@@ -16,14 +16,14 @@ from dstream.core.errors import JobError
 from dstream.core.task import Task
 from dstream.execution.dataset import Dataset, Leaf
 from dstream.execution.formats import TABLES
-from dstream.graph.contracts import Request, RequiredColumns, Slice, Source
+from dstream.graph.contracts import EngineSource, Request, RequiredColumns, Slice
 
 _SCHEMA = pa.schema([("timestamp", pa.timestamp("us")), ("value", pa.int64())])
 _ROW_BYTES = 16
 _MILLION = 1_000_000
 
 
-class RateSource(Source):
+class RateSource(EngineSource):
     """A batch has the rows dated before its time. The first row is one interval before the first batch."""
 
     default_name = origin = "rate"

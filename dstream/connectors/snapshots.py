@@ -23,11 +23,11 @@ from dstream.execution.formats import ROWS
 from dstream.execution.functions import Fingerprint, legacy_fingerprint, step_name
 from dstream.expr.schemas import canonical, conform, format_schema
 from dstream.graph.captured import settings_digest
-from dstream.graph.contracts import Request, RequiredColumns, Slice, Source
+from dstream.graph.contracts import EngineSource, Request, RequiredColumns, Slice
 from dstream.graph.graph import digest
 
 
-class SnapshotSource(Source):
+class SnapshotSource(EngineSource):
     """With no `schema`, the loader is called at once to find it. Those rows serve the first batch, if it comes soon."""
 
     default_name = "table"

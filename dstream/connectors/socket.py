@@ -14,12 +14,12 @@ from dstream.connectors.receiver import REFUSED, Receiver
 from dstream.core.task import Task
 from dstream.execution.dataset import Dataset, Leaf
 from dstream.execution.formats import ROWS
-from dstream.graph.contracts import Request, RequiredColumns, Slice, Source
+from dstream.graph.contracts import EngineSource, Request, RequiredColumns, Slice
 from dstream.graph.rejects import reject
 from dstream.state.cache import CACHE
 
 
-class SocketSource(Source):
+class SocketSource(EngineSource):
     """Its origin leaves the address out: a job keeps its state, and its logged lines, when the server moves."""
 
     default_name = origin = "socket"

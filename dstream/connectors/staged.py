@@ -17,12 +17,12 @@ from dstream.core.columns import visible
 from dstream.core.errors import CheckpointError
 from dstream.core.storage import Storage
 from dstream.core.task import Task, batch_of
-from dstream.graph.contracts import Sink
+from dstream.graph.contracts import EngineSink
 
 STAGED = "staged"
 
 
-class CheckpointSink(Sink):
+class CheckpointSink(EngineSink):
     """`publish` reads its receipts back with `staged`. Rows keep their columns, even if the job is edited."""
 
     name: str

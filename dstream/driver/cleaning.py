@@ -17,7 +17,7 @@ from dstream.core.messages import log
 from dstream.core.task import FILES, BatchInfo
 from dstream.driver.background import Background
 from dstream.execution.executors import BackgroundWork, Executor
-from dstream.graph.contracts import Sink
+from dstream.graph.contracts import EngineSink
 from dstream.state.cache import CACHE
 
 _SETTLE_SECONDS = 60
@@ -32,7 +32,7 @@ class Cleaner:
     copied: Collection[str] = ()
     """In a replay, files of the next batch that are another job's, whatever attempt their names show."""
 
-    def __init__(self, writer: Writer, sinks: Sequence[Sink], background: Background) -> None:
+    def __init__(self, writer: Writer, sinks: Sequence[EngineSink], background: Background) -> None:
         self._writer, self._sinks, self._background = writer, sinks, background
         self._work: BackgroundWork | None = None
         self._scratch: list[str] = []

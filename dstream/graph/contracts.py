@@ -69,7 +69,7 @@ class Slice:
     continues: bool = False
 
 
-class Source(Part):
+class EngineSource(Part):
     """Replayable input. A position, `None` at first, says what has been read; it and ranges are small JSON values."""
 
     origin: str
@@ -134,7 +134,7 @@ class Source(Part):
         return self.origin
 
 
-class Sink(Part):
+class EngineSink(Part):
     """Output that becomes visible only after its batch's commit. Workers get a pickled copy."""
 
     origin: str
@@ -264,3 +264,6 @@ class Operator(Part):
         By default, the columns that are not hidden.
         """
         return None
+
+
+Source, Sink = EngineSource, EngineSink

@@ -10,7 +10,7 @@ from dstream.execution.dataset import Dataset
 from dstream.execution.engine import Scope
 from dstream.execution.formats import ROWS, TABLES, materialize
 from dstream.graph.batch import Batch
-from dstream.graph.contracts import Sink
+from dstream.graph.contracts import EngineSink
 from dstream.graph.digests import combined, digest_of, output_of
 from dstream.graph.nodes import Node
 
@@ -24,7 +24,7 @@ class SinkNode(Node):
 
     role = "sink"
 
-    def __init__(self, label: str, parent: Node, sink: Sink) -> None:
+    def __init__(self, label: str, parent: Node, sink: EngineSink) -> None:
         super().__init__(label, [parent], parent.period_ms, fingerprint=sink.origin)
         self.sink, self.default_name, self.origin = sink, sink.default_name, sink.origin
 
@@ -63,7 +63,7 @@ def digests(scope: Scope) -> dict[str, Json]:
     return {name: combined(parts) for name, parts in scope.notes(_DIGEST).items()}
 
 
-def _stage(sink: Sink, name: str, is_table: bool, task: Task, index: int, data: Any) -> list[Any]:
+def _stage(sink: EngineSink, name: str, is_table: bool, task: Task, index: int, data: Any) -> list[Any]:
     rows = materialize(data) if is_table else list(data)
     if len(rows):
         task.note(_DIGEST, name, digest_of(output_of(rows)))  # First, since a sink may change Python rows.

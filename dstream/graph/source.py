@@ -12,7 +12,7 @@ from dstream.execution.dataset import Dataset, from_partitions
 from dstream.execution.engine import Scope
 from dstream.execution.formats import ROWS, TABLES, materialize
 from dstream.graph.batch import Batch
-from dstream.graph.contracts import Source
+from dstream.graph.contracts import EngineSource
 from dstream.graph.nodes import Node
 
 ROWS_IN = "rows in"
@@ -27,7 +27,7 @@ class SourceNode(Node):
 
     role = "source"
 
-    def __init__(self, label: str, source: Source, period_ms: int | None = None) -> None:
+    def __init__(self, label: str, source: EngineSource, period_ms: int | None = None) -> None:
         super().__init__(label, (), period_ms, fingerprint=source.origin)
         self.source, self.default_name, self.origin = source, source.default_name, source.origin
 

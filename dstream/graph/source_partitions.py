@@ -20,7 +20,7 @@ from dstream.core.task import Task
 from dstream.execution.dataset import Dataset
 from dstream.execution.formats import materialize
 from dstream.graph.batch import Batch
-from dstream.graph.contracts import Source
+from dstream.graph.contracts import EngineSource
 from dstream.graph.nodes import Node, Transform
 from dstream.graph.source import SourceNode
 
@@ -36,7 +36,7 @@ class SourcePartition(NamedTuple):
     behind: bool
 
 
-class PartitionedSource(Source):
+class PartitionedSource(EngineSource):
     """Its tables have the column `SOURCE_PARTITION`, with each row's place in `source_partitions(range)`."""
 
     @abstractmethod

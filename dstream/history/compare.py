@@ -14,7 +14,7 @@ from dstream.core.storage import Storage
 from dstream.core.task import BatchInfo, Task
 from dstream.expr.database import SqlError
 from dstream.graph import retained
-from dstream.graph.contracts import Sink
+from dstream.graph.contracts import EngineSink
 from dstream.graph.digests import EMPTY, TOLERANCE, agree, digest_of
 from dstream.graph.row_fingerprints import prints_of
 from dstream.history.states import SavedState, in_order, slices
@@ -66,7 +66,7 @@ def unmatched(old: Any, new: Any) -> tuple[Indices, Indices]:
     return _firsts(olds, prefetch), _firsts(news, -prefetch)
 
 
-def compare_sink(old: Side, new: Side, real: Sink, recorder: Sink, *, with_rows: bool) -> Difference | None:
+def compare_sink(old: Side, new: Side, real: EngineSink, recorder: EngineSink, *, with_rows: bool) -> Difference | None:
     """By their digests. Rows are shown only if the real sink can give back the very rows that were committed."""
     before, after = (side.commit.digests.get(side.name, EMPTY) for side in (old, new))
     if agree(before, after):
@@ -135,7 +135,7 @@ def _firsts(groups: Indices, wanted: Indices) -> Indices:
     return np.sort(order[ranks < wanted[groups[order]]])
 
 
-def _recalled(sink: Sink, side: Side, digest: Json) -> Any:
+def _recalled(sink: EngineSink, side: Side, digest: Json) -> Any:
     try:
         rows = sink.recall(side.commit.batch, side.value) if side.value else None  # A savepoint drops receipts.
     except (OSError, ValueError, SqlError, pa.ArrowException):  # Output is its reader's to move, rewrite or delete.

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from dstream.checkpoint.records import Commit
 from dstream.core.storage import Storage
-from dstream.graph.contracts import Sink
+from dstream.graph.contracts import EngineSink
 from dstream.graph.nodes import Node
 from dstream.graph.sink import SinkNode
 from dstream.history.compare import Difference, Side, compare_rejected, compare_sink, compare_state, compare_window
@@ -28,7 +28,7 @@ class Subject(NamedTuple):
 class Diff:
     """`batches` has, for each thing compared, the batches in which it differs. `unseen` are the callbacks."""
 
-    def __init__(self, live: Retained, storage: Storage, real_sinks: Mapping[SinkNode, Sink]) -> None:
+    def __init__(self, live: Retained, storage: Storage, real_sinks: Mapping[SinkNode, EngineSink]) -> None:
         self._live, self._storage, self._real_sinks = live, storage, real_sinks
         self.batches: dict[Subject, list[int]] = {}
         self.unseen: dict[str, None] = {}

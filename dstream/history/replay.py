@@ -22,7 +22,7 @@ from dstream.driver.driver import Driver
 from dstream.driver.job import Job
 from dstream.driver.shared_storage_check import SharedStorageCheck
 from dstream.graph.batch import Batch
-from dstream.graph.contracts import Sink
+from dstream.graph.contracts import EngineSink
 from dstream.graph.graph import Graph
 from dstream.graph.names import claim
 from dstream.graph.nodes import Node
@@ -45,7 +45,7 @@ class Replay:
     ) -> None:
         self._job, self._live, self._resets = job, live, resets
         self.into, self.storage = Storage(into), Storage(f"{into.rstrip('/')}/{CHECKPOINT}")
-        self.real_sinks: dict[SinkNode, Sink] = {}
+        self.real_sinks: dict[SinkNode, EngineSink] = {}
         self.folders: dict[str, str] = {}
         self._graph = Graph([stand_in for node in job.outputs for stand_in in self._stand_ins(node, callbacks)])
         self._sources = {node: PastSource(node.source) for node in self._graph.of_kind(SourceNode)}

@@ -14,7 +14,7 @@ from dstream.core.storage import Storage
 from dstream.core.task import Task
 from dstream.execution.dataset import Dataset
 from dstream.expr.database import query, quote
-from dstream.graph.contracts import Request, RequiredColumns, Sink, Slice, Source
+from dstream.graph.contracts import EngineSink, EngineSource, Request, RequiredColumns, Slice
 from dstream.graph.digests import output_of
 from dstream.history.export import folder_name
 
@@ -25,13 +25,13 @@ CALLBACK = "a replay of a callback"
 """The origin of a sink that records what a callback would be given."""
 
 
-class PastSource(Source):
+class PastSource(EngineSource):
     """Reads the ranges of old plans. It is never opened or advanced: its `position` is what the old commit has.
 
     Only a passive source that has no usable past, such as a table whose loader is new, is asked to plan.
     """
 
-    def __init__(self, real: Source) -> None:
+    def __init__(self, real: EngineSource) -> None:
         self._real = real
         self.default_name, self.origin, self.schema, self.passive = (
             real.default_name,
@@ -67,7 +67,7 @@ class PastSource(Source):
         return self._real.describe(range)
 
 
-class Recorder(Sink):
+class Recorder(EngineSink):
     """Writes `<sink>/batch-<number>-<partition>`: Parquet for tables, and a line for each Python row.
 
     A receipt is `[partition, staged file]`. Its origin is not the real sink's, so no job can ever hand it to that sink.

@@ -26,7 +26,7 @@ from dstream.core.durations import Duration, to_ms
 from dstream.core.errors import JobError
 from dstream.core.storage import Location, Storage
 from dstream.core.task import Task
-from dstream.graph.contracts import Sink
+from dstream.graph.contracts import EngineSink
 from dstream.graph.sink import SinkNode
 from dstream.rdd.context import DaskContext
 from dstream.state.cache import CACHE
@@ -258,7 +258,7 @@ class _MortalStorage(Storage):
             raise _Crash
 
 
-class _Watch(Sink):
+class _Watch(EngineSink):
     """Its receipts hold the rows. It outlives every context, as a real destination does."""
 
     default_name = origin = "watch"

@@ -117,7 +117,7 @@ def test_a_source_is_only_read_and_a_sink_is_left_alone(shell):
             return cls
 
         @spy
-        class Log(contracts.Source):
+        class Log(contracts.EngineSource):
             default_name, origin, schema = "log", "a log", pa.schema({"n": pa.int64()})
 
             def plan(self, position, request):
@@ -131,7 +131,7 @@ def test_a_source_is_only_read_and_a_sink_is_left_alone(shell):
                 return range[0] + 1
 
         @spy
-        class Away(contracts.Sink):
+        class Away(contracts.EngineSink):
             default_name, origin = "away", "far away"
             stage = publish = lambda *arguments: 1
 

@@ -33,7 +33,7 @@ from dstream.execution.dataset import Dataset
 from dstream.execution.engine import Engine
 from dstream.execution.functions import function_name
 from dstream.graph.captured import is_users
-from dstream.graph.contracts import Sink, Source
+from dstream.graph.contracts import EngineSink, EngineSource
 from dstream.graph.graph import Graph
 from dstream.rdd.base import RDDBase
 
@@ -141,7 +141,7 @@ class _GraphPickler(pickles.DataPickler, pickles.CodePickler):
         return None if value is None else self._paths.get(id(value))
 
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, Source | Sink | Storage):
+        if isinstance(value, EngineSource | EngineSink | Storage):
             _check_settings(vars(value))
         if is_private(self._reader, _users_part(value)):
             self.holders.append(value)

@@ -19,7 +19,7 @@ from dstream.connectors.files.reader import ParsedRows, Piece, Reader
 from dstream.connectors.files.relocation import relocate
 from dstream.core.messages import count, log
 from dstream.core.task import Task
-from dstream.graph.contracts import Request, Slice, Source
+from dstream.graph.contracts import EngineSource, Request, Slice
 from dstream.graph.rejects import reject, warn
 from dstream.graph.source import READ
 
@@ -34,7 +34,7 @@ class Share(NamedTuple):
     pieces: list[Piece]
 
 
-class FileSource(Source):
+class FileSource(EngineSource):
     """All but `read`, which gives tables or Python rows."""
 
     def __init__(self, files: Files, max_files: int | None = None, settle_ms: int | None = None) -> None:

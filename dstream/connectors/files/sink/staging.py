@@ -14,7 +14,7 @@ from typing import Any
 from dstream.core.errors import JobError, OutputError, StorageRefused
 from dstream.core.storage import Location, Storage
 from dstream.core.task import Task, batch_of
-from dstream.graph.contracts import Sink
+from dstream.graph.contracts import EngineSink
 
 STAGED = "staged"
 OPENED = "opened"
@@ -34,7 +34,7 @@ def is_hidden(name: str) -> bool:
     return name.startswith((".", "_"))
 
 
-class StagedSink(Sink):
+class StagedSink(EngineSink):
     """A sink whose tasks write whole files, which the driver then moves into place."""
 
     def __init__(self, folder: Location, options: Mapping[str, Any] | None, if_exists: str) -> None:
