@@ -1,4 +1,4 @@
-"""Every error that dstream raises on purpose. A message names the cause and, on a second line, the remedy."""
+"""The classes of dstream's errors, which `codes` makes. A message is the cause and, on a second line, the remedy."""
 
 import contextlib
 import os
@@ -13,53 +13,89 @@ _PLUMBING = (f"{Path(__file__).parent.parent}{os.sep}", contextlib.__file__)
 
 
 class DStreamError(Exception):
-    """The base of dstream's own errors."""
+    """The base of dstream's own errors. `code` names the kind of fault, and stays the same when wording changes.
 
-    def __init__(self, cause: str, remedy: str | None = None) -> None:
+    Args:
+        cause: What went wrong.
+        remedy: What to do about it.
+        code: The error code, if not the default of the class.
+    """
+
+    code = "UNCLASSIFIED"
+
+    def __init__(self, cause: str, remedy: str | None = None, *, code: str | None = None) -> None:
         super().__init__(scrub(cause if remedy is None else f"{cause}\n  {remedy}"))
+        if code:
+            self.code = code
+        self.add_note(f"  Error code: {self.code}")  # Tracebacks show a note, and messages that quote this one do not.
+
+    @property
+    def cause_code(self) -> str | None:
+        """The code of the dstream error that caused this one, such as the error that failed a batch."""
+        return self.__cause__.code if isinstance(self.__cause__, DStreamError) else None
 
 
 class JobError(DStreamError, ValueError):
     """The job, as written, cannot run or would give a wrong answer."""
 
+    code = "INVALID_JOB"
+
 
 class StateMismatch(DStreamError):
     """The checkpoint holds state that no longer fits the job."""
+
+    code = "INCOMPATIBLE_STATE"
 
 
 class CheckpointError(DStreamError):
     """The checkpoint is damaged, partial, or of a format that this release cannot read."""
 
+    code = "CHECKPOINT_CORRUPT"
+
 
 class Superseded(DStreamError):
-    """A newer driver has opened the checkpoint, so this one must not act again."""
+    """A newer driver has opened the checkpoint, which fences this one: it must not act again."""
+
+    code = "DRIVER_FENCED"
 
 
 class InputError(DStreamError):
-    """A source's input cannot be read, and setting single records aside would not help."""
+    """A source's input cannot be read, and rejecting single records would not help."""
+
+    code = "READ_FAILED"
 
 
 class OutputError(DStreamError):
     """A sink's destination cannot take this job's output."""
 
+    code = "WRITE_FAILED"
+
 
 class Unavailable(DStreamError):
-    """An outside system is away, and may come back. The job waits for it, for up to `dstream.outage-timeout`.
+    """An outside system is down, and may come back. The job waits for it, for up to `dstream.outage-timeout`.
 
     A source, a sink or the job's own code may raise it, on the driver or in a task. The batch is then tried again.
     """
+
+    code = "SERVICE_UNAVAILABLE"
 
 
 class StorageRefused(DStreamError, OSError):
     """Storage has refused a request, and waiting would not change its answer."""
 
+    code = "STORAGE_REFUSED"
+
 
 class DivergedTask(DStreamError):
     """Two executions of one task both reached the results, which may therefore disagree."""
 
+    code = "TASK_DIVERGED"
+
 
 class BatchFailed(DStreamError):
     """A batch failed at every attempt. Nothing of it was committed; the error that stopped it is the cause."""
+
+    code = "BATCH_FAILED"
 
     def _render_traceback_(self) -> list[str]:
         """What IPython shows."""
@@ -69,6 +105,7 @@ class BatchFailed(DStreamError):
 class UserCodeError(DStreamError):
     """A function or SQL expression of the job failed. `trace` is the traceback of the user's own frames."""
 
+    code = "USER_CODE_FAILED"
     trace = ""
 
 
@@ -108,7 +145,7 @@ def user_trace(error: BaseException, *, chain: bool = True) -> str:
 
 
 def format_failure(error: BaseException) -> str:
-    """The user's own frames, then what went wrong and the remedy. Secrets are masked."""
+    """The user's own frames, then what went wrong, the remedy and the code. Secrets are masked."""
     cause = error.__cause__ if isinstance(error, BatchFailed) else None
     if isinstance(cause, UserCodeError):
         text = cause.trace
@@ -122,4 +159,6 @@ def format_failure(error: BaseException) -> str:
         text = user_trace(error, chain=not isinstance(error, DStreamError))
     if cause is not None or not text:
         text += f"{type(error).__name__}: {error}\n"
+        if isinstance(error, DStreamError):
+            text += f"  Error code: {', caused by '.join(filter(None, [error.code, error.cause_code]))}\n"
     return scrub(text.replace("dstream.core.errors.", ""))

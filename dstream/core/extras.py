@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from dstream.core.errors import JobError
+from dstream.core import codes
 
 
 def need(module: str, extra: str, feature: str) -> Any:
@@ -13,11 +13,12 @@ def need(module: str, extra: str, feature: str) -> Any:
     Traceback (most recent call last):
     dstream.core.errors.JobError: kafkaStream needs not_installed, which is not installed.
       Install it with: pip install 'dask-dstream[kafka]'
+      Error code: MISSING_DEPENDENCY
     """
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        raise JobError(
+        raise codes.MISSING_DEPENDENCY(
             f"{feature} needs {error.name}, which is not installed.",
             f"Install it with: pip install 'dask-dstream[{extra}]'",
         ) from None
