@@ -13,7 +13,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from dstream.core.errors import JobError
+from dstream.core import codes
 from dstream.core.storage import Storage
 from dstream.history.retained import Retained
 from dstream.history.savepoint import is_within
@@ -55,7 +55,7 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
             continue
         path = os.path.realpath(os.fsdecode(arguments[at]))
         if any(_overlap(path, place) for place in _guarded):
-            raise JobError(
+            raise codes.READ_ONLY(
                 f"the script was stopped from changing {path}, where the job has its checkpoint or output.",
                 "Take that line out of the script, or of a copy of it, for this command.",
             )

@@ -11,7 +11,7 @@ from types import FrameType
 
 from dstream.cli import interrupts, script
 from dstream.cli.reporting import report
-from dstream.core import launch
+from dstream.core import codes, launch
 from dstream.core.clock import Clock
 from dstream.core.errors import JobError, Unavailable
 from dstream.core.settings import Settings
@@ -101,7 +101,7 @@ def explain(options: argparse.Namespace) -> int:
         report(error)
         return 1
     if not any(job.outputs for job in jobs):
-        raise JobError(f"{options.job} builds no job with an output.")
+        raise codes.NOTHING_TO_RUN(f"{options.job} builds no job with an output.")
     print("\n\n".join(job.explain() for job in jobs if job.outputs))
     return 0
 
@@ -121,7 +121,7 @@ def _connect_patiently(settings: Settings, connect: Callable[[], Executor]) -> E
         except JobError as error:
             cause = error.__cause__  # Dask calls it fatal when TLS fails, which no wait would mend.
             if isinstance(cause, OSError) and type(cause).__name__ != "FatalCommClosedError":
-                raise Unavailable(str(error)) from cause
+                raise codes.CLUSTER_UNAVAILABLE(str(error)) from cause
             raise
 
     retry_policy = RetryPolicy(settings, Clock(), threading.Event(), endless=launch.current.standby)
@@ -134,7 +134,7 @@ def _run_to_the_end(path: str, jobs: list[Job]) -> BaseException | None:
     try:
         script.execute(path)
         if not any(job.begun for job in jobs):
-            raise JobError(f"{path} starts no job.", "End it with ssc.start() and ssc.awaitTermination().")
+            raise codes.NOTHING_TO_RUN(f"{path} starts no job.", "End it with ssc.start() and ssc.awaitTermination().")
         for job in (job for job in jobs if job.started):
             job.ended.wait()
     except BaseException as error:

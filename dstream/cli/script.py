@@ -14,7 +14,7 @@ import yaml
 
 from dstream.cli.guard import guarding
 from dstream.cli.reporting import UsageError, report
-from dstream.core import launch
+from dstream.core import codes, launch
 from dstream.core.errors import JobError
 from dstream.core.settings import Settings
 from dstream.core.storage import Storage
@@ -73,12 +73,14 @@ def inside_job(options: argparse.Namespace, work: Callable[[Job, Storage], int],
         with guarding(options.checkpoint), contextlib.suppress(_Built):
             execute(options.job)
     except SystemExit as error:  # Its status would be taken for the command's.
-        outcomes.append(JobError(f"{options.job} exited, with {error.code or 0}, before it started a job."))
+        outcomes.append(codes.NOTHING_TO_RUN(f"{options.job} exited, with {error.code or 0}, before it started a job."))
     except Exception as error:
         outcomes.append(error)
     finally:
         launch.current = earlier
-    outcome = outcomes[0] if outcomes else JobError(f"{options.job} starts no job.", "It must call ssc.start().")
+    outcome = (
+        outcomes[0] if outcomes else codes.NOTHING_TO_RUN(f"{options.job} starts no job.", "It must call ssc.start().")
+    )
     if isinstance(outcome, int):
         return outcome
     if isinstance(outcome, BrokenPipeError):

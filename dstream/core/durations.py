@@ -6,7 +6,7 @@ import re
 from datetime import timedelta
 from fractions import Fraction
 
-from dstream.core.errors import JobError
+from dstream.core import codes
 
 Duration = float | str | timedelta
 
@@ -32,10 +32,12 @@ def to_us(value: Duration, what: str = "duration", *, allow_zero: bool = False) 
     """
     us = _parse(value)
     if us is None:
-        raise JobError(f"{what} {value!r} is not a duration.", 'Give seconds, a timedelta, or text such as "10s".')
+        raise codes.INVALID_DURATION(
+            f"{what} {value!r} is not a duration.", 'Give seconds, a timedelta, or text such as "10s".'
+        )
     if us < 0 or (us == 0 and not allow_zero) or us > _LONGEST_US:
         least = "zero" if allow_zero else "a microsecond"
-        raise JobError(f"{what} must be between {least} and 1,000 years, not {value!r}.")
+        raise codes.INVALID_DURATION(f"{what} must be between {least} and 1,000 years, not {value!r}.")
     return us
 
 
@@ -43,7 +45,7 @@ def to_ms(value: Duration, what: str = "duration", *, allow_zero: bool = False) 
     """Like `to_us`, for what is measured in batch time."""
     ms, rest = divmod(to_us(value, what, allow_zero=allow_zero), 1000)
     if rest:
-        raise JobError(f"{what} must be a whole number of milliseconds, not {value!r}.")
+        raise codes.INVALID_DURATION(f"{what} must be a whole number of milliseconds, not {value!r}.")
     return ms
 
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
-from dstream.core.errors import JobError
+from dstream.core import codes
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -20,11 +20,11 @@ def to_arrow(frame: Any, what: str) -> pa.Table:
         try:
             table = pa.Table.from_pandas(frame.reset_index(named) if named else frame, preserve_index=False)
         except (pa.ArrowException, ValueError, OverflowError) as error:
-            raise JobError(f"{what} cannot be made a table: {error}") from error
+            raise codes.TYPE_MISMATCH(f"{what} cannot be made a table: {error}") from error
         return table.replace_schema_metadata()
     if hasattr(frame, "__arrow_c_stream__"):
         return pa.table(frame)
-    raise JobError(f"{what} must be a pandas or Arrow table, not {type(frame).__name__}.")
+    raise codes.INVALID_ARGUMENT(f"{what} must be a pandas or Arrow table, not {type(frame).__name__}.")
 
 
 def to_pandas(table: pa.Table) -> "pd.DataFrame":

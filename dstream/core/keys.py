@@ -20,7 +20,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dstream.core.errors import JobError
+from dstream.core import codes
 from dstream.core.hashing import Hashes, hash_columns
 
 
@@ -109,7 +109,7 @@ def _encode_object(key: Any, exact: bool) -> bytes:
         values = (getattr(key, field.name) for field in dataclasses.fields(key) if field.compare)
         return b"k" + _join([name, *(_encode(value, exact) for value in values)])
     if exact:
-        raise JobError(
+        raise codes.UNSUPPORTED_TYPE(
             f"a key of type {type(key).__name__} cannot be saved in state, since only its own code can compare it.",
             "Use numbers, text, bytes, dates, None, or tuples, frozensets and frozen dataclasses of them.",
         )

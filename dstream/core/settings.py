@@ -9,8 +9,8 @@ from typing import Any
 import dask.config
 from dask.utils import parse_bytes
 
+from dstream.core import codes
 from dstream.core.durations import to_ms
-from dstream.core.errors import JobError
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Retention:
 def whole(value: Any, what: str, least: int = 1) -> int:
     """Check a count that a user gave."""
     if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
-        raise JobError(f"{what} must be a whole number of at least {least}, not {value!r}.")
+        raise codes.INVALID_ARGUMENT(f"{what} must be a whole number of at least {least}, not {value!r}.")
     return int(value)
 
 
@@ -32,7 +32,7 @@ def _size(value: Any, what: str) -> int:
     try:
         return whole(parse_bytes(value), what)
     except (ValueError, AttributeError):
-        raise JobError(f'{what} must be a size such as "64MB", not {value!r}.') from None
+        raise codes.INVALID_ARGUMENT(f'{what} must be a size such as "64MB", not {value!r}.') from None
 
 
 def _retention(value: Any, what: str) -> Retention:
@@ -75,7 +75,7 @@ class Settings:
             key = given.replace("_", "-")
             if key not in known:
                 choices = difflib.get_close_matches(key, known, 1) or known
-                raise JobError(f"dstream.{given} is not a setting.", f"Try: {', '.join(choices)}")
+                raise codes.INVALID_SETTING(f"dstream.{given} is not a setting.", f"Try: {', '.join(choices)}")
             if value is not None:
                 values[known[key].name] = known[key].metadata["parse"](value, f"dstream.{key}")
         return cls(**values)

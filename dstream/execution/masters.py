@@ -6,7 +6,7 @@ from typing import Any
 
 from dask.system import CPU_COUNT
 
-from dstream.core.errors import JobError
+from dstream.core import codes
 from dstream.execution.executors import Executor, Threads
 
 
@@ -20,7 +20,7 @@ def connect(master: Any) -> Executor:
         if local := re.fullmatch(r"local(?:\[\s*(\*|[1-9]\d*)\s*(?:,\s*\d+\s*)?\])?", master):
             return Threads(CPU_COUNT if local[1] == "*" else int(local[1] or 1))
         if not re.fullmatch(r"(?:tcp|tls|inproc|ucxx?|wss?)://.+|[^/\s]+:\d+", master):
-            raise JobError(
+            raise codes.INVALID_ARGUMENT(
                 f"master {master!r} is neither threads nor a Dask scheduler.",
                 'Use "local[N]", "local[*]", an address such as "tcp://scheduler:8786", or a distributed.Client.',
             )

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from dstream.core import codes
 from dstream.core.errors import JobError
 from dstream.expr.database import fetch
 from dstream.expr.syntax import Expression, Tree, is_aggregate, parse_one, unparse, walk
@@ -61,13 +62,17 @@ class AggregateCall:
 def parse_orders(text: str, step: str) -> list[tuple[Expression, str]]:
     """Parse an ORDER BY list, in which the default is the greatest first. Nulls come last unless it says otherwise."""
     if not isinstance(text, str):
-        raise JobError(f"{step} takes SQL text, not {type(text).__name__}.", 'For example: "total DESC, name ASC".')
+        raise codes.INVALID_ARGUMENT(
+            f"{step} takes SQL text, not {type(text).__name__}.", 'For example: "total DESC, name ASC".'
+        )
     try:
         tree = parse_one(f"list(_ds_any ORDER BY {text}\n)", step).tree
     except JobError:
         tree = {}
     if tree.get("function_name") != "list" or tree["filter"] or tree["alias"]:
-        raise JobError(f"{step} cannot order by {text!r}.", 'Give SQL such as "total" or "total DESC, name ASC".')
+        raise codes.INVALID_EXPRESSION(
+            f"{step} cannot order by {text!r}.", 'Give SQL such as "total" or "total DESC, name ASC".'
+        )
     orders = [
         {**order, "type": order["type"].replace("ORDER_DEFAULT", "DESCENDING")} for order in tree["order_bys"]["orders"]
     ]

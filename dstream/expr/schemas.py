@@ -11,8 +11,8 @@ import duckdb
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from dstream.core import codes
 from dstream.core.columns import PREFIX
-from dstream.core.errors import JobError
 from dstream.expr.database import SqlError, cursor, describe, fetch, query, quote
 
 SchemaLike: TypeAlias = str | pa.Schema
@@ -29,7 +29,7 @@ def parse_schema(schema: SchemaLike) -> pa.Schema:
     if isinstance(schema, pa.Schema):
         return canonical(schema)
     if not isinstance(schema, str):
-        raise JobError(
+        raise codes.INVALID_SCHEMA(
             f"a schema is text or an Arrow schema, not {type(schema).__name__}.",
             'For example: "id bigint, name varchar".',
         )
@@ -40,7 +40,7 @@ def parse_schema(schema: SchemaLike) -> pa.Schema:
         columns = ", ".join(f"NULL::{kind} AS {quote(name)}" for name, kind in fields)
         return canonical(describe(f"SELECT {columns}"))
     except SqlError as error:
-        raise JobError(
+        raise codes.INVALID_SCHEMA(
             f"cannot read the schema {schema!r}: {error}",
             """Write it like 'id bigint, name varchar, "unit price" double'.""",
         ) from None
@@ -64,7 +64,9 @@ def canonical(schema: pa.Schema) -> pa.Schema:
     try:
         return describe("SELECT * FROM t", t=plain).remove_metadata()
     except SqlError as error:
-        raise JobError(f"a column of ({format_schema(schema, sql=False)}) has a type that SQL lacks: {error}") from None
+        raise codes.UNSUPPORTED_TYPE(
+            f"a column of ({format_schema(schema, sql=False)}) has a type that SQL lacks: {error}"
+        ) from None
 
 
 def _plain(kind: pa.DataType) -> pa.DataType:
@@ -82,12 +84,14 @@ def _plain(kind: pa.DataType) -> pa.DataType:
 def check_names(names: Sequence[str]) -> None:
     """Refuse column names that SQL could not tell apart, or that are dstream's own."""
     if not names:
-        raise JobError("a table needs at least one column.")
+        raise codes.INVALID_SCHEMA("a table needs at least one column.")
     for name, times in Counter(name.lower() for name in names).items():
         if times > 1:
-            raise JobError(f"two columns are named {name!r}, ignoring letter case.", "Rename one with AS.")
+            raise codes.DUPLICATE_COLUMN(
+                f"two columns are named {name!r}, ignoring letter case.", "Rename one with AS."
+            )
         if name.startswith(PREFIX) or not name:
-            raise JobError(f"{name!r} cannot be a column's name: it is empty, or begins with {PREFIX}.")
+            raise codes.INVALID_NAME(f"{name!r} cannot be a column's name: it is empty, or begins with {PREFIX}.")
 
 
 @functools.lru_cache(maxsize=1024)
@@ -122,7 +126,7 @@ def find_column(schema: pa.Schema, name: str, step: str) -> str:
     for column in names:
         if isinstance(name, str) and column.lower() == name.lower():
             return column
-    raise JobError(f"{step} finds no column {name!r}.", f"The columns are: {', '.join(names)}")
+    raise codes.COLUMN_NOT_FOUND(f"{step} finds no column {name!r}.", f"The columns are: {', '.join(names)}")
 
 
 def conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
@@ -134,7 +138,9 @@ def conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
     given, columns = {name.lower(): name for name in table.column_names}, []
     for field in schema:
         if field.name.lower() not in given:
-            raise JobError(f"it has no column {field.name!r}, only {', '.join(map(str, table.column_names))}.")
+            raise codes.COLUMN_NOT_FOUND(
+                f"it has no column {field.name!r}, only {', '.join(map(str, table.column_names))}."
+            )
         column = table[given[field.name.lower()]]
         try:
             if pa.types.is_duration(column.type) and pa.types.is_interval(field.type):
@@ -147,7 +153,7 @@ def conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
             if _rounds(column, columns[-1]):
                 raise pa.ArrowInvalid("that cast would round values")
         except pa.ArrowException as error:
-            raise JobError(
+            raise codes.TYPE_MISMATCH(
                 f"column {field.name!r} holds {column.type}, not {sql_type(field.type).lower()}: {error}"
             ) from None
     return pa.table(columns, schema=schema)

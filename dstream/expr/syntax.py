@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from dstream.core.errors import JobError
+from dstream.core import codes
 from dstream.expr.database import CLOCK_WORDS, SqlError, fetch
 
 Tree = dict[str, Any]
@@ -102,24 +102,24 @@ class Expression:
 def parse(text: str, step: str) -> list[Expression]:
     """Parse a select list: expressions and nothing else. Each is evaluated on one partition of one batch at a time."""
     if not isinstance(text, str):
-        raise JobError(f"{step} takes SQL text, not {type(text).__name__}.", 'For example: "price > 10".')
+        raise codes.INVALID_ARGUMENT(f"{step} takes SQL text, not {type(text).__name__}.", 'For example: "price > 10".')
     parsed = _serialize(f"SELECT {text}\n")
     if parsed["error"]:
-        raise JobError(f"{step} cannot parse {text!r}: {parsed['error_message']}")
+        raise codes.PARSE_ERROR(f"{step} cannot parse {text!r}: {parsed['error_message']}")
     node = parsed["statements"][0]["node"]
     plain = node["type"] == "SELECT_NODE" and node["from_table"]["type"] == "EMPTY"
     plain = plain and node["aggregate_handling"] == "STANDARD_HANDLING" and not any(map(node.get, _CLAUSES))
     if not plain or _serialize(f"SELECT {text}\n, 1")["error"]:
-        raise JobError(f"{step} takes SQL expressions, and {text!r} is more than that.")
+        raise codes.INVALID_EXPRESSION(f"{step} takes SQL expressions, and {text!r} is more than that.")
     trees = node["select_list"]
     for part in (part for tree in trees for part in walk(tree)):
         if part["class"] == "WINDOW":
-            raise JobError(
+            raise codes.INVALID_EXPRESSION(
                 f"{step} cannot use OVER in {text!r}: it would see only the rows that share a batch.",
                 "Use groupBy() with a window, top() or process().",
             )
         if part["class"] == "SUBQUERY" and _reads_table(part):
-            raise JobError(f"{step} cannot read a table in {text!r}.", "Use join() with that table.")
+            raise codes.INVALID_EXPRESSION(f"{step} cannot read a table in {text!r}.", "Use join() with that table.")
     if len(trees) == 1:
         return [Expression(text.strip(), trees[0])]
     return [Expression(unparse(tree), tree) for tree in trees]
@@ -129,7 +129,7 @@ def parse_one(text: str, step: str) -> Expression:
     """Parse exactly one expression."""
     expressions = parse(text, step)
     if len(expressions) != 1:
-        raise JobError(f"{step} takes one expression, and {text!r} is {len(expressions)}.")
+        raise codes.INVALID_EXPRESSION(f"{step} takes one expression, and {text!r} is {len(expressions)}.")
     return expressions[0]
 
 
@@ -139,7 +139,7 @@ def parse_query(text: str, step: str) -> Tree:
     if parsed["error"]:
         cause = parsed["error_message"]
         cause = "it is not a SELECT, or has a PIVOT" if cause.startswith("Only SELECT") else cause
-        raise JobError(f"{step} cannot parse the query: {cause}", "It takes one SELECT statement.")
+        raise codes.PARSE_ERROR(f"{step} cannot parse the query: {cause}", "It takes one SELECT statement.")
     return parsed["statements"][0]["node"]
 
 

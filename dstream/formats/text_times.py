@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dstream.core.errors import JobError
+from dstream.core import codes
 from dstream.expr.database import SqlError, literal, query
 from dstream.formats.locale import EITHER_ORDER, EPOCH_UNITS, Locale
 from dstream.formats.records import Values, fault_where, first_fault, joined, mask, matches
@@ -70,11 +70,11 @@ def check_format(format: str) -> None:
         return
     remedy = f'Write it with the directives of strptime, such as "%d/%m/%Y %H:%M", or as {", ".join(EPOCH_UNITS)}.'
     if not isinstance(format, str) or "%" not in format:
-        raise JobError(f"timestampFormat {format!r} has no % directive.", remedy)
+        raise codes.INVALID_ARGUMENT(f"timestampFormat {format!r} has no % directive.", remedy)
     try:
         _formatted(pa.array([""]), format)
     except SqlError as error:
-        raise JobError(f"timestampFormat {format!r} cannot be used: {error}", remedy) from None
+        raise codes.INVALID_ARGUMENT(f"timestampFormat {format!r} cannot be used: {error}", remedy) from None
 
 
 def cast_times(texts: pa.Array, kind: pa.DataType, locale: Locale) -> pa.Array | None:

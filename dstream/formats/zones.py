@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from dstream.core.errors import JobError
+from dstream.core import codes
 
 _DAY_S, _SECOND, _EPOCH = 86400, timedelta(seconds=1), datetime(1970, 1, 1)
 FIRST_S, LAST_S = ((moment - _EPOCH) // _SECOND for moment in (datetime.min, datetime.max))
@@ -27,7 +27,7 @@ def find_zone(name: str) -> tzinfo:
         fixed = datetime.strptime(name, "%z").tzinfo if re.match(r"[+-]", name) else None
         return fixed or ZoneInfo(name)
     except (ZoneInfoNotFoundError, ValueError, TypeError, OSError):
-        raise JobError(
+        raise codes.INVALID_ARGUMENT(
             f"timezone {name!r} is not a time zone.",
             'Give a name such as "Europe/Paris", or an offset such as "+05:30".',
         ) from None

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Collection, Mapping
 
 from dstream.checkpoint.records import Commit, Json, Plan
-from dstream.core.errors import StateMismatch
+from dstream.core import codes
 from dstream.graph.batch import Batch
 from dstream.graph.contracts import Slice
 from dstream.graph.event_time import EventTime
@@ -44,7 +44,7 @@ class PastBatch:
         for name, entry in self.plan.inputs.items():
             step = self.commit.steps.get(name)
             if step and not step.disposable and name not in (*read, *given_up, *self.commit.dropped):
-                raise StateMismatch(
+                raise codes.INCOMPATIBLE_STATE(
                     f"batch {self.plan.batch} read {entry['origin']}, which this job does not read.",
                     "Replay with the arguments and from the directory that the job ran with. "
                     f"To leave that input out: --reset {name}",

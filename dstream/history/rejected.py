@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from dstream.checkpoint.log import REJECTED
 from dstream.checkpoint.records import Commit
-from dstream.core.errors import CheckpointError, JobError
+from dstream.core import codes
 from dstream.core.task import batch_of
 from dstream.graph.rejects import REASONS, SCHEMA
 from dstream.history.retained import Retained
@@ -27,7 +27,7 @@ class RejectedFile(NamedTuple):
         try:
             return pq.ParquetFile(pa.BufferReader(self.data), page_checksum_verification=True).read(use_threads=False)
         except (pa.ArrowException, OSError, UnicodeError) as error:
-            raise CheckpointError(
+            raise codes.CHECKPOINT_CORRUPT(
                 f"{source.storage.url}/{REJECTED}/{self.name} is damaged: {error}", "Restore it, or delete it."
             ) from None
 
@@ -58,7 +58,9 @@ def rejected_files(
 def rejected_tables(source: Retained, choice: Choice, *, newest_first: bool = False) -> Iterator[pa.Table]:
     """Each file's rows, which share their batch, reason and form."""
     if choice.reason not in (None, *REASONS):
-        raise JobError(f"no row is rejected as {choice.reason!r}.", f"The reasons are: {', '.join(REASONS)}")
+        raise codes.INVALID_ARGUMENT(
+            f"no row is rejected as {choice.reason!r}.", f"The reasons are: {', '.join(REASONS)}"
+        )
     for file in rejected_files(source, source.newest(), choice, newest_first=newest_first):
         rows = file.rows(source)
         if choice.reason in (None, rows["reason"][0].as_py()):

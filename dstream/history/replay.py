@@ -11,8 +11,9 @@ from collections.abc import Collection, Generator
 
 from dstream.checkpoint.records import Commit
 from dstream.checkpoint.writer import Writer
+from dstream.core import codes
 from dstream.core.durations import format_us
-from dstream.core.errors import InputError, JobError, OutputError, StateMismatch
+from dstream.core.errors import InputError, StateMismatch
 from dstream.core.messages import log
 from dstream.core.progress import Progress
 from dstream.core.settings import Retention
@@ -53,7 +54,7 @@ class Replay:
             node.source = stand_in
         for origin in [*(s.origin for s in self._sources.values()), *(s.origin for s in self.real_sinks.values())]:
             if is_within(self.into.url, origin):
-                raise OutputError(f"{self.into.url} is inside {origin}, which the job uses.", "Choose another.")
+                raise codes.OUTPUT_EXISTS(f"{self.into.url} is inside {origin}, which the job uses.", "Choose another.")
         require_unused(self.into, live.storage)
 
     def run(self, numbers: range) -> Generator[tuple[PastBatch, Commit, dict[Node, str]], None, None]:
@@ -82,7 +83,9 @@ class Replay:
                     driver.rerun(plan)
                 except InputError as error:  # The ways for a job to go on without that input are none for a replay.
                     cause = str(error).partition("\n")[0]
-                    raise InputError(f"batch {number}: {cause}", "A replay needs its input as it was.") from None
+                    raise InputError(
+                        f"batch {number}: {cause}", "A replay needs its input as it was.", code=error.code
+                    ) from None
                 assert driver.commit is not None
                 yield past, driver.commit, driver.names
 
@@ -105,16 +108,20 @@ class Replay:
         """Before anything is written, so that the command can be corrected and given again."""
         known = sorted({*past.commit.steps, *(before.steps if before else ()), *_newest(self._live).steps})
         for name in (name for name in self._resets if name not in known):
-            raise JobError(f"cannot reset {name!r}: no step has that name.", f"The steps are: {', '.join(known)}")
+            raise codes.STEP_NOT_FOUND(
+                f"cannot reset {name!r}: no step has that name.", f"The steps are: {', '.join(known)}"
+            )
         past.require_readers(self._resets)
         try:
             names = claim(self._graph, before, resets).names
         except StateMismatch as error:
             cause = str(error).replace("dstream run JOB.py --reset", "--reset")
-            raise StateMismatch(cause, "In a replay, --reset leaves the job's own checkpoint as it is.") from None
+            raise StateMismatch(
+                cause, "In a replay, --reset leaves the job's own checkpoint as it is.", code=error.code
+            ) from None
         interval_ms = Progress.from_json(past.commit.progress).interval_ms
         if self._graph.ticks and interval_ms != self._job.interval_ms:
-            raise JobError(
+            raise codes.INVALID_DURATION(
                 f"batch {past.plan.batch} was cut at an interval of {format_us(interval_ms * 1000)}, "
                 "and a DStream job runs only at the ticks of its own.",
                 "Replay with that batchDuration.",
@@ -148,7 +155,7 @@ def replayable(live: Retained, first: int, last: int | None) -> range:
     least, numbers = first_replayable(newest), range(first, (newest.batch if last is None else last) + 1)
     if not numbers or numbers[0] < least or numbers[-1] > newest.batch:
         able = f"batches {least} to {newest.batch}" if least <= newest.batch else "no batch"
-        raise JobError(
+        raise codes.BATCH_NOT_RETAINED(
             f"cannot replay from batch {first}{'' if last is None else f' to {last}'}: "
             f"the checkpoint at {live.storage.url} can replay {able}.",
             "A batch needs the state before it. The setting dstream.retain keeps more." if first < least else None,

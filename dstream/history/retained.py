@@ -11,8 +11,9 @@ from collections.abc import Iterator
 
 from dstream.checkpoint.log import COMMITS, Log
 from dstream.checkpoint.records import Commit, Json, Plan
+from dstream.core import codes
 from dstream.core.columns import EARLIEST
-from dstream.core.errors import CheckpointError, DStreamError, JobError
+from dstream.core.errors import CheckpointError, DStreamError
 from dstream.core.messages import log
 from dstream.core.storage import Storage
 from dstream.core.task import FILES
@@ -20,6 +21,8 @@ from dstream.core.task import FILES
 
 class Cleaned(DStreamError):
     """A running job has cleaned a batch while it was being read."""
+
+    code = "BATCH_CLEANED"
 
 
 class Retained:
@@ -29,7 +32,7 @@ class Retained:
         self.storage, self.log = storage, Log(storage)
         job = self.log.job()
         if job is None:
-            raise CheckpointError(f"there is no checkpoint at {storage.url}.")
+            raise codes.CHECKPOINT_NOT_FOUND(f"there is no checkpoint at {storage.url}.")
         self.job, self._reported = job, set[str]()
 
     def newest(self) -> Commit | None:
@@ -48,11 +51,11 @@ class Retained:
         """That of a retained batch, by default the newest."""
         newest = (batch is not None and self.newest()) or self.log.newest()
         if newest is None:
-            raise JobError(f"the job at {self.storage.url} has not committed a batch yet.")
+            raise codes.BATCH_NOT_RETAINED(f"the job at {self.storage.url} has not committed a batch yet.")
         if batch is None or batch == newest.batch:
             return newest
         if not newest.oldest <= batch <= self.last_batch():
-            raise JobError(
+            raise codes.BATCH_NOT_RETAINED(
                 f"batch {batch} is not retained: the checkpoint has batches {newest.oldest} to {self.last_batch()}.",
                 "The setting dstream.retain keeps more." if 0 <= batch < newest.oldest else None,
             )

@@ -14,7 +14,8 @@ from dstream.checkpoint.graph_file import GRAPH, decode_graph
 from dstream.checkpoint.log import COMMITS, EPOCHS, JOB, PLANS, PUBLISHED, REJECTED, entry
 from dstream.checkpoint.records import Commit, Plan, encode
 from dstream.connectors.staged import STAGED
-from dstream.core.errors import CheckpointError, OutputError
+from dstream.core import codes
+from dstream.core.errors import OutputError
 from dstream.core.ids import Ids
 from dstream.core.storage import Storage
 from dstream.core.task import batch_of
@@ -48,7 +49,7 @@ class Copy:
         def copy(name: str) -> None:
             data = self._source.storage.read(name)
             if checksums and not checksums.verify(name, data):
-                raise CheckpointError(
+                raise codes.CHECKPOINT_CORRUPT(
                     f"{self._source.storage.url}/{name} is damaged: it does not match its checksum.",
                     f"Restore it from a copy, or choose a --batch before {batch_of(name)}, in which it was written.",
                 )
@@ -92,7 +93,9 @@ class Copy:
 def require_unused(target: Storage, checkpoint: Storage) -> None:
     """Refuse a destination that holds anything, or that lies within the checkpoint."""
     if is_within(target.url, checkpoint.url):
-        raise OutputError(f"{target.url} is inside the checkpoint, which is only read.", "Choose another folder.")
+        raise codes.OUTPUT_EXISTS(
+            f"{target.url} is inside the checkpoint, which is only read.", "Choose another folder."
+        )
     try:
         if target.list() or (target.exists("") and not target.fs.isdir(target.path(""))):
             raise _in_use(target)
@@ -170,4 +173,4 @@ def _add_plan(copy: Copy, plan: Plan, checksums: Checksums, *, with_files: bool)
 
 
 def _in_use(target: Storage) -> OutputError:
-    return OutputError(f"{target.url} is in use: it is not an empty folder.", "Choose a new one.")
+    return codes.OUTPUT_EXISTS(f"{target.url} is in use: it is not an empty folder.", "Choose a new one.")

@@ -9,9 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dstream.checkpoint.records import Commit
-from dstream.core import pickles
+from dstream.core import codes, pickles
 from dstream.core.columns import visible
-from dstream.core.errors import JobError
 from dstream.core.hashing import HASH, hashable, slots_of
 from dstream.core.matching import group_rows
 from dstream.core.saved_code import saved_by
@@ -43,7 +42,7 @@ class SavedState:
     def __init__(self, storage: Storage, commit: Commit, name: str) -> None:
         stateful = {known: step for known, step in commit.steps.items() if step.role == "state"}
         if name not in stateful:
-            raise JobError(
+            raise codes.STEP_NOT_FOUND(
                 f"batch {commit.batch} has no state named {name!r}.", f"It has: {', '.join(stateful) or 'none'}"
             )
         step = stateful[name]
@@ -87,11 +86,11 @@ class SavedState:
                 try:
                     meets = query(f"SELECT ({where}\n)::boolean FROM state", state=self.as_text(rows))[0]
                 except SqlError as error:
-                    raise JobError(
+                    raise codes.INVALID_EXPRESSION(
                         f"where {where}: {error}", f"The columns are: {', '.join(rows.schema.names)}"
                     ) from None
                 if len(meets) != rows.num_rows:
-                    raise JobError(f"where {where}: the condition must be about one row at a time.")
+                    raise codes.INVALID_EXPRESSION(f"where {where}: the condition must be about one row at a time.")
                 rows = rows.filter(meets)
             yield rows
 
@@ -111,7 +110,7 @@ class SavedState:
             with saved_by(f'the state "{self.name}"', "Other steps can be read with any Python."):
                 return [data and pickles.loads_saved(data) for data in rows[column].to_pylist()]
         except (AttributeError, ImportError) as error:
-            raise JobError(
+            raise codes.NOT_SERIALIZABLE(
                 f'the state "{self.name}" holds objects that need the job\'s own code: {error}',
                 "Add --job JOB.py to the command, which runs the script up to the start of its job. "
                 "In Python, define or import the job's classes first.",

@@ -15,7 +15,7 @@ from dstream.api.dstreams.stream import DStream
 from dstream.api.get_or_create.handles import Handle
 from dstream.api.get_or_create.recovery import being_set_up
 from dstream.checkpoint.records import Json
-from dstream.core.errors import JobError
+from dstream.core import codes
 from dstream.core.task import Task
 from dstream.driver.job import Job
 from dstream.execution.dataset import Dataset
@@ -122,14 +122,16 @@ class Algorithm(Handle, ABC):
 
     def _require_free(self) -> None:
         if self._binding and self._binding.is_active:
-            raise JobError(
+            raise codes.CONTEXT_MISMATCH(
                 f"this {self._label} belongs to another context, which is still running.",
                 "Stop that one first; or make another model, perhaps from this one's latestModel().",
             )
 
     def _require_idle(self, method: str) -> None:
         if self._binding and self._binding.is_active:
-            raise JobError(f"{method} comes too late: the job has begun to run.", "Call it before the job starts.")
+            raise codes.INVALID_STATE(
+                f"{method} comes too late: the job has begun to run.", "Call it before the job starts."
+            )
 
     def _begin_with(self, state: pa.Table) -> Self:
         self._require_idle("an initial model")
@@ -220,7 +222,7 @@ class VectorAlgorithm(Algorithm):
         if not isinstance(dstream, DStream):
             raise TypeError(f"{method} takes a DStream, not {type(dstream).__name__}. A table has toDStream().")
         if self._initial is None:
-            raise JobError(f"{method} needs a model to begin with.", f"Call {self._how_to_begin} first.")
+            raise codes.INVALID_MODEL(f"{method} needs a model to begin with.", f"Call {self._how_to_begin} first.")
         return self._bind(dstream._ssc._job)
 
     def _score(self, dstream: DStream[Any], method: str, rejecting: bool, keyed: bool) -> DStream[Any]:
@@ -244,7 +246,7 @@ def number(value: Any, what: str, low: float, high: float = math.inf, *, above: 
         or (above and value == low)
     ):
         limits = f"{'above' if above else 'of at least'} {low}{f' and at most {high}' if high < math.inf else ''}"
-        raise JobError(f"{what} must be a number {limits}, not {value!r}.")
+        raise codes.INVALID_ARGUMENT(f"{what} must be a number {limits}, not {value!r}.")
     return float(value)
 
 

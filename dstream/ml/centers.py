@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dstream.core.errors import JobError
+from dstream.core import codes
 from dstream.core.hashing import Indices
 from dstream.ml.learning import Over
 from dstream.ml.linalg import Floats
@@ -28,7 +28,7 @@ class Forgetting:
 
     def __post_init__(self) -> None:
         if self.unit not in ("batches", "points"):
-            raise JobError(f'timeUnit must be "batches" or "points", not {self.unit!r}.')
+            raise codes.INVALID_ARGUMENT(f'timeUnit must be "batches" or "points", not {self.unit!r}.')
 
     def update(self, centers: Floats, weights: Floats, over: Over) -> tuple[Floats, Floats]:
         """The centers and weights after a batch."""

@@ -5,7 +5,7 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 
-from dstream.core.errors import JobError
+from dstream.core import codes
 from dstream.ml.algorithm import number
 from dstream.ml.descent import Descent, LinearModel, StreamingLinearAlgorithm, weights_of
 from dstream.ml.linalg import Floats
@@ -23,7 +23,9 @@ class LogisticRegressionModel(LinearModel):
     def __init__(self, weights: Any, intercept: float, numFeatures: int, numClasses: int) -> None:
         super().__init__(weights, intercept)
         if (numFeatures, numClasses) != (self._size, 2):
-            raise JobError(f"this model has {self._size} features and 2 classes, not {numFeatures} and {numClasses}.")
+            raise codes.INVALID_ARGUMENT(
+                f"this model has {self._size} features and 2 classes, not {numFeatures} and {numClasses}."
+            )
         self.numFeatures, self.numClasses = numFeatures, numClasses
         self.threshold: float | None = 0.5
 

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from dstream.checkpoint.records import Json
-from dstream.core.errors import JobError
+from dstream.core import codes
 from dstream.core.hashing import Indices
 from dstream.core.settings import whole
 from dstream.ml.algorithm import VectorAlgorithm, VectorModel, number
@@ -36,9 +36,13 @@ class StreamingKMeansModel(VectorModel):
             np.fromiter(clusterWeights, float),
         )
         if len({len(center) for center in centers}) != 1 or not len(centers[0]) or not within_range(centers).all():
-            raise JobError("the centers must be one or more vectors of finite numbers, all of one dimension.")
+            raise codes.INVALID_ARGUMENT(
+                "the centers must be one or more vectors of finite numbers, all of one dimension."
+            )
         if len(weights) != len(centers) or not (within_range(weights) & (weights >= 0)).all():
-            raise JobError(f"each of the {len(centers)} centers needs a weight of at least 0, not {weights.tolist()}.")
+            raise codes.INVALID_ARGUMENT(
+                f"each of the {len(centers)} centers needs a weight of at least 0, not {weights.tolist()}."
+            )
         self.centers: Floats = np.array(centers)
         self.clusterWeights: list[float] = weights.tolist()
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from dstream.core.errors import JobError
+from dstream.core import codes
 from dstream.expr.schemas import find_column
 from dstream.ml.pipelines import is_stock, steps_of, takes_one_column
 from dstream.operators.row_errors import WrongSchema
@@ -35,7 +35,7 @@ class Columns:
             or not all(isinstance(name, str) for name in names)
             or len({str(name).lower() for name in names}) < len(names)
         ):
-            raise JobError(f"{what} must be a column's name or a list of different ones, not {given!r}.")
+            raise codes.INVALID_ARGUMENT(f"{what} must be a column's name or a list of different ones, not {given!r}.")
         return cls(tuple(map(str, names)), isinstance(given, str))
 
     def within(self, schema: pa.Schema, step: str) -> list[str]:
@@ -48,15 +48,17 @@ class Columns:
         is_array = self.alone and pa.types.is_fixed_size_list(kinds[0])
         given = kinds[0].list_size if is_array else len(kinds)
         if takes_one_column(model) and len(kinds) > 1:
-            raise JobError(f"{step} takes one column, not {self}.", "Join them in one, or use a ColumnTransformer.")
+            raise codes.INVALID_MODEL(
+                f"{step} takes one column, not {self}.", "Join them in one, or use a ColumnTransformer."
+            )
         if (known := _fitted_on(model)) and not is_array:
             for name in (name for name in self.names if name.lower() not in known):
-                raise JobError(
+                raise codes.INVALID_MODEL(
                     f"{step} is given {name}, but was fitted on {', '.join(known.values())}.",
                     "Give the stream's columns those names.",
                 )
         elif (wanted := getattr(model, "n_features_in_", given)) != given:
-            raise JobError(
+            raise codes.INVALID_MODEL(
                 f"{step} was fitted on {wanted} features, and {self} has {given}.",
                 f'List them all; or cast a vector to its size, as in v::double[{wanted}], and pass features="v" alone.',
             )

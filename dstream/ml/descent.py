@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from dstream.checkpoint.records import Json
-from dstream.core.errors import JobError
+from dstream.core import codes
 from dstream.core.settings import whole
 from dstream.ml.algorithm import VectorAlgorithm, VectorModel, number
 from dstream.ml.intake import within_range
@@ -130,7 +130,7 @@ class StreamingLinearAlgorithm(VectorAlgorithm):
         """
         weights = np.array(as_vector(initialWeights).toArray())
         if not len(weights) or not within_range(weights).all():
-            raise JobError(f"the initial weights must be one or more finite numbers, not {weights}.")
+            raise codes.INVALID_ARGUMENT(f"the initial weights must be one or more finite numbers, not {weights}.")
         return self._begin_with(state_of(weights, 0))
 
     def setStepSize(self, stepSize: float) -> Self:

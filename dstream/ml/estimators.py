@@ -14,8 +14,7 @@ import pyarrow as pa
 
 from dstream.api.tables.stream import TableStream
 from dstream.checkpoint.records import Json
-from dstream.core import pickles
-from dstream.core.errors import JobError
+from dstream.core import codes, pickles
 from dstream.core.extras import need
 from dstream.core.task import Task
 from dstream.execution.broadcast_store import BroadcastValue
@@ -56,7 +55,7 @@ class StreamingEstimator(Algorithm):
     ) -> None:
         base = need("sklearn.base", "ml", "StreamingEstimator")
         if not isinstance(estimator, base.BaseEstimator):
-            raise JobError(f"StreamingEstimator needs a scikit-learn estimator, not {estimator!r}.")
+            raise codes.INVALID_ARGUMENT(f"StreamingEstimator needs a scikit-learn estimator, not {estimator!r}.")
         estimator = copy.deepcopy(estimator)
         _check_steps(steps := steps_of(estimator))
         self._kind, parameters = type(steps[-1]).__name__, estimator.get_params()
@@ -64,9 +63,9 @@ class StreamingEstimator(Algorithm):
         estimator.set_params(**{k: 0 for k, v in parameters.items() if _leaf(k) == "random_state" and v is None})
         columns = Columns.of(features, "features"), None if target is None else Columns.of(target, "target")
         if target is None and steps[-1].__sklearn_tags__().target_tags.required:
-            raise JobError(f"{self._kind} needs a target.", "Pass the name of the column to predict.")
+            raise codes.INVALID_MODEL(f"{self._kind} needs a target.", "Pass the name of the column to predict.")
         if columns[1] and (both := {*map(str.lower, columns[0].names)} & {*map(str.lower, columns[1].names)}):
-            raise JobError(f"{min(both)} is both a feature and the target.")
+            raise codes.INVALID_ARGUMENT(f"{min(both)} is both a feature and the target.")
         tuning = _tuning(estimator)
         sizes = [getattr(step, name, None) for step in steps if learns(step) for name in ("n_clusters", "n_components")]
         least = max((size for size in sizes if isinstance(size, int)), default=1)
@@ -104,7 +103,9 @@ class StreamingEstimator(Algorithm):
             _check_classes(classes, stream.schema.field(name))
         for field in fields[count:]:
             if pa.types.is_nested(field.type) or (settings.classes is None and not _is_number(field.type)):
-                raise JobError(f"{label} cannot predict {_described(field)}.", "Cast it, or use a classifier.")
+                raise codes.TYPE_MISMATCH(
+                    f"{label} cannot predict {_described(field)}.", "Cast it, or use a classifier."
+                )
         usable = functools.partial(settings.usable, names, rejecting)
 
         def compute(batch: Batch, rows: Dataset) -> Dataset:
@@ -175,11 +176,11 @@ class StreamingEstimator(Algorithm):
                 continue
             if pa.types.is_nested(field.type):
                 cast = f"{field.name}::double[8]"
-                raise JobError(
+                raise codes.TYPE_MISMATCH(
                     cause, f'Cast a vector to its size, as in {cast}, and pass features="{field.name}" alone.'
                 )
             if needs_numbers and not _is_number(field.type):
-                raise JobError(
+                raise codes.TYPE_MISMATCH(
                     cause, "Turn it into numbers: in SQL, or with a fitted encoder at the head of a pipeline."
                 )
         features.require_fit(stream.schema, estimator, self._kind)
@@ -196,10 +197,14 @@ class FittedModel:
 
     def __init__(self, model: Any, features: Names | None = None) -> None:
         if isinstance(model, type) or (hasattr(model, "__sklearn_tags__") and not is_fitted(model)):
-            raise JobError(f"{model!r} is not fitted.", "Fit it first; or let it learn, as a StreamingEstimator.")
+            raise codes.INVALID_MODEL(
+                f"{model!r} is not fitted.", "Fit it first; or let it learn, as a StreamingEstimator."
+            )
         fitted_on = getattr(model, "feature_names_in_", None)
         if features is None and fitted_on is None:
-            raise JobError(f"{type(model).__name__} does not know its columns' names.", "Pass them as features=[...].")
+            raise codes.INVALID_MODEL(
+                f"{type(model).__name__} does not know its columns' names.", "Pass them as features=[...]."
+            )
         self._model = copy.deepcopy(model)
         self._features = Columns.of(fitted_on if features is None else features, "features")  # type: ignore[arg-type]
 
@@ -240,22 +245,26 @@ def _if_fitted(learner: Learner, before: Before, task: Task) -> Any:
 
 def _check_steps(steps: list[Any]) -> None:
     if not steps or not learns(steps[-1]):
-        raise JobError(
+        raise codes.INVALID_MODEL(
             f"{type(steps[-1]).__name__ if steps else 'the pipeline'} cannot learn by batches: no partial_fit.",
             "Choose an estimator that has, such as SGDRegressor; or fit this one first, and use FittedModel.",
         )
     for step in (step for step in steps[:-1] if not learns(step) and not is_fitted(step)):
-        raise JobError(f"the pipeline's {type(step).__name__} has no partial_fit.", "Fit it first, on a sample.")
+        raise codes.INVALID_MODEL(
+            f"the pipeline's {type(step).__name__} has no partial_fit.", "Fit it first, on a sample."
+        )
 
 
 def _classes(estimator: Any, given: Sequence[Any] | None, is_classifier: bool) -> list[Any] | None:
     name = type(estimator).__name__
     if not is_classifier:
         if given is not None:
-            raise JobError(f"{name} is no classifier, so it takes no classes.")
+            raise codes.INVALID_ARGUMENT(f"{name} is no classifier, so it takes no classes.")
         return None
     if (classes := getattr(estimator, "classes_", None) if given is None else given) is None or not len(classes):
-        raise JobError(f"{name} must know its classes before the first batch.", "Pass them all, as classes=[...].")
+        raise codes.INVALID_MODEL(
+            f"{name} must know its classes before the first batch.", "Pass them all, as classes=[...]."
+        )
     if np.ndim(next(iter(classes))):  # Each of several targets has its own.
         return [np.unique(own).tolist() for own in classes]
     return np.unique(list(classes)).tolist()
@@ -267,7 +276,9 @@ def _check_classes(classes: list[Any], target: pa.Field) -> None:
     except pa.ArrowException:
         fits = False
     if not fits:
-        raise JobError(f"the classes {_shown(classes)} are not values of {target.name}, a {sql_type(target.type)}.")
+        raise codes.TYPE_MISMATCH(
+            f"the classes {_shown(classes)} are not values of {target.name}, a {sql_type(target.type)}."
+        )
 
 
 def _is_number(kind: pa.DataType) -> bool:

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from dstream.core.errors import UserCodeError
+from dstream.core import codes
 from dstream.core.task import Task, running
 from dstream.graph.rejects import reject
 from dstream.ml.labeled import LabeledPoint
@@ -35,7 +35,7 @@ def refuse(step: str, row: object, why: str, can_reject: bool = True) -> NoRetur
     task = running.get()
     of_input = f" (input: {task.origin})" if task and task.origin else ""
     remedy = 'Filter such rows out, or pass onError="reject" to set them aside.' if can_reject else None
-    raise UserCodeError(f"{step} cannot use {_short.repr(row)}{of_input}: {why}.", remedy)
+    raise codes.INVALID_FEATURES(f"{step} cannot use {_short.repr(row)}{of_input}: {why}.", remedy)
 
 
 @dataclass(frozen=True)

@@ -36,6 +36,8 @@ Over = Callable[[Callable[[Any], Any]], list[Any]]
 class Diverged(UserCodeError):
     """Training has run away. The batch is not committed, so the model stays as it was."""
 
+    code = "MODEL_DIVERGED"
+
 
 class Learner(ABC):
     """An algorithm with its settings. It is pickled for tasks, and keeps nothing."""

@@ -10,7 +10,8 @@ import numpy as np
 import pyarrow as pa
 
 from dstream.api.tables.stream import TableStream
-from dstream.core.errors import JobError, blame
+from dstream.core import codes
+from dstream.core.errors import blame
 from dstream.core.task import Task
 from dstream.execution.dataset import Dataset
 from dstream.execution.formats import materialize
@@ -40,9 +41,9 @@ class Answer:
         """`classes` are a classifier's. A model with `several` targets predicts a list."""
         method = method or ("transform" if hasattr(model, "transform") and not hasattr(model, "predict") else "predict")
         if not callable(getattr(model, method, None)):
-            raise JobError(f"{type(model).__name__}, as it is set up, has no method {method}.")
+            raise codes.INVALID_MODEL(f"{type(model).__name__}, as it is set up, has no method {method}.")
         if not isinstance(name, str):
-            raise JobError(f"output must be the name of a new column, not {name!r}.")
+            raise codes.INVALID_ARGUMENT(f"output must be the name of a new column, not {name!r}.")
         found = (
             parse_schema(f"answer {kind}") if kind else pa.schema({"answer": _type(model, classes, several, method)})
         )
@@ -65,7 +66,9 @@ def scored(
     label, rejecting = f"predictOn({what})", Rejecting.of(onError)
     read = frozenset(features.within(stream.schema, label))
     if answer.field.name.lower() in map(str.lower, stream.columns):
-        raise JobError(f"{label} would add the column {answer.field.name}, which is there.", 'Pass output="NAME".')
+        raise codes.DUPLICATE_COLUMN(
+            f"{label} would add the column {answer.field.name}, which is there.", 'Pass output="NAME".'
+        )
     check_names([answer.field.name])
     schema = stream._shape.schema.insert(len(stream.columns), answer.field)
 
@@ -83,7 +86,9 @@ def scored(
 def require_table(stream: object, method: str) -> TableStream:
     """A model cannot unlearn a row, nor give for it the answer that it once gave, so the stream must only append."""
     if not isinstance(stream, TableStream):
-        raise JobError(f"{method} needs a TableStream, not {type(stream).__name__}.", "A DStream has toTable(schema).")
+        raise codes.INVALID_ARGUMENT(
+            f"{method} needs a TableStream, not {type(stream).__name__}.", "A DStream has toTable(schema)."
+        )
     stream._require_appending(method)
     return stream
 

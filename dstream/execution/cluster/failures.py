@@ -19,6 +19,8 @@ _MOST_NAMED = 5
 class TaskKilledWorkers(UserCodeError, RuntimeError):
     """More workers have died under one task than Dask's `allowed-failures`."""
 
+    code = "TASK_KILLED_WORKERS"
+
 
 class Failures:
     """One is used until a batch succeeds. So once a task is past the limit, each retry fails at its first death."""

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
-from dstream.core.errors import JobError
+from dstream.core import codes
 from dstream.core.frames import to_pandas
 from dstream.core.messages import count
 from dstream.core.secrets import scrub
@@ -62,10 +62,12 @@ class Plot:
     def check(self, columns: list[str]) -> None:
         """Refuse what could never be drawn, without waiting for rows."""
         if self.by is not None and not (self.x and isinstance(self.y, str)):
-            raise JobError("plot(by=...) needs one column as x and one as y.")
+            raise codes.INVALID_ARGUMENT("plot(by=...) needs one column as x and one as y.")
         named = [] if self.transform else [self.x, self.by, *(self.y if isinstance(self.y, list) else [self.y])]
         for name in (name for name in named if name is not None and name not in columns):
-            raise JobError(f"plot: there is no column {name!r}.", f"The columns are: {', '.join(columns)}")
+            raise codes.COLUMN_NOT_FOUND(
+                f"plot: there is no column {name!r}.", f"The columns are: {', '.join(columns)}"
+            )
 
     def picture(self, rows: pa.Table) -> Picture:
         """Drawn without pyplot's figures, which belong to the notebook's own thread."""
@@ -90,9 +92,9 @@ class Plot:
     def _draw(self, data: Any, axes: Any, options: dict[str, Any]) -> None:
         kind = options.get("kind", "line")
         if self.by is not None and (series := data[self.by].nunique()) > _MOST_SERIES:
-            raise JobError(f"plot(by={self.by!r}) has {series:,} series, and draws at most {_MOST_SERIES}.")
+            raise codes.LIMIT_EXCEEDED(f"plot(by={self.by!r}) has {series:,} series, and draws at most {_MOST_SERIES}.")
         if kind in ("bar", "barh", "pie") and len(data) > _MOST_BARS:
-            raise JobError(
+            raise codes.LIMIT_EXCEEDED(
                 f"a {kind} plot draws at most {_MOST_BARS} rows, not {len(data):,}.",
                 "Pick some with top() or transform=.",
             )

@@ -11,7 +11,8 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Self
 
-from dstream.core.errors import JobError, format_failure
+from dstream.core import codes
+from dstream.core.errors import format_failure
 from dstream.core.extras import need
 from dstream.core.messages import log
 from dstream.ui import html
@@ -30,7 +31,9 @@ def parse_address(address: str | int) -> tuple[str, int]:
     """
     parts = re.fullmatch(r"(?:\[([\w:.%]+)\]:|([\w.-]*):)?([0-9]{1,5})", str(address))
     if parts is None or int(parts[3]) > 65535:
-        raise JobError(f"the page cannot be served at {address!r}.", "Give PORT or HOST:PORT, such as 4040.")
+        raise codes.CANNOT_SERVE_UI(
+            f"the page cannot be served at {address!r}.", "Give PORT or HOST:PORT, such as 4040."
+        )
     return parts[1] or parts[2] or "127.0.0.1", int(parts[3])
 
 
@@ -48,7 +51,7 @@ class Page:
         try:
             sockets = bind_sockets(port, host)
         except OSError as error:
-            raise JobError(
+            raise codes.CANNOT_SERVE_UI(
                 f"the page cannot be served at {host}:{port}: {error.strerror}.", "Give another port, or 0 for any."
             ) from None
         self.address = host, sockets[0].getsockname()[1]
