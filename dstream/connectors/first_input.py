@@ -13,6 +13,7 @@ from collections.abc import Iterator
 import pyarrow as pa
 
 from dstream.checkpoint.records import Json
+from dstream.core import codes
 from dstream.core.errors import InputError
 from dstream.core.messages import count
 from dstream.core.task import BatchInfo, Task
@@ -68,7 +69,7 @@ def _error(file: bytes, rejected: int, format: str) -> InputError:
     [first] = pq.ParquetFile(pa.BufferReader(file)).read(use_threads=False).slice(0, 1).to_pylist()
     record = first["record"][:_SHOWN_CHARACTERS]
     shown = record if record.isprintable() else ascii(record)
-    return InputError(
+    return codes.ALL_RECORDS_REJECTED(
         f"all of this source's first input ({count(rejected, 'record')}) would be rejected, so nothing was committed. "
         f"The first is {first['origin']}: {first['detail']}. The record is: {shown}",
         f"{_remedy(format, first['detail'], record)} If the input really is all bad, pass allowAllRejected=True.",

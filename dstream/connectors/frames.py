@@ -7,7 +7,8 @@ import numpy as np
 import pyarrow as pa
 
 from dstream.checkpoint.records import Json
-from dstream.core.errors import InputError, JobError
+from dstream.core import codes
+from dstream.core.errors import JobError
 from dstream.core.frames import to_arrow
 from dstream.core.hashing import hash_columns, hashable
 from dstream.core.task import Task
@@ -37,7 +38,7 @@ class FrameSource(EngineSource):
             return None
         done = position["count"] if position else 0
         if done and not self._verified and (len(self._frames) < done or self._checksum(done - 1) != position["last"]):
-            raise InputError(
+            raise codes.INPUT_CHANGED(
                 f"this checkpoint has read {done} of tableStream's frames, and the list no longer begins with those.",
                 "Give the same frames again, followed by the new ones, or use a new checkpoint.",
             )
@@ -61,11 +62,11 @@ class FrameSource(EngineSource):
     def _table(self, index: int) -> pa.Table:
         what = self.describe(index)
         if index >= len(self._frames):
-            raise InputError(f"{what} was planned before the restart, and is no longer in the list.")
+            raise codes.INPUT_CHANGED(f"{what} was planned before the restart, and is no longer in the list.")
         try:
             return conform(to_arrow(self._frames[index], what), self.schema)
         except JobError as error:
-            raise InputError(f"{what} does not fit the stream's schema: {error}") from None
+            raise codes.SCHEMA_MISMATCH(f"{what} does not fit the stream's schema: {error}") from None
 
     def _checksum(self, index: int) -> int:
         table = self._table(index)
@@ -81,12 +82,14 @@ def _common_schema(tables: Sequence[pa.Table]) -> pa.Schema:
             kind = pa.timestamp(kind.unit, "UTC") if pa.types.is_timestamp(kind) and kind.tz else kind
             types.setdefault(name, []).append((column.null_count < len(column), kind))
     if not types:
-        raise JobError("tableStream has no frame to take its columns from.", 'Pass schema="name type, ...".')
+        raise codes.MISSING_SCHEMA(
+            "tableStream has no frame to take its columns from.", 'Pass schema="name type, ...".'
+        )
     fields = []
     for name, seen in types.items():
         kinds = {kind for has_values, kind in seen if has_values} or {seen[0][1]}
         try:
             fields += pa.unify_schemas([pa.schema([(name, kind)]) for kind in kinds], promote_options="permissive")
         except pa.ArrowException as error:
-            raise JobError(f"tableStream's frames disagree about a column's type: {error}") from None
+            raise codes.TYPE_MISMATCH(f"tableStream's frames disagree about a column's type: {error}") from None
     return canonical(pa.schema(fields))

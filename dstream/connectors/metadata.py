@@ -5,7 +5,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from dstream.core.errors import JobError
+from dstream.core import codes
 from dstream.expr.schemas import check_names
 
 Metadata = bool | Sequence[str] | Mapping[str, str]
@@ -17,11 +17,11 @@ def metadata_columns(
     """The column for each field that the user asks for. `True` asks for the `usual` ones."""
     listed: Any = usual if metadata is True else [metadata] if isinstance(metadata, str) else metadata or ()
     if not isinstance(listed, Mapping | list | tuple) or not all(isinstance(f, str) and f in offered for f in listed):
-        raise JobError(f"metadata is True, or some of {', '.join(offered)}; not {metadata!r}.")
+        raise codes.INVALID_ARGUMENT(f"metadata is True, or some of {', '.join(offered)}; not {metadata!r}.")
     columns = dict(listed) if isinstance(listed, Mapping) else {field: field for field in listed}
     for field, name in columns.items():
         if not isinstance(name, str) or name.lower() in map(str.lower, payload.names):
-            raise JobError(
+            raise codes.DUPLICATE_COLUMN(
                 f"the metadata {field} cannot be called {name!r}, beside the columns {', '.join(payload.names)}.",
                 f'Give it a name of its own: metadata={{"{field}": "{source}_{field}"}}',
             )

@@ -5,7 +5,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from dstream.checkpoint.records import Json
-from dstream.core.errors import InputError, JobError
+from dstream.core import codes
+from dstream.core.errors import JobError
 from dstream.core.keys import encode_keys
 from dstream.core.task import Task
 from dstream.execution.dataset import Dataset, Leaf, union
@@ -57,7 +58,7 @@ class QueueSource(EngineSource):
 
     def _require(self, count: int) -> None:
         if count > len(self._datasets):
-            raise InputError(
+            raise codes.INPUT_CHANGED(
                 f"this checkpoint has taken {count} of queueStream's batches, and the list has {len(self._datasets)}.",
                 "Give the same batches again, followed by any new ones, or use a new checkpoint.",
             )

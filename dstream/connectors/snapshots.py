@@ -14,7 +14,8 @@ from typing import Any
 import pyarrow as pa
 
 from dstream.checkpoint.records import Json, Saved
-from dstream.core.errors import InputError, JobError, blame
+from dstream.core import codes
+from dstream.core.errors import JobError, blame
 from dstream.core.frames import to_arrow
 from dstream.core.storage import Storage
 from dstream.core.task import Task
@@ -89,7 +90,7 @@ class SnapshotSource(EngineSource):
         try:
             rows = conform(to_arrow(loaded, "it"), self.schema)
         except JobError as error:
-            raise InputError(
+            raise codes.SCHEMA_MISMATCH(
                 f"the result of {self.label} does not fit ({format_schema(self.schema)}): {error}",
                 'Mend what the loader returns, or state the columns with schema="name type, ...".',
             ) from None

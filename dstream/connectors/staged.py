@@ -13,8 +13,8 @@ from collections.abc import Callable, Iterator, Sequence
 import pyarrow as pa
 
 from dstream.checkpoint.records import Json
+from dstream.core import codes
 from dstream.core.columns import visible
-from dstream.core.errors import CheckpointError
 from dstream.core.storage import Storage
 from dstream.core.task import Task, batch_of
 from dstream.graph.contracts import EngineSink
@@ -49,7 +49,7 @@ class CheckpointSink(EngineSink):
         for _, name, *checksum in sorted(receipts):
             if (data := self._checkpoint.find(name)) is None or checksum not in ([], [zlib.crc32(data)]):
                 fault = "lacks" if data is None else "has a damaged"
-                raise CheckpointError(
+                raise codes.CHECKPOINT_CORRUPT(
                     f"the checkpoint at {self._checkpoint.url} {fault} {name}, with rows for {self.origin}.",
                     f"Restore it from a whole copy. To give up that output: {self.reset_flag}",
                 )

@@ -13,7 +13,7 @@ from typing import Any
 from dstream.checkpoint.records import Json
 from dstream.connectors.files.sink.recall import read_lines
 from dstream.connectors.files.sink.staging import STAGED, StagedSink, is_hidden, staging
-from dstream.core.errors import JobError
+from dstream.core import codes
 from dstream.core.storage import Location
 from dstream.core.task import Task
 
@@ -32,7 +32,9 @@ class TextBatchSink(StagedSink):
     ) -> None:
         parent, slash, self._stem = os.fspath(prefix).rpartition("/")
         if parent.endswith(":/") or "/" in (suffix or ""):
-            raise JobError("saveAsTextFiles needs a prefix inside a folder or bucket, and a suffix with no slash.")
+            raise codes.INVALID_ARGUMENT(
+                "saveAsTextFiles needs a prefix inside a folder or bucket, and a suffix with no slash."
+            )
         super().__init__(parent + slash or ".", storage_options, if_exists)
         self._ending = "" if suffix is None else f".{suffix}"
         self.origin, self.default_name = f"{self.storage.url}/{self._stem}-*{self._ending}", f"textfiles-{self._stem}"

@@ -12,14 +12,13 @@ from collections.abc import Collection, Sequence
 
 from dstream.checkpoint.records import Commit, Json, Plan
 from dstream.checkpoint.writer import Writer
-from dstream.core import launch
+from dstream.core import codes, launch
 from dstream.core.clock import Clock
 from dstream.core.errors import (
     BatchFailed,
     CheckpointError,
     DStreamError,
     InputError,
-    JobError,
     StorageRefused,
     Unavailable,
     one_line,
@@ -255,7 +254,7 @@ class Driver:
             last_rows = self.commit.progress.get("rows_in", {}) if self.commit else {}
             batch = make_plan(self.graph, draft, call, max_bytes, self.timing.next_instant(now_ms), last_rows)
             if self.sealed and batch and batch.plan.inputs:
-                raise JobError(
+                raise codes.JOB_FINISHED(
                     f"this job finished at batch {self.next_batch - 1}, but has new input: {self._describe(batch)}.",
                     "Its windows are closed for good. Give it a new checkpoint and output to run it again.",
                 )
@@ -324,7 +323,7 @@ class Driver:
 
     def _failure(self, number: int, attempts: int, error: Exception) -> BatchFailed:
         given = f"Input: {self._describe(self._batch(self._plan))}. " if self._plan else ""
-        return BatchFailed(
+        return codes.BATCH_FAILED(
             f"batch {number} failed {count(attempts, 'time')}: {one_line(error)}",
             f"{given}{self._retry_policy.advice}",
         )

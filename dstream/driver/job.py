@@ -19,9 +19,9 @@ from dstream.checkpoint.lease import look
 from dstream.checkpoint.log import COMMITS, REJECTED, Log
 from dstream.checkpoint.records import Commit, Saved
 from dstream.checkpoint.writer import Writer
-from dstream.core import launch
+from dstream.core import codes, launch
 from dstream.core.clock import Clock, ManualClock
-from dstream.core.errors import JobError, Unavailable
+from dstream.core.errors import Unavailable
 from dstream.core.messages import format_time, log
 from dstream.core.progress import Progress
 from dstream.core.settings import Settings
@@ -106,7 +106,7 @@ class Job:
     def set_checkpoint(self, url: Location | None, options: Mapping[str, Any] | None = None) -> None:
         """Choose the checkpoint, unless the command line has."""
         if self.driver is not None or self.started:
-            raise JobError("the checkpoint cannot change once the job has begun to run.")
+            raise codes.INVALID_STATE("the checkpoint cannot change once the job has begun to run.")
         if url := launch.current.checkpoint or url:
             self.storage = Storage(url, options)
 
@@ -124,7 +124,7 @@ class Job:
     def add_output(self, node: Node) -> None:
         """Add a sink or a callback. Between steps of a job that is run by hand, this reopens it."""
         if self.started or self.stopping.is_set():
-            raise JobError(f"{node.label} cannot be added to a context that has been started or stopped.")
+            raise codes.INVALID_STATE(f"{node.label} cannot be added to a context that has been started or stopped.")
         self.outputs.append(node)
 
     def explain(self) -> str:
@@ -185,7 +185,9 @@ class Job:
         if launch.current.until_idle and self.begun:
             self.stop()
         if timeout is None and not (self.started or self.stopping.is_set()):
-            raise JobError("awaitTermination() would wait for ever, as the job is not running.", "Call start() first.")
+            raise codes.INVALID_STATE(
+                "awaitTermination() would wait for ever, as the job is not running.", "Call start() first."
+            )
         ended = self.ended.wait(timeout)
         self.raise_error()
         return ended
@@ -228,9 +230,11 @@ class Job:
         if self.signalled:
             raise SystemExit(0)  # The script might otherwise step it for ever.
         if self.stopping.is_set():
-            raise JobError("this context has been stopped.", "Make a new one. Given the same checkpoint, it resumes.")
+            raise codes.INVALID_STATE(
+                "this context has been stopped.", "Make a new one. Given the same checkpoint, it resumes."
+            )
         if self.started or not self._turn.acquire(blocking=False):
-            raise JobError("the job is already running.")
+            raise codes.INVALID_STATE("the job is already running.")
         self._driving.now = True
         try:
             self._prepare()
@@ -253,15 +257,17 @@ class Job:
     def _prepare(self) -> None:
         """What can be refused or settled without a look at the checkpoint."""
         if not self.outputs:
-            raise JobError("the job has no output.", "End a stream with toFiles(), toMemory(), pprint() or the like.")
+            raise codes.NOTHING_TO_RUN(
+                "the job has no output.", "End a stream with toFiles(), toMemory(), pprint() or the like."
+            )
         if self.driver is not None:
             return
         if launch.current.on_open:
             launch.current.on_open(self)
         if self.wants_standby and (self.storage is None or self._temporary):
-            raise JobError("a standby has no checkpoint to watch.", "Give it that of the running job.")
+            raise codes.MISSING_CHECKPOINT("a standby has no checkpoint to watch.", "Give it that of the running job.")
         if self.wants_standby and (self._resets or self._replans):
-            raise JobError(
+            raise codes.INVALID_ARGUMENT(
                 "a standby cannot take --reset or --replan, since it may take over at any time.",
                 "Run the job once with that option and without --standby.",
             )

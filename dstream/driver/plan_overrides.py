@@ -12,7 +12,8 @@ from typing import Any
 
 from dstream.checkpoint.log import PUBLISHED, entry
 from dstream.checkpoint.records import Commit, Json, Plan
-from dstream.core.errors import CheckpointError, JobError, StateMismatch
+from dstream.core import codes
+from dstream.core.errors import CheckpointError
 from dstream.core.messages import log
 from dstream.core.storage import Storage
 from dstream.core.task import FILES
@@ -36,7 +37,7 @@ def resume(
     claims = claim(graph, commit, [*planned_resets, *resets])
     for name, sink in claims.dropped_sinks.items():
         if sink.value and not storage.exists(entry(PUBLISHED, following - 1)):
-            raise StateMismatch(
+            raise codes.SINK_CHANGED(
                 f'sink "{name}" has gone or moved, but may owe batch {following - 1} to {sink.origins[0]}.',
                 f"Run the job once more with it, and stop gracefully. "
                 f"To give up that output: --reset {shlex.quote(name)}",
@@ -64,7 +65,7 @@ def check_replans(replans: Collection[tuple[str, int]], next_batch: int, dropped
         if batch < next_batch:
             log.info("--replan %s:%d has no effect, as that batch is committed", name, batch)
         elif batch > next_batch or name not in dropped:
-            raise JobError(
+            raise codes.STEP_NOT_FOUND(
                 f"cannot replan {name!r}: no input of that name is planned for batch {batch}.",
                 f"The job goes on from batch {next_batch}. Copy the option from the error that stopped it.",
             )

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
+from dstream.core import codes
 from dstream.core.clock import Clock
 from dstream.core.errors import DivergedTask, DStreamError, Unavailable, UserCodeError, one_line
 from dstream.core.messages import log
@@ -94,10 +95,14 @@ class RetryPolicy:
         self._away, waited = str(away).partition("\n")[0], format_seconds(lost_ms / 1000)
         remedy = self.advice
         if self._must_stop(lost_ms):
-            raise Unavailable(f"the job was stopped when {what} had waited for {waited}: {away}", remedy) from away
+            raise codes.OUTAGE_TIMEOUT(
+                f"the job was stopped when {what} had waited for {waited}: {away}", remedy
+            ) from away
         if lost_ms >= self._settings.outage_ms and not self._endless:
             setting = "The setting dstream.outage-timeout makes it wait longer."
-            raise Unavailable(f"{what} gave up after waiting for {waited}: {away}", f"{remedy} {setting}") from away
+            raise codes.OUTAGE_TIMEOUT(
+                f"{what} gave up after waiting for {waited}: {away}", f"{remedy} {setting}"
+            ) from away
 
     def _retry_or_raise(
         self,

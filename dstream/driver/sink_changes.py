@@ -8,7 +8,7 @@ the first batch that it missed.
 from collections.abc import Collection
 
 from dstream.checkpoint.records import Commit, Json
-from dstream.core import launch
+from dstream.core import codes, launch
 from dstream.core.errors import StateMismatch
 from dstream.graph.graph import Graph
 from dstream.graph.names import claim
@@ -29,7 +29,7 @@ def check_sinks(graph: Graph, commit: Commit | None, resets: Collection[str], ac
     confirm = f"pass acceptSinkChangeAt={following} to StreamingContext, or run with --accept-sink-change {following}"
     lost = sorted({origin for name, origin in then.items() if name not in resets})
     if lost and now.isdisjoint(then.values()) and not commit.author:  # A savepoint is there to begin another job.
-        raise StateMismatch(
+        raise codes.SINK_CHANGED(
             f"this job keeps none of the checkpoint's sinks: up to batch {commit.batch} it wrote to "
             f"{' and '.join(lost)}, which would miss the input that this run takes."
             f"{_incompatibility(graph, commit, resets)}",
@@ -38,7 +38,7 @@ def check_sinks(graph: Graph, commit: Commit | None, resets: Collection[str], ac
     for origin in sorted(now & set(history["gone"])):
         first = history["gone"][origin]
         missed = f"batch {first}" if first == commit.batch else f"batches {first} to {commit.batch}"
-        raise StateMismatch(
+        raise codes.SINK_CHANGED(
             f"the sink {origin} has missed {missed}, which ran without it. That input will not be read again.",
             f"For whole output, give this job a new checkpoint and a new destination. To go on with the gap, {confirm}",
         )

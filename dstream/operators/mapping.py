@@ -8,8 +8,9 @@ from typing import Any
 
 import pyarrow as pa
 
+from dstream.core import codes
 from dstream.core.columns import visible
-from dstream.core.errors import JobError, blame
+from dstream.core.errors import blame
 from dstream.core.frames import to_pandas
 from dstream.core.task import Task
 from dstream.execution.formats import materialize
@@ -38,7 +39,7 @@ class Function:
         try:
             found = self(given.empty_table()).schema
         except Exception as error:
-            raise JobError(
+            raise codes.MISSING_SCHEMA(
                 f"{self.label} has no schema, and fails on the empty table that would show it: "
                 f"{type(error).__name__}: {error}",
                 _PASS_SCHEMA,
@@ -46,9 +47,13 @@ class Function:
         # pandas holds dates, decimals and bytes as objects, which have no type when there are none.
         fields = [given.field(f.name) if _kind(f.type) == "null" and f.name in given.names else f for f in found]
         if unknown := [field.name for field in fields if _kind(field.type) == "null" and field not in given]:
-            raise JobError(f"{self.label} has no schema, and an empty table gives {unknown[0]} no type.", _PASS_SCHEMA)
+            raise codes.MISSING_SCHEMA(
+                f"{self.label} has no schema, and an empty table gives {unknown[0]} no type.", _PASS_SCHEMA
+            )
         if not fields:
-            raise JobError(f"{self.label} has no schema, and returns no columns for an empty table.", _PASS_SCHEMA)
+            raise codes.MISSING_SCHEMA(
+                f"{self.label} has no schema, and returns no columns for an empty table.", _PASS_SCHEMA
+            )
         return canonical(pa.schema(fields))
 
 

@@ -4,8 +4,8 @@ import re
 import zoneinfo
 from dataclasses import dataclass
 
+from dstream.core import codes
 from dstream.core.durations import Duration, format_us, to_us
-from dstream.core.errors import JobError
 from dstream.core.settings import whole
 from dstream.operators.aggregate.grids import DAY_US, EvenGrid, Grid, MonthGrid, ZonedGrid
 
@@ -76,14 +76,14 @@ def tumbling(size: Duration, timezone: str | None = None) -> Window:
     if isinstance(size, str) and (found := _IN_MONTHS.fullmatch(size)):
         months = int(found[1]) * _MONTHS[found[2].lower()]
         if not 0 < months <= 12_000:
-            raise JobError(f"a window's size must be between a month and 1,000 years, not {size!r}.")
+            raise codes.INVALID_WINDOW(f"a window's size must be between a month and 1,000 years, not {size!r}.")
         grid, text, repeats = MonthGrid(months), f"{months}mo", False
     else:
         size_us = to_us(size, "the window's size")
         grid = EvenGrid(size_us) if timezone is None else EvenGrid.of_calendar(size_us)
         text, repeats = format_us(size_us), size_us < DAY_US
         if timezone is not None and size_us % DAY_US and DAY_US % size_us:
-            raise JobError(
+            raise codes.INVALID_WINDOW(
                 f"windows of {text} fit no calendar, so they cannot follow a time zone.",
                 "Give whole days, or a size that divides a day; or leave out the zone.",
             )
@@ -92,7 +92,9 @@ def tumbling(size: Duration, timezone: str | None = None) -> Window:
     try:
         zoneinfo.ZoneInfo(timezone)
     except (zoneinfo.ZoneInfoNotFoundError, ValueError, TypeError, OSError):
-        raise JobError(f"{timezone!r} is not a time zone.", 'Give a name such as "America/New_York".') from None
+        raise codes.INVALID_ARGUMENT(
+            f"{timezone!r} is not a time zone.", 'Give a name such as "America/New_York".'
+        ) from None
     is_alike_everywhere = isinstance(grid, EvenGrid) and _MINUTE_US % grid.size_us == 0
     zoned = grid if is_alike_everywhere else ZonedGrid(grid, timezone, repeats)
     return TumblingWindow(f"tumbling({text}, {timezone})", zoned)
@@ -129,7 +131,7 @@ def counted(rows: int) -> Window:
     [{'window_start': 0, 'window_end': 2, 'total': 3}, {'window_start': 2, 'window_end': 3, 'total': 3}]
     """
     if (count := whole(rows, "the window's count of rows")) > 10**15:
-        raise JobError(f"a window can count up to 10**15 rows, not {count:,}.")
+        raise codes.INVALID_WINDOW(f"a window can count up to 10**15 rows, not {count:,}.")
     return CountedWindow(f"counted({count})", count)
 
 
@@ -147,9 +149,11 @@ def trailing(size: Duration, every: Duration) -> Window:
 def _size_and_step(kind: str, size: Duration, every: Duration) -> tuple[int, int]:
     size_us, every_us = to_us(size, "the window's size"), to_us(every, "every")
     if every_us > size_us:
-        raise JobError(f"{kind} has every={every!r}, which is longer than its size, {size!r}.", "The size comes first.")
+        raise codes.INVALID_WINDOW(
+            f"{kind} has every={every!r}, which is longer than its size, {size!r}.", "The size comes first."
+        )
     if size_us > every_us * _MOST_WINDOWS_A_ROW:
-        raise JobError(
+        raise codes.INVALID_WINDOW(
             f"{kind}'s size can be up to {_MOST_WINDOWS_A_ROW:,} times its step, and {size!r} is more for {every!r}.",
             "Give a longer every.",
         )

@@ -19,11 +19,10 @@ from dstream.api.context import StreamingContext
 from dstream.api.dstreams.stream import DStream
 from dstream.api.tables.stream import TableStream
 from dstream.checkpoint.records import Json
-from dstream.core import pickles
+from dstream.core import codes, pickles
 from dstream.core.clock import ManualClock
 from dstream.core.columns import visible
 from dstream.core.durations import Duration, to_ms
-from dstream.core.errors import JobError
 from dstream.core.storage import Location, Storage
 from dstream.core.task import Task
 from dstream.graph.contracts import EngineSink
@@ -141,7 +140,9 @@ class Simulation:
         if isinstance(stream, DStream | TableStream):
             ssc._job.add_output(SinkNode("watch", stream._node, self._watch))
         elif stream is not None:
-            raise JobError(f"a simulated job returns the stream to watch, or None, not {type(stream).__name__}.")
+            raise codes.INVALID_ARGUMENT(
+                f"a simulated job returns the stream to watch, or None, not {type(stream).__name__}."
+            )
         ssc._job.open()
         return ssc
 
@@ -181,7 +182,7 @@ def simulate(
         return job(*(source(given) for source, given in zip(sources, inputs, strict=True)))
 
     if not inputs:
-        raise JobError("simulate needs an input.", "For a job with sources of its own, use Simulation.")
+        raise codes.INVALID_ARGUMENT("simulate needs an input.", "For a job with sources of its own, use Simulation.")
     with Simulation(build, **options) as run:
         for number in range(max(map(len, inputs)) if steps is None else steps):
             run.step()
@@ -201,7 +202,7 @@ def checkRecovery(job: Callable[..., Any], *inputs: Sequence[Any], **options: An
     [[1], [2]]
     """
     if "checkpoint" in options:
-        raise JobError("checkRecovery takes no checkpoint, as each of its runs needs a new one.")
+        raise codes.INVALID_ARGUMENT("checkRecovery takes no checkpoint, as each of its runs needs a new one.")
     options.setdefault("start", datetime.now(UTC))
     unbroken = simulate(job, *inputs, **options)
     faults: dict[str, dict[str, Any]] = {"a restart after every step": {"restartAfter": range(len(unbroken.published))}}

@@ -11,7 +11,7 @@ from dstream.api.dstreams.stream import DStream
 from dstream.connectors.files.lines import FixedRecordSource, LineSource
 from dstream.connectors.queue import Queue, QueueSource
 from dstream.connectors.socket import SocketSource
-from dstream.core.errors import JobError
+from dstream.core import codes
 from dstream.core.settings import whole
 from dstream.core.storage import Location
 from dstream.execution.dataset import Dataset, from_partitions
@@ -37,7 +37,9 @@ class DStreamSources(ContextBase):
         [[1, 2], [0, 1, 2]]
         """
         if isinstance(rdds, RDD):
-            raise JobError("queueStream takes a list of RDDs, one for each batch.", "For one batch, pass [rdd].")
+            raise codes.INVALID_ARGUMENT(
+                "queueStream takes a list of RDDs, one for each batch.", "For one batch, pass [rdd]."
+            )
         datasets = [self._dataset_of(batch) for batch in rdds]
         has_default = isinstance(default, RDD) or (default is not None and len(default := list(default)) > 0)
         idle = self._dataset_of(default) if has_default else from_partitions("queueStream", ROWS, [[]])
@@ -56,7 +58,9 @@ class DStreamSources(ContextBase):
         <DStream: socketTextStream(localhost:9999)>
         """
         if not isinstance(hostname, str) or not hostname or whole(port, "port") > 65535:
-            raise JobError(f"socketTextStream needs a host name and a port up to 65535, not {hostname!r} and {port}.")
+            raise codes.INVALID_ARGUMENT(
+                f"socketTextStream needs a host name and a port up to 65535, not {hostname!r} and {port}."
+            )
         address = f"{hostname}:{port}"
         report = functools.partial(self._listeners.receiver, len(self._listeners.streams), address)
         node = SourceNode(f"socketTextStream({address})", SocketSource(hostname, port, report), self._job.interval_ms)
@@ -128,5 +132,7 @@ class DStreamSources(ContextBase):
 
     def _dataset_of(self, batch: Any) -> Dataset:
         if not isinstance(batch, RDD | Iterable):
-            raise JobError(f"each of queueStream's batches must be an RDD or a list of rows, not {batch!r}.")
+            raise codes.INVALID_ARGUMENT(
+                f"each of queueStream's batches must be an RDD or a list of rows, not {batch!r}."
+            )
         return (batch if isinstance(batch, RDD) else self._sc.parallelize(batch))._dataset

@@ -9,8 +9,7 @@ from collections.abc import Iterator, Mapping
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from dstream.core import pickles
-from dstream.core.errors import JobError
+from dstream.core import codes, pickles
 
 _DEPTH = 4
 
@@ -47,7 +46,7 @@ def way_to(handle: Handle, outside: Mapping[str, Any]) -> Way | None:
             return Way(keys, type(handle), {name: vars(handle)[name] for name in handle._assigned_by_set_up})
     if handle._made_by_set_up:
         return None
-    raise JobError(
+    raise codes.NOT_SERIALIZABLE(
         f"getOrCreate could not find this {type(handle).__name__} again after a restart, so it would miss what the "
         "job does.",
         "Keep it in a variable that the set-up function names, or make it in that function.",

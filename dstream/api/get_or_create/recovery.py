@@ -21,9 +21,8 @@ from dstream.api.get_or_create import saved_graph
 from dstream.api.get_or_create.closure_scan import Surroundings, checksums
 from dstream.checkpoint.graph_file import GRAPH, decode_graph, encode_graph
 from dstream.checkpoint.log import Log
-from dstream.core import launch, pickles
+from dstream.core import codes, launch, pickles
 from dstream.core.clock import Clock
-from dstream.core.errors import CheckpointError, JobError
 from dstream.core.messages import log
 from dstream.core.settings import Settings
 from dstream.core.storage import Location, Storage
@@ -118,9 +117,11 @@ def _create(setup: Setup, storage: Storage, around: Surroundings) -> "StreamingC
     active, before = list(DaskContext._active), saved_graph.snapshot(around.objects)
     ssc = setup()
     if not isinstance(ssc, Recovery):
-        raise JobError(f"the set-up function must return its StreamingContext, not {type(ssc).__name__}.")
+        raise codes.INVALID_ARGUMENT(f"the set-up function must return its StreamingContext, not {type(ssc).__name__}.")
     if ssc._job.driver is not None:
-        raise JobError("the set-up function must not start the job.", "Start the context that getOrCreate returns.")
+        raise codes.INVALID_STATE(
+            "the set-up function must not start the job.", "Start the context that getOrCreate returns."
+        )
     ssc._job.storage = storage
     after = saved_graph.snapshot(around.objects)
     outside = {path: value for path, value in around.objects.items() if before[path] == after[path]}
@@ -128,7 +129,7 @@ def _create(setup: Setup, storage: Storage, around: Surroundings) -> "StreamingC
     master, app_name, conf = ssc._sc._arguments
     sc_path = paths.get(id(ssc._sc), "" if ssc._sc in active else None)
     if sc_path is None and not isinstance(master, str | None) and id(master) not in paths:
-        raise JobError(
+        raise codes.NOT_SERIALIZABLE(
             "getOrCreate cannot make again a Client that the set-up function has made.",
             "Make the Client before calling getOrCreate, or give DaskContext the scheduler's address.",
         )
@@ -184,7 +185,7 @@ def _recover(kind: type["StreamingContext"], storage: Storage, around: Surroundi
         saved_graph.load(graph, ssc, around.objects)
     except Exception as error:
         ssc.stop(stopSparkContext=saved.sc is None)
-        raise CheckpointError(
+        raise codes.GRAPH_UNREADABLE(
             f"the graph that getOrCreate saved cannot be loaded: {type(error).__name__}: {error}",
             f"Delete {storage.url}/{GRAPH}. The job is then set up again, and its state is kept.",
         ) from error

@@ -23,7 +23,7 @@ from dstream.api.context_base import ContextBase
 from dstream.api.dstreams.base import DStreamBase
 from dstream.api.get_or_create.closure_scan import Surroundings, is_private
 from dstream.api.get_or_create.handles import Handle, Way, way_to
-from dstream.core import pickles
+from dstream.core import codes, pickles
 from dstream.core.errors import JobError
 from dstream.core.secrets import is_secret_name
 from dstream.core.storage import Storage, redact
@@ -80,7 +80,9 @@ def dump(ssc: ContextBase, outside: Mapping[str, Any], around: Surroundings, set
     except (JobError, Private):
         raise
     except Exception as error:
-        raise JobError(f"getOrCreate must pickle the job's functions, and cannot: {error}", _INSTEAD) from error
+        raise codes.NOT_SERIALIZABLE(
+            f"getOrCreate must pickle the job's functions, and cannot: {error}", _INSTEAD
+        ) from error
     for holder in pickler.holders:
         raise Private(f"{function_name(holder)} holds a value that is not spelled out in the program")
     return buffer.getvalue()

@@ -15,8 +15,8 @@ from dstream.connectors.files.options import check_text_schema, make_options, re
 from dstream.connectors.files.schemas import infer_schema
 from dstream.connectors.files.tables import TableSource, saved_schema
 from dstream.connectors.metadata import Metadata, metadata_columns
+from dstream.core import codes
 from dstream.core.durations import Duration, to_us
-from dstream.core.errors import JobError
 from dstream.core.settings import whole
 from dstream.core.storage import Location
 from dstream.expr.schemas import SchemaLike, parse_schema, schema_option
@@ -86,7 +86,7 @@ class FileSources(ContextBase):
             check_text_schema(parse_schema(schema))
         columns = self._inferred(files) if schema is None else parse_schema(with_distinct_names(schema))
         if schema is None and timestampFormat in EPOCH_UNITS:
-            raise JobError(
+            raise codes.MISSING_SCHEMA(
                 f'timestampFormat="{timestampFormat}" needs a schema, since nothing shows which numbers are times.',
                 f"Pass {schema_option(columns)}, with the type timestamp for those that are.",
             )

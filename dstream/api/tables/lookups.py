@@ -7,9 +7,8 @@ import pyarrow as pa
 
 from dstream.api.context_base import ContextBase
 from dstream.connectors.snapshots import SnapshotSource, saved_schema
-from dstream.core import launch
+from dstream.core import codes, launch
 from dstream.core.durations import Duration, to_ms
-from dstream.core.errors import JobError
 from dstream.expr.schemas import SchemaLike, format_schema, parse_schema
 from dstream.operators.join.nodes import LookupNode
 
@@ -49,7 +48,7 @@ class Lookups(ContextBase):
         [{'item': 'tea', 'price': 3}]
         """
         if not callable(loader):
-            raise JobError(
+            raise codes.INVALID_ARGUMENT(
                 f"table takes a function that loads the table, not {type(loader).__name__}.",
                 "A table that never changes can be passed to join as it is.",
             )

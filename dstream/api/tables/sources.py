@@ -20,8 +20,8 @@ from dstream.connectors.kafka.payloads import Parser, message_columns, payload_s
 from dstream.connectors.kafka.source import KafkaNode, KafkaSource, release_workers
 from dstream.connectors.metadata import Metadata
 from dstream.connectors.rate import RateSource
+from dstream.core import codes
 from dstream.core.durations import Duration
-from dstream.core.errors import JobError
 from dstream.core.settings import whole
 from dstream.core.task import Task
 from dstream.execution.dataset import Dataset
@@ -44,7 +44,9 @@ class TableSources(ContextBase):
         [{'n': 1}, {'n': 2}]
         """
         if hasattr(frames, "columns"):
-            raise JobError("tableStream takes a list of tables, one for each batch.", "For one batch, pass [table].")
+            raise codes.INVALID_ARGUMENT(
+                "tableStream takes a list of tables, one for each batch.", "For one batch, pass [table]."
+            )
         source = FrameSource(
             frames if isinstance(frames, list) else list(frames), None if schema is None else parse_schema(schema)
         )
@@ -103,7 +105,7 @@ class TableSources(ContextBase):
             make_options(format, onBadRecord, False, locale, allowAllRejected), schema=payload
         )
         if group is not None and not (isinstance(group, str) and group):
-            raise JobError(f"group is the name of a consumer group, not {group!r}.")
+            raise codes.INVALID_ARGUMENT(f"group is the name of a consumer group, not {group!r}.")
         parser, start = (
             Parser(format, reading, message_columns(metadata, payload)),
             check_start(startingOffsets, names),
@@ -124,7 +126,7 @@ class TableSources(ContextBase):
         <DStream: kafkaPairStream>
         """
         if format not in ("text", "bytes") or {"schema", "metadata"} & settings.keys():
-            raise JobError(
+            raise codes.INVALID_ARGUMENT(
                 "kafkaPairStream gives a key and a value, as text or bytes.",
                 "For rows with other columns, use kafkaStream(...).toDStream().",
             )

@@ -4,8 +4,7 @@ import os
 import re
 from typing import Any
 
-from dstream.core import secrets
-from dstream.core.errors import JobError
+from dstream.core import codes, secrets
 from dstream.core.extras import need
 
 _EXAMPLE = 'Give a path for SQLite, or a URL such as "postgresql://user@host/database".'
@@ -23,7 +22,9 @@ class Address:
         secrets.declare(options=self._secrets)
         if self.backend == "sqlite":
             if url.host or url.query or url.database in (None, "", ":memory:"):
-                raise JobError("toDatabase needs a SQLite database that is a file, with no options.", _EXAMPLE)
+                raise codes.INVALID_ARGUMENT(
+                    "toDatabase needs a SQLite database that is a file, with no options.", _EXAMPLE
+                )
             self.shown = os.path.abspath(os.path.expanduser(url.database))
             self.url = sqlalchemy.URL.create("sqlite", database=self.shown)
         elif self.backend == "postgresql":
@@ -34,7 +35,7 @@ class Address:
             )
             self.shown = str(sqlalchemy.URL.create("postgresql", host=url.host, port=url.port, database=url.database))
         else:
-            raise JobError(
+            raise codes.UNSUPPORTED_FEATURE(
                 f"toDatabase writes to PostgreSQL and SQLite, not to {self.backend}.",
                 "For another database, write a Sink and pass it to toSink().",
             )
@@ -53,7 +54,7 @@ class Address:
 def _parse(sqlalchemy: Any, given: Any) -> Any:
     """No error repeats the text, which may hold a password where it is not looked for."""
     if not isinstance(given, str | os.PathLike):
-        raise JobError(f"toDatabase takes a path or a URL, not {type(given).__name__}.", _EXAMPLE)
+        raise codes.INVALID_ARGUMENT(f"toDatabase takes a path or a URL, not {type(given).__name__}.", _EXAMPLE)
     text = os.fspath(given)
     if not re.match(r"[\w+]{2,}:|\w+=\S* +\w+=", text):
         return sqlalchemy.URL.create("sqlite", database=text)
@@ -64,5 +65,5 @@ def _parse(sqlalchemy: Any, given: Any) -> Any:
     if url is None or (
         url.host is not None and any("@" in part for part in (url.host, url.database or "", *url.query))
     ):
-        raise JobError("toDatabase cannot read its URL.", f"{_EXAMPLE} In a password, write @ as %40.")
+        raise codes.INVALID_ARGUMENT("toDatabase cannot read its URL.", f"{_EXAMPLE} In a password, write @ as %40.")
     return url

@@ -9,7 +9,7 @@ import pyarrow as pa
 from dstream.connectors.databases.address import Address
 from dstream.connectors.databases.dialect import SqlDialect, TableColumn, chunks, run, within
 from dstream.connectors.transactional import Rule
-from dstream.core.errors import JobError, OutputError
+from dstream.core import codes
 from dstream.expr.database import json_text, quote, quote_all
 from dstream.expr.schemas import sql_type
 
@@ -75,7 +75,9 @@ class Postgres(SqlDialect):
             db.exec_driver_sql(_END_OTHERS, (writer,))
             run(db, "SELECT pg_advisory_xact_lock(hashtext('dstream'))")
             if (encoding := run(db, "SHOW server_encoding").scalar()) not in ("UTF8", "SQL_ASCII"):
-                raise OutputError(f"the database's encoding, {encoding}, cannot hold all text.", "Use one in UTF8.")
+                raise codes.INCOMPATIBLE_TARGET(
+                    f"the database's encoding, {encoding}, cannot hold all text.", "Use one in UTF8."
+                )
 
     def is_outage(self, error: Any) -> bool:
         import psycopg
@@ -86,9 +88,13 @@ class Postgres(SqlDialect):
 
     def check(self, names: Sequence[str], columns: pa.Schema) -> None:
         for name in (name for name in names if len(name.encode()) > _NAME_BYTES):
-            raise JobError(f"PostgreSQL would cut the name {name!r} to {_NAME_BYTES} bytes.", "Use a shorter one.")
+            raise codes.INVALID_NAME(
+                f"PostgreSQL would cut the name {name!r} to {_NAME_BYTES} bytes.", "Use a shorter one."
+            )
         if sum(8 if _is_small(field.type) else 24 for field in columns) > _PAGE_BYTES:
-            raise JobError(f"a row of these {len(columns)} columns may not fit in PostgreSQL.", "Put some in a struct.")
+            raise codes.LIMIT_EXCEEDED(
+                f"a row of these {len(columns)} columns may not fit in PostgreSQL.", "Put some in a struct."
+            )
 
     def type_of(self, field: pa.Field) -> str:
         kind = field.type
@@ -96,7 +102,7 @@ class Postgres(SqlDialect):
             return f"numeric({kind.precision},{kind.scale})"
         if found := "jsonb" if pa.types.is_nested(kind) else _TYPES.get(sql_type(_plain(kind))):
             return found
-        raise JobError(
+        raise codes.UNSUPPORTED_TYPE(
             f"PostgreSQL has no type that holds all of {field.name}, which is {sql_type(kind).lower()}.",
             f"Cast it first, as in {field.name}::{'timestamp' if pa.types.is_timestamp(kind) else 'varchar'}.",
         )

@@ -19,7 +19,7 @@ from dstream.connectors.databases.postgres import Postgres
 from dstream.connectors.databases.sqlite import Sqlite
 from dstream.connectors.databases.table import CHANGES, TargetTable
 from dstream.connectors.transactional import NOTHING, TransactionalSink
-from dstream.core.errors import JobError, OutputError, Unavailable
+from dstream.core import codes
 from dstream.core.secrets import scrub
 from dstream.graph.graph import digest
 
@@ -42,13 +42,13 @@ class DatabaseSink(TransactionalSink):
         self._address, self._namespace = Address(url), namespace
         self._dialect: SqlDialect = Sqlite() if self._address.backend == "sqlite" else Postgres()
         if namespace is not None and isinstance(self._dialect, Sqlite):
-            raise JobError("a SQLite database has no schemas.", "Leave schema= out.")
+            raise codes.INVALID_ARGUMENT("a SQLite database has no schemas.", "Leave schema= out.")
         names = [table] if namespace is None else [namespace, table]
         self.origin, self.default_name = f"table {'.'.join(map(str, names))} of {self._address.shown}", f"table-{table}"
         self._table = TargetTable(self._dialect, names, self.origin, schema, key)
         self._target, self.rules = self._dialect.fold(table), self._table.rules
         if self._target in (MARKERS, CHANGES):
-            raise JobError(f"toDatabase uses the name {table} for a table of its own.", "Use another table.")
+            raise codes.INVALID_NAME(f"toDatabase uses the name {table} for a table of its own.", "Use another table.")
         self._engine: Any = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -78,7 +78,9 @@ class DatabaseSink(TransactionalSink):
             self._begin(db, job, starting=False)
             marker = db.execute(markers.select().filter_by(**ours).with_for_update()).first()
             if marker is None:
-                raise OutputError(f"this job's row has gone from {MARKERS}, beside {self.origin}.", "Restore it.")
+                raise codes.OUTPUT_MISSING(
+                    f"this job's row has gone from {MARKERS}, beside {self.origin}.", "Restore it."
+                )
             self.check_kept(job, marker.batch)
             if marker.batch < batch:
                 (self._table.append if self.key is None else self._table.upsert)(db, self.staged(receipts))
@@ -127,7 +129,7 @@ class DatabaseSink(TransactionalSink):
             cause = getattr(error, "orig", error)
             text = scrub(" ".join(str(cause).split()))
             if self._dialect.is_outage(cause):
-                raise Unavailable(f"{self.origin} is not available: {text}") from None
+                raise codes.SERVICE_UNAVAILABLE(f"{self.origin} is not available: {text}") from None
             raise self.refusal(failed, text, remedy) from None
 
 

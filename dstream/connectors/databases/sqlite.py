@@ -11,7 +11,7 @@ import pyarrow as pa
 from dstream.connectors.databases.address import Address
 from dstream.connectors.databases.dialect import SqlDialect, TableColumn, chunks, run, within
 from dstream.connectors.transactional import Rule
-from dstream.core.errors import JobError
+from dstream.core import codes
 from dstream.expr.database import json_text, quote, quote_all
 
 _DOUBLE_DIGITS = 15
@@ -43,7 +43,7 @@ class Sqlite(SqlDialect):
 
     def check(self, names: Sequence[str], columns: pa.Schema) -> None:
         if len(columns) > _MOST_COLUMNS:
-            raise JobError(f"SQLite takes up to {_MOST_COLUMNS:,} columns.", "Put some in a struct.")
+            raise codes.LIMIT_EXCEEDED(f"SQLite takes up to {_MOST_COLUMNS:,} columns.", "Put some in a struct.")
 
     def fold(self, name: str) -> str:
         return name.encode().lower().decode()  # ASCII letters only.

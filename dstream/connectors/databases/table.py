@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from dstream.connectors.databases.dialect import SqlDialect, run
 from dstream.connectors.transactional import Rule, in_range, not_null
-from dstream.core.errors import JobError, OutputError
+from dstream.core import codes
 from dstream.expr.database import quote, quote_all
 from dstream.expr.schemas import sql_type
 from dstream.graph.contracts import IS_DELETED
@@ -27,7 +27,7 @@ class TargetTable:
     ) -> None:
         for name in (*names, *columns.names):
             if not isinstance(name, str) or not name or "\0" in name:
-                raise JobError(f"toDatabase cannot use {name!r} as a name.")
+                raise codes.INVALID_NAME(f"toDatabase cannot use {name!r} as a name.")
         dialect.check([*names, *columns.names], columns)
         self.sql, self._name = ".".join(map(quote, names)), names[-1]
         self._dialect, self._shown, self._columns, self._key = dialect, shown, columns, key
@@ -49,19 +49,19 @@ class TargetTable:
         found = {dialect.fold(column.name): column for column in dialect.columns(db, self.sql)}
         for field in self._columns:
             if (column := found.pop(dialect.fold(field.name), None)) is None:
-                raise OutputError(
+                raise codes.INCOMPATIBLE_TARGET(
                     f"{self._shown} has no column {field.name!r}.",
                     f"Leave it out, or run: ALTER TABLE {self.sql} ADD COLUMN {self._define([field])}",
                 )
             if (fit := dialect.fit(field, column)) is None:
-                raise OutputError(
+                raise codes.INCOMPATIBLE_TARGET(
                     f"{self._shown} has {field.name} as {column.type}, which would not keep the stream's "
                     f"{sql_type(field.type).lower()} values as they are.",
                     f"Cast it in the stream, or make the column {dialect.type_of(field)}.",
                 )
             rules += [*fit, not_null(field.name)] if column.not_null else fit
         for column in (column for column in found.values() if column.not_null and not column.has_default):
-            raise OutputError(
+            raise codes.INCOMPATIBLE_TARGET(
                 f"{self._shown} requires the column {column.name!r}, which the stream lacks.",
                 "Add it to the stream, or give it a default.",
             )
@@ -116,10 +116,12 @@ class TargetTable:
             if set(map(fold, self._key)) not in (
                 set(map(fold, key)) for key in self._dialect.unique_keys(db, self.sql)
             ):
-                raise OutputError(
+                raise codes.INCOMPATIBLE_TARGET(
                     f"{self._shown} has no unique index on the stream's key.",
                     f"Run: CREATE UNIQUE INDEX {quote('_'.join([self._name, *self._key, 'unique']))} ON {self.sql} "
                     f"({quote_all(self._key)})",
                 )
         elif self._key is not None and self.rows(db) > 1:
-            raise OutputError(f"{self._shown} has several rows, and this stream is a total of one.", "Use another.")
+            raise codes.INCOMPATIBLE_TARGET(
+                f"{self._shown} has several rows, and this stream is a total of one.", "Use another."
+            )

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dstream.connectors.transactional import Rule, not_null
-from dstream.core.errors import JobError, OutputError
+from dstream.core import codes
 from dstream.expr.schemas import sql_type
 
 _SIGNED = {pa.uint8(): pa.int16(), pa.uint16(): pa.int32(), pa.uint32(): pa.int64(), pa.uint64(): pa.decimal128(20, 0)}
@@ -24,18 +24,20 @@ def inspect(table: Any, schema: pa.Schema, origin: str, *, writes_files: bool) -
     """Refuse a table with other columns, or say which rows it would refuse. `schema` has the `stored` types."""
     found, rules = {field.name: field for field in pa.schema(table.schema().to_arrow())}, []
     if writes_files and (feature := _unchecked_feature(table)):
-        raise OutputError(
+        raise codes.INCOMPATIBLE_TARGET(
             f"{origin} has {feature}, which toDelta does not apply when it appends.", "Use a plain table."
         )
     for field in schema:
         if (theirs := found.pop(field.name, None)) is None or theirs.type != field.type:
-            raise OutputError(
+            raise codes.INCOMPATIBLE_TARGET(
                 f"{origin} has no column {field.name!r} of type {sql_type(field.type).lower()}.",
                 "Cast or drop it in the stream, or add it with deltalake's DeltaTable.alter.add_columns().",
             )
         rules += [] if theirs.nullable else [not_null(field.name)]
     for field in (field for field in found.values() if not field.nullable):
-        raise OutputError(f"{origin} requires the column {field.name!r}, which the stream lacks.", "Add it.")
+        raise codes.INCOMPATIBLE_TARGET(
+            f"{origin} requires the column {field.name!r}, which the stream lacks.", "Add it."
+        )
     return rules
 
 
@@ -69,7 +71,7 @@ def _stored(kind: pa.DataType, name: str) -> pa.DataType:
         return pa.timestamp("us", kind.tz and "UTC")
     is_unknown = pa.types.is_nested(kind) or isinstance(kind, pa.BaseExtensionType)
     if is_unknown or (pa.types.is_temporal(kind) and not pa.types.is_date32(kind)):
-        raise JobError(
+        raise codes.UNSUPPORTED_TYPE(
             f"Delta has no type that holds all of {name}, which has values of type {kind}.",
             f"Cast it first, as in {name}::{'timestamp' if pa.types.is_timestamp(kind) else 'varchar'}.",
         )

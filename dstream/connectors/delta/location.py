@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import unquote
 
-from dstream.core.errors import JobError
+from dstream.core import codes
 from dstream.core.storage import Location, Storage
 
 LOG = "_delta_log"
@@ -27,15 +27,17 @@ def locate(path: Location, options: Mapping[str, Any] | None) -> tuple[Storage, 
     """The table's folder, and its URI and options for deltalake."""
     storage = Storage(path, options)
     if re.search(r"[%?#]", storage.root):
-        raise JobError(f"deltalake would take {storage.url} for another path.", "Use one without %, ? or #.")
+        raise codes.INVALID_ARGUMENT(
+            f"deltalake would take {storage.url} for another path.", "Use one without %, ? or #."
+        )
     if storage.local:
         return storage, storage.root, None
     if not storage.on_s3:
-        raise JobError(f"toDelta writes to local folders and S3, not to {storage.url}.")
+        raise codes.UNSUPPORTED_FEATURE(f"toDelta writes to local folders and S3, not to {storage.url}.")
     given = dict(options or {})
     given |= given.pop("client_kwargs", None) or {}
     if unknown := sorted(set(given) - set(_S3_OPTIONS)):
-        raise JobError(
+        raise codes.INVALID_ARGUMENT(
             f"toDelta cannot pass the storage option {unknown[0]!r} on to deltalake.",
             f"It takes {', '.join(_S3_OPTIONS)}. Set others through AWS's environment variables.",
         )

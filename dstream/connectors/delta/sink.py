@@ -19,7 +19,8 @@ from dstream.checkpoint.records import Json
 from dstream.connectors.delta import columns
 from dstream.connectors.delta.location import LOG, locate, make_durable
 from dstream.connectors.transactional import NOTHING, TransactionalSink, in_range
-from dstream.core.errors import OutputError, StorageRefused, Unavailable
+from dstream.core import codes
+from dstream.core.errors import StorageRefused
 from dstream.core.extras import need
 from dstream.core.secrets import scrub
 from dstream.core.storage import Location
@@ -59,7 +60,7 @@ class DeltaSink(TransactionalSink):
             if not self._storage.list(LOG):
                 self.check_kept(job, NOTHING)
                 if names := [name for name in self._storage.list() if not name.startswith((".", "_"))]:
-                    raise OutputError(
+                    raise codes.OUTPUT_EXISTS(
                         f"{self._storage.url} holds files, such as {names[0]}, and is not a Delta table.",
                         "Use another path: vacuuming the table would delete them.",
                     )
@@ -70,7 +71,9 @@ class DeltaSink(TransactionalSink):
             found = columns.inspect(self._table, self.schema, self.origin, writes_files=self.key is None)
             self.rules = [*self._ranges, *found]
             if self.key == () and self._table.count() > 1:
-                raise OutputError(f"{self.origin} has several rows, and this stream is a total of one.", "Use another.")
+                raise codes.INCOMPATIBLE_TARGET(
+                    f"{self.origin} has several rows, and this stream is a total of one.", "Use another."
+                )
 
     def stage(self, rows: pa.Table, task: Task) -> Json:
         if self.key is not None:
@@ -78,7 +81,7 @@ class DeltaSink(TransactionalSink):
         import pyarrow.parquet as pq
 
         if not self._storage.exists(LOG):
-            raise OutputError(
+            raise codes.OUTPUT_MISSING(
                 f"{self.origin} was removed while the job ran, or a worker sees another folder at that path.",
                 "On a cluster, the table must be on storage that every worker shares, such as S3.",
             )
@@ -110,7 +113,9 @@ class DeltaSink(TransactionalSink):
                     if self._table.version() == version:
                         raise
             else:
-                raise Unavailable(f"{self.origin} is so busy that other writers came first {_MOST_RACES} times.")
+                raise codes.SERVICE_UNAVAILABLE(
+                    f"{self.origin} is so busy that other writers came first {_MOST_RACES} times."
+                )
         self.note_published(job, batch)
 
     def abort(self, job: str, is_aborted: Callable[[str], bool]) -> None:
@@ -124,7 +129,7 @@ class DeltaSink(TransactionalSink):
         from deltalake.transaction import AddAction
 
         for file in (file for file in receipts if not self._storage.exists(file["path"])):
-            raise OutputError(
+            raise codes.OUTPUT_MISSING(
                 f"{file['path']} has gone from {self.origin} before it was published, perhaps by a vacuum.",
                 f"Restore it. {self.way_on}",
             )
@@ -184,5 +189,5 @@ class DeltaSink(TransactionalSink):
                 raise
             text = scrub(" ".join(re.sub(r"\x1b\[\d+m", "", str(error)).split()))
             if _OUTAGE.search(text):
-                raise Unavailable(f"{self.origin} is not available: {text}") from None
+                raise codes.SERVICE_UNAVAILABLE(f"{self.origin} is not available: {text}") from None
             raise self.refusal(failed, text, remedy) from None

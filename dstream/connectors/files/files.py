@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from dstream.connectors.files.content import SMALL_BYTES, Changed, NotWhole, Unreadable
 from dstream.connectors.files.listing import Stat, Watched
 from dstream.connectors.files.reader import Options, Reader
+from dstream.core import codes
 from dstream.core.errors import InputError
 from dstream.formats.locale import Ambiguous
 
@@ -53,6 +54,7 @@ class Files:
     def edited(self, name: str) -> InputError:
         """The error for a file that is neither what was read, nor new."""
         return self._error(
+            codes.INPUT_CHANGED,
             name,
             "has been edited in the part that was read, so some of its records would count twice.",
             "Put the old content back. Or, to read all of it as new input, copy it to an unrelated name and delete it.",
@@ -65,18 +67,19 @@ class Files:
             with self.watched.storage.guard():
                 yield
         except FileNotFoundError:
-            raise self._error(
-                name, "has vanished before all that was planned of it was read.", "Put it back."
-            ) from None
+            cause = "has vanished before all that was planned of it was read."
+            raise self._error(codes.INPUT_CHANGED, name, cause, "Put it back.") from None
         except Changed:
             cause = "has been rewritten, and what was planned of it is in no other file there."
-            raise self._error(name, cause, "Put the old content back.") from None
+            raise self._error(codes.INPUT_CHANGED, name, cause, "Put the old content back.") from None
         except NotWhole as error:
-            raise self._error(name, f"is cut short or damaged: {error}", "Replace it with a whole one.") from None
+            cause = f"is cut short or damaged: {error}"
+            raise self._error(codes.READ_FAILED, name, cause, "Replace it with a whole one.") from None
         except Ambiguous as error:
-            raise self._error(name, f"is ambiguous: {error.args[0]}.", f"{error.args[1]}.") from None
+            cause, remedy = error.args
+            raise self._error(codes.READ_FAILED, name, f"is ambiguous: {cause}.", f"{remedy}.") from None
         except Unreadable as error:
-            raise self._error(name, *error.args) from None
+            raise self._error(codes.READ_FAILED, name, *error.args) from None
 
     def _fetch(self, name: str, size: int | None, inode: int) -> Opened:
         stat = self.watched.stat(name) if size is None else None
@@ -85,8 +88,8 @@ class Files:
             reader.content.raw(0, 1)
         return reader, stat
 
-    def _error(self, name: str, cause: str, remedy: str) -> InputError:
-        return InputError(
+    def _error(self, code: codes.Code[InputError], name: str, cause: str, remedy: str) -> InputError:
+        return code(
             f"{self.watched.label(name)} {cause}",
             f"{remedy} Or go on without the rest of this file: pass {self.watched.skip_option(name)}",
         )

@@ -13,7 +13,7 @@ from dstream.connectors.files.listing import Watched
 from dstream.connectors.files.reader import Options
 from dstream.connectors.files.source import FileSource, Share, describe, read_shares
 from dstream.connectors.files.text_reader import FixedReader, TextReader
-from dstream.core.errors import JobError
+from dstream.core import codes
 from dstream.core.settings import whole
 from dstream.core.storage import Location
 from dstream.core.task import Task
@@ -46,7 +46,7 @@ class FixedRecordSource(_RowSource):
         self, path: Location, length: int, storage_options: StorageOptions = None, skip: Collection[Location] = ()
     ) -> None:
         if whole(length, "recordLength") > MAX_RECORD_BYTES:
-            raise JobError(f"recordLength may be at most {MAX_RECORD_BYTES:,} bytes, not {length:,}.")
+            raise codes.LIMIT_EXCEEDED(f"recordLength may be at most {MAX_RECORD_BYTES:,} bytes, not {length:,}.")
         options = Options(pa.schema([("value", pa.binary())]), record_bytes=int(length))
         super().__init__(Files(Watched(path, storage_options, skip), FixedReader, options))
 

@@ -21,7 +21,8 @@ from dstream.connectors.files.local_files import birth_ns
 from dstream.connectors.files.rotation import here_or_above, kin_of
 from dstream.connectors.files.sink.partitions import NULL
 from dstream.connectors.files.table_formats import MARKERS, possible_tables_above, refuse_tables
-from dstream.core.errors import JobError, StorageRefused
+from dstream.core import codes
+from dstream.core.errors import StorageRefused
 from dstream.core.storage import Location, Storage
 
 _TEMPORARY = (
@@ -68,7 +69,7 @@ class Watched:
 
     def __init__(self, path: Location, options: Mapping[str, Any] | None, skip: Collection[Location] = ()) -> None:
         if not isinstance(path, str | os.PathLike) or not os.fspath(path):
-            raise JobError(f"the path to watch is a folder, a file or a glob, not {path!r}.")
+            raise codes.INVALID_ARGUMENT(f"the path to watch is a folder, a file or a glob, not {path!r}.")
         self.storage = Storage(path, options)
         self.url, self._pattern = self.storage.url, []
         parts = self.storage.root.split("/")

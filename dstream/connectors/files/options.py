@@ -11,7 +11,7 @@ from dstream.connectors.files.json_reader import JsonReader
 from dstream.connectors.files.parquet_reader import ParquetReader
 from dstream.connectors.files.reader import Options, Reader
 from dstream.connectors.files.text_reader import TextReader
-from dstream.core.errors import JobError
+from dstream.core import codes
 from dstream.core.settings import whole
 from dstream.expr.schemas import format_schema
 from dstream.formats.text_times import check_format
@@ -24,7 +24,7 @@ _FORMATS_OF = {"encoding": ["csv", "json", "text"], "timestampFormat": ["csv", "
 def reader_type(format: str) -> type[Reader]:
     """The reader of a format."""
     if not isinstance(format, str) or format.lower() not in _READERS:
-        raise JobError(f"fileStream has no format {format!r}.", "It reads csv, json, parquet and text.")
+        raise codes.INVALID_ARGUMENT(f"fileStream has no format {format!r}.", "It reads csv, json, parquet and text.")
     return _READERS[format.lower()]
 
 
@@ -33,24 +33,28 @@ def make_options(
 ) -> Options:
     """Options without a schema. `locale` has the arguments that only some formats take, by their public names."""
     if on_bad_record not in ("reject", "fail"):
-        raise JobError(f'onBadRecord is "reject" or "fail", not {on_bad_record!r}.')
+        raise codes.INVALID_ARGUMENT(f'onBadRecord is "reject" or "fail", not {on_bad_record!r}.')
     given = {name: value for name, value in locale.items() if value is not None}
     for name in given:
         if format not in (formats := _FORMATS_OF.get(name, ["csv"])):
-            raise JobError(f"{name} is an option of {' and '.join(formats)} files, not of {format} files.")
+            raise codes.INVALID_ARGUMENT(
+                f"{name} is an option of {' and '.join(formats)} files, not of {format} files."
+            )
     if not isinstance(given.get("header", True), bool):
-        raise JobError(f"header is True or False, not {given['header']!r}.")
+        raise codes.INVALID_ARGUMENT(f"header is True or False, not {given['header']!r}.")
     delimiter = given.get("delimiter", ",")
     if not (isinstance(delimiter, str) and len(delimiter) == 1 and delimiter.isascii()) or delimiter in '"\r\n\0':
-        raise JobError(f"delimiter is one ASCII character other than a quote or a line ending, not {delimiter!r}.")
+        raise codes.INVALID_ARGUMENT(
+            f"delimiter is one ASCII character other than a quote or a line ending, not {delimiter!r}."
+        )
     for name in ("quote", "escape"):
         mark = given.get(name, "")
         if not (isinstance(mark, str) and len(mark) <= 1 and mark.isascii()) or mark in ("\r", "\n", delimiter):
-            raise JobError(
+            raise codes.INVALID_ARGUMENT(
                 f'{name} is one ASCII character other than the delimiter or a line ending, or "", not {mark!r}.'
             )
     if given.get("decimal", ".") not in (".", ","):
-        raise JobError(f'decimal is "." or ",", not {given["decimal"]!r}.')
+        raise codes.INVALID_ARGUMENT(f'decimal is "." or ",", not {given["decimal"]!r}.')
     if "timestampFormat" in given:
         check_format(given["timestampFormat"])
     if "timezone" in given:
@@ -76,7 +80,7 @@ def make_options(
 def check_text_schema(schema: pa.Schema) -> None:
     """Lines go into the first column. Any others can only come from folders' names."""
     if schema.types[0] != pa.string():
-        raise JobError(
+        raise codes.INVALID_SCHEMA(
             f"text files give one varchar column, not ({format_schema(schema)}).",
             'Leave out the schema and use select(), or read them with format="csv".',
         )
@@ -86,7 +90,7 @@ def _encoding(name: str) -> str:
     try:
         "".encode(name)
     except (LookupError, TypeError):
-        raise JobError(
+        raise codes.INVALID_ARGUMENT(
             f"encoding {name!r} is not one that Python knows.", 'Try "utf-8", "cp1252" or "utf-16".'
         ) from None
     return codecs.lookup(name).name.removesuffix("-sig")
@@ -95,5 +99,5 @@ def _encoding(name: str) -> str:
 def _texts(values: str | Sequence[str]) -> tuple[str, ...]:
     listed = [values] if isinstance(values, str) else values
     if not isinstance(listed, list | tuple | set) or not all(isinstance(value, str) for value in listed):
-        raise JobError(f"nullValues is a text or a list of texts, not {values!r}.")
+        raise codes.INVALID_ARGUMENT(f"nullValues is a text or a list of texts, not {values!r}.")
     return tuple(listed)

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from dstream.connectors.files.content import Content, Unreadable
 from dstream.connectors.files.ledger import Entry
 from dstream.connectors.files.listing import Watched, folder_values
-from dstream.core.errors import InputError
+from dstream.core import codes
 from dstream.core.messages import count
 from dstream.core.task import Task
 from dstream.expr.schemas import schema_option
@@ -161,7 +161,7 @@ class Reader(ABC):
         """Set malformed records aside, which lie among `sound` others."""
         first = f"{origins[0]}: {details[0]}"
         if self.options.fails:
-            raise InputError(
+            raise codes.MALFORMED_RECORD(
                 f"{first}. The record is: {pc.utf8_slice_codeunits(records[:1], 0, 200)[0]}",
                 'Pass onBadRecord="reject" to set such records aside, or give up the file with '
                 f"{self.content.watched.skip_option(self.content.name)}. A mended copy needs a new name.",

@@ -18,7 +18,8 @@ from dstream.connectors.files.listing import folder_values, natural_order
 from dstream.connectors.files.reader import Piece, Reader
 from dstream.connectors.files.relocation import relocate
 from dstream.connectors.first_input import DryRun
-from dstream.core.errors import InputError, JobError
+from dstream.core import codes
+from dstream.core.errors import InputError
 from dstream.core.messages import log
 from dstream.core.storage import Storage
 from dstream.core.task import Task
@@ -49,10 +50,10 @@ def infer_schema(files: Files, checkpoint: Storage | None) -> pa.Schema:
             with files.blaming(name), contextlib.suppress(FileNotFoundError, Changed, NotWhole):
                 samples[name] = files.open(name, listed[name].size).infer()
         except InputError as error:
-            raise JobError(f"cannot infer a schema: {error}") from None
+            raise codes.MISSING_SCHEMA(f"cannot infer a schema: {error}") from None
     if not (fields := merge_fields([field for sample in samples.values() for field in sample])):
         what = f"whole {files.reader_type.format} record" if names else "file"
-        raise JobError(f"there is no {what} at {files.watched.url} to infer a schema from.", _REMEDY)
+        raise codes.MISSING_SCHEMA(f"there is no {what} at {files.watched.url} to infer a schema from.", _REMEDY)
     own = {field.name.lower() for field in fields}
     fields += [field for field in folder_fields(names) if field.name.lower() not in own]
     known = [field.with_type(as_text_if_unknown(field.type)) for field in fields]
@@ -74,7 +75,7 @@ def refuse_outgrown(
     wider = _settled(files, dry, schema, batch, columns)
     changes = [_change(field, schema) for field in wider if field not in schema]
     more = f"; and {len(changes) - _MOST_CHANGES} more" if len(changes) > _MOST_CHANGES else ""
-    raise InputError(
+    raise codes.SCHEMA_MISMATCH(
         f"{files.watched.label(culprit[0])} has outgrown the inferred schema, so its batch was not committed: "
         f"{'; '.join(changes[:_MOST_CHANGES])}{more}.",
         f"To read all of it, pass {schema_option(wider)}\n  "

@@ -4,7 +4,7 @@ import posixpath
 import re
 from collections.abc import Iterable, Iterator
 
-from dstream.core.errors import InputError
+from dstream.core import codes
 
 MARKERS = ("_delta_log", ".hoodie", "metadata")
 """The folders whose content can show that their parent is a table."""
@@ -20,7 +20,7 @@ def refuse_tables(paths: Iterable[str], files: Iterable[str]) -> None:
     prefixes = tuple(tables)
     if file := next((file for file in files if file.startswith(prefixes)), None) if tables else None:
         table = next(table for table in tables if file.startswith(table))
-        raise InputError(
+        raise codes.READ_FAILED(
             f"{table[:-1]} is {tables[table]} table, and not a folder of loose files. Only its log says which files "
             "count, so rows would be read twice after a compaction, and deleted rows would be read too.",
             "Export its rows to another folder with the table's own library, and read that. "

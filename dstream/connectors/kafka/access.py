@@ -9,9 +9,9 @@ import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from dstream.core import secrets
+from dstream.core import codes, secrets
 from dstream.core.durations import Duration, format_us, to_us
-from dstream.core.errors import JobError, Unavailable
+from dstream.core.errors import Unavailable
 from dstream.core.extras import need
 
 TIMEOUT = "10s"
@@ -46,7 +46,7 @@ class Access:
         self.library()
         self.servers, self._fixed = _address(feature, servers), {**fixed, "allow.auto.create.topics": "false"}
         if not isinstance(options, Mapping | None):
-            raise JobError(f"{feature} takes options as a dict of librdkafka's settings.")
+            raise codes.INVALID_ARGUMENT(f"{feature} takes options as a dict of librdkafka's settings.")
         given = options or {}
         for name, value in given.items():
             _check_option(feature, name, value, self._fixed, {**_INSTEAD, **refused})
@@ -69,7 +69,7 @@ class Access:
         try:
             return kind({**usual, **self.options, **self.credentials, **own})
         except (self.library().KafkaException, TypeError, ValueError) as error:
-            raise JobError(
+            raise codes.INVALID_ARGUMENT(
                 f"{self.feature} cannot use its options: {self.say(error)}",
                 "They are librdkafka's settings, such as security.protocol, sasl.username and sasl.password.",
             ) from None
@@ -107,7 +107,7 @@ class Trouble:
     def check(self) -> None:
         """Raise if the login has been refused, which more waiting would not change."""
         if self._denied():
-            raise Unavailable(
+            raise codes.KAFKA_ACCESS_DENIED(
                 f"{self._access} refused the login: {self._access.say(self._last)}",
                 "Check sasl.mechanism, sasl.username and sasl.password in options.",
             )
@@ -115,7 +115,7 @@ class Trouble:
     def silence(self, what: str) -> Unavailable:
         """The error for a request that has timed out."""
         cause = f": {self._access.say(self._last)}" if self._last else ""
-        return Unavailable(
+        return codes.SERVICE_UNAVAILABLE(
             f"{self._access} did not {what} within {format_us(round(self._access.timeout_s * 1e6))}{cause}",
             "Check the address, that the brokers are up, and security.protocol in options. Or pass a longer timeout.",
         )
@@ -128,19 +128,23 @@ def topic_names(feature: str, topics: str | Sequence[str]) -> list[str]:
     """One name, names parted by commas, or a list of names, in order."""
     names = [name.strip() for name in topics.split(",")] if isinstance(topics, str) else topics
     if not isinstance(names, list | tuple | set) or not names:
-        raise JobError(f"{feature} needs a topic's name, not {topics!r}.")
+        raise codes.INVALID_ARGUMENT(f"{feature} needs a topic's name, not {topics!r}.")
     for name in names:
         if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z0-9._-]{1,249}", name):
-            raise JobError(f"{name!r} cannot name a topic.", "A name has letters, digits and . _ - and is no pattern.")
+            raise codes.INVALID_ARGUMENT(
+                f"{name!r} cannot name a topic.", "A name has letters, digits and . _ - and is no pattern."
+            )
     return sorted(set(names))
 
 
 def _address(feature: str, servers: str | Sequence[str]) -> str:
     listed = servers.split(",") if isinstance(servers, str) else servers if isinstance(servers, list | tuple) else []
     if not listed or not all(isinstance(one, str) and re.fullmatch(r"\s*[^\s@?]+\s*", one) for one in listed):
-        raise JobError(f'{feature} needs servers such as "host1:9092,host2:9092".', "A login goes in options.")
+        raise codes.INVALID_ARGUMENT(
+            f'{feature} needs servers such as "host1:9092,host2:9092".', "A login goes in options."
+        )
     if schemes := {one.partition("://")[0].strip().lower() for one in listed if "://" in one} - _PROTOCOLS:
-        raise JobError(
+        raise codes.INVALID_ARGUMENT(
             f"{feature} knows no protocol {min(schemes)}://.", 'Give servers such as "host1:9092,host2:9092".'
         )
     return ",".join(sorted(one.strip() for one in listed))
@@ -148,9 +152,11 @@ def _address(feature: str, servers: str | Sequence[str]) -> str:
 
 def _check_option(feature: str, name: Any, value: Any, fixed: Mapping[str, str], refused: Mapping[str, str]) -> None:
     if not isinstance(name, str):
-        raise JobError(f"the names in {feature}'s options are text, not {name!r}.")
+        raise codes.INVALID_ARGUMENT(f"the names in {feature}'s options are text, not {name!r}.")
     plain, said = name.removeprefix("topic."), str(value).lower()  # librdkafka takes a topic's settings either way.
     if plain in refused:
-        raise JobError(f"{feature} does not take the option {name}.", refused[plain])
+        raise codes.INVALID_ARGUMENT(f"{feature} does not take the option {name}.", refused[plain])
     if plain in fixed and fixed[plain] not in (said, _SPELLINGS.get(said)):
-        raise JobError(f"{feature} keeps its guarantees only with {plain}={fixed[plain]}.", "Leave that option out.")
+        raise codes.INVALID_ARGUMENT(
+            f"{feature} keeps its guarantees only with {plain}={fixed[plain]}.", "Leave that option out."
+        )

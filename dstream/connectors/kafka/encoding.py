@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dstream.connectors.files.sink.formats import Json as JsonLines
-from dstream.core.errors import JobError
+from dstream.core import codes
 from dstream.expr.database import query, quote, quote_all
 from dstream.expr.schemas import find_column, format_schema
 from dstream.graph.contracts import IS_DELETED
@@ -28,10 +28,10 @@ class Encoder:
         if format == "json":
             return
         if not isinstance(format, str) or format not in _VALUE_TYPES:
-            raise JobError(f"toKafka has no format {format!r}.", "It writes json, text and bytes.")
+            raise codes.INVALID_ARGUMENT(f"toKafka has no format {format!r}.", "It writes json, text and bytes.")
         others = [field for field in schema if field.name not in (self._key or ())] or list(schema)
         if [field.type for field in others] != [_VALUE_TYPES[format]]:
-            raise JobError(
+            raise codes.INVALID_SCHEMA(
                 f"toKafka with format={format!r} needs one {'varchar' if format == 'text' else 'blob'} column "
                 f"besides the key, not ({format_schema(pa.schema(others))}).",
                 'Make one with select(), or write them all with format="json".',
@@ -70,10 +70,10 @@ def _key_columns(
         return None if own_key is None else list(own_key)
     listed = [key] if isinstance(key, str) else key
     if not (isinstance(listed, list | tuple) and listed and all(isinstance(name, str) for name in listed)):
-        raise JobError(f"toKafka's key is a column's name or a list of names, not {key!r}.")
+        raise codes.INVALID_ARGUMENT(f"toKafka's key is a column's name or a list of names, not {key!r}.")
     names = [find_column(schema, name, "toKafka") for name in listed]
     if own_key is not None and sorted(names) != sorted(own_key):
-        raise JobError(
+        raise codes.MISSING_UPSERT_KEY(
             f"this stream updates its rows by ({', '.join(own_key)}), so that must be the key of its messages.",
             "Leave out key=, or call changes() first.",
         )

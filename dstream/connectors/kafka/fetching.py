@@ -23,7 +23,7 @@ from dstream.connectors.kafka.consumers import PooledConsumer
 from dstream.connectors.kafka.offsets import Span
 from dstream.connectors.kafka.prefetch import Prefetch
 from dstream.connectors.kafka.runs import MessageRun
-from dstream.core.errors import InputError, Unavailable
+from dstream.core import codes
 
 _CHUNK_MESSAGES = 600
 """With over 700 alive at once, Python's cycle collector runs over them, which doubles the cost of reading."""
@@ -56,7 +56,7 @@ class Fetcher:
             try:
                 return _Fetch(self, lease, spans).run()
             except kafka.KafkaException as error:
-                raise Unavailable(f"{self.access} could not be read: {self.access.say(error)}") from None
+                raise codes.SERVICE_UNAVAILABLE(f"{self.access} could not be read: {self.access.say(error)}") from None
 
 
 class _Fetch:
@@ -198,8 +198,8 @@ class _Fetch:
             if losses := held and offsets.missing(self._rest(number), *held):
                 raise offsets.lost(losses, self._fetcher.batch)
         what = offsets.describe(map(self._rest, self._next if number is None else [number]))
-        kind = InputError if name in _PERMANENT else Unavailable
-        raise kind(f"{self._access} could not send {what}: {self._access.say(event.error())}")
+        code = codes.READ_FAILED if name in _PERMANENT else codes.SERVICE_UNAVAILABLE
+        raise code(f"{self._access} could not send {what}: {self._access.say(event.error())}")
 
 
 @contextlib.contextmanager

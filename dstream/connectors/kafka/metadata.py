@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from dstream.connectors.kafka.access import Access, Trouble
+from dstream.core import codes
 from dstream.core.errors import DStreamError, Unavailable
 
 _NO_ID = "AAAAAAAAAAAAAAAAAAAAAA"
@@ -70,8 +71,8 @@ class Surveyor:
             try:
                 [found] = self._ask(self._admin.describe_configs, [admin.ConfigResource("topic", topic)]).values()
             except kafka.KafkaException as error:
-                codes = kafka.KafkaError
-                if error.args[0].code() in (codes._UNSUPPORTED_FEATURE, codes.TOPIC_AUTHORIZATION_FAILED):
+                kinds = kafka.KafkaError
+                if error.args[0].code() in (kinds._UNSUPPORTED_FEATURE, kinds.TOPIC_AUTHORIZATION_FAILED):
                     return {}
                 raise
             return {name: entry.value for name, entry in found.items()}
@@ -88,7 +89,7 @@ class Surveyor:
         except BaseException as error:
             self.close()
             if isinstance(error, kafka.KafkaException):
-                raise Unavailable(f"{access} could not answer: {access.say(error)}") from None
+                raise codes.SERVICE_UNAVAILABLE(f"{access} could not answer: {access.say(error)}") from None
             raise
         self._admin.poll(0)
         self._trouble.forget()
@@ -108,13 +109,15 @@ class Surveyor:
             if error is not None and error.code() == kafka.KafkaError.UNKNOWN_TOPIC_OR_PART:
                 raise self._unknown(topic)
             if error is not None and error.code() != kafka.KafkaError.LEADER_NOT_AVAILABLE:
-                raise Unavailable(f'{self._access} does not give access to topic "{topic}": {self._access.say(error)}')
+                raise codes.KAFKA_ACCESS_DENIED(
+                    f'{self._access} does not give access to topic "{topic}": {self._access.say(error)}'
+                )
             time.sleep(_POLL_S)
 
     def _unknown(self, topic: str) -> Unavailable:
         alike = difflib.get_close_matches(topic, self._admin.list_topics(timeout=self._left_s()).topics, 1)
         remedy = f'Did you mean "{alike[0]}"?' if alike else "Correct the name, or create the topic."
-        return Unavailable(f'{self._access} has no topic "{topic}".', remedy)
+        return codes.TOPIC_NOT_FOUND(f'{self._access} has no topic "{topic}".', remedy)
 
     def _ask(self, request: Callable[..., Mapping[Any, Any]], *given: Any, **named: Any) -> dict[Any, Any]:
         while True:
@@ -142,4 +145,4 @@ def at_start(kind: type[DStreamError]) -> Iterator[None]:
     try:
         yield
     except Unavailable as error:
-        raise kind(str(error)) from None
+        raise kind(str(error), code=error.code) from None

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 from dstream.checkpoint.records import Json
 from dstream.connectors.kafka.metadata import Extent
-from dstream.core.errors import InputError, JobError
+from dstream.core import codes
+from dstream.core.errors import InputError
 from dstream.core.messages import count
 from dstream.graph.contracts import Slice
 
@@ -47,7 +48,7 @@ def check_start(start: Any, topics: list[str]) -> Start:
         numbers = [number for offsets in start.values() for pair in offsets.items() for number in pair]
         if all(type(number) is int and number >= 0 for number in numbers):
             return {topic: dict(offsets) for topic, offsets in start.items()}
-    raise JobError(
+    raise codes.INVALID_ARGUMENT(
         f'startingOffsets is "earliest", "latest" or offsets in the topics that are read, not {start!r}.',
         f'Give offsets by topic and partition: {{"{topics[0]}": {{0: 1200, 1: 950}}}}',
     )
@@ -58,9 +59,13 @@ def first_place(topic: str, extent: Extent, start: Start) -> Json:
     offsets = list(extent.highs if start == "latest" else extent.lows)
     for partition, offset in ({} if isinstance(start, str) else start.get(topic, {})).items():
         if partition >= len(offsets):
-            raise InputError(f'startingOffsets names partition {partition}, and "{topic}" has only {len(offsets)}.')
+            raise codes.OFFSET_OUT_OF_RANGE(
+                f'startingOffsets names partition {partition}, and "{topic}" has only {len(offsets)}.'
+            )
         if not (low := extent.lows[partition]) <= offset <= (high := extent.highs[partition]):
-            raise InputError(f"{topic}[{partition}] can be started at an offset from {low} to {high}, not at {offset}.")
+            raise codes.OFFSET_OUT_OF_RANGE(
+                f"{topic}[{partition}] can be started at an offset from {low} to {high}, not at {offset}."
+            )
         offsets[partition] = offset
     return {"cluster": extent.cluster, "id": extent.id, "offsets": offsets}
 
@@ -103,7 +108,7 @@ def replaced(topic: str, offsets: list[int]) -> str:
 
 def lost(losses: list[str], batch: int) -> InputError:
     """The error that stops a job whose input has gone."""
-    return InputError(
+    return codes.DATA_LOSS(
         f"Kafka no longer has input that batch {batch} needs: {_few(losses, '; ')}.",
         f"To give that up and read on from what is left, pass acceptLossAt={batch} to kafkaStream. "
         "It covers this loss only.",

@@ -15,7 +15,7 @@ from dstream.connectors.files.reader import Options
 from dstream.connectors.kafka.offsets import Span
 from dstream.connectors.kafka.runs import HEADERS, TIMESTAMP
 from dstream.connectors.metadata import Metadata, metadata_columns
-from dstream.core.errors import InputError, JobError
+from dstream.core import codes
 from dstream.core.messages import count
 from dstream.core.task import Task
 from dstream.expr.schemas import SchemaLike, parse_schema
@@ -47,17 +47,19 @@ _KEPT_OF_OVERSIZE = 1 << 10
 def payload_schema(format: str, schema: SchemaLike | None) -> pa.Schema:
     """The columns that a message's value gives."""
     if not isinstance(format, str) or format not in _VALUE_TYPES:
-        raise JobError(f"kafkaStream has no format {format!r}.", "It reads json, csv, text and bytes.")
+        raise codes.INVALID_ARGUMENT(f"kafkaStream has no format {format!r}.", "It reads json, csv, text and bytes.")
     if (kind := _VALUE_TYPES[format]) is None:
         if schema is None:
-            raise JobError(
+            raise codes.MISSING_SCHEMA(
                 f"kafkaStream needs a schema for {format}, as a topic may be empty or change.",
                 'Pass schema="name type, ...". To see some messages first, read them with format="text".',
             )
         return parse_schema(with_distinct_names(schema))
     columns = pa.schema([("value", kind)]) if schema is None else parse_schema(schema)
     if columns.types != [kind]:
-        raise JobError(f"format {format!r} gives the one column value.", "Leave out the schema, and use select().")
+        raise codes.INVALID_SCHEMA(
+            f"format {format!r} gives the one column value.", "Leave out the schema, and use select()."
+        )
     return columns
 
 
@@ -174,7 +176,7 @@ class Parser:
             texts = dialect.split(sieve, list(map(places, wanted.names)), options.null_values)
             return sieve.finish({f.name: read_field(t, f.type, locale) for f, t in zip(wanted, texts, strict=True)})
         except Ambiguous as error:
-            raise InputError(f"{task.origin}: {error.args[0]}", error.args[1]) from None
+            raise codes.READ_FAILED(f"{task.origin}: {error.args[0]}", error.args[1]) from None
 
     def _warn_of_other_keys(self, task: Task, sieve: Sieve, found: Mapping[str, pa.Array]) -> None:
         if empty := [name for name, column in found.items() if column.null_count == len(column) > 0]:
@@ -194,7 +196,7 @@ class Parser:
         details = pc.replace_substring(details, "does not have the file's", "does not have the schema's")
         first = f"{origins[0]}: {details[0]}"
         if self.options.fails:
-            raise InputError(
+            raise codes.MALFORMED_RECORD(
                 f"{first}. The value is: {pc.utf8_slice_codeunits(records[:1], 0, 200)[0]}",
                 'Pass onBadRecord="reject" to set such messages aside.',
             )

@@ -18,9 +18,10 @@ from dstream.connectors.kafka.access import Access, Trouble
 from dstream.connectors.kafka.encoding import Encoder
 from dstream.connectors.kafka.metadata import Surveyor, at_start
 from dstream.connectors.staged import CheckpointSink
+from dstream.core import codes
 from dstream.core.columns import PREFIX
 from dstream.core.durations import Duration
-from dstream.core.errors import JobError, OutputError, Unavailable
+from dstream.core.errors import OutputError
 from dstream.core.task import Task
 from dstream.execution.formats import materialize
 from dstream.graph.rejects import reject_rows
@@ -64,7 +65,7 @@ class KafkaSink(CheckpointSink):
         self.default_name, self.origin = f"kafka-{topic}", f"kafka://{self._access.servers}/{topic}"
         limit = self._access.options.get("message.max.bytes", _CLIENT_LIMIT_BYTES)
         if not str(limit).isdecimal():
-            raise JobError(f"message.max.bytes is a number of bytes, not {limit!r}.")
+            raise codes.INVALID_ARGUMENT(f"message.max.bytes is a number of bytes, not {limit!r}.")
         self._limit_bytes = int(limit)
         self._sender: _Sender | None = None
 
@@ -77,7 +78,7 @@ class KafkaSink(CheckpointSink):
         self._limit_bytes = min(self._limit_bytes, int(settings.get("max.message.bytes") or self._limit_bytes))
         self._compacted = "compact" in (settings.get("cleanup.policy") or "")
         if self._compacted and not self._encoder.has_keys:
-            raise OutputError(
+            raise codes.INCOMPATIBLE_TARGET(
                 f'topic "{self._topic}" is compacted, and takes no message without a key.', "Pass key=..."
             )
         self._sender = self._sender or _Sender(self._access, self._topic, self._limit_bytes)
@@ -97,7 +98,7 @@ class KafkaSink(CheckpointSink):
         if pc.any(large := pc.greater(sizes, most)).as_py():
             why = f'a message for topic "{self._topic}" can have {most:,} bytes of key and value'
             if self._encoder.updates:  # Without this row, the topic would go on showing the key's older one.
-                raise OutputError(
+                raise codes.WRITE_FAILED(
                     f"{why}, and key {keys.filter(large)[0].as_py()[:80]!r} needs {sizes.filter(large)[0].as_py():,}.",
                     "Make the row smaller, or raise the topic's max.message.bytes and the option message.max.bytes.",
                 )
@@ -204,8 +205,10 @@ class _Sender:
             return self._trouble.silence(f'take messages for topic "{self._topic}"')
         cause = f'{self._access} refused a message for topic "{self._topic}": {self._access.say(error)}'
         if any(word in error.name() for word in _PERMANENT):
-            return OutputError(cause, "Have the topic take it. A job with a checkpoint sends it when started again.")
-        return Unavailable(cause)
+            return codes.WRITE_FAILED(
+                cause, "Have the topic take it. A job with a checkpoint sends it when started again."
+            )
+        return codes.SERVICE_UNAVAILABLE(cause)
 
 
 def _mark(receipt: Json) -> str:

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 
 import pyarrow as pa
 
+from dstream.core import codes
 from dstream.core.columns import TIME, visible
-from dstream.core.errors import JobError
 from dstream.core.hashing import hashable
 from dstream.expr.calls import AggregateCall, alike, bare, expand_macro, reference, respell, rewrite
 from dstream.expr.database import SqlError, query, quote
@@ -155,7 +155,7 @@ class AggregateSpec:
 
     def _over_rows(self, call: AggregateCall) -> str:
         if call.expression.varies:
-            raise JobError(
+            raise codes.NONDETERMINISTIC_EXPRESSION(
                 f"{self.label} works out {call.text} from kept rows, so its value would change as time passes.",
                 "Make its argument a column first, with withColumn().",
             )
@@ -172,7 +172,9 @@ class AggregateSpec:
         try:
             return _over_no_rows(pa.schema(f for f in self.input if f.name in read), tuple(aggregates))
         except SqlError as error:
-            raise JobError(f"{self.label}: {error}", f"The columns are: {format_schema(visible(self.input))}") from None
+            raise codes.INVALID_EXPRESSION(
+                f"{self.label}: {error}", f"The columns are: {format_schema(visible(self.input))}"
+            ) from None
 
 
 @functools.lru_cache(maxsize=1024)

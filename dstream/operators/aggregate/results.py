@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
-from dstream.core.errors import JobError, blame
+from dstream.core import codes
+from dstream.core.errors import blame
 from dstream.core.hashing import Indices
 from dstream.core.matching import expand
 from dstream.core.task import Task
@@ -39,7 +40,7 @@ class AggregateResults:
                 f"SELECT {typed} FROM ({self._sql})", summaries=numbered.empty_table(), vals=numbered.empty_table()
             )
         except SqlError as error:
-            raise JobError(
+            raise codes.INVALID_EXPRESSION(
                 f"{plan.label}: {error}", "Outside an aggregate, an expression can use only the keys and the window."
             ) from None
         narrowed = [

@@ -12,8 +12,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dstream.checkpoint.records import Json
+from dstream.core import codes
 from dstream.core.columns import DELETED, visible
-from dstream.core.errors import JobError, blame
+from dstream.core.errors import blame
 from dstream.core.hashing import with_hash
 from dstream.core.matching import column
 from dstream.core.task import Task
@@ -45,7 +46,9 @@ def retracting_aggregate(
 ) -> "InvertibleAggregate | RecomputedAggregate":
     """The cheaper operator for `items`, each of which is one named call. `form` is as for `Top`."""
     for item in (item for item in (*items, *(key.expression for key in keys)) if item.varies):
-        raise JobError(f"{label} cannot use {item.text}, which would change while its row does not.")
+        raise codes.NONDETERMINISTIC_EXPRESSION(
+            f"{label} cannot use {item.text}, which would change while its row does not."
+        )
     nets = [_net(schema, item, label) for item in items]
     if None in nets or _BACK in map(str.lower, schema.names):
         return RecomputedAggregate(schema, keys, items, label, form)

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from dstream.core import codes
 from dstream.core.columns import LATEST, TIME
-from dstream.core.errors import JobError
 from dstream.core.hashing import HASH
 from dstream.core.matching import Mask, column
 from dstream.core.task import Task
@@ -40,7 +40,9 @@ class Sessions(Aggregate):
 
     def __init__(self, plan: AggregateSpec, window: str, bounds: pa.DataType, gap_us: int, *, updates: bool) -> None:
         if any(key.expression.varies for key in plan.keys):  # A row behind the watermark has its key worked out twice.
-            raise JobError(f"{plan.label} has a key that varies.", "Make it a column first, with withColumn().")
+            raise codes.NONDETERMINISTIC_EXPRESSION(
+                f"{plan.label} has a key that varies.", "Make it a column first, with withColumn()."
+            )
         super().__init__(plan, window, bounds, updates=updates, spans=True)
         self._gap_us, self._short_us = gap_us, min(gap_us * _SHORT_GAPS, BAND // 16)
 

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Sequence
 from typing import Any
 
-from dstream.core.errors import StateMismatch
+from dstream.core import codes
 from dstream.execution.closures import Frozen
 from dstream.execution.dataset import Dataset, from_partitions
 from dstream.execution.formats import ROWS
@@ -67,7 +67,7 @@ class WindowTotals(KeyedState):
         totals, batches = batch.values.get(self), batch.values.get(window)
         if (totals is not None and batches is None) or (totals is None and window.has_shown(batch)):
             kept, lost = (window, self) if totals is None else (self, window)
-            raise StateMismatch(
+            raise codes.INCOMPATIBLE_STATE(
                 f'step "{batch.names[kept]}" has saved state, which is wrong without that of "{batch.names[lost]}".',
                 f"Start both afresh: --reset {shlex.quote(batch.names[kept])}",
             )

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dstream.core.errors import JobError
+from dstream.core import codes
 from dstream.expr.database import json_lines, query, quote
 from dstream.expr.schemas import format_schema
 from dstream.formats.locale import is_number
@@ -50,7 +50,7 @@ class Parquet(FileFormat):
             try:
                 self.encode(column.empty_table())
             except pa.ArrowException:
-                raise JobError(
+                raise codes.UNSUPPORTED_TYPE(
                     f"toFiles cannot write the column {format_schema(column)} to Parquet.",
                     "Cast it to another type first. epoch(...) gives an interval's seconds.",
                 ) from None
@@ -133,7 +133,7 @@ class Text(Lines):
     def __init__(self, schema: pa.Schema) -> None:
         super().__init__(schema)
         if len(schema) != 1 or not _is_text(schema.types[0]):
-            raise JobError(
+            raise codes.INVALID_SCHEMA(
                 f'toFiles with format="text" needs one varchar column, not ({format_schema(schema)}).',
                 "Make one first, with select(\"concat_ws(' ', a, b) AS value\"), or choose another format.",
             )

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dstream.connectors.files.sink.formats import FORMATS
-from dstream.core.errors import JobError
+from dstream.core import codes
 from dstream.core.hashing import hashable
 from dstream.expr.database import query, quote
 from dstream.expr.schemas import find_column, sql_type
@@ -27,23 +27,27 @@ _UNSAFE_IF_CASE_FOLDS = re.compile(rf"[^a-z0-9_.-]|{_ENDING}")
 def partition_columns(schema: pa.Schema, names: str | Sequence[str] | None) -> list[str]:
     """Check the columns that a user named."""
     if not (names is None or isinstance(names, str | list | tuple)):
-        raise JobError(f"partitionBy takes a column's name or a list of names, not {type(names).__name__}.")
+        raise codes.INVALID_ARGUMENT(
+            f"partitionBy takes a column's name or a list of names, not {type(names).__name__}."
+        )
     columns = [
         find_column(schema, name, "partitionBy") for name in ([names] if isinstance(names, str) else names or ())
     ]
     for column in columns:
         kind = schema.field(column).type
         if columns.count(column) > 1:
-            raise JobError(f"partitionBy names {column} twice.")
+            raise codes.INVALID_ARGUMENT(f"partitionBy names {column} twice.")
         if not hashable(kind) or pa.types.is_binary(kind):
-            raise JobError(f"partitionBy cannot spell {column}, which is {sql_type(kind).lower()}.", "Cast it to text.")
+            raise codes.UNSUPPORTED_TYPE(
+                f"partitionBy cannot spell {column}, which is {sql_type(kind).lower()}.", "Cast it to text."
+            )
         if not re.fullmatch(r"(?!_)\w[\w -]{0,49}", column):
-            raise JobError(
+            raise codes.INVALID_NAME(
                 f"readers would skip or misread folders named after the column {column!r}.",
                 "Rename it with up to 50 letters, digits, spaces, _ and -, beginning with a letter or digit.",
             )
     if len(columns) == len(schema):
-        raise JobError("partitionBy takes every column, which leaves none for the files.")
+        raise codes.INVALID_ARGUMENT("partitionBy takes every column, which leaves none for the files.")
     return columns
 
 

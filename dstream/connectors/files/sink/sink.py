@@ -18,7 +18,7 @@ from dstream.connectors.files.sink.formats import FORMATS, SpreadsheetCsv
 from dstream.connectors.files.sink.partitions import NAME_BYTES, NULL, folders_of, partition_columns
 from dstream.connectors.files.sink.recall import read_back
 from dstream.connectors.files.sink.staging import OPENED, STAGED, StagedSink, is_hidden, staging
-from dstream.core.errors import JobError
+from dstream.core import codes
 from dstream.core.storage import Location
 from dstream.core.task import Task
 from dstream.execution.formats import materialize
@@ -42,9 +42,9 @@ class FileSink(StagedSink):
         escape_formulas: bool = False,
     ) -> None:
         if not isinstance(format, str) or format not in FORMATS:
-            raise JobError(f"toFiles has no format {format!r}.", f"The formats are: {', '.join(FORMATS)}")
+            raise codes.INVALID_ARGUMENT(f"toFiles has no format {format!r}.", f"The formats are: {', '.join(FORMATS)}")
         if escape_formulas and format != "csv":
-            raise JobError(f"escapeFormulas is an option of csv files, not of {format} files.")
+            raise codes.INVALID_ARGUMENT(f"escapeFormulas is an option of csv files, not of {format} files.")
         super().__init__(path, options, if_exists)
         self._partition_by = partition_columns(schema, partition_by)
         writer = SpreadsheetCsv if escape_formulas else FORMATS[format]

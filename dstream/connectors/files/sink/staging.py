@@ -11,7 +11,8 @@ from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from dstream.core.errors import JobError, OutputError, StorageRefused
+from dstream.core import codes
+from dstream.core.errors import StorageRefused
 from dstream.core.storage import Location, Storage
 from dstream.core.task import Task, batch_of
 from dstream.graph.contracts import EngineSink
@@ -39,7 +40,7 @@ class StagedSink(EngineSink):
 
     def __init__(self, folder: Location, options: Mapping[str, Any] | None, if_exists: str) -> None:
         if if_exists not in ("fail", "append"):
-            raise JobError(f'ifExists must be "fail" or "append", not {if_exists!r}.')
+            raise codes.INVALID_ARGUMENT(f'ifExists must be "fail" or "append", not {if_exists!r}.')
         self.storage, self._appends = Storage(folder, options), if_exists == "append"
 
     @abstractmethod
@@ -51,14 +52,14 @@ class StagedSink(EngineSink):
             names = self.storage.list(staging(job))
             self._refuse_later_output(job, names, next_batch)
             if not (resumed or self._appends) and (found := self.foreign(job)) is not None:
-                raise OutputError(
+                raise codes.OUTPUT_EXISTS(
                     f"{self.storage.url} holds output that this job did not write, such as {found}.",
                     'Use the checkpoint that wrote it, or another path. To add to it, pass ifExists="append".',
                 )
             if OPENED not in names:
                 self.storage.write(staging(job, OPENED), b"")
         except (FileExistsError, FileNotFoundError, NotADirectoryError, StorageRefused) as error:
-            raise OutputError(f"{self.storage.url} cannot be used as a folder for output: {error}") from error
+            raise codes.WRITE_FAILED(f"{self.storage.url} cannot be used as a folder for output: {error}") from error
 
     def abort(self, job: str, is_aborted: Callable[[str], bool]) -> None:
         self.storage.delete(staging(job, name) for name in self.storage.list(staging(job)) if is_aborted(name))
@@ -74,7 +75,7 @@ class StagedSink(EngineSink):
         if (place := (self.storage.url, task.batch.job)) in _seen_on_s3:
             return
         if not self.storage.exists(staging(task.batch.job, OPENED)):
-            raise OutputError(
+            raise codes.OUTPUT_MISSING(
                 f"{self.storage.url} was removed while the job ran, or a worker sees another folder at that path.",
                 "Start the job again. On a cluster, output must be on storage that every worker shares, such as S3.",
             )
@@ -88,7 +89,7 @@ class StagedSink(EngineSink):
 
     def _refuse_later_output(self, job: str, names: list[str], next_batch: int) -> None:
         if (reached := batch_of(_newest_mark(names))) is not None and reached >= next_batch:
-            raise OutputError(
+            raise codes.STALE_CHECKPOINT(
                 f"{self.origin} has this job's output up to batch {reached}, but the checkpoint would go on from "
                 f"batch {next_batch}. It seems to be an old copy, and would write those rows twice.",
                 f"Use the newest checkpoint, or another path. Or delete the output from batch {next_batch} on, "
