@@ -1,4 +1,4 @@
-"""A driver's signs of life, and how a standby reads them. They decide only when it takes over: safety rests on epochs.
+"""A driver's heartbeat, and how a standby reads it. It decides only when to fail over: epochs do the fencing.
 
 `leases/E` is the one file that is overwritten. A standby asks only whether it has changed, so no clocks are compared.
 """
@@ -20,7 +20,7 @@ class Lease:
         self._writer, self._renewals = writer, itertools.count(1)
 
     def renew(self) -> None:
-        """Give a sign of life. Raises `Superseded`."""
+        """Write a heartbeat. Raises `Superseded`."""
         self._writer.check()
         self._write(b"%d" % next(self._renewals))
 
@@ -28,24 +28,24 @@ class Lease:
         """Let a standby take over at once."""
         self._write(_RELEASED)
 
-    def _write(self, sign: bytes) -> None:
+    def _write(self, heartbeat: bytes) -> None:
         storage, epoch = self._writer.storage, self._writer.epoch
         # A job that was left open must not bring back a folder that the user has deleted.
         if not storage.local or storage.exists(entry(EPOCHS, epoch)):
-            storage.write(entry(LEASES, epoch), sign, durable=False)
+            storage.write(entry(LEASES, epoch), heartbeat, durable=False)
 
 
 class Sighting(NamedTuple):
-    """The newest epoch, how long its driver may stay quiet by its own settings, and its last sign of life."""
+    """The newest epoch, how long its driver may stay quiet by its own settings, and its last heartbeat."""
 
     epoch: int
     quiet_ms: int
-    sign: bytes | None
+    heartbeat: bytes | None
 
     @property
     def is_vacant(self) -> bool:
         """Whether no driver has ever run, or the last has said that it is done."""
-        return not self.epoch or self.sign == _RELEASED
+        return not self.epoch or self.heartbeat == _RELEASED
 
 
 def look(log: Log, before: Sighting | None) -> Sighting:

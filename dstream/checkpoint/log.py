@@ -5,7 +5,7 @@ import dataclasses
 import shlex
 
 from dstream.checkpoint import pool
-from dstream.checkpoint.records import Commit, Json, Plan, decode, to_commit
+from dstream.checkpoint.records import Commit, Json, Plan, Saved, decode
 from dstream.core.errors import CheckpointError
 from dstream.core.storage import Storage
 from dstream.core.task import FILES, batch_of
@@ -61,7 +61,7 @@ class Log:
             if name != fields["pool"]:
                 name, items = self._pool = fields["pool"], self._read(fields["pool"])["items"]
             pool.unpack(fields, items)
-        commit = to_commit(fields)
+        commit = Commit(**{**fields, "steps": {name: Saved(**saved) for name, saved in fields["steps"].items()}})
         if commit.batch != batch:
             raise self.damaged(f"{entry(COMMITS, batch)} holds batch {commit.batch}")
         return commit
@@ -83,7 +83,7 @@ class Log:
             raise CheckpointError(f"{error}\n  {way_on}") from None
 
     def newest_readable(self) -> Commit | None:
-        """For looking back, and never for going on: the newest commit that is not damaged."""
+        """The newest commit that is not damaged. It is for inspection, and never for recovery."""
         try:
             return self._newest()
         except CheckpointError:

@@ -41,8 +41,9 @@ class Plan:
 class Saved:
     """One step in a commit.
 
-    `role`, `base`, `origins` and `traits` let an edited job recognise the step; `signature` says what its `value`
-    means; `files` are those that `value` needs. A `disposable` step may be dropped unasked.
+    `role`, `base` (its default name), `origins` and `traits` (its fingerprints) let an edited job recognise the step;
+    `signature` says what its `value` means; `files` are those that `value` needs. A `disposable` step may be dropped
+    unasked.
     """
 
     role: str
@@ -59,7 +60,7 @@ class Saved:
 class Commit:
     """The whole of a job after one batch.
 
-    `oldest` is the oldest retained batch. `merges` are the ids of merges still running, whose files a later commit
+    `oldest` is the oldest retained batch. `merges` are the ids of compactions still running, whose files a later commit
     may name. `rejected_files` are staged until the batch is published. The plan's inputs for the sources in `dropped`
     were not read, since the user had them planned afresh. `pool` is a file that holds part of the commit's own text.
     `digests` sum up the rows given to each sink that had any. In a savepoint's first commit, `author` is the job that
@@ -109,8 +110,3 @@ def decode(data: bytes, where: str) -> dict[str, Json]:
     if not header or header[2] != b"%08x" % zlib.crc32(data[header.end() :]):
         raise CheckpointError(f"{where} is damaged: it does not match its checksum.", "Restore it from a copy.")
     return json.loads(data[header.end() :])
-
-
-def to_commit(fields: dict[str, Json]) -> Commit:
-    """A commit from its decoded fields."""
-    return Commit(**{**fields, "steps": {name: Saved(**saved) for name, saved in fields["steps"].items()}})

@@ -1,4 +1,4 @@
-"""One driver's right to write a checkpoint: the Epoch, Check after, Pre-commit, Retention, Clean and Abort rules.
+"""Writes a checkpoint, with fencing: the Epoch, Check after, Pre-commit, Retention, Clean and Abort rules.
 
 Storage offers only "create if absent", and a paused driver can wake at any point. So a driver never asks for
 permission first: it writes or reads, then checks that no newer driver exists, and only then acts on what it saw.
@@ -20,9 +20,9 @@ from dstream.core.task import FILES, Task, attempt_of, batch_of
 
 
 class Writer:
-    """Making one takes the checkpoint over from any earlier driver; with `after`, only from the one of that epoch.
+    """Takes a new epoch, which fences off any earlier driver; with `after`, only the driver of that epoch.
 
-    Standbys leave it the checkpoint until it has been quiet for `quiet_ms`.
+    A standby takes over once it has sent no heartbeat for `quiet_ms`.
     """
 
     def __init__(self, storage: Storage, ids: Ids, quiet_ms: int = 0, after: int | None = None) -> None:
@@ -37,7 +37,7 @@ class Writer:
         self._last_commit_sent = -1
 
     def check(self) -> None:
-        """Stop if a newer driver exists."""
+        """Raise `Superseded` if this driver has been fenced off by a newer one."""
         if self.is_superseded or self.storage.find(entry(EPOCHS, self.epoch + 1)) is not None:
             self.is_superseded = True
             raise self._superseded()
@@ -119,7 +119,7 @@ class Writer:
         self._delete_before(PRECOMMITS, commit.batch + 1)
 
     def publish_rejected(self, commit: Commit) -> None:
-        """Move the batch's rejected rows to where cleaning never goes."""
+        """Move the batch's rejected rows to the dead-letter folder, which cleaning never touches."""
         self.storage.publish((name, published_name(name)) for name in commit.rejected_files)
 
     def mark_published(self, batch: int) -> None:
@@ -145,8 +145,8 @@ class Writer:
     def clean(self, commit: Commit) -> None:
         """Delete what no retained commit needs. `commit` is this driver's own: acknowledged, checked and published.
 
-        A commit names only files that the one before it named, files of its own batch, and those of merges that the
-        one before it listed. So among files no newer than the oldest retained commit, that commit alone says which
+        A commit names only files that the one before it named, files of its own batch, and those of compactions that
+        the one before it listed. So among files no newer than the oldest retained commit, that commit alone says which
         are needed, and no other is read. Batch 0 has no commit before it, so its files stay while it can be replayed.
         """
         oldest = commit if commit.oldest == commit.batch else self._retained(commit.oldest)

@@ -12,7 +12,7 @@ from dstream.core.ids import Ids
 from dstream.core.messages import log
 from dstream.core.progress import format_seconds
 
-SETTLE_MS = 60_000
+_CONFIRM_MS = 60_000
 """A jump of the machine's clock is followed once it has lasted this long."""
 
 _NOISE_MS = 1000
@@ -23,7 +23,7 @@ _RESTART_MS = 600_000
 class Clock:
     """The machine's clock, without its brief jumps.
 
-    The time is the machine's uptime, which nobody can set, plus an offset. A batch's time can never be taken back, so
+    The time is the machine's uptime, which nobody can set, plus an offset. A batch's time can never decrease, so
     a new offset is believed only once it has lasted.
     """
 
@@ -51,9 +51,9 @@ class Clock:
                 log.warning(
                     "the machine's clock has jumped %s by %s. Batch times follow it if that lasts for %s",
                     "ahead" if offset_ms > believed_ms else "back",
-                    *(format_seconds(ms / 1000) for ms in (abs(offset_ms - believed_ms), SETTLE_MS)),
+                    *(format_seconds(ms / 1000) for ms in (abs(offset_ms - believed_ms), _CONFIRM_MS)),
                 )
-            if uptime_ms - jump[1] < SETTLE_MS:
+            if uptime_ms - jump[1] < _CONFIRM_MS:
                 return uptime_ms + believed_ms
         self._offset_ms, self._jump = offset_ms, None
         return machine_ms

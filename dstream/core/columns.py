@@ -8,7 +8,7 @@ TIME = "_ds_time"
 """Event time, as int64 microseconds since the epoch. Present and never null downstream of a watermark."""
 
 DELETED = "_ds_deleted"
-"""In state, a tombstone. In an updating stream, a row that is taken back."""
+"""In state, a tombstone. In an updating stream (a changelog), a retraction."""
 
 PAIR = "_ds_pair"
 """In an updating stream, an int64 shared within a partition by one key's old row and its new one."""

@@ -1,7 +1,7 @@
-"""The 64-bit key hash, and the ranges of it that make partitions.
+"""The 64-bit key hash, by which rows are hash-partitioned.
 
 Saved state is sorted by these values, so they are part of the checkpoint format and never change.
-A hash's top 32 bits are its slot; a partition is a range of slots.
+A hash's top 32 bits are its slot, which is like a key group in Flink; a partition is a range of slots.
 """
 
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""The `dstream` logger. It is heard on standard error unless the program has set up logging to a console itself."""
+"""The `dstream` logger. It writes to standard error unless the program has set up logging to a console itself."""
 
 import logging
 import sys

@@ -1,4 +1,4 @@
-"""Which failures of storage may pass if the job waits, and which will not.
+"""Tells transient storage failures, which the job retries, from permanent ones.
 
 Libraries for object stores are optional, so their errors are known by HTTP status and by class name.
 """
@@ -39,7 +39,7 @@ def outage(error: BaseException, where: str) -> Unavailable | None:
 
 
 def storage_error(error: Exception, where: str, *, writing: bool) -> DStreamError | None:
-    """The error to raise in place of one from the storage at `where`. An answer such as "not found" needs none."""
+    """The error to raise in place of one from the storage at `where`. A reply such as "not found" needs none."""
     if writing and response_of(error)[1] == "NoSuchBucket":
         return StorageRefused(f"the bucket of {where} does not exist.", "Create it, or mend the URL or the endpoint.")
     if isinstance(error, (DStreamError, *_ANSWERS)):

@@ -34,7 +34,7 @@ _MOVED = {
     "dstream.dataset.rdd.placement": "dstream.rdd.placement",
     "dstream.dataset.rdd.summaries": "dstream.rdd.summaries",
 }
-"""Where the public classes and functions are that saved state names by their modules in an earlier release."""
+"""The module paths that an earlier release pickled into state, and where their classes and functions are."""
 
 _NEEDS_MIGRATION = re.compile(b"|".join([b"CodeType", *(re.escape(module.encode()) for module in _MOVED)]))
 _catalog: ContextVar[Catalog | None] = ContextVar("catalog", default=None)
@@ -86,7 +86,9 @@ def build_catalog() -> Catalog:
         for name, value in list(getattr(sys.modules.get(module_name), "__dict__", {}).items()):
             if isinstance(value, type) and (value.__module__, value.__qualname__) == (module_name, name):
                 if value not in _pickled_classes:
-                    _pickled_classes[value] = _try_class(value)
+                    _pickled_classes[value] = None  # One that holds the like of a lock is for the driver alone.
+                    with contextlib.suppress(pickle.PicklingError, TypeError, RuntimeError):
+                        _pickled_classes[value] = _dump(CodePickler, value)
                 if (pickled := _pickled_classes[value]) is not None:
                     catalog[module_name, name] = pickled
     return catalog
@@ -109,13 +111,6 @@ def find_class(module: str, name: str) -> type:
 
 
 _load_class = functools.lru_cache(maxsize=1024)(pickle.loads)
-
-
-def _try_class(value: type) -> bytes | None:
-    try:
-        return _dump(CodePickler, value)
-    except (pickle.PicklingError, TypeError, RuntimeError):
-        return None  # It holds something like a lock, so it is for the driver alone.
 
 
 class CodePickler(cloudpickle.Pickler):
@@ -164,13 +159,8 @@ def _is_job_class(value: type) -> bool:
 
 def job_modules() -> frozenset[str]:
     """The names of the script and of the modules that it has imported from its own folder."""
-    return _job_modules(len(sys.modules), _job_folder())
-
-
-def _job_folder() -> str:
-    """The script's folder; in a notebook, the working directory."""
-    script = getattr(sys.modules["__main__"], "__file__", None)
-    return os.path.dirname(os.path.abspath(script)) if script else os.getcwd()
+    script = getattr(sys.modules["__main__"], "__file__", None)  # A notebook has none.
+    return _job_modules(len(sys.modules), os.path.dirname(os.path.abspath(script)) if script else os.getcwd())
 
 
 @functools.lru_cache(maxsize=1)

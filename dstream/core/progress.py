@@ -7,9 +7,27 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Progress:
-    """One committed batch. Counts and sizes of state are keyed by step name, and rejected rows by reason.
+    """The metrics of one committed batch, like Spark's `StreamingQueryProgress`. `ssc.step()` returns one.
 
-    `backlog_bytes` is the input that it left waiting. `stage_ms` is the time that tasks spent in its slowest stages.
+    Attributes:
+        batch: The batch's number, counted from 0.
+        time_ms: The batch's time, in milliseconds since the epoch.
+        started_ms: When it began to run.
+        duration_ms: How long it took.
+        rows_in: The rows read, by source.
+        rows_out: The rows written, by output.
+        rejected: The rows sent to the dead-letter folder, by reason.
+        unmatched: The rows for which a join found no match, by step.
+        input_bytes: The size of its input.
+        backlog_bytes: The input that backpressure left for later batches.
+        watermark_us: The least watermark, in microseconds since the epoch, or `None` if there is none yet.
+        interval_ms: The batch interval.
+        state_bytes: The size of the state, by step.
+        stage_ms: The time that tasks spent in the slowest stages.
+
+    >>> from dstream import Progress
+    >>> Progress(7, time_ms=1000, started_ms=1500, duration_ms=200, input_bytes=10, backlog_bytes=30).lag_ms
+    1100
     """
 
     batch: int
@@ -34,16 +52,12 @@ class Progress:
 
     @property
     def delay_ms(self) -> int:
-        """How long after its own time the batch began."""
+        """The scheduling delay: how long after its own time the batch began."""
         return max(0, self.started_ms - self.time_ms)
 
     @property
     def lag_ms(self) -> int:
-        """How far behind the job is: the delay, and the time that the backlog would take at this batch's speed.
-
-        >>> Progress(7, 1000, 1500, 200, input_bytes=10, backlog_bytes=30).lag_ms
-        1100
-        """
+        """How far behind the job is: the delay, and the time that the backlog would take at this batch's speed."""
         return self.delay_ms + round(self.backlog_bytes * self.duration_ms / (self.input_bytes or float("inf")))
 
 

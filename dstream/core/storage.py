@@ -30,7 +30,7 @@ Location = str | os.PathLike[str]
 
 _AT_ONCE = 16
 _SYNC_BYTES = 2 << 20
-"""A large file, such as a merge writes, is synced this much at a time. A commit's own sync waits behind no more."""
+"""A large file, such as compaction writes, is synced this much at a time. A commit's own sync waits behind no more."""
 
 _MEMORY_LOCK = threading.Lock()
 _UNDER_WAY: dict[object, tuple[float, str]] = {}
@@ -192,7 +192,7 @@ class Storage:
         self._each(self.fs.rm_file, s3.delete(self.fs, paths) if self.on_s3 and len(paths) > 1 else paths)
 
     def _each(self, request: Callable[[Any], None], items: Sequence[Any]) -> None:
-        """Several at once, where the file system can. A file that is missing is passed over."""
+        """Several at once, where the file system can. A file that is missing is skipped."""
 
         def attempt(item: Any) -> None:
             try:

@@ -1,7 +1,8 @@
 """What one execution of a task knows about itself, and the names of the files that it writes.
 
 A task may run twice, even at the same time. So it changes nothing that exists: it writes new files under names
-of its own, and tells the driver about them in notes, which count only if its result is the one that is used.
+of its own, and reports them to the driver in notes. Like accumulator updates, notes count only for the attempt whose
+result is used.
 """
 
 import re

@@ -1,4 +1,4 @@
-"""Large read-only values that reach each worker once, instead of inside every task."""
+"""The storage behind broadcast variables: read-only values that reach each worker once, not inside every task."""
 
 import pickle
 import threading
@@ -19,7 +19,7 @@ class BroadcastValue(Generic[T]):
     """A value that pickles as its name. It is sent when first pickled, and withdrawn once the driver drops it."""
 
     def __init__(self, value: T, executor: Executor, dropped: deque[str]) -> None:
-        self.name = f"dstream-parcel-{executor.ids.draw()}"
+        self.name = f"dstream-broadcast-{executor.ids.draw()}"
         self._value, self._sent = value, False
         self._executor: Executor | None = executor
         # A finaliser may run on any thread, even the client's own, so it leaves the call to the next graph.
@@ -54,11 +54,11 @@ class BroadcastValue(Generic[T]):
 
 
 def receive(name: str, pickled: bytes) -> None:
-    """On a worker: keep a parcel. It is unpickled by the first task that needs it."""
+    """On a worker: keep a broadcast value. It is unpickled by the first task that needs it."""
     _received.setdefault(name, pickled)
 
 
 def discard(name: str) -> None:
-    """On a worker: forget a parcel."""
+    """On a worker: forget a broadcast value."""
     _received.pop(name, None)
     _opened.pop(name, None)

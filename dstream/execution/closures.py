@@ -1,4 +1,4 @@
-"""Users' functions as they were when PySpark would have pickled them. Each task runs a copy of its own.
+"""Closure capture: UDFs as they were when PySpark would have pickled them. Each task runs a copy of its own.
 
 Jobs rely on this without knowing. In `for k in ks: total += rdd.map(lambda x: x * k)` each step must keep its own `k`,
 and what a function does to an outer list must not reach the driver, another task, a later batch or a retry. So threads

@@ -1,7 +1,7 @@
 """The immutable, lazy, partitioned dataset: a leaf, a narrow step, or a shuffle.
 
-A dataset is a recipe. Its functions run on workers, perhaps twice, and take the running `Task` first.
-The only thing about it that changes is which of its partitions are held, already computed.
+A dataset is lineage, as an RDD is. Its functions run on workers, perhaps twice, and take the running `Task` first.
+The only thing about it that changes is which of its partitions are persisted (`held`), already computed.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -16,7 +16,7 @@ current_scope: ContextVar[Any] = ContextVar("scope", default=None)
 """The `Scope` of the batch that this thread is running, if any."""
 
 BY_HASH = "hash"
-"""The partitioner of rows that were dealt by `Format.split`."""
+"""The partitioner of rows that were hash-partitioned by `Format.split`."""
 
 Reads = Callable[[int], Sequence[tuple[int, int]]]
 Split = Callable[[Task, int, Any], Sequence[Any]]
@@ -52,7 +52,7 @@ class Dataset:
         return self
 
     def release(self) -> None:
-        """Forget the held partitions, and stop holding."""
+        """Unpersist: forget the computed partitions, and keep no more."""
         self.held = None
 
     def map(
@@ -70,7 +70,7 @@ class Dataset:
     def shuffle(
         self, name: str, num_partitions: int, split: Split | None = None, partitioner: Hashable = None
     ) -> "Dataset":
-        """Deal rows into `num_partitions` partitions: by key hash, or as `split(task, index, partition)` does.
+        """Repartition the rows: hash-partition them by key, or split them as `split(task, index, partition)` does.
 
         Each new partition has the rows of the first old one, then those of the second, and so on.
         Rows that `partitioner` has already placed stay where they are.

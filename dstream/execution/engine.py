@@ -1,4 +1,4 @@
-"""Runs datasets on an executor, and keeps the books of what ran.
+"""Runs datasets on an executor, and records which task attempts counted.
 
 A scope is the unit that succeeds or is discarded as a whole: one attempt at a batch, or one action outside any batch.
 Within it, every task's notes count exactly once, however many graphs use that task's result.
@@ -76,7 +76,7 @@ class Scope:
 
 
 class Engine:
-    """An executor, with the accumulators and parcels of the jobs that run on it."""
+    """An executor, with the accumulators and broadcast values of the jobs that run on it."""
 
     def __init__(self, executor: Executor) -> None:
         self.executor = executor
@@ -107,12 +107,11 @@ class Engine:
 
     def collect(self, dataset: Dataset, partitions: Iterable[int] | None = None) -> list[Any]:
         """Compute some partitions, by default all, and bring them to the driver."""
-        return self._act([(dataset, range(dataset.num_partitions) if partitions is None else list(partitions))], False)[
-            0
-        ]
+        indices = range(dataset.num_partitions) if partitions is None else list(partitions)
+        return self._act([(dataset, indices)], False)[0]
 
     def run(self, targets: Targets) -> list[list[Any]]:
-        """`collect` for several datasets, as one graph in which a straggler may be run twice.
+        """`collect` for several datasets, as one graph with speculative execution of stragglers.
 
         That is never done to an action, such as `foreach`, whose purpose may be its side effects.
         """
@@ -120,9 +119,8 @@ class Engine:
 
     def outline(self, datasets: Sequence[Dataset]) -> list[Outline]:
         """The stages that would compute `datasets`."""
-        return Stages(
-            [(dataset, range(dataset.num_partitions)) for dataset in datasets], self.executor, ("", 0)
-        ).outline()
+        targets = [(dataset, range(dataset.num_partitions)) for dataset in datasets]
+        return Stages(targets, self.executor, ("", 0)).outline()
 
     def explain(self, datasets: Sequence[Dataset]) -> list[str]:
         """The stages that would compute `datasets`, a line each."""

@@ -1,7 +1,7 @@
-"""How a shuffle's buckets travel from map tasks to their readers, always in the order of the map tasks.
+"""The shuffle: how buckets travel from map tasks to reduce tasks, always in the order of the map tasks.
 
-What a task sends is a list of consignments, each with a bucket for every reader: in memory, or in an indexed file. In
-a wide shuffle a relay takes the consignments of some neighbouring map tasks and writes them as one file, so a reader
+What a task sends is a list of map outputs, each with a bucket for every reader: in memory, or in an indexed file. In
+a wide shuffle a relay takes the outputs of some neighbouring map tasks and writes them as one file, so a reader
 fetches one piece for each relay, not for each map task.
 """
 
@@ -37,10 +37,10 @@ def send(format: Format, buckets: Sequence[Any], task: Task, may_spill: bool) ->
     return relay(format, [encoded], task) if may_spill and size_of(encoded) > _DIRECT_BYTES else [encoded]
 
 
-def relay(format: Format, consignments: Sequence[Any], task: Task) -> list[Any]:
-    """Move those that are in memory to a file."""
+def relay(format: Format, map_outputs: Sequence[Any], task: Task) -> list[Any]:
+    """Spill the map outputs that are in memory to a file."""
     passed: list[Any] = []
-    for is_spilled, neighbours in itertools.groupby(consignments, lambda sent: isinstance(sent, Spilled)):
+    for is_spilled, neighbours in itertools.groupby(map_outputs, lambda sent: isinstance(sent, Spilled)):
         if is_spilled:
             passed += neighbours
             continue
@@ -51,7 +51,7 @@ def relay(format: Format, consignments: Sequence[Any], task: Task) -> list[Any]:
     return passed
 
 
-def receive(format: Format, consignments: Sequence[Any], bucket: int, task: Task) -> Any:
+def receive(format: Format, map_outputs: Sequence[Any], bucket: int, task: Task) -> Any:
     """One reader's partition."""
 
     def fetch(sent: Any) -> list[Any]:
@@ -59,9 +59,9 @@ def receive(format: Format, consignments: Sequence[Any], bucket: int, task: Task
             return [sent[bucket]]
         return pickle.loads(task.batch.storage.read(sent.name, *sent.edges[bucket : bucket + 2].tolist()))
 
-    if sum(isinstance(sent, Spilled) for sent in consignments) > 1 and not task.batch.storage.local:
+    if sum(isinstance(sent, Spilled) for sent in map_outputs) > 1 and not task.batch.storage.local:
         with ThreadPoolExecutor(_READS_AT_ONCE, "dstream-fetch") as pool:
-            fetched = list(pool.map(fetch, consignments))
+            fetched = list(pool.map(fetch, map_outputs))
     else:
-        fetched = list(map(fetch, consignments))
+        fetched = list(map(fetch, map_outputs))
     return format.concat([format.decode(part) for parts in fetched for part in parts])

@@ -46,7 +46,7 @@ class TaskTiming(NamedTuple):
 
 @dataclass(frozen=True)
 class Result:
-    """An encoded partition, or a shuffle's consignments. Only a barrier has a `folded` ledger."""
+    """An encoded partition, or a shuffle's map outputs. Only a barrier has a `folded` ledger."""
 
     value: Any
     ledger: Ledger
@@ -82,7 +82,7 @@ class CallFunction(NamedTuple):
 
 
 class Relay(NamedTuple):
-    """Pass on the consignments of all inputs."""
+    """Pass on the map outputs of all inputs."""
 
 
 Expression = Read | GatherBucket | CallFunction | Relay
@@ -127,7 +127,7 @@ class Lineage:
             rows = list(_evaluate(expression, program, task, self.inputs))
         finally:
             running.reset(outer)
-        _settled(task.notes)
+        _resolved(task.notes)
         yield from rows
 
 
@@ -142,7 +142,7 @@ def run_task(
     value: Any
     try:
         if isinstance(expression, Relay):
-            value = exchange.relay(program.format, _consignments(inputs), task)
+            value = exchange.relay(program.format, _map_outputs(inputs), task)
         elif program.buckets:
             value = exchange.send(program.format, _evaluate(expression, program, task, inputs), task, program.spills)
         elif program.fetched or not isinstance(program.format, Rows):
@@ -153,12 +153,12 @@ def run_task(
                 value = program.format.encode(rows)
     finally:
         running.reset(outer)
-    ledger[key] = Execution(task.token, _settled(task.notes), worker, time.perf_counter() - started)
+    ledger[key] = Execution(task.token, _resolved(task.notes), worker, time.perf_counter() - started)
     return Result(value, ledger, task.origin)
 
 
 def run_barrier(key: TaskKey, ids: Ids, *inputs: Result) -> Result:
-    """Collect a wide shuffle's consignments, so that each of its readers has one dependency.
+    """Collect a wide shuffle's map_outputs, so that each of its readers has one dependency.
 
     The ledgers are folded away, and each reader's grows by one entry. `run_unfold` takes them to the driver, once.
     """
@@ -168,7 +168,7 @@ def run_barrier(key: TaskKey, ids: Ids, *inputs: Result) -> Result:
         folded = merge_ledgers(_own(given.ledger, key) for given in inputs)
     except DivergedTask as error:
         return Result(None, {}, failure=(error, ""))
-    return Result(_consignments(inputs), {key: Execution(ids.draw())}, folded=folded)
+    return Result(_map_outputs(inputs), {key: Execution(ids.draw())}, folded=folded)
 
 
 def run_unfold(barrier: Result) -> Result:
@@ -192,7 +192,7 @@ def merge_ledgers(ledgers: Iterable[Ledger], into: Ledger | None = None) -> Ledg
 
 
 def _own(ledger: Ledger, key: TaskKey) -> Ledger:
-    """Results held from an earlier scope, such as a cached RDD's, have had their notes counted."""
+    """Results persisted in an earlier scope, such as a cached RDD's, have had their notes counted."""
     return {other: entry for other, entry in ledger.items() if other[1] == key[1]}
 
 
@@ -200,7 +200,7 @@ def _loaded(given: Any) -> Any:
     return pickle.loads(given) if isinstance(given, bytes) else given
 
 
-def _settled(notes: Sequence[Note]) -> list[Note]:
+def _resolved(notes: Sequence[Note]) -> list[Note]:
     return [(channel, key, value() if callable(value) else value) for channel, key, value in notes]
 
 
@@ -210,12 +210,12 @@ def _evaluate(expression: Expression, program: Program, task: Task, inputs: Sequ
         return value.rows() if isinstance(value, Lineage) else expression.format.decode(value)
     if isinstance(expression, GatherBucket):
         task.origin = None
-        consignments = _consignments([inputs[at] for at in expression.inputs])
-        return exchange.receive(expression.format, consignments, expression.bucket, task)
+        map_outputs = _map_outputs([inputs[at] for at in expression.inputs])
+        return exchange.receive(expression.format, map_outputs, expression.bucket, task)
     assert isinstance(expression, CallFunction)
     children = [_evaluate(child, program, task, inputs) for child in expression.children]
     return program.functions[expression.function](task, expression.argument, *children)
 
 
-def _consignments(inputs: Sequence[Result]) -> list[Any]:
+def _map_outputs(inputs: Sequence[Result]) -> list[Any]:
     return [sent for given in inputs for sent in given.value]

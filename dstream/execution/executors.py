@@ -7,7 +7,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import dask.threaded
 
@@ -17,6 +17,9 @@ from dstream.execution.execution import Result, TaskKey, TaskTiming
 
 Check = Callable[[], str | None]
 """Runs on a worker, and says what is wrong with it, if anything: "cannot see ...", and a remedy on a second line."""
+
+
+BackgroundWork = concurrent.futures.Future[Any]
 
 
 class Worker(NamedTuple):
@@ -36,7 +39,8 @@ class Worker(NamedTuple):
 class StageShape(NamedTuple):
     """One stage, for placement. Stages of equal `depth` run side by side.
 
-    `follows` has the tasks that read one whole partition: the key of the task that makes it, or of the held result.
+    `follows` has the tasks that read one whole partition: the key of the task that makes it, or of the persisted
+    result.
     """
 
     name: str
@@ -48,23 +52,13 @@ class StageShape(NamedTuple):
 
 
 class TaskGraph(dict[TaskKey, Any]):
-    """Dask tasks, with the `held` results that they read. If `repeatable`, a task may run twice just to save time."""
+    """Dask tasks, and the persisted results (`held`) that they read. `repeatable` allows speculative execution."""
 
     shapes: Sequence[StageShape] = ()
     held: Sequence[Any] = ()
     repeatable = False
     describe: Callable[[TaskKey], str] = staticmethod(lambda key: f"task {key[0]}")
     """A task in words, for an error."""
-
-
-class BackgroundWork(Protocol):
-    """Work that runs beside the batches."""
-
-    def done(self) -> bool: ...
-
-    def result(self, timeout: float | None = None) -> Any: ...
-
-    def cancel(self) -> Any: ...
 
 
 class Executor(ABC):
@@ -111,12 +105,12 @@ class Executor(ABC):
 
     @abstractmethod
     def run(
-        self, graph: TaskGraph, fetch: Sequence[TaskKey], hold: Sequence[TaskKey]
+        self, graph: TaskGraph, fetch: Sequence[TaskKey], persist: Sequence[TaskKey]
     ) -> tuple[list[Result], list[Any]]:
-        """Return the results of `fetch`, and for each of `hold` a handle that a later task can take as an input."""
+        """Return the results of `fetch`, and for each of `persist` a handle that a later task can take as an input."""
 
     def has_lost(self, handle: Any) -> bool:
-        """Whether a held result can no longer be used."""
+        """Whether a persisted result can no longer be used."""
         return False
 
     def learn(self, graph: TaskGraph, timings: Sequence[Sequence[TaskTiming]]) -> None:  # noqa: B027
@@ -141,7 +135,7 @@ class Executor(ABC):
         return {}
 
     def share(self, name: str, value: Any) -> None:  # noqa: B027
-        """Send a value once to every worker, present and future."""
+        """Broadcast a value to every worker, present and future."""
 
     def unshare(self, name: str) -> None:  # noqa: B027
         """Undo `share`."""
@@ -173,9 +167,9 @@ class Threads(Executor):
         return min(limits) // self._threads if limits else None
 
     def run(
-        self, graph: TaskGraph, fetch: Sequence[TaskKey], hold: Sequence[TaskKey]
+        self, graph: TaskGraph, fetch: Sequence[TaskKey], persist: Sequence[TaskKey]
     ) -> tuple[list[Result], list[Any]]:
-        results = list(dask.threaded.get(graph, [*fetch, *hold], pool=self._pool))
+        results = list(dask.threaded.get(graph, [*fetch, *persist], pool=self._pool))
         return results[: len(fetch)], results[len(fetch) :]
 
     def submit(self, fn: Callable[..., Any], *args: Any) -> BackgroundWork:

@@ -35,7 +35,7 @@ class Format(ABC):
 
     @abstractmethod
     def split(self, data: Any, num_partitions: int) -> Sequence[Any]:
-        """Deal keyed rows into `num_partitions` partitions by ranges of their hash, keeping their order."""
+        """Hash-partition keyed rows into `num_partitions` ranges of their hash, keeping their order."""
 
     def encode_buckets(self, buckets: Sequence[Any]) -> Sequence[Any]:
         """`encode` for each."""
@@ -116,11 +116,9 @@ class Tables(Format):
 
     def split(self, data: Any, num_partitions: int) -> Sequence[Any]:
         table = materialize(data)
-        return (
-            [table]
-            if num_partitions == 1
-            else Buckets.of(table, partition_of(hashes_of(table), num_partitions), num_partitions)
-        )
+        if num_partitions == 1:
+            return [table]
+        return Buckets.of(table, partition_of(hashes_of(table), num_partitions), num_partitions)
 
     def encode_buckets(self, buckets: Sequence[Any]) -> Buckets:
         if isinstance(buckets, Buckets):
@@ -159,9 +157,9 @@ def members_of(targets: Indices, num_partitions: int) -> list[Indices]:
     return np.split(order, ends[:-1])
 
 
-def pick(items: list[Any], indices: Indices) -> list[Any]:
+def pick(items: Sequence[Any], indices: Indices) -> list[Any]:
     """The items at `indices`."""
-    return [items[at] for at in indices.tolist()]
+    return list(map(items.__getitem__, indices.tolist()))
 
 
 def _by_target(targets: Indices, num_partitions: int) -> tuple[Indices, Indices]:

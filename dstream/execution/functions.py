@@ -1,4 +1,4 @@
-"""Users' functions as steps: a name that shows where each is written, and a guard that names it when it fails."""
+"""UDFs as steps: a name that shows where each is written, its fingerprint, and a guard that names it when it fails."""
 
 import functools
 import hashlib
@@ -26,9 +26,9 @@ def function_name(fn: Any) -> str:
 
 
 class Fingerprint(str):
-    """A step's trait, which stands for code alone. `captured` is what the step was given: functions, or other values.
+    """Identifies a step by its code alone. `captured` is what the step was given: functions, or other values.
 
-    `legacy` is the trait as formats 1 and 2 had it.
+    `legacy` is the fingerprint as formats 1 and 2 had it.
     """
 
     legacy: str
@@ -50,17 +50,17 @@ def code_fingerprint(*functions: Any, method: str | None = None) -> Fingerprint:
 
 
 def given(fingerprint: str, **arguments: Any) -> Fingerprint:
-    """A trait with more of the step's arguments, by which it differs from steps that have the same code."""
+    """A fingerprint with more of the step's arguments, by which it differs from steps that have the same code."""
     return Fingerprint.of(fingerprint, legacy_of(fingerprint), **captured_by(fingerprint), **arguments)
 
 
 def captured_by(fingerprint: str) -> dict[str, Any]:
-    """What a step with this trait was given."""
+    """What a step with this fingerprint was given."""
     return fingerprint.captured if isinstance(fingerprint, Fingerprint) else {}
 
 
 def legacy_of(fingerprint: str) -> str:
-    """A trait as formats 1 and 2 had it."""
+    """A fingerprint as formats 1 and 2 had it."""
     return fingerprint.legacy if isinstance(fingerprint, Fingerprint) else fingerprint
 
 

@@ -1,7 +1,7 @@
 """Cut datasets into stages, and turn those into one Dask graph.
 
-A stage is a dataset and the narrow steps fused beneath it; it has one task for each partition that is needed.
-Only needed partitions are built, and a held one is an input, not a task. Nothing here recurses deeper than a stage.
+A stage is a dataset and the narrow steps fused beneath it; it has one task for each partition that is needed. Only
+needed partitions are built, and a persisted one is an input, not a task. Nothing here recurses deeper than a stage.
 """
 
 import functools
@@ -51,7 +51,7 @@ class Outline(NamedTuple):
 
 @dataclass(eq=False)
 class Stage:
-    """Computes `root`, or deals it into the buckets of the shuffle that it `feeds`."""
+    """Computes `root`, or splits it into the buckets of the shuffle that it `feeds`."""
 
     number: int
     root: Dataset
@@ -81,7 +81,7 @@ class Stage:
 
     @property
     def name(self) -> str:
-        """The same in every batch, whatever its width."""
+        """The same in every batch, whatever its number of partitions."""
         return " -> ".join([*self.steps, *["shuffle"] * (self.feeds is not None)]) or "collect"
 
 
@@ -102,7 +102,7 @@ class Stages:
             self._build(stage, index)
 
     def held(self) -> list[tuple[Dataset, int, TaskKey]]:
-        """The partitions that the graph computes and that are to be held."""
+        """The partitions that the graph computes and that are to be persisted."""
         kept = (stage for stage in self._stages.values() if stage.feeds is None and stage.root.held is not None)
         return [(stage.root, index, self._key(stage, index)) for stage in kept for index in stage.tasks]
 
@@ -131,7 +131,7 @@ class Stages:
                 graph[barrier] = DaskTask(barrier, run_barrier, barrier, program.ids, *senders)
         for key, barrier in zip(self.ledgers(), self._barriers.values(), strict=True):
             graph[key] = DaskTask(key, run_unfold, TaskRef(barrier))
-        # Pickling has sent the parcels, so only now is the ticket known.
+        # Pickling has sent the broadcast values, so only now is the ticket known.
         shared = [self._executor.ticket, pickles.build_catalog()] if remote else []
         for key, arguments in tasks.items():
             graph[key] = DaskTask(key, run_shipped if remote else run_task, key, *shared, *arguments)
@@ -194,9 +194,8 @@ class Stages:
         inputs: list[Any] = []
         expression = self._express(stage, stage.root, index, inputs, fuse=stage.feeds is None)
         if stage.feeds is not None:
-            expression = CallFunction(
-                stage.functions.setdefault(stage.feeds, len(stage.functions)), index, [expression]
-            )
+            split = stage.functions.setdefault(stage.feeds, len(stage.functions))
+            expression = CallFunction(split, index, [expression])
         stage.tasks[index] = (expression, inputs)
 
     def _express(self, stage: Stage, dataset: Dataset, index: int, inputs: list[Any], fuse: bool = False) -> Expression:
@@ -256,7 +255,7 @@ def _first_read(expression: Expression) -> int | None:
 
 
 def _stage_ends(targets: list[Dataset], executor: Executor) -> set[Dataset]:
-    """The datasets whose partitions are tasks' results: those that are asked for, held, shared, or very deep."""
+    """The datasets whose partitions are tasks' results: those that are asked for, persisted, shared, or very deep."""
 
     def needed_parents(dataset: Dataset) -> Sequence[Dataset]:
         held = dataset.held or {}

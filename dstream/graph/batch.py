@@ -19,7 +19,7 @@ _MOST_TASK_SIZES = 8
 
 @dataclass(frozen=True)
 class Batch:
-    """`values` is what the last commit saved for each step. `frozen` is the newest layer being merged for each.
+    """`values` is what the last commit saved for each step. `frozen` is the newest layer under compaction.
 
     `watermarks` and `computed` are filled in as the graph is walked, parents first. So is `forced`: the datasets
     whose every partition must be computed before the commit, whether or not anything reads it.

@@ -17,7 +17,7 @@ from dstream.state.layout import BATCH_DUE, EVENT_DUE, Layout
 from dstream.state.store import Store
 
 RequiredColumns = frozenset[str] | None
-"""The visible columns that later steps read; `None` for all. The others must be present, but may be null."""
+"""Projection pushdown: the columns that later steps read; `None` for all. The others must be there, but may be null."""
 
 IS_DELETED = "_deleted"
 """The last column of the rows that a sink gets from an updating stream: whether the row's key has gone."""
@@ -42,10 +42,10 @@ class Part(ABC):
 class Request:
     """What the driver asks of a source when it plans a batch.
 
-    `task` carries the batch's number and time, and writes files that a range or a position may name.
-    Without `look`, take only input that was there at the last look. With `final`, no more input will come, so take
-    what looks unfinished too. With `stopping`, take only what would be lost if the process ended now.
-    A `live` job asks again at its next tick, so it should not be kept waiting long.
+    `max_bytes` is how it applies backpressure. `task` carries the batch's number and time, and writes files that a
+    range or a position may name. Without `look`, take only input that was there at the last look. With `final`, no more
+    input will come, so take what looks unfinished too. With `stopping`, take only what would be lost if the process
+    ended now. A `live` job asks again at its next tick, so it should not be kept waiting long.
     """
 
     task: Task
@@ -228,7 +228,7 @@ class Operator(Part):
         """On the driver, before `incompatibility`: adapt `layout` to the state that was saved under that signature."""
 
     needs_backfill = False
-    """Whether its state only follows the current rows of an updating input, so that it needs them all to begin."""
+    """Whether its state materialises an updating input, so that it must begin with a backfill of all current rows."""
 
     snapshots_all = False
     """Whether `snapshot` gives every row that stands, as none belongs to a window that has closed."""
@@ -238,7 +238,7 @@ class Operator(Part):
         return output
 
     def prepare(self, task: Task, step: Step, side: int, data: Any) -> Any:
-        """On the map side of input `side`: reject, combine, and return keyed rows, which are dealt by their hash."""
+        """On the map side of input `side`: reject, combine, and return keyed rows, to be hash-partitioned."""
         return data
 
     @abstractmethod
@@ -254,7 +254,7 @@ class Operator(Part):
         return watermark
 
     def needs(self, required: RequiredColumns, side: int) -> RequiredColumns:
-        """The columns that it reads of an input. Saved and rejected rows must be whole, whatever the demand."""
+        """The columns that it reads of an input. Saved and rejected rows must be whole, whatever is required."""
         return None
 
     def view(self) -> Json:

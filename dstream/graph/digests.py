@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from dstream.checkpoint.records import Json
 from dstream.core.columns import DELETED, PREFIX
-from dstream.graph.row_fingerprints import fraction, prints_of
+from dstream.graph.row_fingerprints import fingerprints_of, fraction
 
 TOLERANCE = 1e-9
 """Phases that are no further apart count as equal."""
@@ -22,7 +22,7 @@ EMPTY = [0, "0", 0.0, 0.0]
 
 
 def output_of(rows: Any) -> Any:
-    """What a sink's reader sees of the rows that the sink is given, with whether each is taken back."""
+    """What a sink's reader sees of the rows that the sink is given, with whether each is a retraction."""
     if not isinstance(rows, pa.Table):
         return rows
     return rows.select([name for name in rows.column_names if name == DELETED or not name.startswith(PREFIX)])
@@ -30,7 +30,7 @@ def output_of(rows: Any) -> Any:
 
 def digest_of(rows: Any) -> Json:
     """Of a table or a list."""
-    hashes, phases = prints_of(rows)
+    hashes, phases = fingerprints_of(rows)
     x = y = 0.0
     if phases is not None:  # Measured from where a phase of 0 leads, so that a row without floats adds nothing.
         half = phases / 2

@@ -90,6 +90,7 @@ class Graph:
         return lineages
 
     def _required_columns(self) -> dict[Node, RequiredColumns]:
+        """Projection pushdown, or column pruning."""
         required_columns: dict[Node, RequiredColumns] = dict.fromkeys(self.outputs)
         for node in reversed(self.nodes):
             for side, parent in enumerate(node.parents):

@@ -1,7 +1,7 @@
-"""Which saved step each node of the job is, whatever has been added, moved or edited since.
+"""Gives each node a stable name, like Flink's operator uid, so that it finds its state after the job is edited.
 
-A step is known by the name that the user gave it; else by its kind, keys and window (its base) and the sources it
-reads; and among steps alike in those, by what it and the steps before it do, and the values that they use. A name,
+A step is known by the name that the user gave it; else by its kind, keys and window (its default name) and the sources
+it reads; and among steps alike in those, by what it and the steps before it do, and the values that they use. A name,
 once saved, stays with its step. When that leaves any doubt, or any state unclaimed, the job does not start.
 """
 
@@ -48,21 +48,15 @@ def claim(graph: Graph, commit: Commit | None, resets: Collection[str] = ()) -> 
     saved = {node: steps[name] for node, name in matches.items() if name not in resets}
     batch = commit.batch if commit else 0
     for node, step in list(saved.items()):
-        incompatibility = f"is now a {node.role} step, and was a {step.role} step" if step.role != node.role else None
-        incompatibility = incompatibility or (
-            "is now another kind of step" if _kind(step) != _kind(nodes[node]) else node.incompatibility(step.signature)
-        )
+        reason = _incompatibility(node, nodes[node], step)
         is_edited = step.traits[:2] != traits_like(graph, node, step)
         is_stale = any(original not in saved or is_edited for original in node.originals)
-        if (
-            (node.role == "sink" and step.origins != nodes[node].origins)
-            or (incompatibility and step.disposable)
-            or is_stale
-        ):
+        has_moved = node.role == "sink" and step.origins != nodes[node].origins
+        if has_moved or is_stale or (reason and step.disposable):
             del saved[node]
-        elif incompatibility:
+        elif reason:
             raise StateMismatch(
-                f'step "{names[node]}" {incompatibility} (batch {batch}).',
+                f'step "{names[node]}" {reason} (batch {batch}).',
                 f"Restore the old step, or start it afresh with: {reset_command(matches[node])}",
             )
     claimed = {matches[node] for node in saved}
@@ -74,9 +68,8 @@ def claim(graph: Graph, commit: Commit | None, resets: Collection[str] = ()) -> 
                 f"(batch {batch}, reading {', '.join(step.origins)}).",
                 f'If the step is still there, add .named("{name}") to it. Or drop it with: {reset_command(name)}',
             )
-    return Claims(
-        names, saved, {name: step for name, step in left.items() if step.role == "sink" and name not in resets}
-    )
+    dropped_sinks = {name: step for name, step in left.items() if step.role == "sink" and name not in resets}
+    return Claims(names, saved, dropped_sinks)
 
 
 def counterparts(graph: Graph, commit: Commit) -> dict[Node, str]:
@@ -85,8 +78,11 @@ def counterparts(graph: Graph, commit: Commit) -> dict[Node, str]:
     return match(graph, nodes, commit.steps, commit.steps)
 
 
-def _kind(step: Saved) -> str:
-    return step.base.partition("-")[0]
+def _incompatibility(node: Node, now: Saved, then: Saved) -> str | None:
+    if now.role != then.role:
+        return f"is now a {now.role} step, and was a {then.role} step"
+    is_same_kind = now.base.partition("-")[0] == then.base.partition("-")[0]
+    return node.incompatibility(then.signature) if is_same_kind else "is now another kind of step"
 
 
 def _check_given_names(nodes: Collection[Node]) -> None:
@@ -98,8 +94,6 @@ def _check_given_names(nodes: Collection[Node]) -> None:
 def _name(nodes: Collection[Node], matches: Mapping[Node, str], steps: Collection[str]) -> dict[Node, str]:
     names = {node: name for node in nodes if (name := node.given_name or matches.get(node))}
     for node in nodes:
-        choices = itertools.chain(
-            [node.default_name], (f"{node.default_name}-{number}" for number in itertools.count(2))
-        )
+        choices = (f"{node.default_name}-{n}" if n > 1 else node.default_name for n in itertools.count(1))
         names.setdefault(node, next(name for name in choices if name not in steps and name not in names.values()))
     return {node: names[node] for node in nodes}  # Matching relies on a commit's steps being in the graph's order.

@@ -27,13 +27,13 @@ class Node:
     origin: str | None = None
     disposable = False
     keeper: Callable[[Batch, Dataset], None] | None = None
-    """Is given each batch's dataset, which is then held."""
+    """Is given each batch's dataset, which is then persisted."""
 
     originals: Sequence["Node"] = ()
-    """The steps that can make its state again. That state is dropped if one starts afresh, or after an edit."""
+    """The steps that can backfill its state. That state is dropped if one starts afresh, or after an edit."""
 
     eager = False
-    """Whether `compute` runs users' code, which may read an input in part, often or never. Such inputs are held."""
+    """Whether `compute` runs users' code, which may read an input in part, often or never. They are persisted."""
 
     def __init__(
         self, label: str, parents: Sequence["Node"], period_ms: int | None, fingerprint: str | None = None

@@ -1,4 +1,4 @@
-"""Rows that a step sets aside. They are staged like output, so each is kept exactly once, with its reason.
+"""Dead letters: the rows that a step rejects. They are staged like output, so each is kept exactly once.
 
 Each call writes one Parquet file, whose metadata says under `form` how its records can be written out again.
 """

@@ -6,7 +6,7 @@ An item of the list, oldest first, is a batch or a pack:
 - A pack is `{"first_ms", "time_ms", "level", "size", "index", "data"}`, and stands for 16 items of the level below.
   `index` is the `[name, crc32]` of a JSON list of its batches, whose rows are all in the file `data`, if there are any.
 
-Packs are limited in size, so large batches are never written twice.
+Packing is compaction. Packs are limited in size, so large batches are never written twice.
 """
 
 import bisect

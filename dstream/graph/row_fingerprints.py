@@ -1,8 +1,9 @@
-"""A print of each row: what must match exactly, as a hash, and its floating-point numbers, as one smooth `phase`.
+"""A fingerprint of each row: what must match exactly, as a hash, and its floats, as one smooth `phase`.
 
 Sums of floats differ in their last bits when they are added in another order, so no hash of them can be compared. The
 phase adds up their `asinh`, each with a weight for its place, and so moves by about a change's relative size, or by its
-absolute size below 1. A print depends on the row's value alone. Commits hold sums of prints, so they never change.
+absolute size below 1. A fingerprint depends on the row's value alone. Commits hold sums of fingerprints, so they never
+change.
 """
 
 import itertools
@@ -17,6 +18,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from dstream.core.hashing import Hashes, Indices, hash_columns
+from dstream.execution.formats import pick
 
 _SINGLE_WEIGHT = 1e-4
 """A 32-bit float has so many fewer digits."""
@@ -28,18 +30,22 @@ _SHALLOW = 3
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
-class Prints(NamedTuple):
+class RowFingerprints(NamedTuple):
     """One of each for every value. There are no `phases` where no value has a float."""
 
     hashes: Hashes
     phases: NDArray[np.float64] | None = None
 
-    def take(self, places: Indices) -> "Prints":
+    def all_phases(self) -> NDArray[np.float64]:
+        """The phases, which are 0 where there is no float."""
+        return np.zeros(len(self.hashes)) if self.phases is None else self.phases
+
+    def take(self, places: Indices) -> "RowFingerprints":
         """Those of some of the values."""
-        return Prints(self.hashes[places], None if self.phases is None else self.phases[places])
+        return RowFingerprints(self.hashes[places], None if self.phases is None else self.phases[places])
 
 
-def prints_of(rows: pa.Table | Sequence[Any]) -> Prints:
+def fingerprints_of(rows: pa.Table | Sequence[Any]) -> RowFingerprints:
     """Of a table, whose columns count by name and not by place; or of Python values."""
     if isinstance(rows, pa.Table):
         return _of_columns(rows.column_names, rows.columns, rows.num_rows)
@@ -63,17 +69,17 @@ def _salt(text: str) -> np.uint64:
     return np.uint64((zlib.crc32(text.encode(errors="replace")) + 1) * int(_ODD) % 2**64)
 
 
-def _of_columns(names: Sequence[str], columns: Sequence[Any], count: int) -> Prints:
+def _of_columns(names: Sequence[str], columns: Sequence[Any], count: int) -> RowFingerprints:
     hashes, phases = np.zeros(count, np.uint64), None
     for name, column in zip(names, columns, strict=True) if count else ():
         own, salt = _of_array(column), _salt(name)
         hashes += _mixed(own.hashes, salt)
         if own.phases is not None:
             phases = own.phases * (1 + int(salt) / 2**64) + (0 if phases is None else phases)
-    return Prints(_mixed(hashes), phases)  # Mixed, or a sum over rows would not see values that change rows.
+    return RowFingerprints(_mixed(hashes), phases)  # Mixed, or a sum over rows would not see values that change rows.
 
 
-def _of_array(array: Any) -> Prints:
+def _of_array(array: Any) -> RowFingerprints:
     if isinstance(array, pa.ChunkedArray):
         return _joined([_of_array(chunk) for chunk in array.chunks if len(chunk)])
     kind = array.type
@@ -82,10 +88,10 @@ def _of_array(array: Any) -> Prints:
     if pa.types.is_dictionary(kind):
         return _of_array(array.dictionary_decode())
     if array.null_count == len(array):
-        return Prints(np.full(len(array), _salt("null")))
+        return RowFingerprints(np.full(len(array), _salt("null")))
     if pa.types.is_integer(kind) or pa.types.is_boolean(kind):  # Most columns, and a batch may be small.
         whole = array.fill_null(False if pa.types.is_boolean(kind) else 0) if array.null_count else array
-        found = Prints(whole.to_numpy(zero_copy_only=False).astype(np.uint64))
+        found = RowFingerprints(whole.to_numpy(zero_copy_only=False).astype(np.uint64))
     elif pa.types.is_floating(kind):
         weight = 1.0 if kind == pa.float64() else _SINGLE_WEIGHT
         found = _of_floats(array.cast(pa.float64()).to_numpy(zero_copy_only=False), weight)
@@ -99,28 +105,28 @@ def _of_array(array: Any) -> Prints:
         lengths = pc.list_value_length(array).fill_null(0).to_numpy().astype(np.int64)
         found = _of_groups(_of_array(array.flatten()), lengths, np.full(len(array), not is_map))
     else:
-        found = Prints(hash_columns([array], len(array)))
+        found = RowFingerprints(hash_columns([array], len(array)))
     if array.null_count:
         found.hashes[array.is_null().to_numpy(zero_copy_only=False)] = _salt("null")
     return found
 
 
-def _joined(parts: Sequence[Prints]) -> Prints:
+def _joined(parts: Sequence[RowFingerprints]) -> RowFingerprints:
     if len(parts) == 1:
         return parts[0]
     hashes = np.concatenate([part.hashes for part in parts])
     if all(part.phases is None for part in parts):
-        return Prints(hashes)
-    return Prints(hashes, np.concatenate([np.zeros(len(p.hashes)) if p.phases is None else p.phases for p in parts]))
+        return RowFingerprints(hashes)
+    return RowFingerprints(hashes, np.concatenate([part.all_phases() for part in parts]))
 
 
-def _of_floats(values: NDArray[np.float64], weight: float = 1.0) -> Prints:
+def _of_floats(values: NDArray[np.float64], weight: float = 1.0) -> RowFingerprints:
     finite = np.isfinite(values)
     classes = np.where(finite, 0, np.where(np.isnan(values), 1, 2 + (values > 0))).astype(np.uint64)
-    return Prints(classes + _salt("float"), np.arcsinh(np.where(finite, values, 0)) * weight)
+    return RowFingerprints(classes + _salt("float"), np.arcsinh(np.where(finite, values, 0)) * weight)
 
 
-def _of_groups(members: Prints, lengths: Indices, ordered: NDArray[np.bool_]) -> Prints:
+def _of_groups(members: RowFingerprints, lengths: Indices, ordered: NDArray[np.bool_]) -> RowFingerprints:
     """Of groups of so many members each. A member of an `ordered` group counts by its place."""
     ends = np.cumsum(lengths)
     owners = np.repeat(np.arange(len(lengths)), lengths)
@@ -129,31 +135,31 @@ def _of_groups(members: Prints, lengths: Indices, ordered: NDArray[np.bool_]) ->
     sums = np.concatenate([np.zeros(1, np.uint64), np.cumsum(placed)])
     hashes = _mixed(sums[ends] - sums[ends - lengths], lengths.astype(np.uint64))
     if members.phases is None:
-        return Prints(hashes)
+        return RowFingerprints(hashes)
     phases = np.bincount(owners, members.phases * (1 + fraction(placed)), len(lengths))
-    return Prints(hashes, phases.astype(np.float64))
+    return RowFingerprints(hashes, phases.astype(np.float64))
 
 
-def _of_values(values: Sequence[Any], depth: int) -> Prints:
+def _of_values(values: Sequence[Any], depth: int) -> RowFingerprints:
     """One call takes all values at one depth, a type at a time, so that plain ones meet no Python loop."""
     if depth == _DEPTH or not values:
-        return Prints(np.zeros(len(values), np.uint64))
+        return RowFingerprints(np.zeros(len(values), np.uint64))
     if depth < _SHALLOW:
         return _of_level(values, depth)
     # A value that is reached by many paths would otherwise be multiplied at each depth.
     ids = np.fromiter(map(id, values), np.int64, len(values))
     _, firsts, places = np.unique(ids, return_index=True, return_inverse=True)
-    return _of_level(_pick(values, firsts), depth).take(places)
+    return _of_level(pick(values, firsts), depth).take(places)
 
 
-def _of_level(values: Sequence[Any], depth: int) -> Prints:
+def _of_level(values: Sequence[Any], depth: int) -> RowFingerprints:
     kinds = list(map(type, values))
     numbers = {kind: number for number, kind in enumerate(set(kinds))}
     codes, parts, order = np.fromiter(map(numbers.__getitem__, kinds), np.int64, len(kinds)), [], []
     nested: list[tuple[Indices, list[Any], str]] = []
     for kind, number in numbers.items():
         places = np.flatnonzero(codes == number)
-        own = list(values) if len(numbers) == 1 else _pick(values, places)
+        own = list(values) if len(numbers) == 1 else pick(values, places)
         if (plain := _of_plain(kind, own)) is not None:
             parts.append(plain)
             order.append(places)
@@ -165,30 +171,32 @@ def _of_level(values: Sequence[Any], depth: int) -> Prints:
         members = _of_values(list(itertools.chain.from_iterable(groups)), depth + 1)
         ordered = np.repeat([tag not in ("set", "dict") for *_, tag in nested], counts)
         found = _of_groups(members, np.fromiter(map(len, groups), np.int64, len(groups)), ordered)
-        parts.append(Prints(found.hashes + np.repeat([_salt(tag) for *_, tag in nested], counts), found.phases))
+        parts.append(
+            RowFingerprints(found.hashes + np.repeat([_salt(tag) for *_, tag in nested], counts), found.phases)
+        )
         order += [places for places, *_ in nested]
     back = np.empty(len(values), np.int64)
     back[np.concatenate(order)] = np.arange(len(values))
     return _joined(parts).take(back)
 
 
-def _of_plain(kind: type, values: list[Any]) -> Prints | None:
+def _of_plain(kind: type, values: list[Any]) -> RowFingerprints | None:
     if issubclass(kind, float | np.floating):
         return _of_floats(np.array(values, np.float64), 1.0 if issubclass(kind, float) else _SINGLE_WEIGHT)
     if issubclass(kind, int | np.integer | np.bool_) and not issubclass(kind, np.timedelta64):
         try:
-            return Prints(np.array(values, np.int64).view(np.uint64))
+            return RowFingerprints(np.array(values, np.int64).view(np.uint64))
         except OverflowError:
             folded = [n % 2**64 if -(2**63) <= n < 2**63 else int(_salt(hex(n))) for n in map(int, values)]
-            return Prints(np.array(folded, np.uint64))
+            return RowFingerprints(np.array(folded, np.uint64))
     if issubclass(kind, str):
         try:
-            return Prints(hash_columns([pa.array(values, pa.large_string())], len(values)))
+            return RowFingerprints(hash_columns([pa.array(values, pa.large_string())], len(values)))
         except UnicodeEncodeError:
             kind, values = bytes, [str.encode(text, errors="surrogatepass") for text in values]
     if issubclass(kind, bytes | bytearray):
-        return Prints(hash_columns([pa.array(values, pa.large_binary())], len(values)))
-    return Prints(np.full(len(values), _salt("null"))) if kind is type(None) else None
+        return RowFingerprints(hash_columns([pa.array(values, pa.large_binary())], len(values)))
+    return RowFingerprints(np.full(len(values), _salt("null"))) if kind is type(None) else None
 
 
 def _opened(kind: type, values: list[Any]) -> tuple[list[Any], str]:
@@ -215,9 +223,5 @@ def _parts(value: Any) -> list[Any]:
             return [[axis.tolist() for axis in value.axes], value.to_numpy(object)]
         reduced = value.__reduce_ex__(2)
         return [reduced] if isinstance(reduced, str) else [*reduced[1:3], *(list(rest or ()) for rest in reduced[3:5])]
-    except Exception:  # A row need not be picklable, and its print must not fail the job.
+    except Exception:  # A row need not be picklable, and its fingerprint must not fail the job.
         return []
-
-
-def _pick(values: Sequence[Any], places: Indices) -> list[Any]:
-    return list(map(values.__getitem__, places.tolist()))

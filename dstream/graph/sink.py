@@ -1,4 +1,4 @@
-"""The nodes that end a job: a sink, whose output is exactly-once, and a callback, which may see a batch again."""
+"""The nodes that end a job: a sink, whose output is exactly-once, and a callback, which is at-least-once."""
 
 import functools
 from collections.abc import Callable

@@ -23,7 +23,7 @@ READ = "read"
 
 
 class SourceNode(Node):
-    """Its saved value is the source's position."""
+    """Its saved value is the source's position: its offsets, in Spark's terms."""
 
     role = "source"
 

@@ -1,4 +1,4 @@
-"""The node that deals its inputs by key, and runs an operator on each partition's slice of the state."""
+"""The node that hash-partitions its inputs by key, and runs an operator on each partition's slice of the state."""
 
 import functools
 from collections.abc import Sequence
@@ -51,31 +51,19 @@ class Stateful(Node):
         if not batch.runs(self) or len(datasets) < len(inputs):
             return None
         operator, step, manifest = self.operator, self._step(batch), manifest_of(batch.values.get(self))
-        num_partitions = (
-            operator.num_partitions or batch.info.settings.partitions or self._num_partitions(batch, datasets, manifest)
+        count = (
+            operator.num_partitions or batch.info.settings.partitions or self._parallelism(batch, datasets, manifest)
         )
         if type(operator).prepare is not Operator.prepare:
             datasets = [
                 dataset.map(f"prepare {step.name}", functools.partial(_prepare, operator, step, side))
                 for side, dataset in enumerate(datasets)
             ]
-        partitioned = [dataset.shuffle(step.name, num_partitions) for dataset in datasets]
-        apply = functools.partial(
-            _apply, operator, step, batch.frozen.get(self, -1), num_partitions, self._must_snapshot(batch)
-        )
-        partitioner, parts = (
-            BY_HASH if operator.keeps_keys else None,
-            list(enumerate(manifest.partition(num_partitions))),
-        )
-        return Narrow(
-            f"state {step.name}",
-            num_partitions,
-            operator.format,
-            partitioned,
-            apply,
-            parts=parts,
-            partitioner=partitioner,
-        )
+        shuffled = [dataset.shuffle(step.name, count) for dataset in datasets]
+        apply = functools.partial(_apply, operator, step, batch.frozen.get(self, -1), count, self._must_snapshot(batch))
+        name, parts = f"state {step.name}", list(enumerate(manifest.partition(count)))
+        partitioner = BY_HASH if operator.keeps_keys else None
+        return Narrow(name, count, operator.format, shuffled, apply, parts=parts, partitioner=partitioner)
 
     def needs(self, required: RequiredColumns, side: int) -> RequiredColumns:
         return self.operator.needs(required, side)
@@ -113,17 +101,16 @@ class Stateful(Node):
 
     def incompatibility(self, saved: Json) -> str | None:
         self.operator.resume(saved["operator"])
-        return self.operator.incompatibility(saved["operator"]) or self.operator.layout.incompatibility(
-            Layout.from_json(saved["layout"])
-        )
+        layout = Layout.from_json(saved["layout"])
+        return self.operator.incompatibility(saved["operator"]) or self.operator.layout.incompatibility(layout)
 
     def is_fresh(self, batch: Batch) -> bool:
-        """Whether the step starts from nothing in this batch, so that one that mirrors its input needs all of it."""
+        """Whether the step starts from nothing in this batch, so that it may need a backfill."""
         return batch.values.get(self) is None
 
     def _must_snapshot(self, batch: Batch) -> bool:
-        has_new_mirror = any(node in batch.names and node.is_fresh(batch) for node in self._backfilled)
-        return has_new_mirror and batch.values.get(self) is not None
+        has_new_consumer = any(node in batch.names and node.is_fresh(batch) for node in self._backfilled)
+        return has_new_consumer and batch.values.get(self) is not None
 
     def _reached(self, batch: Batch) -> list[int]:
         saved = (batch.values.get(self) or {}).get("watermarks", [])
@@ -138,12 +125,10 @@ class Stateful(Node):
         watermark = Watermark(*map(min, zip(*inputs, strict=True)))
         return Step(batch.names[self], watermark, inputs, self.is_fresh(batch), plan.flush, plan.finish)
 
-    def _num_partitions(self, batch: Batch, inputs: Sequence[Dataset], manifest: Manifest) -> int:
-        widest = max(dataset.num_partitions for dataset in inputs)
-        by_input = 1 if widest <= 1 else min(batch.engine.executor.num_partitions, widest)
-        by_state = (
-            min(batch.engine.executor.num_partitions, batch.num_partitions(manifest.size)) if self.is_due(batch) else 1
-        )
+    def _parallelism(self, batch: Batch, inputs: Sequence[Dataset], manifest: Manifest) -> int:
+        executor, most = batch.engine.executor, max(dataset.num_partitions for dataset in inputs)
+        by_input = 1 if most <= 1 else min(executor.num_partitions, most)
+        by_state = min(executor.num_partitions, batch.num_partitions(manifest.size)) if self.is_due(batch) else 1
         clocks = self.operator.clocks(self._step(batch), batch.time_ms * 1000).items()
         read = manifest.size if self._must_snapshot(batch) else sum(manifest.due_size(*clock) for clock in clocks)
         return max(by_input, by_state, batch.partitions_to_fit(read))
@@ -169,9 +154,8 @@ def _apply(
     *inputs: Any,
 ) -> Any:
     index, manifest = part
-    store = Store(
-        task, operator.layout, manifest, slots_of(index, num_partitions), frozen=frozen, merges_all=operator.buffers
-    )
+    slots = slots_of(index, num_partitions)
+    store = Store(task, operator.layout, manifest, slots, frozen=frozen, merges_all=operator.buffers)
     with in_step(step.name):
         output, changes = operator.apply(task, step, inputs, store)
     if snapshot:

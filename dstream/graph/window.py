@@ -42,10 +42,8 @@ class WindowNode(Node):
         (items, shown_ms, left_ms), current = self._saved(batch), []
         if arrived is not None:
             placed = arrived.partitioner if isinstance(arrived.partitioner, str | None) else UNKNOWN
-            retain = functools.partial(_retain, name, arrived.num_partitions, placed)
-            current = [
-                Narrow(f"retain {name}", arrived.num_partitions, ROWS, [arrived], retain, partitioner=placed).persist()
-            ]
+            retain = functools.partial(_retain, name, count := arrived.num_partitions, placed)
+            current = [Narrow(f"retain {name}", count, ROWS, [arrived], retain, partitioner=placed).persist()]
             batch.forced.extend(current)
         if ripe := retained.ripe(items):
             batch.forced.append(Leaf(f"pack {name}", ROWS, [ripe], functools.partial(_pack, name)))
@@ -56,10 +54,8 @@ class WindowNode(Node):
             return _read(name, between(edge_ms, batch.time_ms), current)
         entering = _read(name, between(max(edge_ms, shown_ms), batch.time_ms), current)
         leaving = _read(name, between(left_ms, min(edge_ms, shown_ms)), [])
-        return union(
-            [entering.map("", functools.partial(_tag, True)), leaving.map("", functools.partial(_tag, False))],
-            self.label,
-        )
+        tagged = [rows.map("", functools.partial(_tag, tag)) for rows, tag in ((entering, True), (leaving, False))]
+        return union(tagged, self.label)
 
     def save(self, batch: Batch, scope: Scope) -> Json:
         (before, shown_ms, left_ms), name = self._saved(batch), batch.names[self]

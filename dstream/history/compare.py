@@ -16,7 +16,7 @@ from dstream.expr.database import SqlError
 from dstream.graph import retained
 from dstream.graph.contracts import EngineSink
 from dstream.graph.digests import EMPTY, TOLERANCE, agree, digest_of
-from dstream.graph.row_fingerprints import prints_of
+from dstream.graph.row_fingerprints import fingerprints_of
 from dstream.history.states import SavedState, in_order, slices
 
 SAMPLE_ROWS = 5
@@ -53,17 +53,17 @@ def unmatched(old: Any, new: Any) -> tuple[Indices, Indices]:
     >>> [places.tolist() for places in unmatched(["a", "b", "b", 0.3], [0.1 + 0.2, "c", "b", "a"])]
     [[1], [1]]
     """
-    prints = [prints_of(old), prints_of(new)]
-    hashes = np.concatenate([own.hashes for own in prints])
-    phases = np.concatenate([np.zeros(len(own.hashes)) if own.phases is None else own.phases for own in prints])
+    fingerprints = [fingerprints_of(old), fingerprints_of(new)]
+    hashes = np.concatenate([own.hashes for own in fingerprints])
+    phases = np.concatenate([own.all_phases() for own in fingerprints])
     order = np.lexsort((phases, hashes))
     begins = np.ones(len(order), bool)
     begins[1:] = (np.diff(hashes[order]) != 0) | (np.diff(phases[order]) > TOLERANCE)
     groups = np.empty(len(order), np.int64)
     groups[order] = np.cumsum(begins) - 1
     olds, news = groups[: len(old)], groups[len(old) :]
-    prefetch = np.bincount(olds, minlength=len(order)) - np.bincount(news, minlength=len(order))
-    return _firsts(olds, prefetch), _firsts(news, -prefetch)
+    surplus = np.bincount(olds, minlength=len(order)) - np.bincount(news, minlength=len(order))
+    return _firsts(olds, surplus), _firsts(news, -surplus)
 
 
 def compare_sink(old: Side, new: Side, real: EngineSink, recorder: EngineSink, *, with_rows: bool) -> Difference | None:
@@ -167,9 +167,8 @@ def _entered(side: Side) -> Iterator[Any]:
 
 def _other_columns(old: pa.Table, new: pa.Table) -> Difference | None:
     olds, news = old.schema.names, new.schema.names
-    changes = [f"has lost {name}" for name in olds if name not in news] + [
-        f"has gained {n}" for n in news if n not in olds
-    ]
+    changes = [f"has lost {name}" for name in olds if name not in news]
+    changes += [f"has gained {name}" for name in news if name not in olds]
     return Difference(f"its columns differ: it {', '.join(changes)}") if changes else None
 
 

@@ -16,7 +16,7 @@ from dstream.core.errors import blame
 from dstream.core.task import Task
 from dstream.execution.formats import materialize
 from dstream.graph.rejects import reject_rows
-from dstream.graph.row_fingerprints import prints_of
+from dstream.graph.row_fingerprints import fingerprints_of
 from dstream.ml.columns import ONE_COLUMN, Columns, in_precision_of, matrix_of
 from dstream.ml.intake import LARGEST, refuse, within_range
 from dstream.ml.learning import ROW, RUNAWAY, Diverged, Learner, Over
@@ -143,7 +143,7 @@ def state_of(estimator: Any, rows: int, waiting: pa.Table | None = None) -> pa.T
 
 def _shuffled(rows: pa.Table, seed: int) -> pa.Table:
     """Sorting takes away the order in which rows came, and shuffling the order that would bias a descent."""
-    hashes, phases = prints_of(rows)
+    hashes, phases = fingerprints_of(rows)
     order = np.argsort(hashes) if phases is None else np.lexsort((phases, hashes))
     return rows.take(order[np.random.RandomState(seed % 2**32).permutation(len(order))])
 

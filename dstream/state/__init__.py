@@ -1,1 +1,1 @@
-"""Keyed state as manifests of immutable, hash-sorted runs."""
+"""The state store: a log-structured merge tree (LSM) of immutable, hash-sorted runs, listed in manifests."""

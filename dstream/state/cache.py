@@ -116,7 +116,7 @@ class FileCache:
         return entry.parsed
 
     def _sweep(self, batch: BatchInfo) -> None:
-        """Forget files that have been deleted. Another worker may have merged them, and a mapping holds their space."""
+        """Forget deleted files, such as those that another worker has compacted, since a mapping holds their space."""
         with self._lock:
             paths = {key: entry.path for key, entry in self._entries.items()}
         self._forget([key for key, path in paths.items() if path and not os.path.exists(path)])

@@ -1,4 +1,4 @@
-"""Large merges, which run beside the batches and are adopted by a later commit.
+"""Background compaction of the state store: large merges, which run beside the batches until a commit adopts them.
 
 A merge takes whole neighbouring layers, which tasks leave alone until it is adopted or forgotten.
 Its result holds the same rows, so adopting it changes no answer.
@@ -24,7 +24,7 @@ _PIECE_BYTES = 64 << 20
 
 @dataclass(frozen=True)
 class Merge:
-    """The layers to merge. `is_oldest` says that nothing lies beneath them, so that tombstones can go."""
+    """One compaction. `is_oldest` says that no layer lies beneath its inputs, so that tombstones can be dropped."""
 
     id: str
     layout: Layout
@@ -56,7 +56,7 @@ class Merge:
 
 
 def choose_merge(layout: Layout, manifest: Manifest, ids: Ids) -> Merge | None:
-    """The merge that `manifest` needs, if any. Without one, its layers shrink geometrically, so they are few."""
+    """The compaction that `manifest` needs, if any. Without one, its layers shrink geometrically, so they are few."""
     layers = manifest.layers()
     if len(layers) > 1 and 4 * sum(layer.dead for layer in layers) > sum(layer.rows for layer in layers):
         return Merge(ids.draw(), layout, manifest, is_oldest=True)

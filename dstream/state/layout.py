@@ -15,7 +15,7 @@ from dstream.core.matching import group_rows
 
 EVENT_DUE = "_ds_due_event"
 BATCH_DUE = "_ds_due_batch"
-"""Optional int64 columns: the microsecond of event or batch time at which a row needs attention, or null."""
+"""Optional int64 columns: a row's timer, in microseconds of event time or processing (batch) time, or null."""
 
 CLOCKS = (EVENT_DUE, BATCH_DUE)
 
@@ -24,7 +24,8 @@ CLOCKS = (EVENT_DUE, BATCH_DUE)
 class Layout:
     """A row is identified by its `keys`, which are hashed, and its `subkeys`, which are ordered, null-free int64s.
 
-    If it `widens`, nothing is computed from its other columns, so saved rows may lack some, or have narrower types.
+    If it `widens`, it allows schema evolution: nothing is computed from its other columns, so saved rows may lack some,
+    or have narrower types.
     """
 
     schema: pa.Schema

@@ -1,7 +1,7 @@
 """Keeps memory-mapped files from filling a worker's memory limit.
 
 Mapped pages that have been touched count as the process's own, so Dask would pause or kill a worker for state that
-the system could drop at any time. Giving pages back loses nothing: they stay in the system's page cache, and the
+the system could drop at any time. Releasing pages loses nothing: they stay in the system's page cache, and the
 mapping stays valid for every thread that is reading it.
 """
 
@@ -54,7 +54,7 @@ class Resident:
             while self._size > memory // _SHARE_OF_MEMORY and len(self._mappings) > 1:
                 oldest = self._mappings.popitem(last=False)[1]
                 self._size -= oldest.size
-                _give_back(oldest)
+                _release_pages(oldest)
 
     def forget(self, mapping: pa.Buffer) -> None:
         """Let go of a mapping."""
@@ -69,11 +69,11 @@ def checksum(mapping: pa.Buffer) -> int:
         chunk = mapping[start : start + _CHUNK_BYTES]
         crc32 = zlib.crc32(chunk, crc32)
         if mapping.size > _CHUNK_BYTES:
-            _give_back(chunk)
+            _release_pages(chunk)
     return crc32
 
 
-def _give_back(mapping: pa.Buffer) -> None:
+def _release_pages(mapping: pa.Buffer) -> None:
     """Only for a read-only mapping of a file: on other memory, this call would zero the pages."""
     if hasattr(mmap, "MADV_DONTNEED"):
         _libc().madvise(ctypes.c_void_p(mapping.address), ctypes.c_size_t(mapping.size), mmap.MADV_DONTNEED)

@@ -25,8 +25,8 @@ from dstream.state.runs import Bounds, Run, write_run
 class Store:
     """The state of the `slots` that `manifest` is already sliced to.
 
-    Layers up to `frozen` are being merged elsewhere, and are left as they are. With `merges_all`, nothing is
-    merged elsewhere, so `write` merges however large the runs have grown.
+    Layers up to `frozen` are under background compaction, and are left as they are. With `merges_all` there is no
+    background compaction, so `write` compacts however large the runs have grown.
     """
 
     def __init__(
@@ -48,24 +48,24 @@ class Store:
 
         The cost follows the number of matches, so a key given twice with overlapping bounds costs twice.
         """
-        return self._find(keys, bounds)
+        return self._live([self._versions(keys, bounds)[1]])
 
     def get_last(self, keys: pa.Table, *bounds: Bounds) -> pa.Table:
         """Some of the rows that `get` gives, the last for each key among them, provided that none has been deleted."""
-        return self._find(keys, bounds, last=True)
+        return self._live([self._versions(keys, bounds, last=True)[1]])
 
     def get_exact(self, rows: pa.Table) -> pa.Table:
         """The rows with the given keys and subkeys."""
-        return self._find(rows, self._exactly(rows))
+        return self.get(rows, *self._exactly(rows))
 
     def get_each(self, rows: pa.Table) -> tuple[Indices, pa.Table]:
         """Which of `rows` have a saved row with their keys and subkeys, and those saved rows, in that order."""
         asked, versions = self._versions(rows, self._exactly(rows))
         newest = np.full(rows.num_rows, -1)
         np.maximum.at(newest, asked, np.arange(len(asked)))
-        held = np.flatnonzero(newest >= 0)
-        held = held[~versions[DELETED].to_numpy()[newest[held]]]
-        return held, versions.drop_columns([DELETED]).take(newest[held])
+        found_rows = np.flatnonzero(newest >= 0)
+        found_rows = found_rows[~versions[DELETED].to_numpy()[newest[found_rows]]]
+        return found_rows, versions.drop_columns([DELETED]).take(newest[found_rows])
 
     def scan(self) -> pa.Table:
         """Every row."""
@@ -87,7 +87,7 @@ class Store:
         return current.filter(pc.less_equal(current[clock], until))
 
     def clear(self) -> None:
-        """Forget every row. Only for state that is never merged elsewhere, as that merge would bring rows back."""
+        """Forget every row. Only for state with no background compaction, which would bring rows back."""
         assert self._merges_all
         self._refs = []
 
@@ -119,9 +119,6 @@ class Store:
 
     def _exactly(self, rows: pa.Table) -> list[Bounds]:
         return [(column(rows, name),) * 2 for name in self.layout.subkeys]
-
-    def _find(self, probe: pa.Table, bounds: Sequence[Bounds], last: bool = False) -> pa.Table:
-        return self._live([self._versions(probe, bounds, last)[1]])
 
     def _versions(self, probe: pa.Table, bounds: Sequence[Bounds], last: bool = False) -> tuple[Indices, pa.Table]:
         """Every version of the matching rows, the oldest runs first; and which row of `probe` each matches."""

@@ -96,8 +96,8 @@ def test_a_late_worker_with_a_copy_of_the_checkpoint_writes_nothing(cluster, tmp
                         patch.undo()
                         return dict.fromkeys(placement.place(shapes, workers), address)
 
-                    patch.setattr(WorkerRegistry, "settle", lambda self: None)
-                    patch.setattr(WorkerRegistry, "glance", lambda self: None)
+                    patch.setattr(WorkerRegistry, "await_handshakes", lambda self: None)
+                    patch.setattr(WorkerRegistry, "refresh", lambda self: None)
                     patch.setattr(Placement, "place", misplace)
                     job.step()
                 assert f"the worker at {address} cannot see the checkpoint" in caplog.text

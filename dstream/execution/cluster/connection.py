@@ -1,4 +1,4 @@
-"""The line to the scheduler. No call on it blocks, and one that has broken is replaced at the next use."""
+"""The connection to the scheduler. No call on it blocks, and one that has broken is replaced at the next use."""
 
 import asyncio
 import concurrent.futures
@@ -46,8 +46,8 @@ class Connection:
         stream = self.client.scheduler_comm
         return self.client.status == "running" and stream is not None and not stream.closed()
 
-    def mend(self) -> None:
-        """Connect anew if the line is down, or raise `Unavailable`."""
+    def reconnect(self) -> None:
+        """Connect anew if the connection is down, or raise `Unavailable`."""
         with self._lock:
             if self.is_up:
                 return
@@ -103,7 +103,7 @@ class Connection:
         return Unavailable(f"the Dask scheduler at {self.address} does not answer.")
 
     def close(self) -> None:
-        """Hang up for good."""
+        """Disconnect for good."""
         self._closed = True
         self._drop()
 

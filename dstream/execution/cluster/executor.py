@@ -24,7 +24,7 @@ from dstream.execution.cluster.connection import Connection
 from dstream.execution.cluster.failures import Failures, TaskKilledWorkers
 from dstream.execution.cluster.handshake_worker import NotAdmitted, Ticket
 from dstream.execution.cluster.placement import Placement
-from dstream.execution.cluster.speculation import SpeculativeRun, Stranded
+from dstream.execution.cluster.speculation import InputLost, SpeculativeRun
 from dstream.execution.cluster.worker_registry import WorkerRegistry
 from dstream.execution.execution import Result, TaskKey, TaskTiming
 from dstream.execution.executors import BackgroundWork, Check, Executor, TaskGraph, Worker
@@ -44,7 +44,7 @@ class Cluster(Executor):
         self._registry = WorkerRegistry(self._connection, self.ids.draw())
         self._placement, self._lock, self._failures = Placement(), threading.Lock(), Failures()
         self._pins: weakref.WeakKeyDictionary[Any, frozenset[str] | None] = weakref.WeakKeyDictionary()
-        """For a held result, the workers without which Dask cannot make it again; `None` once it is given up."""
+        """For a persisted result, the workers without which Dask cannot make it again; `None` once it is given up."""
 
     @property
     def client(self) -> Any:
@@ -67,7 +67,7 @@ class Cluster(Executor):
 
     @property
     def memory(self) -> int | None:
-        return min((_room(worker) for worker in self._usable() if worker.memory_bytes), default=None)
+        return min((_memory_per_thread(worker) for worker in self._usable() if worker.memory_bytes), default=None)
 
     @property
     def dashboard_link(self) -> str | None:
@@ -77,13 +77,13 @@ class Cluster(Executor):
         return format_dashboard_link(get_address_host(address), port) if port else None
 
     def workers(self) -> list[Worker]:
-        self._registry.glance()
+        self._registry.refresh()
         return [worker._replace(speed=self._placement.speed(worker.address)) for worker in self._registry.workers()]
 
     def run(
-        self, graph: TaskGraph, fetch: Sequence[TaskKey], hold: Sequence[TaskKey]
+        self, graph: TaskGraph, fetch: Sequence[TaskKey], persist: Sequence[TaskKey]
     ) -> tuple[list[Result], list[Any]]:
-        return self._run(graph, fetch, hold, threading.Event())
+        return self._run(graph, fetch, persist, threading.Event())
 
     def learn(self, graph: TaskGraph, timings: Sequence[Sequence[TaskTiming]]) -> None:
         with self._lock:
@@ -103,7 +103,7 @@ class Cluster(Executor):
 
     def submit(self, fn: Callable[..., Any], *args: Any) -> BackgroundWork:
         key: TaskKey = ("dstream-merge", self.ids.draw(), 0, 0, 0)
-        graph, work = TaskGraph({key: DaskTask(key, _run_aside, self.ticket, fn, *args)}), _Background()
+        graph, work = TaskGraph({key: DaskTask(key, _run_in_background, self.ticket, fn, *args)}), _Background()
 
         def run() -> None:
             with contextlib.suppress(concurrent.futures.InvalidStateError):  # It has been cancelled.
@@ -143,7 +143,7 @@ class Cluster(Executor):
     def _ready(self) -> list[Worker]:
         deadline = time.monotonic() + _WORKER_WAIT_SECONDS
         while True:
-            self._registry.settle()
+            self._registry.await_handshakes()
             by_status = defaultdict(list)
             for worker in self._registry.workers():
                 by_status[worker.status].append(worker)
@@ -154,7 +154,7 @@ class Cluster(Executor):
             self._registry.pause()
 
     def _run(
-        self, graph: TaskGraph, fetch: Sequence[TaskKey], hold: Sequence[TaskKey], unwanted: threading.Event
+        self, graph: TaskGraph, fetch: Sequence[TaskKey], persist: Sequence[TaskKey], unwanted: threading.Event
     ) -> tuple[list[Result], list[Any]]:
         ready = self._ready()
         if any(map(self.has_lost, graph.held)):
@@ -162,9 +162,9 @@ class Cluster(Executor):
         place = functools.partial(self._place, graph)
         speculative_run = SpeculativeRun(self._connection, self._registry, self._failures, graph, place, unwanted)
         try:
-            results, handles = speculative_run.run(fetch, hold, ready)
-        except Stranded:
-            self._pins.update(dict.fromkeys(speculative_run.stranded))
+            results, handles = speculative_run.run(fetch, persist, ready)
+        except InputLost:
+            self._pins.update(dict.fromkeys(speculative_run.lost_inputs))
             self._registry.timeout_seconds *= 2  # It may be the job's own task that silences each worker in turn.
             raise
         except KilledWorker as error:
@@ -200,11 +200,11 @@ class _Background(concurrent.futures.Future[Any]):
         return super().cancel()
 
 
-def _room(worker: Worker) -> int:
+def _memory_per_thread(worker: Worker) -> int:
     """For each thread: what is left below the level at which Dask pauses a worker, once its libraries are loaded."""
     return max(worker.memory_bytes * 4 // 5 - _IDLE_WORKER_BYTES, worker.memory_bytes // 8) // worker.threads
 
 
-def _run_aside(ticket: Ticket, fn: Callable[..., Any], *args: Any) -> Result:
+def _run_in_background(ticket: Ticket, fn: Callable[..., Any], *args: Any) -> Result:
     secede()  # Or the batches' tasks would queue behind it.
     return guarded(ticket, lambda worker: Result(fn(*args), {}))

@@ -1,4 +1,4 @@
-"""What the driver asks of workers and the scheduler outside any task. These coroutines run on the client's loop.
+"""The driver's side of the handshake with workers and the scheduler. These coroutines run on the client's loop.
 
 A task whose module is missing shuts its worker down, and code from another Python may crash it. So the first question
 to any process is a function of the standard library, and nothing of ours is sent until the answer matches.
@@ -39,11 +39,11 @@ async def visit_workers(
     new: Mapping[str, bytes],
     kept: Collection[str],
     *,
-    strangers: bool,
+    are_new: bool,
 ) -> dict[str, str | None]:
     """For each worker that answered, why it is refused, or `None`."""
     verdicts: dict[str, str | None] = dict.fromkeys(addresses)
-    if strangers:
+    if are_new:
         found = await client.run(pkgutil.resolve_name, _VERSIONS, workers=list(addresses), on_error="return")
         verdicts = {at: _mismatch(versions) for at, versions in found.items() if not isinstance(versions, OSError)}
     if fit := [address for address, fault in verdicts.items() if fault is None]:

@@ -1,4 +1,4 @@
-"""A worker's side of being admitted to one driver's work: it has passed that driver's checks, and has its parcels.
+"""A worker's side of the handshake: it passes the driver's checks, and receives its broadcast values.
 
 Dask may give a task to a worker the moment it joins. So every task carries a ticket, and does nothing until the driver
 has visited its worker with that ticket or a later one. Nothing is registered with the scheduler, so other users'
@@ -25,7 +25,7 @@ _LIBRARIES = ("cloudpickle", "duckdb", "numpy", "pandas", "pyarrow")
 
 
 class Ticket(NamedTuple):
-    """`edition` rises whenever the driver has a new check or parcel."""
+    """`edition` rises whenever the driver has a new check or broadcast value."""
 
     driver: str
     edition: int
@@ -52,9 +52,8 @@ def __getattr__(name: str) -> dict[str, str]:
     """`VERSIONS`: what must be alike in all processes. It is asked for by name, by a probe that needs none of ours."""
     if name != "VERSIONS":
         raise AttributeError(name)
-    importlib.import_module(
-        "dstream.api.public"
-    )  # So that a worker that cannot load it is refused, and no task waits for it.
+    # So that a worker that cannot load it is refused, and no task waits for it.
+    importlib.import_module("dstream.api.public")
     versions = {"Python": "{}.{}".format(*sys.version_info), "dstream": sys.modules["dstream"].__version__}
     return versions | {name: ".".join(importlib.metadata.version(name).split(".")[:2]) for name in _LIBRARIES}
 
@@ -62,7 +61,7 @@ def __getattr__(name: str) -> dict[str, str]:
 async def visit(
     ticket: Ticket, checks: bytes | None, new: Mapping[str, bytes], kept: Collection[str], dask_worker: object
 ) -> str | None:
-    """Run the checks, if given, and bring the parcels up to date. Returns why the worker is refused, if it is."""
+    """Run the checks, if given, and update the broadcast values. Returns why the worker is refused, if it is."""
     refusal = None if checks is None else await asyncio.to_thread(_run_checks, checks)
     with _changed:
         now = time.monotonic()

@@ -1,4 +1,4 @@
-"""One graph on its way through a cluster, with any copies that are made to get round a worker that holds it up.
+"""Speculative execution: runs one graph on a cluster, and starts copies of the tasks of a straggler or lost worker.
 
 The original is never cancelled for a copy: a worker that seems frozen may only be in a long call that holds the
 interpreter's lock. The first copy to deliver all results wins, whole. A copy repeats every task downstream of one that
@@ -28,12 +28,12 @@ Key = tuple[Any, ...]
 Place = Callable[[Sequence[Worker]], tuple[dict[TaskKey, str], float | None]]
 """Gives hints, and the seconds that the longest task should take. Without those, no task counts as a straggler."""
 
-_LOOK_SECONDS = 0.5
+_POLL_SECONDS = 0.5
 _REPORT_SECONDS = 60
 
 
-class Stranded(Unavailable):
-    """The graph reads held results that are out of reach, so it must be built again without them."""
+class InputLost(Unavailable):
+    """The graph reads persisted results that are out of reach, so it must be built again without them."""
 
 
 @dataclass
@@ -49,7 +49,7 @@ class _Copy:
 
 @dataclass
 class _View:
-    """Where the newest copy's tasks are waiting or running, and who has its results and the held inputs.
+    """Where the newest copy's tasks are waiting or running, and who has its results and the persisted inputs.
 
     `dead` has the workers that have left since the last view, with the tasks of any copy that each died under.
     """
@@ -79,19 +79,19 @@ class SpeculativeRun:
         self._client = connection.client
         self._copies: list[_Copy] = []
         self._started_at = self._reported_at = time.monotonic()
-        self._lonely_at = self._idle_at = math.inf
+        self._straggling_since = self._idle_at = math.inf
         self._stragglers: set[str] = set()
-        self._met: set[str] = set()
+        self._known: set[str] = set()
         self._counted: set[tuple[str, float]] = set()
         self._longest: float | None = None
-        self.stranded: list[Any] = []
+        self.lost_inputs: list[Any] = []
         self.pinned: frozenset[str] = frozenset()
 
     def run(
-        self, fetch: Sequence[TaskKey], hold: Sequence[TaskKey], workers: Sequence[Worker]
+        self, fetch: Sequence[TaskKey], persist: Sequence[TaskKey], workers: Sequence[Worker]
     ) -> tuple[list[Result], list[Any]]:
-        """The fetched results, and futures for the held ones."""
-        self._wanted, self._fetched = [*fetch, *hold], len(fetch)
+        """The fetched results, and futures for the persisted ones."""
+        self._wanted, self._fetched = [*fetch, *persist], len(fetch)
         try:
             self._start({key: key for key in self._graph}, self._graph, workers)
             winner = self._await()
@@ -100,7 +100,7 @@ class SpeculativeRun:
                 for address in self._stragglers:
                     self._registry.set_lagging(address)
             kept, self.pinned = winner.futures[self._fetched :], winner.pinned
-            winner.futures = list(set(winner.futures).difference(kept))  # A result may be both fetched and held.
+            winner.futures = list(set(winner.futures).difference(kept))  # A result may be both fetched and persisted.
             return results, kept
         finally:
             for copy in self._copies:
@@ -109,7 +109,7 @@ class SpeculativeRun:
 
     def _start(self, keys: dict[TaskKey, Key], tasks: Mapping[Any, Any], workers: Sequence[Worker]) -> None:
         addresses = [worker.address for worker in workers]
-        self._met.update(addresses)
+        self._known.update(addresses)
         # Dask hands tasks with mere hints to any worker that is idle, as one that is frozen or refused always is.
         strict = len(workers) < len(self._registry.workers())
         chosen, self._longest = self._place(workers)
@@ -125,10 +125,10 @@ class SpeculativeRun:
         self._copies.append(_Copy(keys, futures, results, hinted, hinted if strict else frozenset()))
 
     def _await(self) -> _Copy:
-        looking: Reply[_View] | None = None
+        polling: Reply[_View] | None = None
         while True:
             replies = [copy.results for copy in self._copies]
-            concurrent.futures.wait(replies, _LOOK_SECONDS, concurrent.futures.FIRST_COMPLETED)
+            concurrent.futures.wait(replies, _POLL_SECONDS, concurrent.futures.FIRST_COMPLETED)
             if winner := next((copy for copy in self._copies if copy.results.done()), None):
                 return winner
             if self._unwanted.is_set():
@@ -136,18 +136,18 @@ class SpeculativeRun:
             if self._client is not self._connection.client:
                 raise self._connection.lost()
             self._registry.advance()
-            if looking and looking.done():
-                self._judge(self._connection.answer(looking))
-                looking = None
-            self._met.update(worker.address for worker in self._registry.workers())
-            looking = looking or self._connection.ask(functools.partial(self._look, frozenset(self._met)))
+            if polling and polling.done():
+                self._speculate(self._connection.answer(polling))
+                polling = None
+            self._known.update(worker.address for worker in self._registry.workers())
+            polling = polling or self._connection.ask(functools.partial(self._poll, frozenset(self._known)))
 
-    async def _look(self, met: frozenset[str], client: Any) -> _View:
+    async def _poll(self, known: frozenset[str], client: Any) -> _View:
         ours = {key: task for task, key in self._copies[-1].keys.items()}
         processing = await client.scheduler.processing(workers=None)
         holders = await client.scheduler.who_has(keys=[*ours, *(future.key for future in self._graph.held)])
         running = {at: [ours[key] for key in keys if key in ours] for at, keys in processing.items()}
-        dead = {at: self._last_tasks(at, await client.scheduler.events(topic=at)) for at in met - processing.keys()}
+        dead = {at: self._last_tasks(at, await client.scheduler.events(topic=at)) for at in known - processing.keys()}
         return _View({at: tasks for at, tasks in running.items() if tasks}, holders, dead)
 
     def _last_tasks(self, address: str, events: Iterable[tuple[float, Any]]) -> list[TaskKey]:
@@ -159,8 +159,8 @@ class SpeculativeRun:
                 tasks += [ours[key] for key in event.get("processing-tasks", ()) if key in ours]
         return tasks
 
-    def _judge(self, view: _View) -> None:
-        self._met.difference_update(view.dead)
+    def _speculate(self, view: _View) -> None:
+        self._known.difference_update(view.dead)
         self._failures.clear(task for task, key in self._copies[-1].keys.items() if view.holders.get(key))
         for tasks in view.dead.values():
             self._failures.add(self._graph, tasks)
@@ -170,7 +170,7 @@ class SpeculativeRun:
         # Tasks that were once left with no worker at all wait for the one in their hint, however loose that is.
         needed = self._copies[-1].pinned if view.running else self._copies[-1].hinted
         departed = needed - {worker.address for worker in workers}
-        if (silent or departed or not view.running) and self._is_stranded(view, silent):
+        if (silent or departed or not view.running) and self._has_lost_input(view, silent):
             return
         # A worker that is paused or silent may yet finish what it has; with nothing running, nothing will change.
         self._idle_at = math.inf if ready or view.running else min(self._idle_at, now)
@@ -179,7 +179,7 @@ class SpeculativeRun:
         involved = {*view.running, *(address for holders in view.holders.values() for address in holders)}
         if ready and (silent & involved or departed):
             self._copy(self._graph, view, ready)
-        elif ready and (late := self._late(view, workers, ready, now)):
+        elif ready and (late := self._find_stragglers(view, workers, ready, now)):
             others = [worker for worker in ready if worker.address not in late]
             tasks = [task for address in late for task in view.running[address]]
             log.info("%s on %s fell behind; starting a copy elsewhere", count(len(tasks), "task"), ", ".join(late))
@@ -189,27 +189,29 @@ class SpeculativeRun:
             self._reported_at = now
             self._report(view, ready, now)
 
-    def _is_stranded(self, view: _View, silent: set[str]) -> bool:
-        """Whether some held input is out of reach, which no copy would mend."""
+    def _has_lost_input(self, view: _View, silent: set[str]) -> bool:
+        """Whether some persisted input is out of reach, which no copy would fix."""
         holders = ((future, view.holders.get(future.key)) for future in self._graph.held)
-        self.stranded = [future for future, addresses in holders if not addresses or silent.intersection(addresses)]
-        if self.stranded and time.monotonic() - self._started_at > self._registry.timeout_seconds:
-            raise Stranded("earlier results were on a worker that has died or frozen, so they are computed again.")
-        return bool(self.stranded)
+        self.lost_inputs = [future for future, addresses in holders if not addresses or silent.intersection(addresses)]
+        if self.lost_inputs and time.monotonic() - self._started_at > self._registry.timeout_seconds:
+            raise InputLost("earlier results were on a worker that has died or frozen, so they are computed again.")
+        return bool(self.lost_inputs)
 
-    def _late(self, view: _View, workers: Sequence[Worker], ready: Sequence[Worker], now: float) -> list[str]:
+    def _find_stragglers(
+        self, view: _View, workers: Sequence[Worker], ready: Sequence[Worker], now: float
+    ) -> list[str]:
         """The workers that the rest have long been waiting for. Each is given up on once."""
         paused = {worker.address for worker in workers if worker.status == "paused"}
         idle = sum(worker.address not in view.running for worker in ready)
-        lonely = view.running and idle >= len(view.running) and self._stragglers.isdisjoint(view.running)
-        self._lonely_at = min(self._lonely_at, now) if lonely else math.inf
-        if lonely and paused.issuperset(view.running):  # Dask starts no task there, perhaps ever again.
-            bearable = self.straggler_seconds if self._graph.repeatable else self._registry.silent_seconds
+        straggling = view.running and idle >= len(view.running) and self._stragglers.isdisjoint(view.running)
+        self._straggling_since = min(self._straggling_since, now) if straggling else math.inf
+        if straggling and paused.issuperset(view.running):  # Dask starts no task there, perhaps ever again.
+            timeout = self.straggler_seconds if self._graph.repeatable else self._registry.silent_seconds
         elif self._longest is not None and not self._stragglers:
-            bearable = max(self.straggler_seconds, 2 * self._longest, self._lonely_at - self._started_at)
+            timeout = max(self.straggler_seconds, 2 * self._longest, self._straggling_since - self._started_at)
         else:
             return []
-        return sorted(view.running) if now - self._lonely_at > bearable else []
+        return sorted(view.running) if now - self._straggling_since > timeout else []
 
     def _copy(self, tasks: Iterable[TaskKey], view: _View, workers: Sequence[Worker]) -> None:
         last = self._copies[-1].keys
@@ -217,7 +219,7 @@ class SpeculativeRun:
         again = repeats(self._graph, tasks, {*to_come, *(task for task in last if view.holders.get(last[task]))})
         keys = {task: (*task, len(self._copies)) if task in again else key for task, key in last.items()}
         self._start(keys, {keys[task]: self._graph[task].substitute(keys, key=keys[task]) for task in again}, workers)
-        self._lonely_at = math.inf
+        self._straggling_since = math.inf
 
     def _report(self, view: _View, ready: Sequence[Worker], now: float) -> None:
         if not ready:

@@ -78,7 +78,7 @@ class WorkerRegistry:
         self._listed_at = self._asked_at = -math.inf
         self._tidied_at = time.monotonic()
         self._client, self._scheduler = connection.client, None
-        self._refuses_aloud = self._lenient = False
+        self._logs_refusals = self._lenient = False
 
     def workers(self) -> list[Worker]:
         """As last seen, in a steady order."""
@@ -89,7 +89,7 @@ class WorkerRegistry:
         ]
 
     def share(self, name: str, pickled: bytes | None) -> None:
-        """Add a parcel, or withdraw it."""
+        """Add a broadcast value, or withdraw it."""
         with self._lock:
             if pickled is None:
                 self._broadcast_values.pop(name, None)
@@ -107,28 +107,28 @@ class WorkerRegistry:
                 return
             self._checks[name] = prepare
             self.ticket = self.ticket._replace(edition=self.ticket.edition + 1)
-            self._checks_edition, self._refuses_aloud, self._lenient = self.ticket.edition, False, lenient
+            self._checks_edition, self._logs_refusals, self._lenient = self.ticket.edition, False, lenient
         try:
-            self.settle()
+            self.await_handshakes()
         except JobError:
             self.require(name, None)
             raise
 
-    def settle(self) -> None:
+    def await_handshakes(self) -> None:
         """Wait until the workers in use are up to date. At a start, wait for all, and raise if any is refused."""
-        self._connection.mend()
+        self._connection.reconnect()
         while True:
             with self._lock:
                 self.advance()
-                starting, members = not self._refuses_aloud, self._members
+                starting, members = not self._logs_refusals, self._members
                 awaited = (member for member in members.values() if starting or self._status(member) == "ready")
                 if self._is_fresh() and not any(map(self._is_behind, awaited)):
                     if starting:
-                        self._judge_start()
+                        self._check_start()
                     return
             self.pause()
 
-    def glance(self) -> None:
+    def refresh(self) -> None:
         """Keep the list of workers recent, for callers that must neither fail nor wait long."""
         if self._lock.acquire(blocking=False):
             try:
@@ -165,7 +165,7 @@ class WorkerRegistry:
         return f"no worker can take work: the one at {address} {member.refusal or f'is {status}.'}"
 
     def set_lagging(self, address: str) -> None:
-        """Rest a worker whose thread is taken by a task that nobody waits for any more."""
+        """Exclude for a while a worker whose thread is taken by a task that nobody waits for any more."""
         if member := self._members.get(address):
             member.lagging_since = time.monotonic()
 
@@ -176,7 +176,7 @@ class WorkerRegistry:
             self._listed_at = self._asked_at = -math.inf
 
     def close(self) -> None:
-        """Tell the workers that answer to drop this driver's parcels."""
+        """Tell the workers that answer to drop this driver's broadcast values."""
         held = [at for at, member in self._members.items() if member.edition >= 0 and self._status(member) != "silent"]
         if held and self._connection.is_up:
             leave = self._connection.ask(
@@ -184,14 +184,14 @@ class WorkerRegistry:
             )
             concurrent.futures.wait([leave], 2)
 
-    def _judge_start(self) -> None:
+    def _check_start(self) -> None:
         some_fit = any(member.checked >= 0 for member in self._members.values())
         for address, member in self._members.items():
             if member.refusal and not (self._lenient and some_fit):
                 kind = Unavailable if isinstance(member.refusal, handshake_driver.Outage) else JobError
                 raise kind(f"the worker at {address} {member.refusal}")
             member.tell_refusal(address)
-        self._refuses_aloud = some_fit or self._lenient
+        self._logs_refusals = some_fit or self._lenient
 
     def _status(self, member: _Member) -> str:
         if member.quiet_seconds > self.silent_seconds:
@@ -275,7 +275,7 @@ class WorkerRegistry:
                 member = visit.members[address]
                 member.edition, member.broadcast_values, member.refusal = visit.edition, visit.broadcast_values, refusal
                 member.checked, member.visited_at = -1 if refusal else visit.checked, time.monotonic()
-                if self._refuses_aloud:
+                if self._logs_refusals:
                     member.tell_refusal(address)
 
     def _start_visits(self) -> None:
@@ -285,7 +285,10 @@ class WorkerRegistry:
             is_due = now - member.visited_at > (_RECHECK_SECONDS if member.refusal else _RENEW_SECONDS)
             if address not in busy and self._status(member) != "silent" and (is_due or self._is_behind(member)):
                 alike[member.checked, member.broadcast_values if member.checked >= 0 else frozenset()][address] = member
-        for (checked, held), members in alike.items():  # One request for each group, so a parcel is uploaded once.
+        for (
+            checked,
+            held,
+        ), members in alike.items():  # One request for each group, so a broadcast value is uploaded once.
             kept, is_checked = frozenset(self._broadcast_values), checked == self._checks_edition
             request = functools.partial(
                 handshake_driver.visit_workers,
@@ -294,7 +297,7 @@ class WorkerRegistry:
                 checks=None if is_checked else pickle.dumps([prepare() for prepare in self._checks.values()]),
                 new={name: self._broadcast_values[name] for name in kept - held},
                 kept=kept,
-                strangers=checked < 0,
+                are_new=checked < 0,
             )
             reply = self._connection.ask(request)
             self._visits.append(_Visit(reply, members, self.ticket.edition, self._checks_edition, kept))
