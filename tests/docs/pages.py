@@ -6,7 +6,6 @@ import re
 import subprocess
 import sys
 import tempfile
-import textwrap
 import types
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,7 +33,8 @@ def blocks(page):
     found, end = [], None
     for fence in _FENCE.finditer(page):
         line = page.count("\n", 0, fence.start("text"))
-        block = Block(line, fence["language"], textwrap.dedent(fence["text"]), fence["file"])
+        text = re.sub(f"(?m)^{fence['indent']}", "", fence["text"])
+        block = Block(line, fence["language"], text, fence["file"])
         follows = end is not None and not page[end : fence.start()].strip()
         end = None
         if fence["reason"]:
@@ -66,7 +66,7 @@ def _compare(shown, printed, where):
 
 def _run_python(block, main, sources, where):
     # dstream reads the source of a user's functions, so the block must be in a file.
-    source = sources / "example.py" if not any(sources.iterdir()) else sources / f"example_{block.line}.py"
+    source = sources / f"example_{block.line}.py"
     source.write_text(block.text)
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         exec(compile(block.text, source, "exec", dont_inherit=True), vars(main))

@@ -60,6 +60,7 @@ def test_page(page, tmp_path):
     [
         ("```python\nx = 1\n```\nThen:\n```python\nprint(x)\n```\n\n```text\n1\n```", None),
         ("```python\nprint(1)\n```\n\n```text\n2\n```", "but it printed:\n1"),
+        ("```python\nprint(' 1')\n```\n```text\n 1\n```", None),
         ("- A list:\n\n  ```python\n  1 / 0\n  ```", "ZeroDivisionError"),
         ("<!-- not run: it fails -->\n```python\n1 / 0\n```\n```text\n2\n```", None),
         ("<!-- not run: -->\n```python\n1 / 0\n```", "ZeroDivisionError"),
