@@ -1,20 +1,10 @@
-"""What every part of `StreamingContext` has."""
+"""To be deleted with the mixins of `TableStream` and `DStream`, whose annotations name it."""
 
-from dstream.api.listener import Listeners
-from dstream.driver.job import Job
-from dstream.driver.recent import Recent
-from dstream.rdd.context import DaskContext
+from typing import TYPE_CHECKING
 
+if TYPE_CHECKING:
+    from dstream.api.context import StreamingContext as ContextBase
+else:
+    ContextBase = object
 
-class ContextBase:
-    """The groups of `StreamingContext`'s methods each extend this, in a file of their own."""
-
-    _job: Job
-    _sc: DaskContext
-    _listeners: Listeners
-    _recent: Recent
-
-    @property
-    def sparkContext(self) -> DaskContext:
-        """The `DaskContext` that runs the batches."""
-        return self._sc
+__all__ = ["ContextBase"]

@@ -49,42 +49,80 @@ class Time:
 class StreamingListener:
     """Override the methods that you need. They are called on the driver's thread, so the job waits for each.
 
-    An error in one is logged, and the job goes on.
+    An error in one is logged, and the job goes on. As in PySpark, each fact of an event is read by calling a method.
 
+    >>> from dstream import StreamingContext, StreamingListener, testing
     >>> class Sizes(StreamingListener):
     ...     def onBatchCompleted(self, batchCompleted):
     ...         print(batchCompleted.batchInfo().numRecords())
+    >>> ssc = StreamingContext()
     >>> ssc.addStreamingListener(Sizes())
-    >>> _ = batches(ssc.queueStream([[1, 2, 3]]))
+    >>> _ = testing.batches(ssc.queueStream([[1, 2, 3]]))
     3
     """
 
     def onStreamingStarted(self, streamingStarted: Event) -> None:
-        """The job has opened its checkpoint. The event has `time()`."""
+        """The job has opened its checkpoint.
+
+        Args:
+            streamingStarted: Has `time()`.
+        """
 
     def onReceiverStarted(self, receiverStarted: Event) -> None:
-        """A socket has connected. The event has `receiverInfo()`."""
+        """A socket has connected.
+
+        Args:
+            receiverStarted: Has `receiverInfo()`.
+        """
 
     def onReceiverError(self, receiverError: Event) -> None:
-        """A socket cannot connect, or has lost its connection. The event has `receiverInfo()`."""
+        """A socket cannot connect, or has lost its connection.
+
+        Args:
+            receiverError: Has `receiverInfo()`.
+        """
 
     def onReceiverStopped(self, receiverStopped: Event) -> None:
-        """A socket has disconnected. The event has `receiverInfo()`."""
+        """A socket has disconnected.
+
+        Args:
+            receiverStopped: Has `receiverInfo()`.
+        """
 
     def onBatchSubmitted(self, batchSubmitted: Event) -> None:
-        """A batch is planned. The event has `batchInfo()`."""
+        """A batch is planned.
+
+        Args:
+            batchSubmitted: Has `batchInfo()`.
+        """
 
     def onBatchStarted(self, batchSubmitted: Event) -> None:
-        """An attempt at a batch begins. The event has `batchInfo()`."""
+        """An attempt at a batch begins.
+
+        Args:
+            batchSubmitted: Has `batchInfo()`.
+        """
 
     def onBatchCompleted(self, batchCompleted: Event) -> None:
-        """A batch is committed and published. The event has `batchInfo()`, with the counts of its input."""
+        """A batch is committed and published.
+
+        Args:
+            batchCompleted: Has `batchInfo()`, with the counts of its input.
+        """
 
     def onOutputOperationStarted(self, outputOperationStarted: Event) -> None:
-        """An output begins its work on a batch. The event has `outputOperationInfo()`."""
+        """An output begins its work on a batch.
+
+        Args:
+            outputOperationStarted: Has `outputOperationInfo()`.
+        """
 
     def onOutputOperationCompleted(self, outputOperationCompleted: Event) -> None:
-        """That work has ended or failed. The event has `outputOperationInfo()`."""
+        """That work has ended or failed.
+
+        Args:
+            outputOperationCompleted: Has `outputOperationInfo()`.
+        """
 
 
 class Listeners(Observer):

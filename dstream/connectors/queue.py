@@ -2,14 +2,15 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 from dstream.checkpoint.records import Json
 from dstream.core import codes
 from dstream.core.errors import JobError
 from dstream.core.keys import encode_keys
 from dstream.core.task import Task
-from dstream.execution.dataset import Dataset, Leaf, union
+from dstream.execution.dataset import Dataset, Leaf, from_partitions, union
 from dstream.execution.formats import ROWS
 from dstream.graph.batch import Batch
 from dstream.graph.contracts import EngineSource, Request, RequiredColumns, Slice
@@ -17,6 +18,8 @@ from dstream.graph.nodes import Node
 from dstream.graph.source import SourceNode
 from dstream.graph.stateful import Stateful
 from dstream.graph.window import WindowNode
+from dstream.rdd.context import DaskContext
+from dstream.rdd.rdd import RDD
 
 _SAMPLE_ROWS = 16
 
@@ -97,6 +100,28 @@ class Queue(SourceNode):
         if not batch.runs(self) or not _is_read(self, batch):
             return None
         return self._idle if self.planned(batch) is None else super().compute(batch)
+
+
+def queue_node(sc: DaskContext, rdds: Iterable[Any], one_at_a_time: bool, default: Any, period_ms: int) -> Queue:
+    """The node for `queueStream`'s arguments."""
+
+    def dataset_of(batch: Any) -> Dataset:
+        if not isinstance(batch, RDD | Iterable):
+            raise codes.INVALID_ARGUMENT(
+                f"each of queueStream's batches must be an RDD or a list of rows, not {batch!r}."
+            )
+        return (batch if isinstance(batch, RDD) else sc.parallelize(batch))._dataset
+
+    if isinstance(rdds, RDD):
+        raise codes.INVALID_ARGUMENT(
+            "queueStream takes a list of RDDs, one for each batch.", "For one batch, pass [rdd]."
+        )
+    datasets = [dataset_of(batch) for batch in rdds]
+    has_default = isinstance(default, RDD) or (default is not None and len(default := list(default)) > 0)
+    idle = dataset_of(default) if has_default else from_partitions("queueStream", ROWS, [[]])
+    if has_default and not datasets:  # PySpark begins such a stream with an empty batch.
+        datasets = [dataset_of([])]
+    return Queue(QueueSource(datasets, one_at_a_time), period_ms, idle)
 
 
 def _is_read(node: Node, batch: Batch) -> bool:

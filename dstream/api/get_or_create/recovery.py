@@ -1,6 +1,6 @@
-"""The ways to get a context that PySpark has besides its constructor: the running one, or one from a checkpoint.
+"""`StreamingContext.getOrCreate`: a context from its checkpoint, or else from its set-up function.
 
-`getOrCreate` keeps a file `graph` in the checkpoint: a line of JSON that says which program it is from, then two
+It keeps a file `graph` in the checkpoint: a line of JSON that says which program it is from, then two
 pickles, of the context's arguments and of its graph. It holds no state, so without it set-up is simply called.
 """
 
@@ -14,9 +14,8 @@ import threading
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, cast
+from typing import TYPE_CHECKING, Any
 
-from dstream.api.context_base import ContextBase
 from dstream.api.get_or_create import saved_graph
 from dstream.api.get_or_create.closure_scan import Surroundings, checksums
 from dstream.checkpoint.graph_file import GRAPH, decode_graph, encode_graph
@@ -40,63 +39,17 @@ being_set_up: ContextVar[tuple[Location, Options] | None] = ContextVar("being_se
 """The checkpoint that `getOrCreate` was given, while set-up runs. Sources may need it before that returns."""
 
 
-class Recovery(ContextBase):
-    """Class methods of `StreamingContext`."""
-
-    _started: ClassVar[list["StreamingContext"]] = []
-    _owns_sc: bool
-    _partitions: int | None
-
-    @classmethod
-    def getActive(cls) -> "StreamingContext | None":
-        """The context that was started last, of those that are still running.
-
-        >>> StreamingContext.getActive() is None
-        True
-        """
-        return next((ssc for ssc in reversed(cls._started) if not ssc._job.ended.is_set()), None)
-
-    @classmethod
-    def getActiveOrCreate(cls, checkpointPath: Location | None, setupFunc: Setup) -> "StreamingContext":
-        """The running context; else `getOrCreate`; or with no path, `setupFunc()`.
-
-        >>> StreamingContext.getActiveOrCreate(None, lambda: ssc) is ssc
-        True
-        """
-        _require_callable(setupFunc)
-        if (active := cls.getActive()) is not None:
-            return active
-        return setupFunc() if checkpointPath is None else cls.getOrCreate(checkpointPath, setupFunc)
-
-    @classmethod
-    def getOrCreate(
-        cls, checkpointPath: Location, setupFunc: Setup, *, storageOptions: Options = None
-    ) -> "StreamingContext":
-        """The context that `setupFunc()` builds. Once it has committed a batch, a saved copy, without that call.
-
-        If the program's source or arguments have changed, `setupFunc` is called again, and the state is kept.
-        A job that could hold a secret, such as a value from the environment, is never saved, and is set up each time.
-
-        >>> def setup():
-        ...     print("setting up")
-        ...     ssc = StreamingContext()
-        ...     ssc.queueStream([[1], [2]]).foreachRDD(lambda rdd: print(rdd.collect()))
-        ...     return ssc
-        >>> for _ in range(2):
-        ...     with StreamingContext.getOrCreate(folder, setup) as ssc:
-        ...         _ = ssc.step()
-        setting up
-        [1]
-        [2]
-        """
-        _require_callable(setupFunc)
-        storage = Storage(launch.current.checkpoint or checkpointPath, storageOptions)
-        around = Surroundings(setupFunc)
-        token = being_set_up.set((checkpointPath, storageOptions))
-        try:
-            return _recover(cast(Any, cls), storage, around) or _create(setupFunc, storage, around)
-        finally:
-            being_set_up.reset(token)
+def get_or_create(
+    kind: type["StreamingContext"], base: type, setup: Setup, path: Location, options: Options, flags: launch.Launch
+) -> "StreamingContext":
+    """A `kind` of context from the saved graph, or else what `setup` returns, which must be a `base`."""
+    require_callable(setup)
+    storage, around = Storage(flags.checkpoint or path, options), Surroundings(setup)
+    token = being_set_up.set((path, options))
+    try:
+        return _recover(kind, storage, around, flags) or _create(base, setup, storage, around)
+    finally:
+        being_set_up.reset(token)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,10 +66,10 @@ class _Arguments:
     partitions: int | None
 
 
-def _create(setup: Setup, storage: Storage, around: Surroundings) -> "StreamingContext":
+def _create(base: type, setup: Setup, storage: Storage, around: Surroundings) -> "StreamingContext":
     active, before = list(DaskContext._active), saved_graph.snapshot(around.objects)
     ssc = setup()
-    if not isinstance(ssc, Recovery):
+    if not isinstance(ssc, base):
         raise codes.INVALID_ARGUMENT(f"the set-up function must return its StreamingContext, not {type(ssc).__name__}.")
     if ssc._job.driver is not None:
         raise codes.INVALID_STATE(
@@ -161,11 +114,13 @@ def _create(setup: Setup, storage: Storage, around: Surroundings) -> "StreamingC
     return ssc
 
 
-def _recover(kind: type["StreamingContext"], storage: Storage, around: Surroundings) -> "StreamingContext | None":
-    retry_policy = RetryPolicy(Settings.load(), Clock(), threading.Event(), endless=launch.current.standby)
-    newest = Log.newest_readable if launch.current.replaying else Log.newest
+def _recover(
+    kind: type["StreamingContext"], storage: Storage, around: Surroundings, flags: launch.Launch
+) -> "StreamingContext | None":
+    retry_policy = RetryPolicy(Settings.load(), Clock(), threading.Event(), endless=flags.standby)
+    newest = Log.newest_readable if flags.replaying else Log.newest
     data = retry_policy.run("reading the checkpoint", lambda: newest(Log(storage)) and storage.find(GRAPH))
-    if launch.current.resets or not data:
+    if flags.resets or not data:
         return None
     if (parts := decode_graph(data)) is None:
         log.info("the saved graph is damaged or from an earlier release, so the job is set up again; its state is kept")
@@ -199,11 +154,12 @@ def _version(around: Surroundings) -> str:
 
 @functools.cache
 def _own_checksum() -> str:
-    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    sources = sorted(Path(__file__).parents[2].rglob("*.py"))
     checksum = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]
     return f"{importlib.metadata.version('dask-dstream')}+{checksum}"
 
 
-def _require_callable(setup: object) -> None:
+def require_callable(setup: object) -> None:
+    """Refuse what is no function, with the error that PySpark raises."""
     if not callable(setup):
         raise TypeError(f"setupFunc must be a function that returns a StreamingContext, not {setup!r}.")

@@ -15,11 +15,10 @@ import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from types import FunctionType, MethodType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fsspec import AbstractFileSystem
 
-from dstream.api.context_base import ContextBase
 from dstream.api.dstreams.base import DStreamBase
 from dstream.api.get_or_create.closure_scan import Surroundings, is_private
 from dstream.api.get_or_create.handles import Handle, Way, way_to
@@ -36,6 +35,9 @@ from dstream.graph.captured import is_users
 from dstream.graph.contracts import EngineSink, EngineSource
 from dstream.graph.graph import Graph
 from dstream.rdd.base import RDDBase
+
+if TYPE_CHECKING:
+    from dstream.api.context import StreamingContext
 
 _READ_APART = (Handle, RDDBase, DStreamBase)
 """A function may hold these. They have no text of the user's, except in parts that are pickled on their own."""
@@ -60,7 +62,9 @@ def snapshot(objects: Mapping[str, Any]) -> dict[str, bytes | None]:
     return {path: content(value) for path, value in objects.items()}
 
 
-def dump(ssc: ContextBase, outside: Mapping[str, Any], around: Surroundings, settings: Mapping[str, Any]) -> bytes:
+def dump(
+    ssc: "StreamingContext", outside: Mapping[str, Any], around: Surroundings, settings: Mapping[str, Any]
+) -> bytes:
     """Pickle what set-up has added to a context, unless it is `Private`."""
     for path in around.private:
         raise Private(f"{re.split('[.:]', path)[-1]} is not spelled out in the program")
@@ -88,7 +92,7 @@ def dump(ssc: ContextBase, outside: Mapping[str, Any], around: Surroundings, set
     return buffer.getvalue()
 
 
-def load(data: bytes, ssc: ContextBase, outside: Mapping[str, Any]) -> None:
+def load(data: bytes, ssc: "StreamingContext", outside: Mapping[str, Any]) -> None:
     """Fill a new context with what `dump` saved."""
     graph = _GraphUnpickler(data, _references(ssc, outside)).load()
     ssc._job.outputs, ssc._job.on_close, ssc._recent = graph["outputs"], graph["on_close"], graph["recent"]
@@ -101,7 +105,7 @@ def _check_settings(settings: Mapping[str, Any]) -> None:
         raise Private("a connector or a setting has a password or key")
 
 
-def _references(ssc: ContextBase, outside: Mapping[str, Any]) -> dict[str, Any]:
+def _references(ssc: "StreamingContext", outside: Mapping[str, Any]) -> dict[str, Any]:
     job = ssc._job
     own = {"ssc": ssc, "sc": ssc._sc, "job": job, "listeners": ssc._listeners, "checkpoint": job.storage}
     # Our own code compares formats and sentinels by identity.
@@ -123,7 +127,9 @@ class _ContentPickler(pickles.DataPickler):
 
 
 class _GraphPickler(pickles.DataPickler, pickles.CodePickler):
-    def __init__(self, file: io.BytesIO, ssc: ContextBase, outside: Mapping[str, Any], around: Surroundings) -> None:
+    def __init__(
+        self, file: io.BytesIO, ssc: "StreamingContext", outside: Mapping[str, Any], around: Surroundings
+    ) -> None:
         super().__init__(file)
         self._engine, self._outside = ssc._job.engine, outside
         self.holders: list[Any] = []

@@ -1,20 +1,28 @@
 """The arguments of `fileStream`, checked when the job is built."""
 
 import codecs
-from collections.abc import Mapping, Sequence
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
 
+from dstream.checkpoint.records import Saved
 from dstream.connectors.files.csv_reader import CsvReader
+from dstream.connectors.files.files import Files
 from dstream.connectors.files.json_reader import JsonReader
 from dstream.connectors.files.parquet_reader import ParquetReader
 from dstream.connectors.files.reader import Options, Reader
+from dstream.connectors.files.tables import TableSource, saved_schema
 from dstream.connectors.files.text_reader import TextReader
+from dstream.connectors.metadata import Metadata, metadata_columns
 from dstream.core import codes
+from dstream.core.durations import Duration, to_us
 from dstream.core.settings import whole
-from dstream.expr.schemas import format_schema
+from dstream.expr.schemas import SchemaLike, format_schema, parse_schema, schema_option
+from dstream.formats.locale import EPOCH_UNITS
 from dstream.formats.text_times import check_format
+from dstream.formats.twin_names import with_distinct_names
 from dstream.formats.zones import find_zone
 
 _READERS: dict[str, type[Reader]] = {r.format: r for r in (CsvReader, JsonReader, ParquetReader, TextReader)}
@@ -77,13 +85,42 @@ def make_options(
     )
 
 
-def check_text_schema(schema: pa.Schema) -> None:
-    """Lines go into the first column. Any others can only come from folders' names."""
-    if schema.types[0] != pa.string():
-        raise codes.INVALID_SCHEMA(
-            f"text files give one varchar column, not ({format_schema(schema)}).",
-            'Leave out the schema and use select(), or read them with format="csv".',
+def table_source(
+    files: Files,
+    schema: SchemaLike | None,
+    infer: Callable[[Files], pa.Schema],
+    max_files: int | None,
+    settle_time: Duration | None,
+    metadata: Metadata,
+) -> TableSource:
+    """`fileStream`'s source. `infer` is called only if there is no schema."""
+    max_files = None if max_files is None else whole(max_files, "maxFilesPerBatch")
+    settle_ms = None if settle_time is None else to_us(settle_time, "settleTime", allow_zero=True) // 1000
+    if files.reader_type.format == "text":
+        schema = "value varchar" if schema is None else schema
+        if (given := parse_schema(schema)).types[0] != pa.string():  # Other columns can come from folders' names.
+            raise codes.INVALID_SCHEMA(
+                f"text files give one varchar column, not ({format_schema(given)}).",
+                'Leave out the schema and use select(), or read them with format="csv".',
+            )
+    columns = infer(files) if schema is None else parse_schema(with_distinct_names(schema))
+    if schema is None and (unit := files.options.timestamp_format) in EPOCH_UNITS:
+        raise codes.MISSING_SCHEMA(
+            f'timestampFormat="{unit}" needs a schema, since nothing shows which numbers are times.',
+            f"Pass {schema_option(columns)}, with the type timestamp for those that are.",
         )
+    options = dataclasses.replace(files.options, schema=columns, inferred=schema is None)
+    file_column = metadata_columns(metadata, columns, ["file"], ["file"], "source").get("file")
+    return TableSource(dataclasses.replace(files, options=options), max_files, settle_ms, file_column)
+
+
+def inferred_earlier(files: Files, steps: Iterable[Saved]) -> pa.Schema | None:
+    """The schema that an earlier run inferred for these files."""
+    for step in steps:
+        same = step.role == "source" and step.origins == [files.watched.url] and isinstance(step.signature, dict)
+        if same and step.signature.get("format") == files.reader_type.format and step.signature.get("inferred"):
+            return saved_schema(step.signature)
+    return None
 
 
 def _encoding(name: str) -> str:

@@ -7,26 +7,32 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import pyarrow as pa
 
 from dstream.checkpoint.records import Json, decode, encode
 from dstream.connectors import first_input
+from dstream.connectors.files.reader import Options
 from dstream.connectors.kafka import consumers, offsets
-from dstream.connectors.kafka.access import Access
+from dstream.connectors.kafka.access import Access, topic_names
 from dstream.connectors.kafka.fetching import Fetcher
 from dstream.connectors.kafka.group_offsets import GroupOffsets
 from dstream.connectors.kafka.metadata import Extent, Surveyor, at_start
 from dstream.connectors.kafka.offsets import Span, Start
-from dstream.connectors.kafka.payloads import Parser
+from dstream.connectors.kafka.payloads import Parser, message_columns, payload_schema
+from dstream.connectors.metadata import Metadata
+from dstream.core import codes
 from dstream.core.errors import InputError
 from dstream.core.messages import log
+from dstream.core.settings import whole
 from dstream.core.task import FILES, Task
 from dstream.execution.dataset import Dataset, Leaf
 from dstream.execution.engine import Scope
 from dstream.execution.executors import Executor
-from dstream.execution.formats import TABLES
+from dstream.execution.formats import ROWS, TABLES
+from dstream.expr.schemas import SchemaLike
 from dstream.graph.batch import Batch
 from dstream.graph.contracts import Request, RequiredColumns, Slice
 from dstream.graph.graph import digest
@@ -242,6 +248,36 @@ class KafkaNode(PartitionedSourceNode):
         for topic in {topic for topic, _, _ in sizes}:
             self.source.learn(topic, *(sum(one[at] for one in sizes if one[0] == topic) for at in (1, 2)))
         return super().save(batch, scope)
+
+
+def kafka_source(
+    access: Access,
+    topics: str | Sequence[str],
+    format: str,
+    schema: SchemaLike | None,
+    reading: Callable[[], Options],
+    metadata: Metadata,
+    start: Start,
+    group: str | None,
+    accept_loss_at: int | None,
+) -> KafkaSource:
+    """`kafkaStream`'s source. `reading` is called once the format is known to be Kafka's."""
+    names, payload = topic_names("kafkaStream", topics), payload_schema(format, schema)
+    if group is not None and not (isinstance(group, str) and group):
+        raise codes.INVALID_ARGUMENT(f"group is the name of a consumer group, not {group!r}.")
+    parser = Parser(format, dataclasses.replace(reading(), schema=payload), message_columns(metadata, payload))
+    accepted = None if accept_loss_at is None else whole(accept_loss_at, "acceptLossAt", 0)
+    return KafkaSource(access, names, parser, offsets.check_start(start, names), group, accepted)
+
+
+def as_pairs(batch: Batch, messages: Dataset) -> Dataset:
+    """Each message as a Python `(key, value)`."""
+    return messages.map("", _pairs, ROWS)
+
+
+def _pairs(task: Task, index: int, messages: pa.Table) -> Iterator[tuple[Any, Any]]:
+    for chunk in messages.to_batches():
+        yield from zip(chunk["key"].to_pylist(), chunk["value"].to_pylist(), strict=True)
 
 
 def release_workers(executor: Executor, owner: str) -> None:
