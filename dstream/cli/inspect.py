@@ -36,10 +36,8 @@ def inspect(options: argparse.Namespace) -> int:
         _show_batch(retained, retained.commit(options.batch), options.json)
     elif options.json:
         tables = {"steps": step_table(newest), "batches": batch_table(retained.commits(options.since, options.limit))}
-        records = {
-            key: json.loads(to_pandas(t).to_json(orient="records", date_format="iso")) for key, t in tables.items()
-        }
-        print(json.dumps({"job": retained.job, **records}))
+        texts = {key: to_pandas(rows).to_json(orient="records", date_format="iso") for key, rows in tables.items()}
+        print(json.dumps({"job": retained.job, **{key: json.loads(text) for key, text in texts.items()}}))
     elif newest is None:
         print(f"Job {retained.job} has not committed a batch yet.")
     else:
@@ -58,7 +56,7 @@ def state(options: argparse.Namespace) -> int:
 
 
 def rejected(options: argparse.Namespace) -> int:
-    """The rejected rows."""
+    """The rejected rows, or dead letters."""
     retained, choice = Retained(Storage(options.checkpoint)), Choice(options.reason, options.first, options.last)
     if options.export is not None:
         if options.json or options.limit:
@@ -131,16 +129,10 @@ def _show_batch(retained: Retained, commit: Commit, as_json: bool) -> None:
     if commit.resets:
         print(f"It started these steps afresh: {', '.join(commit.resets)}")
     for name, entry in inputs.items():
-        done = (
-            "gave up a range of" if name in commit.dropped else f"read {count(progress.rows_in.get(name, 0), 'row')} of"
-        )
-        show(f'source "{name}" {done} {entry["origin"]}')
+        read = f"read {count(progress.rows_in.get(name, 0), 'row')} of"
+        show(f'source "{name}" {"gave up a range of" if name in commit.dropped else read} {entry["origin"]}')
         show(f"  {json.dumps(entry['range'], ensure_ascii=False)}")
-    counted: Mapping[str, Mapping[str, int]] = {
-        "given to": progress.rows_out,
-        "rejected as": progress.rejected,
-        "unmatched at": progress.unmatched,
-    }
+    counted = {"given to": progress.rows_out, "rejected as": progress.rejected, "unmatched at": progress.unmatched}
     for verb, counts in counted.items():
         for name, rows in counts.items():
             show(f'{count(rows, "row")} {verb} "{name}"')

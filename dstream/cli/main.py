@@ -147,11 +147,11 @@ def _add_inspections(commands: Any) -> None:
     state.add_argument("--job", metavar="JOB.py", help="the script, if the state holds objects of its classes")
     state.set_defaults(command=inspect.state)
 
-    rejected = commands.add_parser("rejected", parents=[shown], help="show the rows that a job has set aside")
+    rejected = commands.add_parser("rejected", parents=[shown], help="show a job's rejected rows (dead letters)")
     rejected.add_argument("--reason", choices=REASONS, help="only rows with this reason")
     rejected.add_argument("--from", dest="first", metavar="N", type=_batch, default=0, help="only from this batch on")
     rejected.add_argument("--to", dest="last", metavar="M", type=_batch, help="only up to this batch")
-    rejected.add_argument("--export", metavar="DIR", help="write them to a new folder, as files to mend and feed in")
+    rejected.add_argument("--export", metavar="DIR", help="write them to a new folder, as files to fix and feed in")
     rejected.set_defaults(command=inspect.rejected)
 
     savepoint = commands.add_parser("savepoint", parents=[saved], help="copy a checkpoint, for a new job to start from")

@@ -13,8 +13,7 @@ from dstream.cli.reporting import UsageError, show, show_table
 from dstream.core.messages import count, format_time
 from dstream.core.storage import Storage
 from dstream.driver.job import Job
-from dstream.history.compare import Difference
-from dstream.history.diff import Diff
+from dstream.history.compare import Diff, Difference
 from dstream.history.replay import Replay, replayable
 from dstream.history.retained import Retained
 from dstream.history.states import in_order
@@ -42,9 +41,8 @@ def _replay(options: argparse.Namespace, job: Job, storage: Storage) -> int:
     with contextlib.closing(run.run(numbers)) as batches:
         for past, commit, names in batches:
             for subject, difference in diff.add(past, commit, names) if options.diff else ():
-                _show_difference(
-                    f"batch {commit.batch}, {format_time(commit.time_ms // 1000 * 10**6)}, {subject}", difference
-                )
+                when = format_time(commit.time_ms // 1000 * 10**6)
+                _show_difference(f"batch {commit.batch}, {when}, {subject}", difference)
             if sys.stderr.isatty() and not options.callbacks:
                 print(f"batch {commit.batch} of {numbers[-1]}\r", end="", file=sys.stderr, flush=True)
     show(f"Replayed {count(len(numbers), 'batch')} ({_spans(numbers)}) into {run.into.url}", lines=9)
@@ -55,10 +53,8 @@ def _show_difference(title: str, difference: Difference) -> None:
     print(f"{title}:")
     show(f"  {difference.text}", lines=3)
     if difference.gone is not None and difference.new is not None:
-        marked = [
-            rows.append_column("", pa.repeat(mark, rows.num_rows))
-            for mark, rows in enumerate((difference.gone, difference.new))
-        ]
+        sides = enumerate((difference.gone, difference.new))
+        marked = [rows.append_column("", pa.repeat(mark, rows.num_rows)) for mark, rows in sides]
         for rows in _together(marked):
             signs = pa.array(["-", "+"]).take(rows[rows.num_columns - 1])
             show_table(rows.remove_column(rows.num_columns - 1).add_column(0, "", signs))

@@ -1,4 +1,4 @@
-"""A table partition that is still a query, so that neighbouring SQL steps run as one."""
+"""Operator fusion: a table partition that is still a query, so that neighbouring SQL steps run as one."""
 
 from dataclasses import dataclass
 

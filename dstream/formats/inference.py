@@ -1,4 +1,4 @@
-"""The type of a column, from a sample. It is the narrowest that reads every value of the sample unchanged.
+"""Schema inference: a column's type is the narrowest that reads every value of a sample unchanged.
 
 The one exception is a few odd cells among numbers. Those are malformed records, and leave the column its type.
 """

@@ -1,4 +1,4 @@
-"""JSON objects as typed columns. Keys match exactly or else in any letter case, and only the wanted ones are extracted.
+"""JSON objects as typed columns, with projection pushdown. Keys match exactly, or else in any letter case.
 
 DuckDB parses, and gives values back as text, so that they pass through the same checked casts as a CSV file's.
 """
@@ -63,9 +63,9 @@ def validated(texts: pa.Array) -> tuple[pa.Array, Mask]:
         return texts, valid
     # With a lone one at the very end, each match begins where the last one ended, so none begins inside an escape.
     marked = pc.replace_substring_regex(concat(texts.filter(halved), r" \ud800"), _UP_TO_LONE_SURROGATE, r"\1\\ufffd")
-    mended = pc.utf8_slice_codeunits(marked, 0, -7)
-    valid[halved] = is_valid(mended)
-    return pc.replace_with_mask(texts, halved & valid, mended.filter(valid[halved])), valid
+    repaired = pc.utf8_slice_codeunits(marked, 0, -7)
+    valid[halved] = is_valid(repaired)
+    return pc.replace_with_mask(texts, halved & valid, repaired.filter(valid[halved])), valid
 
 
 def is_valid(texts: pa.Array) -> Mask:
@@ -95,10 +95,10 @@ def read_objects(
     if not wanted.names:
         _select("json_type(x)", sieve.records)
         return {}
-    columns, strangers = _read_fields(sieve.records, list(wanted), locale, closed, names)
-    if strangers is not None:
-        sieve.set_aside(strangers)
-        known = strangers.is_null()
+    columns, unknown_keys = _read_fields(sieve.records, list(wanted), locale, closed, names)
+    if unknown_keys is not None:
+        sieve.set_aside(unknown_keys)
+        known = unknown_keys.is_null()
         columns = {name: Values(*(a if a is None else a.filter(known) for a in v)) for name, v in columns.items()}
     return sieve.finish(columns)
 
@@ -109,9 +109,9 @@ def read_json(texts: pa.Array, kind: pa.DataType, locale: Locale, closed: bool =
     fits = matches(texts, r"^\s*\[" if is_sequence(kind) else r"^\s*\{")
     incompatible = mask(texts.is_valid()) & ~fits
     cause = concat(pc.utf8_slice_codeunits(texts, 0, 80), f" does not fit {sql_type(kind).lower()}")
-    texts, strangers = pc.if_else(fits, texts, None), None
+    texts, unknown_keys = pc.if_else(fits, texts, None), None
     if pa.types.is_struct(kind):
-        fields, strangers = _read_fields(texts, list(kind), locale, closed)
+        fields, unknown_keys = _read_fields(texts, list(kind), locale, closed)
         values = struct_of(fields, ~fits, kind)
     elif pa.types.is_map(kind):
         shape = _select("json_keys(x)", texts)
@@ -121,7 +121,7 @@ def read_json(texts: pa.Array, kind: pa.DataType, locale: Locale, closed: bool =
     else:
         shape = children(texts, "$[*]", pa.types.is_nested(kind.value_type))
         values = list_of(shape, _read(shape.flatten(), kind.value_type, locale, closed), kind)
-    return Values(values.array, first_fault([fault_where(incompatible, cause), strangers, values.faults]))
+    return Values(values.array, first_fault([fault_where(incompatible, cause), unknown_keys, values.faults]))
 
 
 def keys_of(objects: pa.Array) -> list[str]:
@@ -175,7 +175,7 @@ def _read_fields(
     for (nested, exact), names in groups.items():
         texts |= texts_under(_numbers_quoted(objects) if exact else objects, names, nested, all_names)
     columns = {field.name: _read(texts[field.name], field.type, locale, closed) for field in fields}
-    return columns, strangers_in(objects, all_names) if closed else None
+    return columns, unknown_key_faults(objects, all_names) if closed else None
 
 
 def texts_under(
@@ -218,7 +218,7 @@ def _respelled(keys: pa.Array, names: Sequence[str]) -> dict[str, Offsets]:
     return places
 
 
-def strangers_in(objects: pa.Array, names: Sequence[str]) -> pa.Array | None:
+def unknown_key_faults(objects: pa.Array, names: Sequence[str]) -> pa.Array | None:
     """Faults for the objects that have a value under a key that stands for none of `names`."""
     keys = _select("json_keys(x)", objects)
     unknown = ~mask(pc.is_in(keys.flatten(), pa.array(names)))

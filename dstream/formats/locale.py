@@ -1,6 +1,6 @@
 """How a file spells numbers and dates, where the value alone does not say: 1,234 and 01/02/2024.
 
-An option settles it, or else the values at the start of the same file do. Nothing is guessed.
+An option decides it, or else the values at the start of the same file do. Nothing is guessed.
 """
 
 from collections.abc import Callable
@@ -73,7 +73,7 @@ class Locale:
         points, commas = int((point & ~comma).sum()), int((comma & ~point).sum())
         # One stray value must not decide for many that it would change a thousandfold.
         enough = 10 * max(points, commas) >= matches(texts, EITHER_MARK).sum()
-        known = {True: ".", False: ",", None: None}[_verdict(points, commas) if enough else None]
+        known = {True: ".", False: ",", None: None}[_majority(points, commas) if enough else None]
         return Marks(known, known == "." or (self.favours_point and not commas))
 
     @cached_property
@@ -83,7 +83,7 @@ class Locale:
         if "%d" in given and "%m" in given and not given.startswith("%Y"):
             return given.index("%d") < given.index("%m")
         texts = self.sample(is_dated)
-        return _verdict(int(matches(texts, _DAY_FIRST).sum()), int(matches(texts, _MONTH_FIRST).sum()))
+        return _majority(int(matches(texts, _DAY_FIRST).sum()), int(matches(texts, _MONTH_FIRST).sum()))
 
     def refuse_habit(self, texts: pa.Array, unclear: Mask, pattern: str, cause: str, remedy: str) -> None:
         """Raise if `unclear` values are this file's way of spelling. A stray one is merely a malformed record."""
@@ -107,5 +107,5 @@ def is_dated(kind: pa.DataType) -> bool:
     return pa.types.is_date(kind) or pa.types.is_timestamp(kind)
 
 
-def _verdict(ayes: int, noes: int) -> bool | None:
+def _majority(ayes: int, noes: int) -> bool | None:
     return True if ayes > 2 * noes else False if noes > 2 * ayes else None

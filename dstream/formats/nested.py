@@ -38,9 +38,9 @@ def list_of(shape: pa.Array, items: Values, kind: pa.DataType) -> Values:
         return Values(pa.MapArray.from_arrays(offsets, keys, values, type=kind, mask=nulls), faults)
     lists = pa.ListArray.from_arrays(offsets, items.array, mask=nulls)
     if pa.types.is_fixed_size_list(kind):
-        incompatibility = (lengths != kind.list_size) & ~mask(nulls)
-        faults = first_fault([faults, fault_where(incompatibility, f"the list does not have {kind.list_size} items")])
-        lists = lists.take(pa.array(np.arange(len(lists)), mask=incompatibility))
+        wrong_size = (lengths != kind.list_size) & ~mask(nulls)
+        faults = first_fault([faults, fault_where(wrong_size, f"the list does not have {kind.list_size} items")])
+        lists = lists.take(pa.array(np.arange(len(lists)), mask=wrong_size))
     return Values(lists.cast(kind), faults)
 
 

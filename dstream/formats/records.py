@@ -1,6 +1,6 @@
-"""A block of bytes as an array of records, and the sieve that takes the malformed ones out of it.
+"""A block of bytes as an array of records, and the filter (`Sieve`) that rejects the malformed ones.
 
-Each record that enters a sieve stays in it, is dropped as blank, or is set aside with a reason, exactly once.
+Each record that enters it stays in it, is dropped as blank, or is rejected with a reason, exactly once.
 """
 
 import math
@@ -189,7 +189,7 @@ class Sieve:
         return len(self.records)
 
     def count_malformed(self) -> int:
-        """How many records have been set aside."""
+        """How many records have been rejected."""
         return sum(len(offsets) for offsets, _, _ in self.malformed)
 
     def drop(self, blank: Mask) -> None:

@@ -1,5 +1,6 @@
-"""The type that a column needs for values that came after its type was inferred. Each function returns `kind` itself
-if that still holds them, apart from a few odd cells, which are malformed records.
+"""Schema evolution: the type that a column needs for values that came after its type was inferred.
+
+Each function returns `kind` itself if that still holds them, apart from a few odd cells, which are malformed records.
 """
 
 import contextlib
@@ -9,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dstream.formats import inference
-from dstream.formats.json_records import children, strangers_in, texts_under
+from dstream.formats.json_records import children, texts_under, unknown_key_faults
 from dstream.formats.locale import PLAIN, Locale, is_dated, is_number
 from dstream.formats.nested import is_sequence
 from dstream.formats.records import mask, matches
@@ -21,13 +22,13 @@ def for_texts(kind: pa.DataType, texts: pa.Array, locale: Locale) -> pa.DataType
     """For the fields of a CSV column."""
     if (faults := read_values(texts, kind, locale).faults) is None:
         return kind
-    incompatible, wider = texts.filter(faults.is_valid()), kind
-    if is_number(kind) and inference.are_numbers(incompatible, locale).any():
+    unread, wider = texts.filter(faults.is_valid()), kind
+    if is_number(kind) and inference.are_numbers(unread, locale).any():
         values = inference.trimmed(texts)
         wider = inference.number_type(values.filter(inference.are_numbers(values, locale)), locale, kind)
     elif is_dated(kind):
-        stamp = inference.timestamp_type(incompatible, locale)
-        wider = stamp if read_values(incompatible, stamp, locale).array.null_count < len(incompatible) else kind
+        stamp = inference.timestamp_type(unread, locale)
+        wider = stamp if read_values(unread, stamp, locale).array.null_count < len(unread) else kind
     if wider != kind and (faults := read_values(texts, wider, locale).faults) is None:
         return wider
     return wider if inference.are_few(len(faults) - faults.null_count, len(texts) - texts.null_count) else pa.string()
@@ -40,9 +41,9 @@ def for_objects(
     names = names or [field.name for field in fields]
     texts = texts_under(objects, [field.name for field in fields], True, names)
     wider = [field.with_type(_for_json(field.type, texts[field.name], locale, closed)) for field in fields]
-    if not closed or (strangers := strangers_in(objects, names)) is None:
+    if not closed or (unknown := unknown_key_faults(objects, names)) is None:
         return wider
-    found = inference.json_fields(objects.filter(strangers.is_valid()), locale, known=names)
+    found = inference.json_fields(objects.filter(unknown.is_valid()), locale, known=names)
     known = set(map(str.lower, names))
     return inference.merge_fields([*wider, *(field for field in found if field.name.lower() not in known)])
 

@@ -135,7 +135,7 @@ class EngineSource(Part):
 
 
 class EngineSink(Part):
-    """Output that becomes visible only after its batch's commit. Workers get a pickled copy."""
+    """A two-phase commit sink, whose output is visible only after its batch's commit. Workers get a pickled copy."""
 
     origin: str
     """Where it writes, without secrets."""

@@ -30,17 +30,20 @@ _BATCHES = pa.schema(
 
 
 class Checkpoint:
-    """A read-only view of a checkpoint, safe beside a running job. Times are UTC.
+    """A read-only view of a checkpoint, which is safe to use beside a running job. Times are UTC.
 
-    >>> with StreamingContext(checkpoint=folder / "ckpt") as ssc:
-    ...     sales = ssc.tableStream([pd.DataFrame({"item": ["tea", "tea"]}), pd.DataFrame({"item": ["tea"]})])
+    Args:
+        path: The checkpoint's folder or fsspec URL.
+        storageOptions: The file system's options, such as credentials.
+
+    >>> from dstream import Checkpoint, StreamingContext
+    >>> with StreamingContext(checkpoint="ckpt") as ssc:
+    ...     sales = ssc.queueStream([[("tea",), ("tea",)], [("tea",)]]).toTable("item varchar")
     ...     view = sales.groupBy("item").agg("count(*) AS n").named("sold").toMemory()
     ...     ssc.processAllAvailable()
-    >>> Checkpoint(folder / "ckpt").batches()["rows_in"].tolist()
+    >>> Checkpoint("ckpt").batches()["rows_in"].tolist()
     [2, 1]
-    >>> Checkpoint(folder / "ckpt").state("sold", batch=0).to_dict("records")
-    [{'item': 'tea', 'n': 2}]
-    >>> Checkpoint(folder / "ckpt").savepoint(folder / "copy", batch=0).state("sold").to_dict("records")
+    >>> Checkpoint("ckpt").savepoint("copy", batch=0).state("sold").to_dict("records")
     [{'item': 'tea', 'n': 2}]
     """
 
@@ -51,7 +54,11 @@ class Checkpoint:
         return f"Checkpoint({self._retained.storage.url!r})"
 
     def batches(self, limit: int | None = None) -> "pd.DataFrame":
-        """A row for each retained batch, or for the last `limit`. Nothing is unpickled."""
+        """A row of metrics for each retained batch. Nothing is unpickled.
+
+        Args:
+            limit: Show only the last so many batches.
+        """
         return to_pandas(batch_table(self._retained.commits(limit=_limit(limit))))
 
     def steps(self) -> "pd.DataFrame":
@@ -61,9 +68,13 @@ class Checkpoint:
     def state(
         self, name: str, batch: int | None = None, *, where: str | None = None, limit: int | None = None
     ) -> "pd.DataFrame":
-        """A step's state after `batch`, by default the newest. A DStream's is unpickled: trust it like code.
+        """A step's state, like Spark's state data source. A DStream's is unpickled, so trust it as you would code.
 
-        With an SQL condition or a `limit`, only those rows are ever in memory together.
+        Args:
+            name: The step's name, as `steps()` lists it.
+            batch: Show the state as it was after this batch; by default the newest.
+            where: An SQL condition. Only the rows that meet it are ever in memory together.
+            limit: The most rows to return, and to have in memory together.
         """
         import pandas as pd
 
@@ -77,17 +88,34 @@ class Checkpoint:
         return frame
 
     def rejected(self, reason: str | None = None, *, limit: int | None = None) -> "pd.DataFrame":
-        """The rows that the job has set aside, or the last `limit`: `batch`, `reason`, `origin`, `detail`, `record`."""
+        """The dead letters: the rows that the job has rejected, as `batch`, `reason`, `origin`, `detail`, `record`.
+
+        Args:
+            reason: Show only the rows with this reason, such as `"late"` or `"malformed"`.
+            limit: Show only the last so many rows.
+        """
         return to_pandas(newest_rejected(self._retained, Choice(reason), _limit(limit)))
 
     def exportRejected(
         self, path: Location, reason: str | None = None, *, storageOptions: Options = None
     ) -> dict[str, int]:
-        """Write the rejected rows into a new folder, as files to mend and feed in again. Counts them by subfolder."""
+        """Write the rejected rows as files to fix and feed in again, and return their number in each subfolder.
+
+        Args:
+            path: A new or empty folder.
+            reason: Export only the rows with this reason.
+            storageOptions: The options of that folder's file system.
+        """
         return export(self._retained, Choice(reason), Storage(path, storageOptions))
 
     def savepoint(self, path: Location, batch: int | None = None, *, storageOptions: Options = None) -> "Checkpoint":
-        """Copy the job as it was after `batch`, by default the newest, to a new checkpoint with an id of its own."""
+        """Copy the job's state to a new checkpoint with an id of its own, and return that.
+
+        Args:
+            path: A new or empty folder.
+            batch: Copy the job as it was after this batch; by default the newest.
+            storageOptions: The options of that folder's file system.
+        """
         savepoint(self._retained, Storage(path, storageOptions), batch)
         return Checkpoint(path, storageOptions)
 
@@ -107,13 +135,7 @@ def step_table(commit: Commit | None) -> pa.Table:
 def _summary(commit: Commit) -> dict[str, Any]:
     progress = vars(Progress.from_json(commit.progress))
     totals = {name: sum(progress[name].values()) for name in _TOTALS}
-    return {
-        **progress,
-        **totals,
-        "time": commit.time_ms,
-        "watermark": progress["watermark_us"],
-        "sealed": commit.sealed,
-    }
+    return progress | totals | {"time": commit.time_ms, "watermark": progress["watermark_us"], "sealed": commit.sealed}
 
 
 def _limit(limit: int | None) -> int | None:

@@ -1,4 +1,4 @@
-"""Rejected rows as files that can be mended and then read by the job again.
+"""Exports dead letters: rejected rows as files that can be fixed and then read by the job again.
 
 A file is `<reason>/<source or step>/[column=value/]rejected-<job>-<first batch>-<number>.<extension>`, a name that the
 job has never read. `reasons.csv` has a line for each record. Memory holds a bounded amount of records at a time.

@@ -1,4 +1,4 @@
-"""A checkpoint's rejected rows, a file at a time, so that any number of them can be read."""
+"""Reads a checkpoint's dead letters (rejected rows) a file at a time, so that any number of them can be read."""
 
 import contextlib
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from dstream.history.retained import Retained
 
 
 class RejectedFile(NamedTuple):
-    """What one task set aside for one reason."""
+    """What one task rejected for one reason."""
 
     name: str
     data: bytes

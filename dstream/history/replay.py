@@ -1,4 +1,4 @@
-"""Runs batches that a checkpoint retains again, under the code that has built a job.
+"""Replays the batches that a checkpoint retains, under the code that has built a job.
 
 An ordinary driver runs them on a copy of the state before the first. It is given the old plans, under the names that
 the steps have now, and stand-ins for the sources and sinks. The real checkpoint is only read.
@@ -59,7 +59,10 @@ class Replay:
 
     def run(self, numbers: range) -> Generator[tuple[PastBatch, Commit, dict[Node, str]], None, None]:
         """Each batch as it was committed, and as it has just been replayed, with the name of each step."""
-        past, before = PastBatch(self._live, numbers[0], self._graph), self._commit_before(numbers[0])
+        past, before = PastBatch(self._live, numbers[0], self._graph), None
+        if numbers[0]:
+            with self._live.reading(numbers[0] - 1):
+                before = with_recorders(self._live.log.commit(numbers[0] - 1))
         resets = sorted(name for name in {*self._resets, *past.commit.resets} if before and name in before.steps)
         self._check(past, before, resets)
         copy = Copy(self._live, self.storage)
@@ -97,12 +100,6 @@ class Replay:
             self.real_sinks[node], node.origin = node.sink, replayed(node.sink.origin)
             node.sink = Recorder(node.default_name, node.origin, self.into, self.folders)
         return [node]
-
-    def _commit_before(self, number: int) -> Commit | None:
-        if not number:
-            return None
-        with self._live.reading(number - 1):
-            return with_recorders(self._live.log.commit(number - 1))
 
     def _check(self, past: PastBatch, before: Commit | None, resets: list[str]) -> None:
         """Before anything is written, so that the command can be corrected and given again."""

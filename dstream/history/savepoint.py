@@ -6,26 +6,70 @@ partly copied, which nothing opens. The copy has a new job id, so its sinks take
 
 import contextlib
 import dataclasses
+import json
 import os
+import zlib
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
+import pyarrow as pa
+
 from dstream.checkpoint.graph_file import GRAPH, decode_graph
 from dstream.checkpoint.log import COMMITS, EPOCHS, JOB, PLANS, PUBLISHED, REJECTED, entry
-from dstream.checkpoint.records import Commit, Plan, encode
+from dstream.checkpoint.records import Commit, Json, Plan, encode
 from dstream.connectors.staged import STAGED
 from dstream.core import codes
 from dstream.core.errors import OutputError
 from dstream.core.ids import Ids
 from dstream.core.storage import Storage
 from dstream.core.task import batch_of
-from dstream.history.checksums import Checksums
 from dstream.history.rejected import rejected_files
 from dstream.history.retained import Cleaned, Retained, files_in
 
 _CLAIM = entry(EPOCHS, 0)
 _ATTEMPTS = 5
 _COPIES_AT_ONCE = 4
+
+
+class Checksums:
+    """Checks the files that a savepoint copies, without the job that wrote them.
+
+    Whatever saves a file's name keeps its CRC-32 beside it, in the same list or dict. That of a window's pack is in the
+    pack's index, which is a JSON file. Staged rows of formats 1 and 2 have none, and nor do staged files that no
+    receipt names, which are never read.
+    """
+
+    def __init__(self) -> None:
+        self._beside: dict[str, set[int]] = defaultdict(set)
+
+    def learn(self, value: Json) -> None:
+        """Take in a step's saved value, or a plan's inputs."""
+        stack = [value]
+        while stack:
+            if isinstance(item := stack.pop(), dict | list):
+                stack += (members := list(item.values() if isinstance(item, dict) else item))
+                numbers = [member for member in members if isinstance(member, int)]
+                for name in (member for member in members if isinstance(member, str)):
+                    self._beside[name].update(numbers)
+
+    def verify(self, name: str, data: bytes) -> bool:
+        """Whether a file is as it was written. JSON files must come first, since they hold more checksums."""
+        if name.startswith(f"{STAGED}/") and len(self._beside[name]) < 2:  # At most its partition: no checksum.
+            return not self._beside[name] or _is_arrow_stream(data)
+        if zlib.crc32(data) not in self._beside[name]:
+            return False
+        if name.endswith(".json"):
+            self.learn(json.loads(data))
+        return True
+
+
+def _is_arrow_stream(data: bytes) -> bool:
+    try:
+        pa.ipc.open_stream(data).read_all().validate(full=True)
+    except (pa.ArrowException, OSError, UnicodeError):
+        return False
+    return True
 
 
 class Copy:
@@ -149,12 +193,12 @@ def _savepoint(source: Retained, target: Storage, commit: Commit) -> Commit:
         if (newest := source.newest()) and newest.batch == commit.batch and (plan := source.plan(commit.batch + 1)):
             with source.reading(commit.batch):
                 _add_plan(copy, plan, checksums, with_files=True)
-        copy.complete(dataclasses.replace(_restating(first), author=commit.author or source.job))
+        copy.complete(dataclasses.replace(_with_backfill(first), author=commit.author or source.job))
     return first
 
 
-def _restating(commit: Commit) -> Commit:
-    """The commit, with each sink that upserts owed every current row, as after an edit: its table may be empty now."""
+def _with_backfill(commit: Commit) -> Commit:
+    """The commit, with a backfill due to each upsert sink, as after an edit, since its table may be empty now."""
     written = {name: step for name, step in commit.steps.items() if step.base == "written" and step.value}
     stale = {name: dataclasses.replace(step, value={**step.value, "recipe": None}) for name, step in written.items()}
     return dataclasses.replace(commit, steps={**commit.steps, **stale})

@@ -33,16 +33,12 @@ class PastSource(EngineSource):
 
     def __init__(self, real: EngineSource) -> None:
         self._real = real
-        self.default_name, self.origin, self.schema, self.passive = (
-            real.default_name,
-            real.origin,
-            real.schema,
-            real.passive,
-        )
+        self.default_name, self.origin = real.default_name, real.origin
+        self.schema, self.passive = real.schema, real.passive
         self.position: Json = None
 
     def __getattr__(self, name: str) -> Any:
-        """What a kind of source adds to the contract, such as the lanes of a range."""
+        """What a kind of source adds to the contract, such as the source partitions of a range."""
         return getattr(vars(self).get("_real"), name)
 
     def signature(self) -> Json:
@@ -96,9 +92,8 @@ class Recorder(EngineSink):
 
     def recall(self, batch: int, receipts: list[Json]) -> Any:
         names = self._names(batch, receipts)
-        return (
-            read_lines(self._into, names) if names[0].endswith(".txt") else read_back(self._into, names, pa.schema([]))
-        )
+        is_text = names[0].endswith(".txt")
+        return read_lines(self._into, names) if is_text else read_back(self._into, names, pa.schema([]))
 
     def _names(self, batch: int, receipts: list[Json]) -> list[str]:
         return [f"{self.folder}/batch-{batch:010}-{at:05}.{name.rpartition('.')[2]}" for at, name in receipts]

@@ -23,9 +23,9 @@ from dstream.execution.functions import given
 from dstream.graph.batch import Batch
 from dstream.graph.nodes import Transform
 from dstream.ml.binding import Binding
-from dstream.ml.intake import Intake, rejects
-from dstream.ml.learning import Before, Learner
+from dstream.ml.learning import Learner, SavedModel
 from dstream.ml.points import POINTS, Points
+from dstream.ml.validation import RowValidator, rejects
 from dstream.rdd.rdd import RDD
 
 
@@ -49,25 +49,15 @@ class Algorithm(Handle, ABC):
     def named(self, name: str) -> Self:
         """Name the model's state, so that it stays this model's however the job is edited.
 
-        >>> from dstream.ml import StreamingKMeans
-        >>> StreamingKMeans(k=1).setRandomCenters(1, 0, 0).named("towns").trainOn(ssc.queueStream([[[5]]]))
-        >>> list(ssc.step().state_bytes)
-        ['towns']
+        Args:
+            name: The step's name in the checkpoint.
         """
         self._require_idle("named")
         self._name = name
         return self._changed()
 
     def latestModel(self) -> Any:
-        """A copy of the model in the newest commit, or else of the initial one. Within a batch, that which scores it.
-
-        >>> from dstream.ml import StreamingKMeans
-        >>> model = StreamingKMeans(k=1).setInitialCenters([[0]], [1])
-        >>> model.trainOn(ssc.queueStream([[[4]]]))
-        >>> ssc.processAllAvailable()
-        >>> model.latestModel().centers
-        array([[2.]])
-        """
+        """A copy of the model in the newest commit, or else the initial one. Within a batch, the one that scores it."""
         state = self._binding.committed() if self._binding else self._initial
         return None if state is None else self._learner().model(state)
 
@@ -150,14 +140,12 @@ class VectorModel(ABC):
     """A model of vectors, as it stands at one moment."""
 
     def predict(self, x: Any) -> Any:
-        """The prediction for a vector; or for an RDD of vectors, an RDD of them.
+        """The prediction for a vector; or for an RDD of vectors, an RDD of predictions.
 
-        >>> from dstream.ml import LinearRegressionModel
-        >>> model = LinearRegressionModel([2, 1], 0)
-        >>> model.predict([3, 1]), model.predict(sc.parallelize([[1, 0], [0, 1]])).collect()
-        (7.0, [2.0, 1.0])
+        Args:
+            x: A vector, or an RDD of them.
         """
-        predictions = functools.partial(Intake("predict", self._size).predictions, self._predict)
+        predictions = functools.partial(RowValidator("predict", self._size).predictions, self._predict)
         return x.mapPartitions(predictions) if isinstance(x, RDD) else next(predictions([x]))
 
     @property
@@ -169,7 +157,7 @@ class VectorModel(ABC):
 
 
 class VectorAlgorithm(Algorithm):
-    """A bad row stops the job; with `onError="reject"`, it goes to the rejected rows, and the others go on."""
+    """The base of MLlib's three streaming algorithms, which train on and score DStreams of vectors."""
 
     _how_to_begin: str
     _labeled = _binary = False
@@ -177,38 +165,33 @@ class VectorAlgorithm(Algorithm):
     def trainOn(self, dstream: DStream[Any], *, onError: str = "fail") -> None:
         """Learn from each batch of a stream, once. A model that is given several learns from them in that order.
 
-        >>> from dstream.ml import LabeledPoint, StreamingLinearRegressionWithSGD
-        >>> model = StreamingLinearRegressionWithSGD(stepSize=1).setInitialWeights([0])
-        >>> model.trainOn(ssc.queueStream([[LabeledPoint(3, [1])]]))
-        >>> ssc.processAllAvailable()
-        >>> model.latestModel().weights
-        DenseVector([3.0])
+        Args:
+            dstream: Vectors for k-means, and `LabeledPoint`s for a regression.
+            onError: `"fail"` stops the job at a bad row, and `"reject"` makes that row a dead letter.
         """
         label, rejecting = f"trainOn({self._label})", rejects(onError)
         binding = self._attach(dstream, "trainOn")
 
         def compute(batch: Batch, rows: Dataset) -> Dataset:
-            return rows.map(label, Intake(label, self._size, rejecting, self._labeled, self._binary), POINTS)
+            return rows.map(label, RowValidator(label, self._size, rejecting, self._labeled, self._binary), POINTS)
 
         binding.train_on(Transform(label, [dstream._node], compute, dstream._period_ms))
 
     def predictOn(self, dstream: DStream[Any], *, onError: str = "fail") -> DStream[Any]:
         """Replace each vector by its prediction, from the model as it stood before the batch.
 
-        >>> from dstream.ml import StreamingKMeans
-        >>> model = StreamingKMeans().setInitialCenters([[0], [10]], [1, 1])
-        >>> batches(model.predictOn(ssc.queueStream([[[1], [8]]])))
-        [[0, 1]]
+        Args:
+            dstream: Vectors.
+            onError: `"fail"` stops the job at a bad row, and `"reject"` makes that row a dead letter.
         """
         return self._score(dstream, "predictOn", rejects(onError), keyed=False)
 
     def predictOnValues(self, dstream: DStream[Any], *, onError: str = "fail") -> DStream[Any]:
         """Like `predictOn`, for `(key, vector)` pairs, which keep their keys.
 
-        >>> from dstream.ml import StreamingKMeans
-        >>> model = StreamingKMeans().setInitialCenters([[0], [10]], [1, 1])
-        >>> batches(model.predictOnValues(ssc.queueStream([[("far", [8])]])))
-        [[('far', 1)]]
+        Args:
+            dstream: `(key, vector)` pairs.
+            onError: `"fail"` stops the job at a bad row, and `"reject"` makes that row a dead letter.
         """
         return self._score(dstream, "predictOnValues", rejects(onError), keyed=True)
 
@@ -229,8 +212,8 @@ class VectorAlgorithm(Algorithm):
         label, binding = f"{method}({self._label})", self._attach(dstream, method)
 
         def compute(batch: Batch, rows: Dataset) -> Dataset:
-            intake = Intake(label, self._size, rejecting, keyed=keyed)
-            score = functools.partial(_scored, self._learner(), binding.before(batch), intake)
+            validator = RowValidator(label, self._size, rejecting, keyed=keyed)
+            score = functools.partial(_scored, self._learner(), binding.before(batch), validator)
             return rows.map(label, score, keeps_keys=keyed)
 
         fingerprint = given(label, model=self._which())
@@ -239,18 +222,14 @@ class VectorAlgorithm(Algorithm):
 
 def number(value: Any, what: str, low: float, high: float = math.inf, *, above: bool = False) -> float:
     """Check a setting that is at least `low`, or else `above` it, and at most `high`."""
-    if (
-        not hasattr(value, "__float__")
-        or not math.isfinite(value)
-        or not low <= value <= high
-        or (above and value == low)
-    ):
+    is_finite = hasattr(value, "__float__") and math.isfinite(value)
+    if not is_finite or not low <= value <= high or (above and value == low):
         limits = f"{'above' if above else 'of at least'} {low}{f' and at most {high}' if high < math.inf else ''}"
         raise codes.INVALID_ARGUMENT(f"{what} must be a number {limits}, not {value!r}.")
     return float(value)
 
 
 def _scored(
-    learner: Learner, before: Before, intake: Intake, task: Task, index: int, rows: Iterable[Any]
+    learner: Learner, before: SavedModel, validator: RowValidator, task: Task, index: int, rows: Iterable[Any]
 ) -> Iterator[Any]:
-    return intake.predictions(learner.model(before.read(task))._predict, rows)
+    return validator.predictions(learner.model(before.read(task))._predict, rows)

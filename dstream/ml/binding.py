@@ -22,7 +22,7 @@ from dstream.graph.graph import Graph
 from dstream.graph.names import claim, counterparts
 from dstream.graph.nodes import Node, Transform
 from dstream.graph.stateful import Stateful, manifest_of
-from dstream.ml.learning import Before, Keep, learned
+from dstream.ml.learning import SavedModel, SaveModel, learned
 
 if TYPE_CHECKING:
     from dstream.ml.algorithm import Algorithm
@@ -60,7 +60,7 @@ class Binding:
         self.job.outputs.remove(earlier)
         self._inputs.append(node)
 
-    def before(self, batch: Batch) -> Before:
+    def before(self, batch: Batch) -> SavedModel:
         """The model that scores a batch, and that learns from it."""
         return self._saved(batch.values.get(self.node))
 
@@ -82,9 +82,9 @@ class Binding:
         info = BatchInfo("", 0, 0, job.storage, job.settings) if job.storage else None
         return self._saved(value).read(Task("", in_batch=info))
 
-    def _saved(self, value: Json) -> Before:
+    def _saved(self, value: Json) -> SavedModel:
         manifest = manifest_of(value)
-        return Before(self.node.operator.layout, manifest, None if manifest.runs else self.owner._initial)
+        return SavedModel(self.node.operator.layout, manifest, None if manifest.runs else self.owner._initial)
 
     def _in_checkpoint(self) -> Json:
         """The job has not opened, and may be only partly built, so no other step's state is judged."""
@@ -118,7 +118,7 @@ class ModelNode(Stateful):
     """The step that saves a model. One that has learned nothing yet has nothing to lose, and so fits any edit."""
 
     def __init__(self, binding: Binding, learning: Node) -> None:
-        super().__init__(binding.owner._label, [learning], Keep(binding.owner._learner()))
+        super().__init__(binding.owner._label, [learning], SaveModel(binding.owner._learner()))
         self._binding = binding
 
     def describe(self) -> None:

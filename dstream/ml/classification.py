@@ -15,6 +15,13 @@ from dstream.ml.points import Points
 class LogisticRegressionModel(LinearModel):
     """Predicts 1 where the probability of it is above `threshold`, and otherwise 0.
 
+    Args:
+        weights: A vector with a weight for each feature.
+        intercept: The number that is added to each inner product.
+        numFeatures: The length of `weights`.
+        numClasses: It must be 2.
+
+    >>> from dstream.ml import LogisticRegressionModel
     >>> model = LogisticRegressionModel([1], 0, 1, 2)
     >>> model.predict([0]), model.setThreshold(0.4), model.predict([0]), model.clearThreshold(), model.predict([0])
     (0, None, 1, None, 0.5)
@@ -30,7 +37,11 @@ class LogisticRegressionModel(LinearModel):
         self.threshold: float | None = 0.5
 
     def setThreshold(self, value: float) -> None:
-        """Change this object's threshold. That of `predictOn` is always 0.5."""
+        """Change this object's threshold. That of `predictOn` is always 0.5.
+
+        Args:
+            value: A probability, from 0 to 1.
+        """
         self.threshold = number(value, "the threshold", 0, 1)
 
     def clearThreshold(self) -> None:
@@ -56,12 +67,20 @@ class _Logistic(Descent):
 
 
 class StreamingLogisticRegressionWithSGD(StreamingLinearAlgorithm):
-    """Logistic regression with an L2 penalty of `regParam`, by gradient descent on each batch of `LabeledPoint`s.
+    """Logistic regression, by gradient descent on each batch of `LabeledPoint`s.
 
-    >>> from dstream.ml import LabeledPoint
-    >>> model = StreamingLogisticRegressionWithSGD().setRegParam(0.01).setInitialWeights([0])
-    >>> model.trainOn(ssc.queueStream([[LabeledPoint(1, [2]), LabeledPoint(0, [-1])]]))
-    >>> batches(model.predictOn(ssc.queueStream([[[3]], [[3]]])))
+    Args:
+        stepSize: The length of each batch's first step, as a multiple of the gradient.
+        numIterations: The most steps in a batch.
+        miniBatchFraction: The share of the batch that each step samples.
+        regParam: The strength of the L2 penalty.
+        convergenceTol: A batch ends once a step is shorter than this, relative to the weights if their norm is above 1.
+
+    >>> from dstream.ml import LabeledPoint, StreamingLogisticRegressionWithSGD
+    >>> from dstream.testing import batches, queue
+    >>> model = StreamingLogisticRegressionWithSGD(regParam=0.01).setInitialWeights([0])
+    >>> model.trainOn(queue([LabeledPoint(1, [2]), LabeledPoint(0, [-1])]))
+    >>> batches(model.predictOn(queue([[3]], [[3]])))
     [[0], [1]]
     """
 
@@ -80,5 +99,9 @@ class StreamingLogisticRegressionWithSGD(StreamingLinearAlgorithm):
         super().__init__(stepSize, numIterations, miniBatchFraction, convergenceTol)
 
     def setRegParam(self, regParam: float) -> Self:
-        """The strength of the pull of the weights toward 0."""
+        """Change the regularisation.
+
+        Args:
+            regParam: The strength of the L2 penalty, which pulls the weights toward 0.
+        """
         return self._set("regParam", regParam)

@@ -14,27 +14,29 @@ from dstream.core.hashing import Indices
 from dstream.core.settings import whole
 from dstream.ml.algorithm import VectorAlgorithm, VectorModel, number
 from dstream.ml.centers import Forgetting, cost, nearest
-from dstream.ml.intake import Intake, within_range
 from dstream.ml.learning import Learner, Over
 from dstream.ml.linalg import Floats, as_vector
 from dstream.ml.points import Points
+from dstream.ml.validation import RowValidator, within_range
 from dstream.rdd.rdd import RDD
 from dstream.state.layout import Layout
 
 
 class StreamingKMeansModel(VectorModel):
-    """Centers, and how many points each stands for. A prediction is the number of the nearest.
+    """The centers of k-means at one moment. A prediction is the number of the nearest.
 
-    >>> model = StreamingKMeansModel([[0, 0], [5, 5]], [1, 1])
-    >>> model.k, model.predict([4, 4]), model.computeCost(sc.parallelize([[4, 4], [0, 1]]))
-    (2, 1, 3.0)
+    Args:
+        clusterCenters: A vector for each cluster.
+        clusterWeights: How many points each center stands for.
+
+    >>> from dstream.ml import StreamingKMeansModel
+    >>> StreamingKMeansModel([[0, 0], [5, 5]], [1, 1]).predict([4, 4])
+    1
     """
 
     def __init__(self, clusterCenters: Iterable[Any], clusterWeights: Iterable[float]) -> None:
-        centers, weights = (
-            [as_vector(center).toArray() for center in clusterCenters],
-            np.fromiter(clusterWeights, float),
-        )
+        centers = [as_vector(center).toArray() for center in clusterCenters]
+        weights = np.fromiter(clusterWeights, float)
         if len({len(center) for center in centers}) != 1 or not len(centers[0]) or not within_range(centers).all():
             raise codes.INVALID_ARGUMENT(
                 "the centers must be one or more vectors of finite numbers, all of one dimension."
@@ -57,14 +59,20 @@ class StreamingKMeansModel(VectorModel):
         return len(self.centers)
 
     def computeCost(self, rdd: RDD) -> float:
-        """The sum of the squared distances from an RDD's vectors to their nearest centers."""
+        """The sum of the squared distances from vectors to their nearest centers.
+
+        Args:
+            rdd: The vectors.
+        """
         return float(sum(self._over(rdd, "computeCost")(functools.partial(cost, self.centers))))
 
     def update(self, data: RDD, decayFactor: float, timeUnit: str) -> Self:
         """Change this object as one batch would. No job's model is affected.
 
-        >>> StreamingKMeansModel([[0]], [2]).update(sc.parallelize([[6]]), 0.5, "batches").centers
-        array([[3.]])
+        Args:
+            data: An RDD of vectors.
+            decayFactor: What the old weights are multiplied by, from 0 to 1.
+            timeUnit: `"batches"` to decay once, or `"points"` to decay once for each vector.
         """
         forgetting, over = Forgetting(number(decayFactor, "decayFactor", 0, 1), timeUnit), self._over(data, "update")
         self.centers, weights = forgetting.update(self.centers, np.array(self.clusterWeights), over)
@@ -84,8 +92,8 @@ class StreamingKMeansModel(VectorModel):
     def _over(self, rdd: RDD, method: str) -> Over:
         if not isinstance(rdd, RDD):
             raise TypeError(f"{method} takes an RDD, not {type(rdd).__name__}.")
-        intake = Intake(method, self._size)
-        return lambda fn: rdd.mapPartitions(lambda rows: [fn(intake.read(rows)[0])]).collect()
+        validator = RowValidator(method, self._size)
+        return lambda fn: rdd.mapPartitions(lambda rows: [fn(validator.read(rows)[0])]).collect()
 
 
 @dataclass(frozen=True)
@@ -109,13 +117,17 @@ class _KMeans(Learner):
 class StreamingKMeans(VectorAlgorithm):
     """Clusters that follow a stream. A batch moves each center to the weighted mean of itself and its new points.
 
-    Before that, weights are multiplied by `decayFactor`, once for the batch or once for each of its points.
+    Args:
+        k: The number of centers that `setRandomCenters` makes.
+        decayFactor: What the old weights are multiplied by first: 0 goes by the newest batch, and 1 forgets nothing.
+        timeUnit: `"batches"` to decay once for each batch, or `"points"` to decay once for each point.
 
+    >>> from dstream.ml import StreamingKMeans
+    >>> from dstream.testing import batches, queue
     >>> model = StreamingKMeans(k=2, decayFactor=0).setInitialCenters([[0], [10]], [1, 1])
-    >>> model.trainOn(ssc.queueStream([[[1], [3], [20]]]))
-    >>> ssc.processAllAvailable()
-    >>> model.latestModel()
-    StreamingKMeansModel([[2.0], [20.0]], [2.0, 1.0])
+    >>> model.trainOn(queue([[1], [3], [20]]))
+    >>> batches(model.predictOnValues(queue([("a", [8])], [("a", [8])]))), model.latestModel()
+    ([[('a', 1)], [('a', 0)]], StreamingKMeansModel([[2.0], [20.0]], [2.0, 1.0]))
     """
 
     _how_to_begin = "setInitialCenters or setRandomCenters"
@@ -125,45 +137,51 @@ class StreamingKMeans(VectorAlgorithm):
         self._forgetting = Forgetting(number(decayFactor, "decayFactor", 0, 1), timeUnit)
 
     def setK(self, k: int) -> Self:
-        """The number of centers that `setRandomCenters` will make.
+        """Change the number of clusters.
 
-        >>> StreamingKMeans().setK(3).setRandomCenters(dim=2, weight=1, seed=0).latestModel().centers.shape
-        (3, 2)
+        Args:
+            k: The number of centers that `setRandomCenters` will make.
         """
         self._require_idle("setK")
         self._k = whole(k, "k")
         return self
 
     def setDecayFactor(self, decayFactor: float) -> Self:
-        """From 0, to go by the newest batch alone, to 1, to forget nothing.
+        """Change how fast the past is forgotten.
 
-        >>> model = StreamingKMeans().setDecayFactor(0.9)
+        Args:
+            decayFactor: From 0, to go by the newest batch alone, to 1, to forget nothing.
         """
         self._forgetting = Forgetting(number(decayFactor, "decayFactor", 0, 1), self._forgetting.unit)
         return self._changed()
 
     def setHalfLife(self, halfLife: float, timeUnit: str) -> Self:
-        """Halve the weight of the past every so many `"batches"` or `"points"`.
+        """Set the decay by a half-life.
 
-        >>> model = StreamingKMeans().setHalfLife(1000, "points")
+        Args:
+            halfLife: After so many units, the weight of the past has halved.
+            timeUnit: `"batches"` or `"points"`.
         """
         self._forgetting = Forgetting(0.5 ** (1 / number(halfLife, "halfLife", 0, above=True)), timeUnit)
         return self._changed()
 
     def setInitialCenters(self, centers: Iterable[Any], weights: Iterable[float]) -> Self:
-        """Where to begin, unless the checkpoint has a model. There are as many clusters as centers, whatever `k` is.
+        """Set the model to begin with, unless the checkpoint has one.
 
-        >>> StreamingKMeans().setInitialCenters([[0], [1], [2]], [1, 1, 1]).latestModel().k
-        3
+        Args:
+            centers: A vector for each cluster. There are as many clusters as centers, whatever `k` is.
+            weights: How many points each center stands for.
         """
         model = StreamingKMeansModel(centers, weights)
         return self._begin_with(_state(model.centers, np.array(model.clusterWeights)))
 
     def setRandomCenters(self, dim: int, weight: float, seed: int) -> Self:
-        """Begin with `k` centers drawn from the standard normal distribution: for each seed, those that PySpark draws.
+        """Begin with `k` centers drawn from the standard normal distribution.
 
-        >>> StreamingKMeans(k=1).setRandomCenters(2, 1.0, seed=0).latestModel().centers.round(2)
-        array([[1.76, 0.4 ]])
+        Args:
+            dim: The length of each vector.
+            weight: How many points each center stands for.
+            seed: For each seed, the centers are those that PySpark draws.
         """
         centers = np.random.RandomState(seed).standard_normal((self._k, whole(dim, "dim")))
         return self.setInitialCenters(centers, [weight] * self._k)

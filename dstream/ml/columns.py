@@ -30,11 +30,8 @@ class Columns:
     def of(cls, given: Names, what: str) -> "Columns":
         """From a name, or from a list of names."""
         names = (given,) if isinstance(given, str) or not hasattr(given, "__iter__") else tuple(given)
-        if (
-            not names
-            or not all(isinstance(name, str) for name in names)
-            or len({str(name).lower() for name in names}) < len(names)
-        ):
+        distinct = {name.lower() for name in names if isinstance(name, str)}
+        if not names or len(distinct) < len(names):
             raise codes.INVALID_ARGUMENT(f"{what} must be a column's name or a list of different ones, not {given!r}.")
         return cls(tuple(map(str, names)), isinstance(given, str))
 
@@ -79,13 +76,13 @@ class Columns:
         """The `values`, in the form that `model` takes. Only text is of use to an estimator as a series."""
         if takes_one_column(model):
             return Columns(self.names, alone=True).values(rows)
-        values, knows_partitions = self.values(rows), hasattr(model, "n_features_in_")
-        if values.ndim == 1 and (knows_partitions or values.dtype.kind in "biuf"):
+        values, knows_count = self.values(rows), hasattr(model, "n_features_in_")
+        if values.ndim == 1 and (knows_count or values.dtype.kind in "biuf"):
             values = values.to_frame()
         if (known := _fitted_on(model)) and not isinstance(values, np.ndarray):
             values = values.rename(columns=lambda name: known.get(name.lower(), name))
             values = values[[name for name in known.values() if name in values]]
-        elif knows_partitions:
+        elif knows_count:
             values = np.asarray(values)
         return in_precision_of(getattr(steps_of(model)[-1], "cluster_centers_", None), values)
 

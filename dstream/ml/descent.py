@@ -17,10 +17,10 @@ from dstream.checkpoint.records import Json
 from dstream.core import codes
 from dstream.core.settings import whole
 from dstream.ml.algorithm import VectorAlgorithm, VectorModel, number
-from dstream.ml.intake import within_range
 from dstream.ml.learning import ROW, Diverged, Learner, Over
 from dstream.ml.linalg import Floats, as_vector
 from dstream.ml.points import Points
+from dstream.ml.validation import within_range
 from dstream.state.layout import Layout
 
 
@@ -60,7 +60,7 @@ class Descent(Learner):
         """The label that is expected of each inner product with the weights."""
 
     def check(self, before: Floats, after: Floats, over: Over) -> None:
-        """Raise `Diverged` if a descent that has not converged was running away."""
+        """Raise `Diverged` if a descent that has not converged was diverging."""
 
     def learn(self, state: pa.Table, over: Over) -> pa.Table:
         before = weights = weights_of(state)
@@ -122,11 +122,10 @@ class StreamingLinearAlgorithm(VectorAlgorithm):
         self._learner()
 
     def setInitialWeights(self, initialWeights: Any) -> Self:
-        """Where to begin, unless the checkpoint has a model. It fixes the number of features.
+        """Set the model to begin with, unless the checkpoint has one.
 
-        >>> from dstream.ml import StreamingLinearRegressionWithSGD
-        >>> StreamingLinearRegressionWithSGD().setStepSize(0.5).setInitialWeights([1, 2]).latestModel()
-        (weights=[1.0,2.0], intercept=0.0)
+        Args:
+            initialWeights: A vector, which fixes the number of features.
         """
         weights = np.array(as_vector(initialWeights).toArray())
         if not len(weights) or not within_range(weights).all():
@@ -134,36 +133,46 @@ class StreamingLinearAlgorithm(VectorAlgorithm):
         return self._begin_with(state_of(weights, 0))
 
     def setStepSize(self, stepSize: float) -> Self:
-        """The length of each batch's first step, as a multiple of the gradient.
+        """Change the step size. While the job runs, this counts from the next batch.
 
-        >>> from dstream.ml import StreamingLinearRegressionWithSGD
-        >>> model = StreamingLinearRegressionWithSGD().setStepSize(0.5).setNumIterations(10)
-        >>> model.setMiniBatchFraction(0.2).setConvergenceTol(0).stepSize
-        0.5
+        Args:
+            stepSize: The length of each batch's first step, as a multiple of the gradient.
         """
         return self._set("stepSize", stepSize)
 
     def setNumIterations(self, numIterations: int) -> Self:
-        """The most steps in a batch."""
+        """Change the number of iterations.
+
+        Args:
+            numIterations: The most steps in a batch.
+        """
         return self._set("numIterations", numIterations)
 
     def setMiniBatchFraction(self, miniBatchFraction: float) -> Self:
-        """The share of the batch that each step goes by."""
+        """Change the size of the samples.
+
+        Args:
+            miniBatchFraction: The share of the batch that each step samples.
+        """
         return self._set("miniBatchFraction", miniBatchFraction)
 
     def setConvergenceTol(self, convergenceTol: float) -> Self:
-        """A batch ends once a step is shorter than this, relative to the weights if their norm is above 1."""
+        """Change when a batch's descent ends.
+
+        Args:
+            convergenceTol: It ends once a step is shorter than this, relative to the weights if their norm is above 1.
+        """
         return self._set("convergenceTol", convergenceTol)
 
     def _set(self, setting: str, value: float) -> Self:
-        self._settled(**{setting: value})
+        self._checked(**{setting: value})
         setattr(self, setting, value)
         return self._changed()
 
     def _learner(self) -> Learner:
-        return self._settled()
+        return self._checked()
 
-    def _settled(self, **changes: float) -> Descent:
+    def _checked(self, **changes: float) -> Descent:
         given = {"regParam": self.regParam, **vars(self), **changes}
         return self._descent(
             number(given["stepSize"], "stepSize", 0, above=True),

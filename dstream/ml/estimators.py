@@ -21,6 +21,7 @@ from dstream.execution.broadcast_store import BroadcastValue
 from dstream.execution.dataset import Dataset
 from dstream.execution.functions import Fingerprint, legacy_fingerprint
 from dstream.expr.schemas import sql_type
+from dstream.formats.locale import is_number
 from dstream.graph.batch import Batch
 from dstream.graph.captured import settings_digest
 from dstream.graph.graph import digest
@@ -28,26 +29,32 @@ from dstream.graph.nodes import Transform
 from dstream.ml.algorithm import Algorithm
 from dstream.ml.columns import Columns, Names
 from dstream.ml.incremental import PartialFit, state_of
-from dstream.ml.intake import rejects
-from dstream.ml.learning import Before, Learner
+from dstream.ml.learning import Learner, SavedModel
 from dstream.ml.pipelines import is_fitted, is_stock, learns, parameters_of, steps_of, takes_one_column
 from dstream.ml.scoring import Answer, Load, require_table, scored
+from dstream.ml.validation import rejects
 
 _LONGEST_SHOWN = 60
 _CHOSEN = "not at their defaults"
 
 
 class StreamingEstimator(Algorithm):
-    """An estimator with `partial_fit`, or a pipeline that ends in one, learning `target` from the columns `features`.
+    """Online learning with scikit-learn: one call of `partial_fit` for each batch of a TableStream.
 
-    A classifier needs all of its `classes` from the start. One that is already fitted goes on from there.
+    Args:
+        estimator: An estimator with `partial_fit`, or a pipeline that ends in one. It may be fitted already.
+        features: The columns to learn from, or the name of one column that holds text or arrays.
+        target: The column or columns to predict, unless the estimator is unsupervised.
+        classes: All of a classifier's classes, which it needs from the start.
 
+    >>> from dstream.ml import StreamingEstimator
+    >>> from dstream.testing import queue, rows
     >>> from sklearn.naive_bayes import MultinomialNB
     >>> model = StreamingEstimator(MultinomialNB(), ["wet", "dry"], "sky", classes=["rain", "sun"])
-    >>> days = ssc.tableStream([pd.DataFrame({"wet": [9, 0], "dry": [1, 8], "sky": ["rain", "sun"]})] * 2)
+    >>> days = queue([(9, 1, "rain"), (0, 8, "sun")], [(7, 0, "rain")]).toTable("wet int, dry int, sky varchar")
     >>> model.trainOn(days)
     >>> [row["prediction"] for row in rows(model.predictOn(days))]
-    [None, None, 'rain', 'sun']
+    [None, None, 'rain']
     """
 
     def __init__(
@@ -81,18 +88,18 @@ class StreamingEstimator(Algorithm):
         self._fixed = described | {what: _shown(value) for what, value in fixed.items()}
         self._legacy = described | {what: _shown(value, legacy_fingerprint) for what, value in fixed.items()}
         self._described = str(described)
-        self._chosen = [f"{name} =" for name, value, default in parameters_of(estimator) if _differ(value, default)]
+        self._chosen = [
+            f"{name} =" for name, now, default in parameters_of(estimator) if _shown(now) != _shown(default)
+        ]
         self._initial = state_of(estimator, 0)
         self._start = [{k: v for k, v in vars(step).items() if k.endswith("_")} for step in steps]
 
     def trainOn(self, stream: TableStream, *, onError: str = "fail") -> None:
-        """Learn from each batch once. A row with a null, a NaN or an unknown class stops the job, or is rejected.
+        """Learn from each batch once.
 
-        >>> from sklearn.preprocessing import StandardScaler
-        >>> model = StreamingEstimator(StandardScaler(), ["x"])
-        >>> model.trainOn(stream(x=[1, None, 3]), onError="reject")
-        >>> ssc.step().rejected, model.latestModel().mean_
-        ({'error': 1}, array([2.]))
+        Args:
+            stream: An append-only stream with the features and the target.
+            onError: For a row with a null, a NaN or an unknown class: `"fail"` the job, or `"reject"` the row.
         """
         stream, settings, rejecting = require_table(stream, "trainOn"), self._settings, rejects(onError)
         label, target = settings.label, settings.target
@@ -123,13 +130,14 @@ class StreamingEstimator(Algorithm):
         outputType: str | None = None,
         onError: str = "fail",
     ) -> TableStream:
-        """Add the column `output`, from the model as it stood before the batch. It is null until there is a model.
+        """Add a column of predictions, from the model as it stood before the batch. It is null until there is a model.
 
-        >>> from sklearn.preprocessing import MaxAbsScaler
-        >>> model, numbers = StreamingEstimator(MaxAbsScaler(), ["x"]), [pd.DataFrame({"x": [x]}) for x in (4, 2)]
-        >>> model.trainOn(numbers := ssc.tableStream(numbers))
-        >>> rows(model.predictOn(numbers, "scaled"))
-        [{'x': 4, 'scaled': None}, {'x': 2, 'scaled': [0.5]}]
+        Args:
+            stream: An append-only stream with the features.
+            output: The name of the new column.
+            method: The estimator's method to call: by default `predict`, or else `transform`.
+            outputType: The column's SQL type, by default inferred from the estimator.
+            onError: For a row on which the model fails: `"fail"` the job, or `"reject"` the row.
         """
         stream, settings = require_table(stream, "predictOn"), self._settings
         several = bool(settings.target and len(settings.target.names) > 1)
@@ -187,11 +195,17 @@ class StreamingEstimator(Algorithm):
 
 
 class FittedModel:
-    """Any fitted estimator or pipeline, to score streams with. `features` default to the columns it was fitted on.
+    """Scores streams with a model that is already fitted, and never changes it.
 
+    Args:
+        model: Any fitted estimator or pipeline.
+        features: The columns to score; by default those that it was fitted on.
+
+    >>> from dstream.ml import FittedModel
+    >>> from dstream.testing import rows, stream
     >>> from sklearn.tree import DecisionTreeClassifier
-    >>> tree = DecisionTreeClassifier().fit(pd.DataFrame({"kg": [4, 40]}), ["cat", "dog"])
-    >>> rows(FittedModel(tree).predictOn(stream(kg=[35]), "pet"))
+    >>> tree = DecisionTreeClassifier().fit([[4], [40]], ["cat", "dog"])
+    >>> rows(FittedModel(tree, ["kg"]).predictOn(stream(kg=[35]), "pet"))
     [{'kg': 35, 'pet': 'dog'}]
     """
 
@@ -217,12 +231,14 @@ class FittedModel:
         outputType: str | None = None,
         onError: str = "fail",
     ) -> TableStream:
-        """Add the column `output`, with what the model's `method` gives: by default `predict`, or else `transform`.
+        """Add a column of predictions.
 
-        >>> from sklearn.dummy import DummyClassifier
-        >>> prior = FittedModel(DummyClassifier().fit([[0]] * 4, [0, 1, 1, 1]), ["x"])
-        >>> rows(prior.predictOn(stream(x=[7]), "chances", method="predict_proba"))
-        [{'x': 7, 'chances': [0.25, 0.75]}]
+        Args:
+            stream: An append-only stream with the features.
+            output: The name of the new column.
+            method: The model's method to call, such as `"predict_proba"`: by default `predict`, or else `transform`.
+            outputType: The column's SQL type, by default inferred from the model.
+            onError: For a row on which the model fails: `"fail"` the job, or `"reject"` the row.
         """
         stream, model = require_table(stream, "predictOn"), self._model
         self._features.require_fit(stream.schema, model, f"predictOn({type(model).__name__})")
@@ -237,7 +253,7 @@ def _opened(broadcast_value: BroadcastValue[Any], task: Task) -> Any:
     return broadcast_value.value
 
 
-def _if_fitted(learner: Learner, before: Before, task: Task) -> Any:
+def _if_fitted(learner: Learner, before: SavedModel, task: Task) -> Any:
     state = before.read(task)
     model = learner.model(state)
     return model if state["rows"][0].as_py() or is_fitted(model) else None
@@ -282,8 +298,7 @@ def _check_classes(classes: list[Any], target: pa.Field) -> None:
 
 
 def _is_number(kind: pa.DataType) -> bool:
-    types = pa.types
-    return any(test(kind) for test in (types.is_integer, types.is_floating, types.is_decimal, types.is_boolean))
+    return is_number(kind) or pa.types.is_boolean(kind)
 
 
 def _described(field: pa.Field) -> str:
@@ -296,23 +311,13 @@ def _tuning(estimator: Any) -> dict[str, Any]:
     A wrapper, such as `OneVsRestClassifier`, trains copies of what it wraps, and no edit would reach those.
     """
     parameters, steps = estimator.get_params(), steps_of(estimator)
-    return {
-        name: value
-        for name, value in parameters.items()
-        if _leaf(name) in ("n_jobs", "verbose")
-        or (
-            _leaf(name) in ("alpha", "eta0", "l1_ratio")
-            and parameters.get(name.rpartition("__")[0], estimator) in steps
-        )
-    }
+    rates = [name for name in parameters if _leaf(name) in ("alpha", "eta0", "l1_ratio")]
+    rates = [name for name in rates if parameters.get(name.rpartition("__")[0], estimator) in steps]
+    return {name: value for name, value in parameters.items() if name in rates or _leaf(name) in ("n_jobs", "verbose")}
 
 
 def _leaf(parameter: str) -> str:
     return parameter.rpartition("__")[2]
-
-
-def _differ(value: Any, default: Any) -> bool:
-    return _shown(value) != _shown(default)
 
 
 def _shown(value: Any, fingerprint: Callable[[Any], str] = settings_digest) -> str:

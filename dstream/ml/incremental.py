@@ -18,9 +18,9 @@ from dstream.execution.formats import materialize
 from dstream.graph.rejects import reject_rows
 from dstream.graph.row_fingerprints import fingerprints_of
 from dstream.ml.columns import ONE_COLUMN, Columns, in_precision_of, matrix_of
-from dstream.ml.intake import LARGEST, refuse, within_range
 from dstream.ml.learning import ROW, RUNAWAY, Diverged, Learner, Over
 from dstream.ml.pipelines import is_fitted, learns, steps_of, with_new_parameters
+from dstream.ml.validation import LARGEST, refuse, within_range
 from dstream.state.layout import Layout
 
 _WAITING = "_ds_waiting"
@@ -109,11 +109,12 @@ class PartialFit(Learner):
             raise self._diverged(str(error)) from None
         for name in _LEARNED:
             learned = getattr(last, name, [])
-            if not all(np.isfinite(_numbers(part)).all() for part in (learned if type(learned) is list else [learned])):
+            parts = learned if type(learned) is list else [learned]
+            if not all(np.isfinite(part.data if hasattr(part, "toarray") else part).all() for part in parts):
                 raise self._diverged(f"its {name} is no longer finite.")
 
     def _check_error(self, state: pa.Table, estimator: Any, rows: pa.Table) -> None:
-        """scikit-learn clips gradients, so a regressor that runs away has huge weights that never overflow."""
+        """scikit-learn clips gradients, so a regressor that diverges has huge weights that never overflow."""
         from sklearn.base import is_regressor
 
         if self.target is None or not is_regressor(steps_of(estimator)[-1]) or not hasattr(estimator, "predict"):
@@ -164,7 +165,3 @@ def _is_usable(column: pa.ChunkedArray) -> Any:
     if pa.types.is_floating(column.type):
         return within_range(column.cast(pa.float64()).to_numpy())
     return column.is_valid().to_numpy()
-
-
-def _numbers(learned: Any) -> Any:
-    return learned.data if hasattr(learned, "toarray") else learned

@@ -8,8 +8,13 @@ from dstream.ml.linalg import Vectors, as_vector
 class LabeledPoint:
     """A number to be predicted, and the vector to predict it from.
 
-    >>> LabeledPoint(1, [2, 3])
-    LabeledPoint(1.0, [2.0,3.0])
+    Args:
+        label: The number, which is 0 or 1 for logistic regression.
+        features: A vector, or a sequence of numbers.
+
+    >>> from dstream.ml import LabeledPoint
+    >>> LabeledPoint(1, [2, 3]), LabeledPoint.parse("(1,(3,[2],[4]))"), LabeledPoint.parse("0, 2 3")
+    (LabeledPoint(1.0, [2.0,3.0]), LabeledPoint(1.0, (3,[2],[4.0])), LabeledPoint(0.0, [2.0,3.0]))
     """
 
     def __init__(self, label: float, features: Any) -> None:
@@ -17,10 +22,10 @@ class LabeledPoint:
 
     @staticmethod
     def parse(s: str) -> "LabeledPoint":
-        """Read what `str` writes; or a label, a comma, and features with spaces between them.
+        """Read a point from text.
 
-        >>> LabeledPoint.parse("(1,(3,[2],[4]))"), LabeledPoint.parse("0, 2 3")
-        (LabeledPoint(1.0, (3,[2],[4.0])), LabeledPoint(0.0, [2.0,3.0]))
+        Args:
+            s: What `str` writes; or a label, a comma, and features with spaces between them.
         """
         text = s.strip()
         enclosed = text.startswith("(") and text.endswith(")")

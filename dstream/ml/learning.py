@@ -5,6 +5,7 @@ so it may run any number of times. Rows stay in tasks: all that the driver sees 
 """
 
 import functools
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -24,17 +25,19 @@ from dstream.state.manifest import Manifest
 from dstream.state.store import Store
 
 RUNAWAY = 1000
-"""An error so many times the size of the labels is no bad fit, but a descent that has left the valley."""
+"""An error so many times the size of the labels is no bad fit, but a descent that has diverged."""
 
 ROW = "_ds_row"
 """The subkey of a state that is one row."""
+
+_NBYTES = operator.attrgetter("nbytes")
 
 Over = Callable[[Callable[[Any], Any]], list[Any]]
 """Applies a function to each partition of a batch, and gives the results in order."""
 
 
 class Diverged(UserCodeError):
-    """Training has run away. The batch is not committed, so the model stays as it was."""
+    """Training has diverged. The batch is not committed, so the model stays as it was."""
 
     code = "MODEL_DIVERGED"
 
@@ -62,7 +65,7 @@ class Learner(ABC):
 
 
 @dataclass(frozen=True)
-class Before:
+class SavedModel:
     """A model as it stood before a batch. Only one that has saved nothing carries its `initial` state to tasks."""
 
     layout: Layout
@@ -76,7 +79,7 @@ class Before:
         return Store(task, self.layout, self.manifest).scan().select(self.layout.schema.names)
 
 
-class Keep(Operator):
+class SaveModel(Operator):
     """Its input is the model's new state, or no rows. A model never loses a row, so writing replaces it whole."""
 
     format = ROWS
@@ -93,7 +96,7 @@ class Keep(Operator):
         return self._view
 
 
-def learned(label: str, learner: Learner, before: Before, batch: Batch, inputs: Sequence[Dataset]) -> Dataset:
+def learned(label: str, learner: Learner, before: SavedModel, batch: Batch, inputs: Sequence[Dataset]) -> Dataset:
     """One partition with the state after learning from each of `inputs` in turn, or with no rows if it is unchanged."""
     if _in_one_task(learner, batch, inputs):
         places = [(side, index) for side, dataset in enumerate(inputs) for index in range(dataset.num_partitions)]
@@ -113,15 +116,15 @@ def on_workers(
 def _in_one_task(learner: Learner, batch: Batch, inputs: Sequence[Dataset]) -> bool:
     if not learner.divides or all(dataset.num_partitions <= 1 for dataset in inputs):
         return True
-    sizes = (size for dataset in inputs for size in on_workers("", batch.engine.collect, dataset, _size))
+    sizes = (size for dataset in inputs for size in on_workers("", batch.engine.collect, dataset, _NBYTES))
     return learner.iterates and sum(sizes) <= batch.info.settings.task_bytes
 
 
 def _learn_here(
-    learner: Learner, before: Before, widths: list[int], task: Task, index: int, *partitions: Any
+    learner: Learner, before: SavedModel, counts: list[int], task: Task, index: int, *partitions: Any
 ) -> pa.Table:
     left = iter(partitions)
-    passes = [functools.partial(_here, [next(left) for _ in range(num_partitions)]) for num_partitions in widths]
+    passes = [functools.partial(_here, [next(left) for _ in range(count)]) for count in counts]
     return _learn(learner, before.read(task), passes)
 
 
@@ -136,7 +139,3 @@ def _here(partitions: list[Any], fn: Callable[[Any], Any]) -> list[Any]:
 
 def _summed(fn: Callable[[Any], Any], task: Task, index: int, partition: Any) -> list[Any]:
     return [fn(partition)]
-
-
-def _size(partition: Any) -> int:
-    return partition.nbytes

@@ -16,8 +16,9 @@ _SPARSE = re.compile(rf"\(\s*(\d+)\s*,\s*{_LIST}\s*,\s*{_LIST}\s*\)")
 
 
 class Vector(ABC):
-    """What both kinds do. Wherever a vector is taken, so is a list, a tuple, an array or a SciPy sparse row or column.
+    """The base of both kinds of vector. A list, a tuple, an array or a SciPy sparse row or column may stand for one.
 
+    >>> from dstream.ml import Vectors
     >>> one, other = Vectors.dense(3, 0, 4), Vectors.sparse(3, {2: 1})
     >>> one.norm(2), one.dot(other), one.squared_distance([3, 1, 4]), one.numNonzeros()
     (5.0, 4.0, 1.0, 2)
@@ -34,7 +35,11 @@ class Vector(ABC):
     def _nonzeros(self) -> tuple[NDArray[np.intp], Floats]: ...
 
     def dot(self, other: Any) -> Any:
-        """The inner product with a vector; or with each column of a two-dimensional array."""
+        """The inner product.
+
+        Args:
+            other: A vector; or a two-dimensional array, for the product with each of its columns.
+        """
         is_matrix = isinstance(other, np.ndarray) and other.ndim == 2
         entries = other if is_matrix else as_vector(other).toArray()
         self._require_size(len(entries))
@@ -43,13 +48,21 @@ class Vector(ABC):
         return product if is_matrix else float(product)
 
     def squared_distance(self, other: Any) -> float:
-        """The square of the Euclidean distance to a vector."""
+        """The square of the Euclidean distance.
+
+        Args:
+            other: A vector of the same size.
+        """
         other = as_vector(other)
         self._require_size(other.size)
         return float(np.square(self.toArray() - other.toArray()).sum())
 
     def norm(self, p: float) -> float:
-        """The `p`-norm."""
+        """The vector's norm.
+
+        Args:
+            p: Its order, such as 2 for the Euclidean length.
+        """
         return float(np.linalg.norm(self.values, p))
 
     def numNonzeros(self) -> int:
@@ -88,8 +101,12 @@ def _arithmetic(operation: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
 
 
 class DenseVector(Vector):
-    """Every entry, in an array. It has arithmetic, and that array's attributes.
+    """A vector that stores every entry in a NumPy array. It has arithmetic, and that array's attributes.
 
+    Args:
+        ar: The numbers.
+
+    >>> from dstream.ml import DenseVector
     >>> 2 * DenseVector([1, 2]) - 1, DenseVector([1, 2]).sum()
     (DenseVector([1.0, 3.0]), np.float64(3.0))
     """
@@ -107,7 +124,11 @@ class DenseVector(Vector):
 
     @staticmethod
     def parse(s: str) -> "DenseVector":
-        """Read text such as `[1,2.5]`."""
+        """Read a dense vector from text.
+
+        Args:
+            s: Text such as `[1,2.5]`.
+        """
         if not (found := re.fullmatch(_LIST, s.strip())):
             raise ValueError(f"a dense vector is written like [1,2.5], not {s[:80]!r}")
         return DenseVector(_numbers(found[1], float))
@@ -147,9 +168,14 @@ class DenseVector(Vector):
 
 
 class SparseVector(Vector):
-    """`size` entries, all 0 but those given: as a dict, as pairs, or as increasing indices and then their values.
+    """A vector that stores only the entries that are given. All others are 0.
 
-    >>> SparseVector(4, {3: 1, 0: 2}) == SparseVector(4, [0, 3], [2, 1]) == DenseVector([2, 0, 0, 1])
+    Args:
+        size: The number of entries.
+        *args: A dict or pairs of index and value; or increasing indices, and then their values.
+
+    >>> from dstream.ml import SparseVector
+    >>> SparseVector(4, {3: 1, 0: 2}) == SparseVector(4, [0, 3], [2, 1])
     True
     """
 
@@ -171,7 +197,11 @@ class SparseVector(Vector):
 
     @staticmethod
     def parse(s: str) -> "SparseVector":
-        """Read text such as `(4,[0,3],[2,1])`."""
+        """Read a sparse vector from text.
+
+        Args:
+            s: Text such as `(4,[0,3],[2,1])`.
+        """
         if not (found := _SPARSE.fullmatch(s.strip())):
             raise ValueError(f"a sparse vector is written like (4,[0,3],[2,1]), not {s[:80]!r}")
         return SparseVector(int(found[1]), _numbers(found[2], int), _numbers(found[3], float))
@@ -200,6 +230,7 @@ class SparseVector(Vector):
 class Vectors:
     """Ways to make vectors.
 
+    >>> from dstream.ml import Vectors
     >>> Vectors.dense(1, 2), Vectors.zeros(1), Vectors.sparse(3, [(1, 5)])
     (DenseVector([1.0, 2.0]), DenseVector([0.0]), SparseVector(3, {1: 5.0}))
     >>> Vectors.stringify(Vectors.parse("(3, [1], [5])"))
@@ -208,37 +239,68 @@ class Vectors:
 
     @staticmethod
     def dense(*elements: Any) -> DenseVector:
-        """From numbers, or from one sequence of them. Text that holds a number counts as one."""
+        """Make a dense vector.
+
+        Args:
+            *elements: Numbers, or one sequence of them. Text that holds a number counts as one.
+        """
         return DenseVector(elements[0] if len(elements) == 1 and not np.isscalar(elements[0]) else elements)
 
     @staticmethod
     def sparse(size: int, *args: Any) -> SparseVector:
-        """From what `SparseVector` takes."""
+        """Make a sparse vector.
+
+        Args:
+            size: The number of entries.
+            *args: A dict or pairs of index and value; or increasing indices, and then their values.
+        """
         return SparseVector(size, *args)
 
     @staticmethod
     def zeros(size: int) -> DenseVector:
-        """So many zeros."""
+        """Make a dense vector of zeros.
+
+        Args:
+            size: The number of entries.
+        """
         return DenseVector(np.zeros(size))
 
     @staticmethod
     def parse(s: str) -> Vector:
-        """Read a vector of either kind, as `str` writes it."""
+        """Read a vector of either kind.
+
+        Args:
+            s: Text as `str` writes it.
+        """
         return SparseVector.parse(s) if s.lstrip().startswith("(") else DenseVector.parse(s)
 
     @staticmethod
     def stringify(vector: Vector) -> str:
-        """The text that `parse` reads."""
+        """The text that `parse` reads.
+
+        Args:
+            vector: A vector of either kind.
+        """
         return str(vector)
 
     @staticmethod
     def norm(vector: Any, p: float) -> float:
-        """The `p`-norm."""
+        """A vector's norm.
+
+        Args:
+            vector: A vector.
+            p: The norm's order, such as 2 for the Euclidean length.
+        """
         return as_vector(vector).norm(p)
 
     @staticmethod
     def squared_distance(v1: Any, v2: Any) -> float:
-        """The square of the Euclidean distance."""
+        """The square of the Euclidean distance.
+
+        Args:
+            v1: A vector.
+            v2: Another of the same size.
+        """
         return as_vector(v1).squared_distance(v2)
 
 

@@ -67,12 +67,12 @@ class Points(ABC):
         """Each point's inner product with itself."""
 
     def sample(self, share: float, seed: Sequence[int]) -> NDArray[np.bool_]:
-        """Choose about that share. A point's lot follows from its values, and not from where or when it is met."""
-        columns = [self._lots, *(pa.repeat(part, self.count) for part in seed)]
+        """Choose about that share. Whether a point is chosen follows from its values, and not from its partition."""
+        columns = [self._sample_keys, *(pa.repeat(part, self.count) for part in seed)]
         return fraction(hash_columns(columns, self.count)) < share
 
     @cached_property
-    def _lots(self) -> pa.Array:
+    def _sample_keys(self) -> pa.Array:
         owners, features, values = self.entries()
         kept = values != 0
         hashes: Hashes = hash_columns([pa.array(self.labels)], self.count)
@@ -154,7 +154,7 @@ class _PointsFormat(Format):
     def concat(self, parts: Sequence[Any]) -> Any:
         raise TypeError("points stay in their partitions")
 
-    def split(self, data: Any, width: int) -> Sequence[Any]:
+    def split(self, data: Any, num_partitions: int) -> Sequence[Any]:
         raise TypeError("points stay in their partitions")
 
 

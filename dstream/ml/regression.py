@@ -15,6 +15,11 @@ from dstream.ml.points import Points
 class LinearRegressionModel(LinearModel):
     """A prediction is the inner product with `weights`, plus `intercept`.
 
+    Args:
+        weights: A vector with a weight for each feature.
+        intercept: The number that is added to each prediction.
+
+    >>> from dstream.ml import LinearRegressionModel
     >>> LinearRegressionModel([2, 1], 0.5).predict([1, 1])
     3.5
     """
@@ -40,9 +45,17 @@ class _LeastSquares(Descent):
 class StreamingLinearRegressionWithSGD(StreamingLinearAlgorithm):
     """Least squares, by gradient descent on each batch of `LabeledPoint`s.
 
+    Args:
+        stepSize: The length of each batch's first step, as a multiple of the gradient.
+        numIterations: The most steps in a batch.
+        miniBatchFraction: The share of the batch that each step samples.
+        convergenceTol: A batch ends once a step is shorter than this, relative to the weights if their norm is above 1.
+
+    >>> from dstream.ml import LabeledPoint, StreamingLinearRegressionWithSGD
+    >>> from dstream.testing import batches, queue
     >>> model = StreamingLinearRegressionWithSGD(stepSize=0.4).setInitialWeights([0])
-    >>> model.trainOn(ssc.queueStream([[LabeledPoint(2, [1]), LabeledPoint(4, [2])]]))
-    >>> batches(model.predictOn(ssc.queueStream([[[10]], [[10]]])))
+    >>> model.trainOn(queue([LabeledPoint(2, [1]), LabeledPoint(4, [2])]))
+    >>> batches(model.predictOn(queue([[10]], [[10]])))
     [[0.0], [20.0]]
     """
 

@@ -84,7 +84,7 @@ def scored(
 
 
 def require_table(stream: object, method: str) -> TableStream:
-    """A model cannot unlearn a row, nor give for it the answer that it once gave, so the stream must only append."""
+    """A model cannot unlearn a row, nor give for it the answer that it once gave, so it takes no retractions."""
     if not isinstance(stream, TableStream):
         raise codes.INVALID_ARGUMENT(
             f"{method} needs a TableStream, not {type(stream).__name__}.", "A DStream has toTable(schema)."

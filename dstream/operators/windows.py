@@ -27,7 +27,7 @@ class Window:
 
 @dataclass(frozen=True, repr=False)
 class TumblingWindow(Window):
-    """See `tumbling`."""
+    """Back-to-back windows, cut by a `grid`."""
 
     grid: Grid
 
@@ -41,33 +41,37 @@ class SteppedWindow(Window):
 
 
 class SlidingWindow(SteppedWindow):
-    """See `sliding`."""
+    """Overlapping windows, which begin at each step."""
 
 
 class TrailingWindow(SteppedWindow):
-    """See `trailing`."""
+    """One window that follows the watermark."""
 
 
 @dataclass(frozen=True, repr=False)
 class SessionWindow(Window):
-    """See `session`."""
+    """Windows that end at a gap in a key's rows."""
 
     gap_us: int
 
 
 @dataclass(frozen=True, repr=False)
 class CountedWindow(Window):
-    """See `counted`."""
+    """Windows of so many rows of a key."""
 
     rows: int
 
 
 def tumbling(size: Duration, timezone: str | None = None) -> Window:
-    """Windows of one size, back to back, counted from the epoch. `size` may also be in months, quarters or years.
+    """Windows of one size, back to back, counted from the epoch.
 
-    With `timezone`, they follow that zone's clock and calendar: a day may last 23 hours, and weeks begin on Monday.
+    Args:
+        size: A duration, or a number of months, quarters or years, such as `"1 month"`.
+        timezone: A zone whose clock and calendar they follow: a day may last 23 hours, and weeks begin on Monday.
 
-    >>> sales = stream(t=pd.to_datetime(["2024-03-10 12:00", "2024-03-11 03:00"])).withWatermark("t", "1h")
+    >>> from dstream import tumbling
+    >>> from dstream.testing import rows, stream
+    >>> sales = stream(s=["2024-03-10 12:00", "2024-03-11 03:00"]).select("s::timestamp AS t").withWatermark("t", "1h")
     >>> [day] = rows(sales.groupBy(window=tumbling("1 day", "America/New_York")).agg("count(*) AS n"))
     >>> print(day["window_start"], day["window_end"], day["n"])
     2024-03-10 05:00:00 2024-03-11 04:00:00 2
@@ -101,9 +105,15 @@ def tumbling(size: Duration, timezone: str | None = None) -> Window:
 
 
 def sliding(size: Duration, every: Duration) -> Window:
-    """Windows of one size that overlap: one begins at each multiple of `every` since the epoch.
+    """Windows of one size that overlap, which are also called hopping windows.
 
-    >>> clicks = stream(t=pd.to_datetime(["2024-05-01 10:01", "2024-05-01 10:06"])).withWatermark("t", "1m")
+    Args:
+        size: The length of each window.
+        every: The slide: a window begins at each multiple of it since the epoch.
+
+    >>> from dstream import sliding
+    >>> from dstream.testing import rows, stream
+    >>> clicks = stream(s=["2024-05-01 10:01", "2024-05-01 10:06"]).select("s::timestamp AS t").withWatermark("t", "1m")
     >>> counts = clicks.groupBy(window=sliding("10m", every="5m")).agg("count(*) AS n")
     >>> [(f"{row['window_start']:%H:%M}", row["n"]) for row in rows(counts)]
     [('09:55', 1), ('10:00', 2), ('10:05', 1)]
@@ -113,9 +123,14 @@ def sliding(size: Duration, every: Duration) -> Window:
 
 
 def session(gap: Duration) -> Window:
-    """A window for each run of a key's rows that are less than `gap` apart. It ends `gap` after its last row.
+    """Session windows: one for each run of a key's rows that are close together in event time.
 
-    >>> clicks = stream(t=pd.to_datetime(["2024-05-01 10:00", "2024-05-01 10:20"])).withWatermark("t", "1m")
+    Args:
+        gap: Rows that are less than this apart share a window, which ends this long after its last row.
+
+    >>> from dstream import session
+    >>> from dstream.testing import rows, stream
+    >>> clicks = stream(s=["2024-05-01 10:00", "2024-05-01 10:20"]).select("s::timestamp AS t").withWatermark("t", "1m")
     >>> [visit] = rows(clicks.groupBy(window=session("30m")).agg("count(*) AS n"))
     >>> print(visit["window_start"], visit["window_end"], visit["n"])
     2024-05-01 10:00:00 2024-05-01 10:50:00 2
@@ -125,8 +140,13 @@ def session(gap: Duration) -> Window:
 
 
 def counted(rows: int) -> Window:
-    """A window for every so many rows of a key: in order of event time if there is a watermark, else of arrival.
+    """Count windows of a key's rows: in order of event time if there is a watermark, and else of arrival.
 
+    Args:
+        rows: The number of rows in each window.
+
+    >>> from dstream import counted
+    >>> from dstream.testing import rows, stream
     >>> rows(stream(n=[1, 2, 3]).groupBy(window=counted(2)).agg("sum(n) AS total"))
     [{'window_start': 0, 'window_end': 2, 'total': 3}, {'window_start': 2, 'window_end': 3, 'total': 3}]
     """
@@ -136,9 +156,15 @@ def counted(rows: int) -> Window:
 
 
 def trailing(size: Duration, every: Duration) -> Window:
-    """The last `size` of event time: one row a key, raised at once by new rows, and lowered in steps of `every`.
+    """The latest stretch of event time, as one updating row for each key. New rows count at once.
 
-    >>> sales = stream(t=pd.to_datetime(["2024-05-01", "2024-05-08", "2024-05-10"])).withWatermark("t", 0)
+    Args:
+        size: The length of that stretch.
+        every: The step in which old rows expire.
+
+    >>> from dstream import trailing
+    >>> from dstream.testing import rows, stream
+    >>> sales = stream(s=["2024-05-01", "2024-05-08", "2024-05-10"]).select("s::timestamp AS t").withWatermark("t", 0)
     >>> rows(sales.groupBy(window=trailing("7 days", every="1h")).agg("count(*) AS n"))
     [{'n': 2}]
     """

@@ -1,6 +1,6 @@
 """Where a job's stages and the arrows between them go in a drawing. Data flows from left to right.
 
-Every step is shown whole. An arrow that skips a column gets a lane of its own there, so it never crosses a stage.
+Every step is shown whole. An arrow that skips a column gets a gap of its own there, so it never crosses a stage.
 """
 
 import re
@@ -26,7 +26,7 @@ class Line(NamedTuple):
 
 @dataclass(eq=False)
 class Box:
-    """A stage, with the lines of each step; or a lane for the arrows from that stage. Sizes are in pixels."""
+    """A stage, with the lines of each step; or a gap for the arrows from that stage. Sizes are in pixels."""
 
     number: int
     tasks: int = 0

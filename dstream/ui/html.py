@@ -14,7 +14,7 @@ from dask.utils import format_bytes
 from dstream.core.durations import format_us
 from dstream.core.messages import count, format_time
 from dstream.core.progress import format_seconds
-from dstream.ui import diagram, frames, health
+from dstream.ui import diagram, frames, recent
 
 _SPARK_BARS = 60
 _MOST_FAILURE_CHARACTERS = 20_000
@@ -89,4 +89,4 @@ def _parts() -> Any:
         rate=format_rate,
         time=lambda us: format_time(us).partition(".")[0],
     )
-    return environment.from_string(asset("parts.html"), {"diagram": diagram, "ENDED": health.ENDED}).module
+    return environment.from_string(asset("parts.html"), {"diagram": diagram, "ENDED": recent.ENDED}).module

@@ -1,4 +1,4 @@
-"""The line that `dstream run` keeps up to date, with a bar while the job works off a backlog."""
+"""The line that `dstream run` keeps up to date, with a bar while the job catches up on a backlog."""
 
 import shutil
 import time

@@ -36,7 +36,7 @@ class RejectedSamples:
         self._files.setdefault(reason, deque(maxlen=_KEPT_FILES)).extend(files)
 
     def read(self, storage: Storage) -> Samples:
-        """Each file is read once. One that cannot be is passed over, and tried again next time."""
+        """Each file is read once. One that cannot be is skipped, and tried again next time."""
         tails, samples = {}, Samples([], [])
         for reason, files in self._files.copy().items():
             rows: list[Row] = []

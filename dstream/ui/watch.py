@@ -3,31 +3,66 @@
 It is read from other threads, and takes no lock that the driver holds for longer than an append.
 """
 
+import contextlib
+import threading
 import time
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Generic, TypeVar
 
 from dstream.core.errors import format_failure
+from dstream.core.messages import log
 from dstream.core.progress import Progress
 from dstream.core.secrets import scrub
 from dstream.driver.explain import described, outline
 from dstream.driver.job import Job
 from dstream.execution.engine import StageTimes
 from dstream.execution.stages import Outline
-from dstream.ui.health import ENDED
 from dstream.ui.html import format_ms, middle_cut
 from dstream.ui.notebook.cells import name_cells
-from dstream.ui.probe import Probe
-from dstream.ui.recent import RecentBatches
+from dstream.ui.recent import ENDED, RecentBatches, RecentStages
 from dstream.ui.samples import RejectedSamples, Samples
-from dstream.ui.stage_times import RecentStages
 
 _LEAST_TIMEOUT_MS = 5000
 """A job is behind, or idle, after two intervals or this long. Less would flap with every hiccup."""
+T = TypeVar("T")
+
+_TIMEOUT_SECONDS = 1.5
+
+
+class Probe(Generic[T]):
+    """A value that takes a call to storage or to the cluster, which may hang, so it is fetched in the background.
+
+    `value` is the last answer that came. At most one call is under way, and none unless someone asks.
+    """
+
+    def __init__(self, ask: Callable[[], T], value: T, fresh_seconds: float) -> None:
+        self.value, self._ask, self._fresh_seconds = value, ask, fresh_seconds
+        self._asked_at = -float("inf")
+        self._asking = threading.Lock()
+
+    @property
+    def expected(self) -> bool:
+        """Whether an answer is on its way, and worth waiting a moment for."""
+        return self._asking.locked() and time.monotonic() - self._asked_at < _TIMEOUT_SECONDS
+
+    def refresh(self) -> None:
+        """Ask again, on another thread, if the value is stale."""
+        if time.monotonic() - self._asked_at >= self._fresh_seconds and self._asking.acquire(blocking=False):
+            self._asked_at = time.monotonic()
+            with contextlib.suppress(RuntimeError):  # Python is exiting.
+                threading.Thread(target=self._run, name="dstream-probe", daemon=True).start()
+
+    def _run(self) -> None:
+        try:
+            self.value = self._ask()
+        except Exception:  # If it matters to the job, the driver meets it too, and reports it.
+            log.debug("could not refresh a part of the page", exc_info=True)
+        finally:
+            self._asking.release()
 
 
 class Watch(RecentBatches):
-    """Every context's job has one."""
+    """The status and metrics of one context's job. No call waits for the driver, storage or the cluster."""
 
     def __init__(self, job: Job, name: str) -> None:
         super().__init__()
@@ -57,7 +92,7 @@ class Watch(RecentBatches):
         super().batch_committed(progress)
 
     def summary(self) -> dict[str, Any]:
-        """Its status and figures."""
+        """Its status and figures, as JSON with no secret in it."""
         job = self._job
         is_over = job.ended.is_set()  # First, so that what follows is final if this is true.
         batches, error = self.batches(), job.error

@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 import scipy.sparse
+from dstream.ml.validation import RowValidator
 
 from dstream import BatchFailed, Checkpoint, JobError, ml
 from dstream.execution.engine import Engine
 from dstream.ml import LabeledPoint, Vectors, centers
-from dstream.ml.intake import Intake
 from dstream.ml.points import Points
 from tests.ml import cases
 
@@ -87,7 +87,7 @@ def test_samples_do_not_depend_on_partitions_or_order(context):
 
 
 def test_equal_points_are_sampled_apart():
-    points, _ = Intake("test", 2, labeled=True).read(GOOD * 2000)
+    points, _ = RowValidator("test", 2, labeled=True).read(GOOD * 2000)
     one, other = (points.sample(0.25, (0, iteration)) for iteration in (1, 2))
     assert [one[::2].mean(), other[1::2].mean(), (one & other).mean()] == pytest.approx([0.25, 0.25, 1 / 16], abs=0.03)
 
@@ -136,7 +136,7 @@ def test_kmeans_learns_from_sparse_points_as_from_their_dense_twins(context):
 def test_wide_sparse_points_are_never_made_dense(context):
     size = 200_000
     points = [LabeledPoint(at % 2, Vectors.sparse(size, {at % 2: 1, size - 1 - at: 1})) for at in range(3000)]
-    assert Intake("test", size, labeled=True).read(points)[0].nbytes < 200_000
+    assert RowValidator("test", size, labeled=True).read(points)[0].nbytes < 200_000
     with context() as ssc:
         model = ml.StreamingLogisticRegressionWithSGD(numIterations=3).setInitialWeights(Vectors.sparse(size, {}))
         model.trainOn(ssc.queueStream([points]))

@@ -43,6 +43,7 @@ class Absorbed(NamedTuple):
 class Aggregate(Operator):
     """`window` describes the window, if there is one, and `bounds` is the type of its start and end, if it has them.
 
+    `updates` selects the update output mode, which emits retractions; in append mode, a window is emitted once.
     `more` are further columns of state. `schema` is that of the output, with its hidden columns,
     and `identity` names the visible ones that tell its rows apart.
     """
@@ -200,7 +201,7 @@ class Aggregate(Operator):
         after: Sequence[pa.Table],
         partners: Indices | None = None,
     ) -> pa.Table:
-        """The updating rows that replace `old` groups by `new` ones, given their values `before` and `after`."""
+        """The changelog that replaces `old` groups by `new` ones, given their values `before` and `after`."""
         if self.plan.reads_values:
             outputs = self.finish(task, old, *before), self.finish(task, new, *after)
         else:

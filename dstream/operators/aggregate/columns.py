@@ -1,8 +1,8 @@
 """The hidden columns of an aggregate's state, which are part of the checkpoint format.
 
-State has two kinds of row. A summary holds one group's partial results. A value is an input row or a member of a
-DISTINCT set, for the aggregates that cannot be merged. Both lie under the group's key, at a `SLOT` that follows
-from their time. A value's slot is raised by `BAND`, so that either kind is found without touching the other.
+State has two kinds of row. A summary is one group's accumulator, its partial results. A value is an input row or a
+member of a DISTINCT set, for the aggregates that cannot be merged. Both lie under the group's key, at a `SLOT` that
+follows from their time. A value's slot is raised by `BAND`, so that either kind is found without touching the other.
 """
 
 from dstream.graph.graph import digest

@@ -1,4 +1,4 @@
-"""From a partition of input to summaries and values: the map side of an aggregate."""
+"""Partial aggregation on the map side: from a partition of input to summaries and values."""
 
 from typing import Any, NamedTuple
 

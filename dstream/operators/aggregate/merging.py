@@ -1,4 +1,4 @@
-"""Merging summaries. Sums and counts, which most jobs need and nothing else, are added without a query."""
+"""Merges partial aggregates. Sums and counts, which are all that most jobs need, are added without a query."""
 
 import numpy as np
 import pyarrow as pa

@@ -1,6 +1,6 @@
-"""Aggregates of an updating stream, whose rows can be taken back. Each gives an updating stream in turn.
+"""Aggregates of an updating stream, which is a changelog with retractions. Each gives an updating stream in turn.
 
-Counts, and sums and averages of exact numbers, are what was added less what was taken back, so they keep one summary
+Counts, and sums and averages of exact numbers, are what was added less what was retracted, so they keep one summary
 a group. Nothing can be taken out of a maximum, nor out of a float without error, so the others keep the current rows.
 """
 
@@ -37,7 +37,7 @@ from dstream.operators.top_n import absent, identified, identity_sql
 from dstream.state.layout import Layout
 from dstream.state.store import Store
 
-_BACK = "row taken back"
+_RETRACTED = "row taken back"  # Saved columns are named after this text.
 _OTHER_FORM = "has saved state from rows that were worked out or filtered in another way"
 
 
@@ -50,14 +50,14 @@ def retracting_aggregate(
             f"{label} cannot use {item.text}, which would change while its row does not."
         )
     nets = [_net(schema, item, label) for item in items]
-    if None in nets or _BACK in map(str.lower, schema.names):
+    if None in nets or _RETRACTED in map(str.lower, schema.names):
         return RecomputedAggregate(schema, keys, items, label, form)
     netted = [parse_one(f"{net} AS {quote(item.alias)}", label) for net, item in zip(nets, items, strict=True)]
     return InvertibleAggregate(schema, keys, netted, label, form)
 
 
 class InvertibleAggregate(Running):
-    """A group is forgotten once all of its rows have been taken back."""
+    """A group is forgotten once all of its rows have been retracted."""
 
     needs_backfill = True
 
@@ -66,9 +66,9 @@ class InvertibleAggregate(Running):
     ) -> None:
         counts = [parse_one(side, label) for side in _sides("count(*)", None)]
         plan = AggregateSpec(
-            visible(schema).append(pa.field(_BACK, pa.bool_())), keys, [*counts, *items], label, tallies=False
+            visible(schema).append(pa.field(_RETRACTED, pa.bool_())), keys, [*counts, *items], label, tallies=False
         )
-        self._came, self._went = (plan.outputs.pop(0).partial for _ in counts)
+        self._added, self._retracted = (plan.outputs.pop(0).partial for _ in counts)
         super().__init__(plan)
         self.default_name, self._form = f"re{self.default_name}", form
 
@@ -82,16 +82,16 @@ class InvertibleAggregate(Running):
         return None
 
     def prepare(self, task: Task, step: Step, side: int, data: Any) -> pa.Table:
-        # A step that starts late is told each current row as a pair, whose old half it has never counted.
-        sql = f"SELECT *, {DELETED} AS {quote(_BACK)} FROM {ROWS}{f' WHERE NOT {DELETED}' if step.fresh else ''}"
+        # A backfill gives each current row as a pair, whose old half this step has never counted.
+        sql = f"SELECT *, {DELETED} AS {quote(_RETRACTED)} FROM {ROWS}{f' WHERE NOT {DELETED}' if step.fresh else ''}"
         return super().prepare(task, step, side, then(data, task, self.plan.label, sql))
 
     def apply(self, task: Task, step: Step, inputs: Sequence[Any], store: Store) -> tuple[Any, pa.Table | None]:
         if not inputs[0].num_rows:
             return self.nothing()
         old, new, *_ = self.absorb(store, *self.unpack(task, inputs[0]))
-        stands = pc.or_(pc.not_equal(new[self._came], new[self._went]), not self.keys)
-        live, gone = new.filter(stands), new.filter(pc.invert(stands))
+        is_live = pc.or_(pc.not_equal(new[self._added], new[self._retracted]), not self.keys)
+        live, gone = new.filter(is_live), new.filter(pc.invert(is_live))
         return self.revise(task, old, live, [], []), self.layout.changes(put=[live], delete=[gone])
 
 
@@ -146,7 +146,7 @@ class RecomputedAggregate(Operator):
         return with_snapshot(output, self._results(store.scan()))
 
     def _results(self, rows: pa.Table) -> pa.Table:
-        """Rows are put in one order, so that a result is taken back with the very rounding that it was given with."""
+        """Rows are put in one order, so that a result is retracted with the very rounding that it was given with."""
         try:
             found = query(self._sql, **{ROWS: rows.take(np.lexsort([column(rows, LOW), column(rows, HIGH)]))})
         except SqlError as error:
@@ -155,7 +155,7 @@ class RecomputedAggregate(Operator):
 
 
 def _net(schema: pa.Schema, item: Expression, label: str) -> str | None:
-    """SQL for the item over rows that say whether they are taken back, if it can be had so."""
+    """SQL for the item over rows that say whether they are retracted, if it can be had so."""
     call = AggregateCall.of(next(filter(is_aggregate, walk(item.tree))))
     if call.distinct or call.function not in ("count_star", "count", "sum", "avg", "mean"):
         return None
@@ -173,4 +173,4 @@ def _net(schema: pa.Schema, item: Expression, label: str) -> str | None:
 
 
 def _sides(call: str, condition: str | None) -> list[str]:
-    return [call + filter_clause(condition, side) for side in (f"NOT {quote(_BACK)}", quote(_BACK))]
+    return [call + filter_clause(condition, side) for side in (f"NOT {quote(_RETRACTED)}", quote(_RETRACTED))]

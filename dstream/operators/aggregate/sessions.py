@@ -137,9 +137,8 @@ class Sessions(Aggregate):
         order, begins, sessions = (array[touched[sessions]] for array in (order, begins, sessions))
         new = self.merger.fold(rows, order[np.lexsort([order, sessions])], begins)
         slots = np.where(end - start > self._short_us, end - BAND, end)
-        return near.take(order[order < near.num_rows]), assign(
-            new, {SLOT: slots, START: start, END: end, EVENT_DUE: end}
-        )
+        new = assign(new, {SLOT: slots, START: start, END: end, EVENT_DUE: end})
+        return near.take(order[order < near.num_rows]), new
 
     @staticmethod
     def _is_open(sessions: pa.Table) -> Mask:

@@ -1,1 +1,1 @@
-"""`groupBy(...).process(...)`: a user's processor with keyed state and timers."""
+"""`groupBy(...).process(...)`: keyed state and timers, as in `KeyedProcessFunction` and `transformWithState`."""

@@ -1,4 +1,4 @@
-"""One key's life under `process`: the `state` that a processor sees, and the order in which it is called.
+"""One key under `process`: the `state` that a processor sees, and the order in which the processor is called.
 
 A key moves along its main clock, which is event time under a watermark and batch time otherwise. At any one time,
 timers fire first, then the key expires, then rows arrive. A timer can only set later ones, so every advance ends.
@@ -52,10 +52,20 @@ class Rules:
 
 
 class KeyState:
-    """What a processor knows of one key. `value` is `None` at first, and is pickled after each batch that calls it.
+    """The `state` that a processor is given: one key's value and timers.
 
-    During `onTimer`, `clock` says which kind of timer fired. `finishing` is true for the last calls of a job that is
-    finishing, when new timers will not fire.
+    Attributes:
+        value: Anything that pickles. It is `None` at first, and is saved after each batch that calls the key.
+        clock: During `onTimer`, which kind of timer fired: `"event"` or `"batch"`.
+        finishing: True for the last calls of a job that is finishing, when new timers will not fire.
+
+    >>> from dstream.testing import rows, stream
+    >>> class Count:
+    ...     def process(self, key, frame, state):
+    ...         state.value = (state.value or 0) + len(frame)
+    ...         return [{"user": key, "n": state.value}]
+    >>> rows(stream(user=["ann", "ann"]).groupBy("user").process(Count(), "user varchar, n int"))
+    [{'user': 'ann', 'n': 2}]
     """
 
     __slots__ = ("_event_us", "_fired_us", "_now_us", "_rules", "_timers", "clock", "finishing", "value")
@@ -73,7 +83,7 @@ class KeyState:
 
     @property
     def batchTime(self) -> "pd.Timestamp":
-        """The batch's time."""
+        """The batch's time, which is the job's processing time."""
         return self._rules.shown(self._now_us)
 
     def clear(self) -> None:
@@ -83,7 +93,12 @@ class KeyState:
             timers.clear()
 
     def setTimer(self, at: When, clock: str = EVENT) -> None:
-        """Have `onTimer` called at a time, or after a duration. A key has one timer for each clock and time."""
+        """Have `onTimer` called later. A key has one timer for each clock and time.
+
+        Args:
+            at: A time, or a duration from now as a timedelta or text such as `"10s"`.
+            clock: `"event"` for event time, which the watermark advances, or `"batch"` for processing time.
+        """
         timers, time_us = self._of(clock), self._to_us(at, clock)
         if not self._rules.has_timers:
             raise ValueError("setTimer needs a processor with an onTimer(key, time, state) method.")
@@ -101,12 +116,21 @@ class KeyState:
             timers.insert(place, time_us)
 
     def deleteTimer(self, at: When, clock: str = EVENT) -> None:
-        """Cancel a timer, if it is set."""
+        """Cancel a timer, if it is set.
+
+        Args:
+            at: Its time, as for `setTimer`.
+            clock: `"event"` or `"batch"`.
+        """
         timers, time_us = self._of(clock), self._to_us(at, clock)
         del timers[bisect.bisect_left(timers, time_us) : bisect.bisect_right(timers, time_us)]
 
     def timers(self, clock: str = EVENT) -> "list[pd.Timestamp]":
-        """The times of the key's timers, earliest first."""
+        """The times of the key's timers, earliest first.
+
+        Args:
+            clock: `"event"` or `"batch"`.
+        """
         return [self._rules.shown(time_us) for time_us in self._of(clock)]
 
     def _of(self, clock: str) -> list[int]:
@@ -134,7 +158,7 @@ class KeyState:
         return time_us
 
 
-class Life:
+class KeyRunner:
     """One key in one batch. `seen_us` is the time of its last row, on the main clock; `emit` takes each result."""
 
     def __init__(

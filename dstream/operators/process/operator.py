@@ -24,7 +24,7 @@ from dstream.execution.formats import materialize
 from dstream.expr.database import quote_all
 from dstream.graph.contracts import Operator, Step
 from dstream.operators.lateness import without_late
-from dstream.operators.process.key_state import BATCH, EVENT, Life, Rules
+from dstream.operators.process.key_state import BATCH, EVENT, KeyRunner, Rules
 from dstream.operators.results import BadResult, Collector, Results
 from dstream.state.layout import BATCH_DUE, EVENT_DUE, Layout
 from dstream.state.store import Store
@@ -112,11 +112,11 @@ class Process(Operator):
                 key, old = parts[0] if len(keys) == 1 else parts, before.get(owner)
                 timers: dict[str, list[int]] = {clock: old[name] if old else [] for clock, name in _TIMERS.items()}
                 value, seen_us = (pickles.loads_saved(old[_VALUE]), old[_SEEN]) if old else (None, EARLIEST)
-                life = Life(self._rules, now_us, key, value, timers, seen_us, output.add)
-                life.run(step, its_frames)
-                if not life.empty:
-                    pickled = pickles.dumps(life.state.value)
-                    after[owner] = (pickled, life.seen_us, *timers.values(), life.due(EVENT), life.due(BATCH))
+                runner = KeyRunner(self._rules, now_us, key, value, timers, seen_us, output.add)
+                runner.run(step, its_frames)
+                if not runner.empty:
+                    pickled = pickles.dumps(runner.state.value)
+                    after[owner] = (pickled, runner.seen_us, *timers.values(), runner.due(EVENT), runner.due(BATCH))
         except Exception as error:
             blame(self._label, error, row=NO_ROW if isinstance(error, BadResult) else key)  # It may be another key's.
         put = own.take(pa.array(after, pa.int64()))

@@ -15,8 +15,7 @@ from dstream.core.errors import NO_ROW, JobError, blame
 from dstream.core.hashing import Indices, hash_columns, partition_of
 from dstream.core.keys import encode_keys
 from dstream.core.task import Task
-from dstream.execution.formats import Format
-from dstream.execution.formats import members_of as members
+from dstream.execution.formats import Format, members_of, pick
 
 OTHER_KEYS = b"\0keys that only their own code can compare"
 """Stands for all such keys, which have no encoding. Its values are their `(key, value)` pairs."""
@@ -71,13 +70,13 @@ def group(rows: Keyed, known: pa.Array | None = None) -> Groups:
     fresh = np.flatnonzero(groups >= before)
     firsts = fresh[np.unique(groups[fresh], return_index=True)[1]]
     of_row = groups[rows.codes]
-    values = _pick(rows.values, np.argsort(of_row, kind="stable"))
+    values = pick(rows.values, np.argsort(of_row, kind="stable"))
     ends = np.cumsum(np.bincount(of_row, minlength=len(encoded.dictionary))).tolist()
-    return Groups(encoded.dictionary, _pick(rows.keys, firsts), map(values.__getitem__, map(slice, [0, *ends], ends)))
+    return Groups(encoded.dictionary, pick(rows.keys, firsts), map(values.__getitem__, map(slice, [0, *ends], ends)))
 
 
 class KeyedRows(Format):
-    """Dealt by the hash of their ids, as state is."""
+    """Hash-partitioned by their ids, as state is."""
 
     def encode(self, data: Keyed) -> bytes:
         return pickles.dumps(tuple(data))
@@ -99,12 +98,11 @@ class KeyedRows(Format):
             return [data]
         targets = partition_of(hash_columns([data.ids], len(data.ids)), num_partitions)
         buckets, renumbered = [], np.zeros(len(targets), np.int64)
-        for keys, rows in zip(
-            members(targets, num_partitions), members(targets[data.codes], num_partitions), strict=True
-        ):
+        keys_in, rows_in = members_of(targets, num_partitions), members_of(targets[data.codes], num_partitions)
+        for keys, rows in zip(keys_in, rows_in, strict=True):
             renumbered[keys] = np.arange(len(keys))
             codes = renumbered[data.codes[rows]]
-            buckets.append(Keyed(data.ids.take(keys), _pick(data.keys, keys), codes, _pick(data.values, rows)))
+            buckets.append(Keyed(data.ids.take(keys), pick(data.keys, keys), codes, pick(data.values, rows)))
         return buckets
 
 
@@ -117,7 +115,3 @@ def _has_encoding(key: Any) -> bool:
     except JobError:
         return False
     return True
-
-
-def _pick(items: list[Any], indices: Any) -> list[Any]:
-    return list(map(items.__getitem__, indices.tolist()))

@@ -144,7 +144,7 @@ class ReduceWindow(EveryKey):
 
 
 class MapWithState(PythonState):
-    """Touches only the batch's keys, and those whose time is up.
+    """Touches only the batch's keys, and those whose TTL has expired.
 
     A row is due `ttl_us` after its key's last input, and is forgotten before the input of that batch is seen.
     """

@@ -3,12 +3,13 @@
 Rows of one kind, with values of just the expected types, are converted a column at a time. Others are checked singly.
 """
 
+import contextlib
 import dataclasses
 import math
 import numbers
 import operator
 import reprlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from typing import Any
@@ -65,10 +66,8 @@ def _columns(rows: list[Any], schema: pa.Schema, faults: Faults) -> Sequence[Seq
     if len(kinds) == 1 and (kinds == {dict} or _has_fields(rows[0])):
         getter = operator.itemgetter if kinds == {dict} else operator.attrgetter
         if kinds == {dict} or set(names) <= set(_field_names(rows[0])):
-            try:
+            with contextlib.suppress(KeyError):
                 return [list(map(getter(name), rows)) for name in names]
-            except KeyError:
-                pass
     records, lists_are_values = [], len(names) == 1 and _is_list(schema.types[0])
     for at, row in enumerate(rows):
         try:
@@ -106,27 +105,24 @@ def _record(row: Any, names: Sequence[str]) -> Sequence[Any]:
 def _array(values: Sequence[Any], field: pa.Field, faults: Faults) -> pa.Array:
     kind = field.type
     if kind != pa.float32() and set(map(type, values)) <= {*_python_types(kind), type(None)}:
-        try:
+        with contextlib.suppress(*_INCOMPATIBLE):
             return pa.array(values, kind)
-        except _INCOMPATIBLE:
-            pass
-    for singly in (False, True):  # Asking Arrow about each value is slow, and needed only if it refuses some.
-        checked = []
-        for at, value in enumerate(values):
-            try:
-                plain = _plain(value, kind)
-                if singly:
-                    pa.scalar(plain, kind)
-            except _INCOMPATIBLE:
-                faults.setdefault(at, f"{field.name}: {reprlib.repr(value)} is not a {sql_type(kind).lower()}")
-                plain = None
-            checked.append(plain)
+    try:
+        return pa.array(list(_checked(values, field, faults, singly=False)), kind)
+    except _INCOMPATIBLE:  # Asking Arrow about each value is slow, and needed only if it refuses some.
+        return pa.array(list(_checked(values, field, faults, singly=True)), kind)
+
+
+def _checked(values: Sequence[Any], field: pa.Field, faults: Faults, *, singly: bool) -> Iterator[Any]:
+    for at, value in enumerate(values):
         try:
-            return pa.array(checked, kind)
-        except _INCOMPATIBLE:
+            plain = _plain(value, field.type)
             if singly:
-                raise
-    raise AssertionError("unreachable")
+                pa.scalar(plain, field.type)
+        except _INCOMPATIBLE:
+            faults.setdefault(at, f"{field.name}: {reprlib.repr(value)} is not a {sql_type(field.type).lower()}")
+            plain = None
+        yield plain
 
 
 def _python_types(kind: pa.DataType) -> tuple[type, ...]:

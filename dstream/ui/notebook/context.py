@@ -20,10 +20,10 @@ from dstream.graph.names import claim
 from dstream.graph.nodes import Node
 from dstream.graph.observer import Observer
 from dstream.ui import html
-from dstream.ui.health import ENDED
 from dstream.ui.notebook.cells import Cell, current_cell, kernel_shell, on_event
-from dstream.ui.notebook.live import Feed, Live, Picture, settle
+from dstream.ui.notebook.live import Feed, Live, Picture, redraw_idle
 from dstream.ui.notebook.output import Tail
+from dstream.ui.recent import ENDED
 from dstream.ui.watch import Watch, masked
 
 _RERUN = "Out of date: this is from an earlier run of the job's cell. Run this cell again to show the new job."
@@ -156,7 +156,7 @@ def _supersede(origin: _Origin, which: str, hint: str) -> None:
     for each in _still_open():
         if each._origin is origin:
             each._stop(which)
-    settle()
+    redraw_idle()
 
 
 def _stop_those_of_this_cell(info: object) -> None:

@@ -105,7 +105,7 @@ _drawing = threading.RLock()
 _thread: threading.Thread | None = None
 
 
-def settle(result: object = None) -> None:
+def redraw_idle(result: object = None) -> None:
     """Bring up to date what no job is changing. A notebook may be saved, or its kernel ended, once a cell has run."""
     for live in list(_shown):
         if not ((feed := live.feed) and feed.is_moving()):
@@ -121,7 +121,7 @@ def _keep(live: Live) -> None:
             del _shown[oldest]
             oldest._publish(_TOO_MANY if is_fed else oldest.hint())
     on_event("pre_run_cell", _forget_replaced)
-    on_event("post_run_cell", settle)
+    on_event("post_run_cell", redraw_idle)
     if _thread is None or not _thread.is_alive():
         _thread = threading.Thread(target=_redraw_all, name="dstream-displays", daemon=True)
         _thread.start()

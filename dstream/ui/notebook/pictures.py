@@ -12,6 +12,7 @@ from dstream.core import codes
 from dstream.core.frames import to_pandas
 from dstream.core.messages import count
 from dstream.core.secrets import scrub
+from dstream.formats.locale import is_number
 from dstream.ui import html
 from dstream.ui.frames import format_frame
 from dstream.ui.notebook.live import Picture
@@ -19,6 +20,7 @@ from dstream.ui.notebook.live import Picture
 if TYPE_CHECKING:
     import pandas as pd
 
+_NO_ROWS = "No rows to plot yet."
 _END_ROWS = 5
 _MOST_CHARACTERS = 120
 _MOST_SERIES, _MOST_BARS = 20, 500
@@ -37,16 +39,11 @@ def table_picture(rows: pa.Table, job: Mapping[str, Any]) -> Picture:
     ]
     if is_cut:
         cells.insert(_END_ROWS, None)
-    numeric = [pa.types.is_integer(t) or pa.types.is_floating(t) or pa.types.is_decimal(t) for t in rows.schema.types]
+    numeric = list(map(is_number, rows.schema.types))
     plain = "\n".join([count(total, "row"), *([scrub(format_frame(frame))] if total else [])])
     return Picture(
         {"text/plain": plain, "text/html": html.standalone("view", job, total, rows.column_names, numeric, cells)}
     )
-
-
-def notice_picture(text: str) -> Picture:
-    """A line of text."""
-    return Picture({"text/plain": text, "text/html": html.standalone("notice", text)})
 
 
 @dataclass(frozen=True)
@@ -77,15 +74,16 @@ class Plot:
         if self.transform and len(data):
             data = self.transform(data)
         if not len(data):
-            return notice_picture("No rows to plot yet.")
+            return Picture({"text/plain": _NO_ROWS, "text/html": html.standalone("notice", _NO_ROWS)})
         options = dict(self.options)
         figure = Figure(options.pop("figsize", (8, 3)), layout="constrained")
         self._draw(data, figure.subplots(), options)
         _suit_any_theme(figure)
         image = io.BytesIO()
         figure.savefig(image, format="png", dpi=200, transparent=True)
+        encoded = base64.b64encode(image.getvalue()).decode()
         return Picture(
-            {"text/plain": f"<a plot of {count(len(data), 'row')}>", "image/png": _base64(image)},
+            {"text/plain": f"<a plot of {count(len(data), 'row')}>", "image/png": encoded},
             {"image/png": {"width": round(figure.get_figwidth() * 100)}},
         )
 
@@ -119,10 +117,6 @@ def _suit_any_theme(figure: Any) -> None:
         text.set_color(_GREY)
         if "$" in text.get_text() and "\\mathdefault" not in text.get_text():  # A user's "$5 to $10" is no formula.
             text.set_parse_math(False)
-
-
-def _base64(image: io.BytesIO) -> str:
-    return base64.b64encode(image.getvalue()).decode()
 
 
 def _cell(value: object) -> str:

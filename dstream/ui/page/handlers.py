@@ -14,14 +14,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from bokeh.util.paths import static_path
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from tornado import web
 from tornado.iostream import StreamClosedError
 
 from dstream.core.messages import format_time
 from dstream.ui import html
-from dstream.ui.health import ENDED, STATUSES, UNHEALTHY, JobView
 from dstream.ui.page import charts, metrics
+from dstream.ui.recent import ENDED, STATUSES, UNHEALTHY
+from dstream.ui.watch import Watch
 
 _MOST_JOBS = 20
 _MOST_STREAMS = 3
@@ -46,7 +47,7 @@ class Site:
     Tabs that are looking are owed a last word: `streams` counts those with a connection, and `polls` has the others.
     """
 
-    watched: Callable[[], Sequence[JobView]]
+    watched: Callable[[], Sequence[Watch]]
     is_local: bool
     closing: asyncio.Event = field(default_factory=asyncio.Event)
     failure: str | None = None
@@ -65,7 +66,7 @@ class Site:
         self.polls = {other: gone_at for other, gone_at in self.polls.items() if now < gone_at}
         self.polls[tab] = now if is_last else now + _TAB_GONE_SECONDS
 
-    def jobs(self) -> dict[int, JobView]:
+    def jobs(self) -> dict[int, Watch]:
         """The newest jobs, by number."""
         return dict(list(enumerate(self.watched()))[-_MOST_JOBS:])
 
@@ -161,7 +162,7 @@ class _Jobs(_Handler):
 
 class _Metrics(_Handler):
     def get(self) -> None:
-        self.send(CONTENT_TYPE_PLAIN_0_0_4, metrics.exposition(self.site.summaries()))
+        self.send(CONTENT_TYPE_PLAIN_0_0_4, generate_latest(metrics.Metrics(self.site.summaries())))
 
 
 class _Health(_Handler):
@@ -253,7 +254,7 @@ def _of_a_job(job: dict[str, Any], is_last: bool) -> dict[str, Any]:
     return {**state, **{part: html.render(part, job).strip() for part in _PARTS}, **goodbye}
 
 
-async def _freshen(jobs: Collection[JobView]) -> None:
+async def _freshen(jobs: Collection[Watch]) -> None:
     for job in jobs:
         job.refresh()
     while any(job.is_expecting for job in jobs):

@@ -1,14 +1,12 @@
-"""Jobs' summaries as Prometheus metrics. They have a registry of their own, apart from Dask's and the program's."""
+"""Jobs' summaries as Prometheus metrics. They are in no registry, so they stay apart from Dask's and the program's."""
 
 import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
-from dstream.ui.health import STATUSES
-from dstream.ui.recent import DURATION_BOUNDS_MS
+from dstream.ui.recent import DURATION_BOUNDS_MS, STATUSES
 
 Summary = Mapping[str, Any]
 
@@ -27,14 +25,9 @@ _OF_LAST_BATCH = {
 }
 
 
-def exposition(jobs: Mapping[int, Summary]) -> bytes:
-    """The text format."""
-    registry = CollectorRegistry()
-    registry.register(_Collector(jobs))
-    return generate_latest(registry)
+class Metrics:
+    """A collector, for `generate_latest`."""
 
-
-class _Collector:
     def __init__(self, jobs: Mapping[int, Summary]) -> None:
         self._jobs = [([job["name"], str(number)], job) for number, job in jobs.items()]
 

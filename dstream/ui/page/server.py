@@ -16,7 +16,7 @@ from dstream.core.errors import format_failure
 from dstream.core.extras import need
 from dstream.core.messages import log
 from dstream.ui import html
-from dstream.ui.health import JobView
+from dstream.ui.watch import Watch
 
 _GOODBYE_SECONDS = 3
 _LEAST_SECONDS = 2
@@ -40,7 +40,7 @@ def parse_address(address: str | int) -> tuple[str, int]:
 class Page:
     """Serves at `url` until it is closed or the program ends. As a context manager, it closes on exit."""
 
-    def __init__(self, address: str | int, watched: Callable[[], Sequence[JobView]]) -> None:
+    def __init__(self, address: str | int, watched: Callable[[], Sequence[Watch]]) -> None:
         host, port = parse_address(address)
         for module in ("bokeh", "prometheus_client"):
             need(module, "ui", "the page")

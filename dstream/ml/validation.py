@@ -1,4 +1,4 @@
-"""The door through which rows reach a model. A bad row stops the job or is rejected; no model ever sees one."""
+"""Validates rows for training and scoring. A bad row stops the job or is rejected; no model ever sees one."""
 
 import itertools
 import reprlib
@@ -39,11 +39,11 @@ def refuse(step: str, row: object, why: str, can_reject: bool = True) -> NoRetur
 
 
 @dataclass(frozen=True)
-class Intake:
+class RowValidator:
     """Turns Python rows into `Points` of `size` features.
 
     Rows are vectors, unless they are `labeled` points, whose labels may have to be `binary`, or `keyed` pairs.
-    `rejects` is `None` outside a stream, where there is nowhere to put a row aside.
+    `rejects` is `None` outside a stream, where there are no dead letters.
     """
 
     step: str
