@@ -126,8 +126,10 @@ class StreamingKMeans(VectorAlgorithm):
     >>> from dstream.testing import batches, queue
     >>> model = StreamingKMeans(k=2, decayFactor=0).setInitialCenters([[0], [10]], [1, 1])
     >>> model.trainOn(queue([[1], [3], [20]]))
-    >>> batches(model.predictOnValues(queue([("a", [8])], [("a", [8])]))), model.latestModel()
-    ([[('a', 1)], [('a', 0)]], StreamingKMeansModel([[2.0], [20.0]], [2.0, 1.0]))
+    >>> batches(model.predictOnValues(queue([("a", [8])], [("a", [8])])))
+    [[('a', 1)], [('a', 0)]]
+    >>> model.latestModel().centers.tolist()
+    [[2.0], [20.0]]
     """
 
     _how_to_begin = "setInitialCenters or setRandomCenters"

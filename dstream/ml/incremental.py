@@ -109,7 +109,7 @@ class PartialFit(Learner):
             raise self._diverged(str(error)) from None
         for name in _LEARNED:
             learned = getattr(last, name, [])
-            parts = learned if type(learned) is list else [learned]
+            parts: list[Any] = learned if type(learned) is list else [learned]
             if not all(np.isfinite(part.data if hasattr(part, "toarray") else part).all() for part in parts):
                 raise self._diverged(f"its {name} is no longer finite.")
 

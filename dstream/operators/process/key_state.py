@@ -63,7 +63,7 @@ class KeyState:
     >>> class Count:
     ...     def process(self, key, frame, state):
     ...         state.value = (state.value or 0) + len(frame)
-    ...         return [{"user": key, "n": state.value}]
+    ...         return frame[:1].assign(n=state.value)
     >>> rows(stream(user=["ann", "ann"]).groupBy("user").process(Count(), "user varchar, n int"))
     [{'user': 'ann', 'n': 2}]
     """
