@@ -27,7 +27,11 @@ class Writer:
 
     def __init__(self, storage: Storage, ids: Ids, quiet_ms: int = 0, after: int | None = None) -> None:
         self.storage, self.log = storage, Log(storage)
-        self.job = self.log.job() or self._create_job(ids)
+        if (job := self.log.job()) is None:
+            self._create(JOB, encode({"id": ids.draw()}))
+            job = self.log.job()  # Another driver may have been first.
+        assert job is not None
+        self.job = job
         self.epoch = self._take_epoch(encode({"driver": ids.draw(), "quiet_ms": quiet_ms}), after)
         self.is_superseded = self._has_cleaned = False
         self._pool = Pool()
@@ -198,12 +202,6 @@ class Writer:
             self.check()
             self._oldest_seen = commit
         return commit
-
-    def _create_job(self, ids: Ids) -> str:
-        self._create(JOB, encode({"id": ids.draw()}))
-        job = self.log.job()
-        assert job is not None
-        return job
 
     def _take_epoch(self, record: bytes, after: int | None) -> int:
         epoch = (max(self.log.numbers(EPOCHS), default=0) if after is None else after) + 1

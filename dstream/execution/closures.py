@@ -11,6 +11,7 @@ import io
 import pickle
 import sys
 from collections.abc import Sequence
+from dataclasses import dataclass
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NoReturn
 
@@ -75,9 +76,9 @@ class Frozen:
         return {"_pickled": self._pickled, "_shared": self._shared, "_count": self._count}
 
 
-class _AsItIs:
-    def __init__(self, function: Any) -> None:
-        self.function = function
+@dataclass
+class _Unpicklable:
+    function: Any
 
 
 class _Freezer(cloudpickle.Pickler):
@@ -93,8 +94,8 @@ class _Freezer(cloudpickle.Pickler):
             return NotImplemented
         if id(value) in self._generators:  # After `from random import random`, copies would all draw the same numbers.
             return _generator, (self._generators[id(value)],)
-        if isinstance(value, (*_SHARED, _AsItIs)) or (isinstance(value, FunctionType) and _is_importable(value)):
-            self.shared.append(value.function if isinstance(value, _AsItIs) else value)
+        if isinstance(value, (*_SHARED, _Unpicklable)) or (isinstance(value, FunctionType) and _is_importable(value)):
+            self.shared.append(value.function if isinstance(value, _Unpicklable) else value)
             return _shared, (len(self.shared) - 1,)
         return super().reducer_override(value)
 
@@ -123,7 +124,7 @@ def _portable(fn: Any) -> Any:
     except Exception as error:
         name, cause = function_name(fn), type(error).__name__
         _warn_once(f"{name} cannot be pickled ({cause}), so all tasks share it, and no cluster can run it")
-        return _AsItIs(fn)
+        return _Unpicklable(fn)
     return fn
 
 

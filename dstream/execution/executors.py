@@ -148,14 +148,12 @@ class Executor(ABC):
 class Threads(Executor):
     """Dask's threaded scheduler: no ports and no start-up."""
 
+    threads = 1
+
     def __init__(self, threads: int) -> None:
-        self._threads = threads
+        self.threads = threads
         self._pool = concurrent.futures.ThreadPoolExecutor(threads, "dstream-task")
         self._background = concurrent.futures.ThreadPoolExecutor(1, "dstream-merge")
-
-    @property
-    def threads(self) -> int:
-        return self._threads
 
     @functools.cached_property
     def memory(self) -> int | None:
@@ -164,7 +162,7 @@ class Threads(Executor):
             limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
         with contextlib.suppress(OSError, ValueError):
             limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
-        return min(limits) // self._threads if limits else None
+        return min(limits) // self.threads if limits else None
 
     def run(
         self, graph: TaskGraph, fetch: Sequence[TaskKey], persist: Sequence[TaskKey]

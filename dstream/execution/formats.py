@@ -5,7 +5,6 @@ whoever decodes it gets a value that it may use up or change without any other r
 """
 
 import itertools
-from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -18,24 +17,24 @@ from dstream.core.keys import hash_keys
 from dstream.core.matching import hashes_of
 
 
-class Format(ABC):
-    """One kind of partition."""
+class Format:
+    """One kind of partition. By default it is a value that never changes, and whose rows are never shuffled."""
 
-    @abstractmethod
     def encode(self, data: Any) -> Any:
         """Finish computing `data`, and return it in a form that is safe to share, with an `nbytes` or a length."""
+        return data
 
-    @abstractmethod
     def decode(self, encoded: Any) -> Any:
         """The inverse of `encode`."""
+        return encoded
 
-    @abstractmethod
     def concat(self, parts: Sequence[Any]) -> Any:
         """One partition with the rows of all `parts`."""
+        raise NotImplementedError
 
-    @abstractmethod
     def split(self, data: Any, num_partitions: int) -> Sequence[Any]:
         """Hash-partition keyed rows into `num_partitions` ranges of their hash, keeping their order."""
+        raise NotImplementedError
 
     def encode_buckets(self, buckets: Sequence[Any]) -> Sequence[Any]:
         """`encode` for each."""
@@ -107,9 +106,6 @@ class Tables(Format):
 
     def encode(self, data: Any) -> pa.Table:
         return materialize(data)
-
-    def decode(self, encoded: pa.Table) -> pa.Table:
-        return encoded
 
     def concat(self, parts: Sequence[Any]) -> pa.Table:
         return pa.concat_tables(map(materialize, parts))

@@ -118,7 +118,7 @@ def parse(text: str, step: str) -> list[Expression]:
                 f"{step} cannot use OVER in {text!r}: it would see only the rows that share a batch.",
                 "Use groupBy() with a window, top() or process().",
             )
-        if part["class"] == "SUBQUERY" and _reads_table(part):
+        if part["class"] == "SUBQUERY" and '"BASE_TABLE"' in json.dumps(part):
             raise codes.INVALID_EXPRESSION(f"{step} cannot read a table in {text!r}.", "Use join() with that table.")
     if len(trees) == 1:
         return [Expression(text.strip(), trees[0])]
@@ -176,10 +176,6 @@ def walk(tree: Any) -> Iterator[Tree]:
 def is_aggregate(node: Tree) -> bool:
     """Whether an expression node is a call of an aggregate."""
     return node["class"] == "FUNCTION" and node["function_name"].lower() in _catalog()[0]
-
-
-def _reads_table(subquery: Tree) -> bool:
-    return '"BASE_TABLE"' in json.dumps(subquery)
 
 
 def _serialize(sql: str) -> Tree:

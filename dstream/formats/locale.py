@@ -9,9 +9,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from dstream.formats.records import Mask, mask, matches
+from dstream.formats.records import Mask, matches
 
 EPOCH_UNITS = {f"epoch_{unit}": unit for unit in ("s", "ms", "us", "ns")}
 GROUP_MARKS = " '\u2019\u00a0\u202f"
@@ -89,7 +88,7 @@ class Locale:
         """Raise if `unclear` values are this file's way of spelling. A stray one is merely a malformed record."""
         if 2 * unclear.sum() > len(texts) - texts.null_count:
             test = is_dated if pattern == EITHER_ORDER else is_number
-            if mask(pc.match_substring_regex(self.sample(test), pattern)).any():
+            if matches(self.sample(test), pattern).any():
                 raise Ambiguous(f'"{texts[int(unclear.argmax())]}" {cause}', remedy)
 
 

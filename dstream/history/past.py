@@ -1,7 +1,7 @@
 """A committed batch in the terms of a job that may have been edited since: which step was which, and what it got."""
 
 import dataclasses
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 
 from dstream.checkpoint.records import Commit, Json, Plan
 from dstream.core import codes
@@ -79,7 +79,7 @@ class PastBatch:
 
 def _match(graph: Graph, commit: Commit) -> dict[Node, str]:
     """One sink that has gone and one that has come count as the same, as when a careful user names another path."""
-    was: Mapping[Node, str] = counterparts(graph, commit)
+    was = counterparts(graph, commit)
     come = [node for node in graph.of_kind(SinkNode) if node not in was and node.origin != CALLBACK]
     gone = [name for name, step in commit.steps.items() if step.role == "sink" and name not in was.values()]
-    return {**was, come[0]: gone[0]} if len(come) == len(gone) == 1 else dict(was)
+    return {**was, come[0]: gone[0]} if len(come) == len(gone) == 1 else was

@@ -6,14 +6,12 @@ Nothing here changes a matrix, so tasks share one. Sparse points cost what their
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from dstream.core.hashing import Hashes, Indices, hash_columns
-from dstream.execution.formats import Format
 from dstream.graph.row_fingerprints import fraction
 from dstream.ml.linalg import Floats, SparseVector, Vector
 
@@ -142,20 +140,3 @@ class Sparse(Points):
 def sums_by(groups: Indices, values: Floats, count: int) -> Floats:
     """The sum of the values in each of `count` groups."""
     return np.bincount(groups, values, count).astype(np.float64, copy=False)
-
-
-class _PointsFormat(Format):
-    def encode(self, data: Points) -> Points:
-        return data
-
-    def decode(self, encoded: Points) -> Points:
-        return encoded
-
-    def concat(self, parts: Sequence[Any]) -> Any:
-        raise TypeError("points stay in their partitions")
-
-    def split(self, data: Any, num_partitions: int) -> Sequence[Any]:
-        raise TypeError("points stay in their partitions")
-
-
-POINTS = _PointsFormat()

@@ -13,13 +13,13 @@ import sys
 import threading
 import zlib
 from collections import OrderedDict
-from typing import Any
 
 import pyarrow as pa
 
 _SHARE_OF_MEMORY = 16
 _PIECES_IN_MEMORY = 64
 _CHUNK_BYTES = 8 << 20
+_libc = functools.cache(ctypes.CDLL)
 
 
 def worker_memory() -> int | None:
@@ -76,9 +76,5 @@ def checksum(mapping: pa.Buffer) -> int:
 def _release_pages(mapping: pa.Buffer) -> None:
     """Only for a read-only mapping of a file: on other memory, this call would zero the pages."""
     if hasattr(mmap, "MADV_DONTNEED"):
-        _libc().madvise(ctypes.c_void_p(mapping.address), ctypes.c_size_t(mapping.size), mmap.MADV_DONTNEED)
-
-
-@functools.cache
-def _libc() -> Any:
-    return ctypes.CDLL(None)  # Python's own mmap has `madvise`, but holds a file descriptor for each mapping.
+        # Python's own mmap has `madvise`, but holds a file descriptor for each mapping.
+        _libc(None).madvise(ctypes.c_void_p(mapping.address), ctypes.c_size_t(mapping.size), mmap.MADV_DONTNEED)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import pyarrow as pa
 
 from dstream.expr.database import query
+from dstream.formats.locale import is_number
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -16,9 +17,9 @@ _GAP = "  "
 _NARROWEST = 12
 
 
-def format_frame(frame: "pd.DataFrame", max_rows: int | None = None) -> str:
-    """A table with no index. Past `max_rows`, the middle is left out. pandas itself escapes line ends and tabs."""
-    return escaped(frame.to_string(index=False, max_rows=max_rows, max_colwidth=160))
+def format_frame(frame: "pd.DataFrame") -> str:
+    """A table with no index. pandas itself escapes line ends and tabs."""
+    return escaped(frame.to_string(index=False, max_colwidth=160))
 
 
 def format_table(rows: pa.Table, width: int | None = None) -> str:
@@ -32,7 +33,7 @@ def format_table(rows: pa.Table, width: int | None = None) -> str:
     columns = [[printable(name), *_cells(rows[at])] for at, name in enumerate(rows.column_names)]
     widths = [max(map(text_width, cells)) for cells in columns]
     kinds = rows.schema.types
-    numeric = [pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind) for kind in kinds]
+    numeric = list(map(is_number, kinds))
     texts = [at for at, kind in enumerate(kinds) if not numeric[at] and not pa.types.is_temporal(kind)]
     if width is not None:
         for at in texts:

@@ -8,10 +8,9 @@ import sys
 import pytest
 
 from dstream import Checkpoint
-from dstream.core.ids import CountedIds
 from dstream.state.cache import CACHE
 from tests.engine.support import Store, context
-from tests.simulation.executor import Unreliable
+from tests.simulation.executor import CountedIds, Unreliable
 
 CHECKPOINT = "sim://store/ckpt"
 

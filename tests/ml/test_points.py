@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 import scipy.sparse
-from dstream.ml.validation import RowValidator
 
 from dstream import BatchFailed, Checkpoint, JobError, ml
 from dstream.execution.engine import Engine
 from dstream.ml import LabeledPoint, Vectors, centers
 from dstream.ml.points import Points
+from dstream.ml.validation import RowValidator
 from tests.ml import cases
 
 GOOD = [LabeledPoint(1, [1, 2]), LabeledPoint(0, Vectors.sparse(2, {1: -1}))]

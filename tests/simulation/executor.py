@@ -1,7 +1,9 @@
 """An executor that does, one step at a time and by seed, what a Dask cluster may do when it loses workers."""
 
 import contextlib
+import itertools
 
+from dstream.core.ids import Ids
 from dstream.core.ordering import inputs_first
 from dstream.execution.executors import Executor
 
@@ -68,3 +70,13 @@ class _Slow:
 
     def cancel(self):
         pass
+
+
+class CountedIds(Ids):
+    """Ids in sequence, so that a seed replays a run."""
+
+    def __init__(self):
+        self._counter = itertools.count(1)
+
+    def draw(self):
+        return f"{next(self._counter):016x}"

@@ -16,12 +16,11 @@ import fsspec
 
 from dstream import DaskContext, StreamingContext, Superseded, Unavailable
 from dstream.core.clock import ManualClock
-from dstream.core.ids import CountedIds
 from dstream.core.task import batch_of
 from dstream.state.cache import CACHE
 from tests.simulation.background import THREAD, Interleaved
 from tests.simulation.disk import Disk
-from tests.simulation.executor import Unreliable
+from tests.simulation.executor import CountedIds, Unreliable
 
 fsspec.register_implementation("sim", Disk, clobber=True)
 

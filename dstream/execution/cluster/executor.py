@@ -21,10 +21,9 @@ from distributed.utils import format_dashboard_link
 from dstream.core import pickles
 from dstream.core.errors import RemoteTraceback, Unavailable
 from dstream.execution.cluster.connection import Connection
-from dstream.execution.cluster.failures import Failures, TaskKilledWorkers
 from dstream.execution.cluster.handshake_worker import NotAdmitted, Ticket
 from dstream.execution.cluster.placement import Placement
-from dstream.execution.cluster.speculation import InputLost, SpeculativeRun
+from dstream.execution.cluster.speculation import Failures, InputLost, SpeculativeRun, TaskKilledWorkers
 from dstream.execution.cluster.worker_registry import WorkerRegistry
 from dstream.execution.execution import Result, TaskKey, TaskTiming
 from dstream.execution.executors import BackgroundWork, Check, Executor, TaskGraph, Worker

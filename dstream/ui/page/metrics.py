@@ -1,7 +1,7 @@
 """Jobs' summaries as Prometheus metrics. They are in no registry, so they stay apart from Dask's and the program's."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
@@ -14,8 +14,17 @@ _JOB = ["app", "context"]
 _COUNTERS = {
     "rows_in": ("source", "Rows read."),
     "rows_out": ("output", "Rows written, or given to a callback."),
-    "rejected": ("reason", "Rows set aside."),
+    "rejected": ("reason", "Rows rejected (dead letters)."),
     "unmatched": ("step", "Rows for which a join found no partner."),
+}
+_GAUGES: dict[str, tuple[str, str, Callable[[Summary], Mapping[str, float]]]] = {
+    "status": ("status", "1 for the job's status now.", lambda job: {s: int(s == job["status"]) for s in STATUSES}),
+    "state_bytes": ("step", "Saved state.", lambda job: job["last"]["state_bytes"] if job["last"] else {}),
+    "stage_seconds": (
+        "stage",
+        "Task time in a mean recent batch.",
+        lambda job: {stage: ms / 1000 for stage, ms in job["stage_ms"].items()},
+    ),
 }
 _OF_LAST_BATCH = {
     "last_batch": ("batch", 1, "The number of the newest committed batch."),
@@ -39,9 +48,8 @@ class Metrics:
             yield self._gauge(name, text, lambda job, key=key: (job["last"] or {}).get(key), unit)
         yield self._gauge("lag_seconds", "How far behind the job is.", lambda job: job["lag_ms"], 1e3)
         yield self._gauge("interval_seconds", "The batch interval.", lambda job: job["interval_ms"], 1e3)
-        yield self._by(GaugeMetricFamily, "status", "1 for the job's status now.", "status", _statuses)
-        yield self._by(GaugeMetricFamily, "state_bytes", "Saved state.", "step", _state_bytes)
-        yield self._by(GaugeMetricFamily, "stage_seconds", "Task time in a mean recent batch.", "stage", _stage_seconds)
+        for name, (label, text, read) in _GAUGES.items():
+            yield self._by(GaugeMetricFamily, name, text, label, read)
         yield self._durations()
 
     def _by(self, kind: Any, name: str, text: str, label: str, read: Any) -> Any:
@@ -65,15 +73,3 @@ class Metrics:
             buckets = list(zip(bounds, itertools.accumulate(job["totals"]["durations"]), strict=True))
             family.add_metric(labels, buckets, job["totals"]["duration_ms"] / 1000)
         return family
-
-
-def _statuses(job: Summary) -> dict[str, int]:
-    return {status: int(status == job["status"]) for status in STATUSES}
-
-
-def _state_bytes(job: Summary) -> Mapping[str, int]:
-    return job["last"]["state_bytes"] if job["last"] else {}
-
-
-def _stage_seconds(job: Summary) -> dict[str, float]:
-    return {stage: ms / 1000 for stage, ms in job["stage_ms"].items()}
