@@ -6,6 +6,7 @@ import shlex
 
 from dstream.checkpoint import pool
 from dstream.checkpoint.records import Commit, Json, Plan, Saved, decode
+from dstream.core import codes
 from dstream.core.errors import CheckpointError
 from dstream.core.storage import Storage
 from dstream.core.task import FILES, batch_of
@@ -50,7 +51,8 @@ class Log:
                 raise
             raise CheckpointError(
                 f"{error} Or delete it while the job is stopped, and batch {batch} is planned again. "
-                "Any lines that a socket gave that batch are then lost, and a callback may see some rows twice."
+                "Any lines that a socket gave that batch are then lost, and a callback may see some rows twice.",
+                code=error.code,
             ) from None
 
     def commit(self, batch: int) -> Commit:
@@ -80,7 +82,7 @@ class Log:
                     f"  Then run the job with the checkpoint NEW and new output. That gets the batches from "
                     f"{earlier.batch + 1} on, which the old output may hold too."
                 )
-            raise CheckpointError(f"{error}\n  {way_on}") from None
+            raise CheckpointError(f"{error}\n  {way_on}", code=error.code) from None
 
     def newest_readable(self) -> Commit | None:
         """The newest commit that is not damaged. It is for inspection, and never for recovery."""
@@ -106,7 +108,7 @@ class Log:
 
     def damaged(self, fault: str) -> CheckpointError:
         """The error for a checkpoint that is not whole."""
-        return CheckpointError(
+        return codes.CHECKPOINT_CORRUPT(
             f"the checkpoint at {self.storage.url} is damaged or partly copied: {fault}.",
             "Restore it from a whole copy, or give the job a new checkpoint and output to start from the beginning.",
         )

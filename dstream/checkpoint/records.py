@@ -9,7 +9,7 @@ import zlib
 from dataclasses import dataclass, field
 from typing import Any
 
-from dstream.core.errors import CheckpointError
+from dstream.core import codes
 
 FORMAT = 3
 
@@ -103,10 +103,12 @@ def decode(data: bytes, where: str) -> dict[str, Json]:
     """The fields of a record, or a `CheckpointError` that names `where` it is."""
     header = re.match(rb"dstream (\d+) ([^\n]*)\n", data)
     if header and int(header[1]) > FORMAT:
-        raise CheckpointError(
+        raise codes.CHECKPOINT_TOO_NEW(
             f"{where} has checkpoint format {int(header[1])}, and this release reads formats up to {FORMAT}.",
             "Upgrade with: pip install --upgrade dask-dstream",
         )
     if not header or header[2] != b"%08x" % zlib.crc32(data[header.end() :]):
-        raise CheckpointError(f"{where} is damaged: it does not match its checksum.", "Restore it from a copy.")
+        raise codes.CHECKPOINT_CORRUPT(
+            f"{where} is damaged: it does not match its checksum.", "Restore it from a copy."
+        )
     return json.loads(data[header.end() :])

@@ -11,7 +11,8 @@ from collections.abc import Callable
 from dstream.checkpoint.log import COMMITS, EPOCHS, JOB, LEASES, PLANS, PRECOMMITS, PUBLISHED, REJECTED, Log, entry
 from dstream.checkpoint.pool import Pool
 from dstream.checkpoint.records import Commit, Plan, encode
-from dstream.core.errors import CheckpointError, DStreamError, StorageRefused, Superseded
+from dstream.core import codes
+from dstream.core.errors import CheckpointError, DStreamError, Superseded
 from dstream.core.ids import Ids
 from dstream.core.messages import log
 from dstream.core.settings import Retention
@@ -211,7 +212,7 @@ class Writer:
                 raise self._superseded()
             epoch += 1
         if not self.storage.local and self._create(name, record):
-            raise StorageRefused(
+            raise codes.UNSUPPORTED_STORAGE(
                 f"{self.storage.url} let a file be created twice, so it cannot keep two drivers from both committing.",
                 "Keep the checkpoint on storage that honours conditional writes (on S3, If-None-Match).",
             )
@@ -225,7 +226,7 @@ class Writer:
         return True
 
     def _superseded(self) -> Superseded:
-        return Superseded(
+        return codes.DRIVER_FENCED(
             f"a newer driver has taken over the checkpoint at {self.storage.url}, so this one stops.",
             "Nothing that was committed is lost. Two jobs that should both run need a checkpoint each.",
         )

@@ -6,7 +6,8 @@ Libraries for object stores are optional, so their errors are known by HTTP stat
 import errno
 from collections.abc import Iterator
 
-from dstream.core.errors import DStreamError, StorageRefused, Unavailable, one_line
+from dstream.core import codes
+from dstream.core.errors import DStreamError, Unavailable, one_line
 
 _ANSWERS = (FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectoryError)
 _FULL = {"ENOSPC", "EDQUOT"}
@@ -30,29 +31,31 @@ def outage(error: BaseException, where: str) -> Unavailable | None:
     status, code = response_of(error)
     numbers = {errno.errorcode.get(getattr(each, "errno", None) or 0) for each in _chain(error)}
     if status == 507 or "QuotaExceeded" in code or numbers & _FULL:
-        return Unavailable(f"{where} is full: {one_line(error)}", "Free some space.")
+        return codes.STORAGE_FULL(f"{where} is full: {one_line(error)}", "Free some space.")
     if status:
         is_away = status in (408, 429) or (status >= 500 and status != 501) or code in _AWAY_CODES
     else:
         is_away = bool(numbers & _AWAY or _classes(error) & _AWAY_CLASSES)
-    return Unavailable(f"{where} is not available: {one_line(error)}") if is_away else None
+    return codes.SERVICE_UNAVAILABLE(f"{where} is not available: {one_line(error)}") if is_away else None
 
 
 def storage_error(error: Exception, where: str, *, writing: bool) -> DStreamError | None:
     """The error to raise in place of one from the storage at `where`. A reply such as "not found" needs none."""
     if writing and response_of(error)[1] == "NoSuchBucket":
-        return StorageRefused(f"the bucket of {where} does not exist.", "Create it, or mend the URL or the endpoint.")
+        return codes.BUCKET_NOT_FOUND(
+            f"the bucket of {where} does not exist.", "Create it, or mend the URL or the endpoint."
+        )
     if isinstance(error, (DStreamError, *_ANSWERS)):
         return None
     if away := outage(error, where):
         return away
     if remedy := limit_remedy(str(error)):
-        return StorageRefused(f"{where} cannot be used: {one_line(error)}", remedy)
+        return codes.STORAGE_REFUSED(f"{where} cannot be used: {one_line(error)}", remedy)
     if _classes(error) & _DENIED_CLASSES:
         remedy = "Check the credentials, and the right to read, write, list and delete there, on every worker too."
-        return StorageRefused(f"{where} denies access: {one_line(error)}", remedy)
+        return codes.PERMISSION_DENIED(f"{where} denies access: {one_line(error)}", remedy)
     if isinstance(error, OSError):
-        return StorageRefused(
+        return codes.STORAGE_REFUSED(
             f"{where} refuses a request: {one_line(error)}", "Check the path and the storage options."
         )
     return None

@@ -22,8 +22,7 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 from fsspec.implementations.memory import MemoryFileSystem
 
-from dstream.core import s3, secrets
-from dstream.core.errors import JobError, StorageRefused
+from dstream.core import codes, s3, secrets
 from dstream.core.outages import response_of, storage_error
 
 Location = str | os.PathLike[str]
@@ -56,9 +55,11 @@ class Storage:
 
     def __init__(self, url: Location, options: Mapping[str, Any] | None = None) -> None:
         if not isinstance(url, str | os.PathLike):
-            raise JobError(f"a path is text or a Path, not {type(url).__name__}.")
+            raise codes.INVALID_ARGUMENT(f"a path is text or a Path, not {type(url).__name__}.")
         if not isinstance(options, Mapping | None):
-            raise JobError(f"storageOptions is a dict of the file system's options, not {type(options).__name__}.")
+            raise codes.INVALID_ARGUMENT(
+                f"storageOptions is a dict of the file system's options, not {type(options).__name__}."
+            )
         url = os.fspath(url)
         secrets.declare(url, options)
         self.on_s3 = url.startswith(s3.PREFIXES)
@@ -228,7 +229,7 @@ def _create_local(path: str, data: bytes) -> None:
         os.link(draft, path)
     except OSError as error:
         if error.filename2 and error.errno in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
-            raise StorageRefused(
+            raise codes.UNSUPPORTED_STORAGE(
                 f"the file system at {folder} has no hard links, so it cannot create a file exactly once.",
                 "Use another one. For a mounted bucket, give the bucket's own URL.",
             ) from error

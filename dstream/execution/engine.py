@@ -12,6 +12,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
+from dstream.core import codes
 from dstream.core.errors import DivergedTask, RemoteTraceback, Unavailable
 from dstream.core.messages import count, log
 from dstream.core.task import BatchInfo, running
@@ -163,7 +164,7 @@ class Engine:
             return [[] for _ in targets]
         try:
             if any(index not in kept for kept, index in scope.held):  # Computed again, their notes would count twice.
-                raise Unavailable("the cluster has lost results that this batch had computed.")
+                raise codes.RESULTS_LOST("the cluster has lost results that this batch had computed.")
             graph = stages.graph(scope.batch)
             graph.repeatable = repeatable
             results, handles = self.executor.run(graph, [*fetch, *stages.ledgers()], [key for *_, key in held])

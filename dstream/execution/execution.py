@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from dstream.core import codes
 from dstream.core.errors import DivergedTask
 from dstream.core.ids import Ids
 from dstream.core.task import BatchInfo, Note, Task, running
@@ -187,7 +188,7 @@ def merge_ledgers(ledgers: Iterable[Ledger], into: Ledger | None = None) -> Ledg
     for ledger in ledgers:
         for key, entry in ledger.items():
             if merged.setdefault(key, entry).token != entry.token:
-                raise DivergedTask(f"task {key[0]} ran twice, and both of its results were used.")
+                raise codes.TASK_DIVERGED(f"task {key[0]} ran twice, and both of its results were used.")
     return merged
 
 

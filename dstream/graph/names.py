@@ -11,7 +11,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from dstream.checkpoint.records import Commit, Json, Saved
-from dstream.core.errors import JobError, StateMismatch
+from dstream.core import codes
 from dstream.graph.graph import Graph, digest
 from dstream.graph.matching import match, reset_command, traits_like
 from dstream.graph.nodes import Node
@@ -44,7 +44,9 @@ def claim(graph: Graph, commit: Commit | None, resets: Collection[str] = ()) -> 
     names = _name(nodes, matches, steps)
     known = sorted({*steps, *names.values()})
     for name in (name for name in resets if name not in known):
-        raise JobError(f"cannot reset {name!r}: no step has that name.", f"The steps are: {', '.join(known)}")
+        raise codes.STEP_NOT_FOUND(
+            f"cannot reset {name!r}: no step has that name.", f"The steps are: {', '.join(known)}"
+        )
     saved = {node: steps[name] for node, name in matches.items() if name not in resets}
     batch = commit.batch if commit else 0
     for node, step in list(saved.items()):
@@ -55,7 +57,7 @@ def claim(graph: Graph, commit: Commit | None, resets: Collection[str] = ()) -> 
         if has_moved or is_stale or (reason and step.disposable):
             del saved[node]
         elif reason:
-            raise StateMismatch(
+            raise codes.INCOMPATIBLE_STATE(
                 f'step "{names[node]}" {reason} (batch {batch}).',
                 f"Restore the old step, or start it afresh with: {reset_command(matches[node])}",
             )
@@ -63,7 +65,7 @@ def claim(graph: Graph, commit: Commit | None, resets: Collection[str] = ()) -> 
     left = {name: step for name, step in steps.items() if name not in claimed}
     for name, step in left.items():
         if name not in resets and step.role != "sink" and not step.disposable:
-            raise StateMismatch(
+            raise codes.UNCLAIMED_STATE(
                 f'no step of this job claims the saved {step.role} "{name}" '
                 f"(batch {batch}, reading {', '.join(step.origins)}).",
                 f'If the step is still there, add .named("{name}") to it. Or drop it with: {reset_command(name)}',
@@ -88,7 +90,7 @@ def _incompatibility(node: Node, now: Saved, then: Saved) -> str | None:
 def _check_given_names(nodes: Collection[Node]) -> None:
     for name, times in Counter(node.given_name for node in nodes if node.given_name).items():
         if times > 1:
-            raise JobError(f"{times} steps are named {name!r}.", "Give each a name of its own.")
+            raise codes.DUPLICATE_NAME(f"{times} steps are named {name!r}.", "Give each a name of its own.")
 
 
 def _name(nodes: Collection[Node], matches: Mapping[Node, str], steps: Collection[str]) -> dict[Node, str]:

@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable, Sequence
 
 from dstream.checkpoint.records import Json
+from dstream.core import codes
 from dstream.core.columns import EARLIEST
-from dstream.core.errors import JobError
 from dstream.execution.dataset import Dataset
 from dstream.execution.engine import Scope
 from dstream.graph.batch import Batch
@@ -45,14 +45,18 @@ class Node:
     def give_name(self, name: str) -> None:
         """Name the nearest saved step at or above this one, so that its state is known by that name."""
         if not isinstance(name, str) or not re.fullmatch(r"\w[\w .:@-]{0,99}", name):
-            raise JobError(f"{name!r} cannot name a step.", "Use up to 100 letters, digits, spaces and _ - . : @")
+            raise codes.INVALID_NAME(
+                f"{name!r} cannot name a step.", "Use up to 100 letters, digits, spaces and _ - . : @"
+            )
         node = self
         while node.role is None and len(node.parents) == 1:
             [node] = node.parents
         if node.role is None:
-            raise JobError(f"named({name!r}) follows {node.label}, which saves nothing.", "Name each of its inputs.")
+            raise codes.INVALID_NAME(
+                f"named({name!r}) follows {node.label}, which saves nothing.", "Name each of its inputs."
+            )
         if node.given_name not in (None, name):
-            raise JobError(
+            raise codes.INVALID_NAME(
                 f"named({name!r}) would rename step {node.given_name!r}, as the steps since then save nothing."
             )
         node.given_name = name

@@ -17,7 +17,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from dstream.core.errors import CheckpointError, StorageRefused, one_line
+from dstream.core import codes
+from dstream.core.errors import CheckpointError, one_line
 from dstream.core.outages import limit_remedy, outage
 from dstream.core.task import FILES, BatchInfo, Task, running
 from dstream.state.pages import Resident, checksum
@@ -164,15 +165,17 @@ def _map_copy(data: Any) -> pa.Buffer:
     except OSError as error:
         where = f"the temporary folder {folder}"
         remedy = limit_remedy(str(error)) or "Make it a folder that the job can write to, or set TMPDIR to one."
-        raise outage(error, where) or StorageRefused(f"{where} cannot hold state: {one_line(error)}", remedy) from error
+        raise outage(error, where) or codes.STORAGE_REFUSED(
+            f"{where} cannot hold state: {one_line(error)}", remedy
+        ) from error
 
 
 def _damaged(batch: BatchInfo, name: str, fault: str) -> CheckpointError:
     if batch.storage.local and not batch.storage.exists(""):
-        return CheckpointError(
+        return codes.CHECKPOINT_NOT_FOUND(
             f"the checkpoint at {batch.storage.url} was removed while the job ran, and {name} with it.",
             "Restore it from a copy, or start afresh. Give the job a checkpoint where nothing deletes old files.",
         )
-    return CheckpointError(
+    return codes.CHECKPOINT_CORRUPT(
         f"the checkpoint at {batch.storage.url} is damaged: {name} {fault}.", "Restore that file from a copy."
     )

@@ -13,7 +13,8 @@ from dask.base import normalize_token
 from distributed import Client, Security
 from distributed.core import Status
 
-from dstream.core.errors import JobError, Unavailable
+from dstream.core import codes
+from dstream.core.errors import Unavailable
 from dstream.core.messages import log
 
 T = TypeVar("T")
@@ -32,9 +33,11 @@ class Connection:
         try:
             self.client = Client(master, set_as_default=False) if self._owned else master
         except OSError as error:
-            raise JobError(f"no Dask scheduler answers at {master}: {error}") from error
+            raise codes.CANNOT_CONNECT(f"no Dask scheduler answers at {master}: {error}") from error
         if self.client.scheduler is None:
-            raise JobError("this Dask client has been closed.", "Pass an open one, or the scheduler's address.")
+            raise codes.INVALID_STATE(
+                "this Dask client has been closed.", "Pass an open one, or the scheduler's address."
+            )
         self.address: str = self.client.scheduler.address
         self._cluster = self.client.cluster
         self._lock = threading.Lock()
@@ -52,7 +55,7 @@ class Connection:
             if self.is_up:
                 return
             if self._closed or getattr(self._cluster, "status", None) in (Status.closing, Status.closed):
-                raise JobError(f"the Dask cluster at {self.address}, or this context, has been closed.")
+                raise codes.INVALID_STATE(f"the Dask cluster at {self.address}, or this context, has been closed.")
             self._drop()
             try:
                 self.client = Client(
@@ -100,7 +103,7 @@ class Connection:
 
     def lost(self) -> Unavailable:
         """The error for a scheduler that has gone."""
-        return Unavailable(f"the Dask scheduler at {self.address} does not answer.")
+        return codes.CLUSTER_UNAVAILABLE(f"the Dask scheduler at {self.address} does not answer.")
 
     def close(self) -> None:
         """Disconnect for good."""
@@ -120,9 +123,9 @@ def _require_certificates(address: str) -> None:
     try:
         context = Security().get_connection_args("client")["ssl_context"]
     except OSError as error:
-        raise JobError(f"the certificates for {address} cannot be loaded: {error}", remedy) from None
+        raise codes.CANNOT_CONNECT(f"the certificates for {address} cannot be loaded: {error}", remedy) from None
     if context is None:
-        raise JobError(f"{address} needs certificates, and none are set.", remedy)
+        raise codes.CANNOT_CONNECT(f"{address} needs certificates, and none are set.", remedy)
 
 
 class _Tasks(dict[Any, Any]):

@@ -18,7 +18,7 @@ from distributed import KilledWorker, secede
 from distributed.comm import get_address_host
 from distributed.utils import format_dashboard_link
 
-from dstream.core import pickles
+from dstream.core import codes, pickles
 from dstream.core.errors import RemoteTraceback, Unavailable
 from dstream.execution.cluster.connection import Connection
 from dstream.execution.cluster.handshake_worker import NotAdmitted, Ticket
@@ -118,7 +118,9 @@ class Cluster(Executor):
         answering = [worker.address for worker in self._usable() if worker.status != "joining"]
         reply = self._connection.ask(lambda client: client.run(fn, *args, workers=answering))
         if not concurrent.futures.wait([reply], _WORKER_WAIT_SECONDS).done:
-            raise Unavailable(f"some worker of the cluster at {self._connection.address} does not answer.")
+            raise codes.CLUSTER_UNAVAILABLE(
+                f"some worker of the cluster at {self._connection.address} does not answer."
+            )
         return self._connection.answer(reply)
 
     def require(self, name: str, prepare: Callable[[], Check] | None, *, lenient: bool = False) -> None:
@@ -149,7 +151,7 @@ class Cluster(Executor):
             if ready := by_status["ready"] or by_status["lagging"]:
                 return ready
             if time.monotonic() > deadline + self._registry.silent_seconds * bool(by_status["joining"]):
-                raise Unavailable(self._registry.why_idle())
+                raise codes.CLUSTER_UNAVAILABLE(self._registry.why_idle())
             self._registry.pause()
 
     def _run(
@@ -157,7 +159,7 @@ class Cluster(Executor):
     ) -> tuple[list[Result], list[Any]]:
         ready = self._ready()
         if any(map(self.has_lost, graph.held)):
-            raise Unavailable("results that the cluster held have been lost, so they are computed again.")
+            raise codes.RESULTS_LOST("results that the cluster held have been lost, so they are computed again.")
         place = functools.partial(self._place, graph)
         speculative_run = SpeculativeRun(self._connection, self._registry, self._failures, graph, place, unwanted)
         try:

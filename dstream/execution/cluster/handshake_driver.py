@@ -8,7 +8,8 @@ import pkgutil
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from dstream.core.errors import JobError, Unavailable
+from dstream.core import codes
+from dstream.core.errors import Unavailable
 from dstream.execution.cluster import handshake_worker
 from dstream.execution.cluster.handshake_worker import Ticket
 
@@ -28,7 +29,7 @@ async def check_scheduler(client: Any) -> None:
     except ValueError:  # Its administrator has blocked the handler.
         return
     if fault := _mismatch(found, ["Python", "dstream"]):
-        raise JobError(f"the Dask scheduler at {client.scheduler.address} {fault}")
+        raise codes.CLUSTER_MISMATCH(f"the Dask scheduler at {client.scheduler.address} {fault}")
 
 
 async def visit_workers(

@@ -34,6 +34,8 @@ class Ticket(NamedTuple):
 class NotAdmitted(Unavailable):
     """A task reached a worker that its driver has refused, or has not visited."""
 
+    code = "CLUSTER_UNAVAILABLE"
+
 
 @dataclass
 class _Admission:

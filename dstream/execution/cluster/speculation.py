@@ -17,6 +17,7 @@ from typing import Any
 
 import dask.config
 
+from dstream.core import codes
 from dstream.core.errors import Unavailable, UserCodeError
 from dstream.core.messages import count, log
 from dstream.execution.cluster.connection import Connection, Reply
@@ -231,7 +232,7 @@ class SpeculativeRun:
         # A worker that is paused or silent may yet finish what it has; with nothing running, nothing will change.
         self._idle_at = math.inf if ready or view.running else min(self._idle_at, now)
         if now - self._idle_at > self._registry.silent_seconds:
-            raise Unavailable(self._registry.why_idle())
+            raise codes.CLUSTER_UNAVAILABLE(self._registry.why_idle())
         involved = {*view.running, *(address for holders in view.holders.values() for address in holders)}
         if ready and (silent & involved or departed):
             self._copy(self._graph, view, ready)

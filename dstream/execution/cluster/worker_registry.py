@@ -15,6 +15,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from dstream.core import codes
 from dstream.core.errors import JobError, Unavailable
 from dstream.core.messages import log
 from dstream.execution.cluster import dask_cleanup, handshake_driver, handshake_worker
@@ -188,8 +189,9 @@ class WorkerRegistry:
         some_fit = any(member.checked >= 0 for member in self._members.values())
         for address, member in self._members.items():
             if member.refusal and not (self._lenient and some_fit):
-                kind = Unavailable if isinstance(member.refusal, handshake_driver.Outage) else JobError
-                raise kind(f"the worker at {address} {member.refusal}")
+                is_outage = isinstance(member.refusal, handshake_driver.Outage)
+                code = codes.SERVICE_UNAVAILABLE if is_outage else codes.CLUSTER_MISMATCH
+                raise code(f"the worker at {address} {member.refusal}")
             member.tell_refusal(address)
         self._logs_refusals = some_fit or self._lenient
 
