@@ -1,7 +1,7 @@
 """The transform that gives rows an event time, and keeps the watermark that follows from it.
 
 The watermark is fixed in each plan from what earlier commits saw, so a batch that is run again uses the same one.
-It never passes the batch's time minus the delay: a row that is ahead of the clock counts as far as the clock has got.
+It never passes the batch's time minus the delay. Rows ahead of the clock move it only if no others come to lead it.
 """
 
 import functools
@@ -29,39 +29,43 @@ from dstream.graph.source_partitions import SOURCE_PARTITION, PartitionedSourceN
 
 _SEEN, _AHEAD = "seen", "ahead"
 _SKEW_US = 1_800_000_000
-"""Rows that are further ahead of the clock than this suggest a wrong time zone."""
+"""Rows that are further ahead of the clock than this suggest a wrong clock or time zone."""
 
 _DAY_US = 86_400_000_000
 _YEAR_ONE_US = -62_135_596_800_000_000
 
 
 class _Pace(NamedTuple):
-    """The greatest time that counts for an input, and when it last had rows or a backlog.
+    """The greatest time that counts for an input, and when it last had a backlog or a row from the past.
 
-    `ahead` is a greater time, which came ahead of the clock and does not count in full yet.
+    `ahead` is the greatest time that has come ahead of the clock since. From `due` on, it counts up to the clock.
     """
 
     seen: int | None
     active_ms: int
-    ahead: int | None = None
+    ahead: int = EARLIEST
+    due: int = LATEST
 
     @classmethod
     def of(cls, saved: Json) -> "_Pace":
-        return cls(saved["seen"], saved["active_ms"], saved.get("ahead"))
+        pending = (saved["ahead"], saved["due"]) if "due" in saved else ()
+        return cls(saved["seen"], saved["active_ms"], *pending)
 
     def after(self, times: Sequence[int], time_ms: int, *, backlog: bool, active: bool = False) -> "_Pace":
-        """The pace after a batch with these `times`.
-
-        A time that is ahead counts up to the batch's, unless other rows say how far the input has really got, or a
-        `backlog` may hold such rows.
-        """
+        """The pace after a batch with these `times`. A `backlog` may hold rows that say how far the input has got."""
         now = time_ms * 1000
         known = [time for time in (self.seen, *times) if time is not None and time <= now + _DAY_US]
-        seen = max((time for time in known if time <= now), default=None)
-        greatest = max(known if self.ahead is None else [*known, self.ahead], default=None)
-        if greatest is not None and not backlog and all(time > now for time in times):
-            seen = min(greatest, now)
-        return _Pace(seen, time_ms if times or active else self.active_ms, None if greatest == seen else greatest)
+        seen, early = max((time for time in known if time <= now), default=None), [time for time in known if time > now]
+        has_past = any(time <= now for time in times)
+        active_ms = time_ms if has_past or active else self.active_ms
+        ahead, due = (EARLIEST, LATEST) if has_past else (self.ahead, self.due)
+        if early and not (has_past and max(early) > now + _SKEW_US):
+            # A feed that lags gets there after the clock. The cap keeps one very old row from stalling a live feed.
+            lag = 0 if seen is None else min(max(active_ms * 1000 - seen, 0), min(early) - now)
+            ahead, due = max(ahead, *early), min(due, min(early) + lag)
+        if due <= now and not backlog:
+            seen = min(ahead, now)
+        return _Pace(seen, active_ms) if seen == ahead else _Pace(seen, active_ms, ahead, due)
 
 
 def _paces(saved: Json, source: str, time_ms: int) -> dict[str, _Pace]:
@@ -72,8 +76,8 @@ def _paces(saved: Json, source: str, time_ms: int) -> dict[str, _Pace]:
 class EventTime(Transform):
     """Its saved value has the `watermark`, the greatest time `seen`, and when it last had rows (`active_ms`).
 
-    A time that the clock has yet to reach is kept as `ahead`.
-    With `by_partition`, the key `lanes` has those three for each source and partition, and the slowest decides.
+    A time that the clock has yet to reach is kept as `ahead`, with when it is `due` to count.
+    With `by_partition`, the key `lanes` has those for each source and partition, and the slowest decides.
     `zoned` says that the column is a `timestamptz`, as the bounds of windows over it then are.
     """
 
@@ -196,7 +200,7 @@ class EventTime(Transform):
         """How far one input lets the watermark go."""
         # New input may hold rows for this step, so it is known to have been quiet only until the last batch.
         quiet_until_ms = last_ms if has_input else time_ms
-        greatest = pace.seen if has_input or pace.ahead is None else pace.ahead
+        greatest = pace.seen if has_input or time_ms * 1000 < pace.due else pace.ahead
         if self.idle_ms is not None and quiet_until_ms - pace.active_ms >= self.idle_ms:
             return quiet_until_ms * 1000 - self.delay_us
         return EARLIEST if greatest is None else min(greatest, quiet_until_ms * 1000) - self.delay_us
@@ -241,10 +245,10 @@ def _stamp(name: str, column: str, clock_us: int, task: Task, index: int, data: 
     source_partitions = [SOURCE_PARTITION.name] if SOURCE_PARTITION.name in table.column_names else []
     if source_partitions or is_ahead:
         times = table.select([TIME, *source_partitions]).append_column(_AHEAD, pc.greater(table[TIME], now))
-        for latest in (
-            times.group_by([_AHEAD, *source_partitions], use_threads=False).aggregate([(TIME, "max")]).to_pylist()
-        ):
-            task.note(_SEEN, name, (latest.get(SOURCE_PARTITION.name), latest[f"{TIME}_max"]))
+        groups = times.group_by([_AHEAD, *source_partitions], use_threads=False)
+        for group in groups.aggregate([(TIME, "min"), (TIME, "max")]).to_pylist():
+            for end in ("min", "max"):
+                task.note(_SEEN, name, (group.get(SOURCE_PARTITION.name), group[f"{TIME}_{end}"]))
     elif table.num_rows:
         task.note(_SEEN, name, (None, greatest))
     return table.drop_columns(source_partitions) if source_partitions else table

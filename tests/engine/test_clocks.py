@@ -64,6 +64,46 @@ def test_input_that_gathered_during_a_stop_is_not_late_for_a_row_that_was_ahead(
     assert (total(view), rejected(tmp_path)) == (4, [])
 
 
+LAGGING = {
+    "among the others": [(0, [-HOUR, 9 * HOUR])],
+    "in a batch of its own": [(0, [-HOUR]), (1, [9 * HOUR])],
+    "before any other": [(0, [9 * HOUR])],
+    "in every batch": [(n, [-HOUR, 9 * HOUR + n]) for n in range(3)],
+    "and the next file comes a day later": [(0, [-HOUR, 9 * HOUR]), (DAY, [])],
+    "and the clock gets there before the feed": [(0, [-HOUR]), (1, [9 * HOUR]), (9 * HOUR + 30 * MINUTE, [])],
+    "and others have come since": [(0, [-HOUR]), (1, [9 * HOUR]), (2, [-HOUR]), (DAY, [])],
+}
+
+
+def feed(folder, arrivals, **options):
+    """Each arrival is a time and its rows. A DStream has a batch without input run after each. Returns the count."""
+    frames = []
+    for now_ms, offsets in arrivals:
+        frames += [at(*offsets)] if offsets else []
+        with context(folder, now_ms=START_MS + now_ms) as ssc:
+            view = counted(ssc, frames, **options)
+            ssc.queueStream([]).foreachRDD(lambda rdd: None)
+            ssc.step()
+            ssc.step()
+    return total(view)
+
+
+@pytest.mark.parametrize("arrivals", LAGGING.values(), ids=LAGGING)
+def test_a_row_ahead_of_the_clock_makes_no_row_of_a_lagging_feed_late(tmp_path, arrivals):
+    feed(tmp_path, [*arrivals, (arrivals[-1][0] + 1, [-HOUR + MINUTE])])
+    assert rejected(tmp_path) == []
+
+
+@pytest.mark.parametrize("first", [-YEAR, HOUR])
+def test_a_feed_that_stays_ahead_of_the_clock_has_its_windows_closed(tmp_path, first):
+    arrivals = [(0, [first]), *((n * HOUR, [(n + 1) * HOUR]) for n in range(1, 5))]
+    assert (feed(tmp_path, arrivals), rejected(tmp_path)) == (3, [])
+
+
+def test_rows_ahead_of_the_clock_do_not_keep_an_input_from_being_idle(tmp_path):
+    assert feed(tmp_path, [(0, [0]), (HOUR - MINUTE, [9 * HOUR]), (HOUR, [9 * HOUR])], idleAfter="30m") == 1
+
+
 @pytest.mark.parametrize(("ahead_ms", "notices"), [([9 * HOUR] * 3, 1), ([9 * HOUR], 0), ([MINUTE] * 3, 0)])
 def test_a_job_says_once_that_most_rows_are_ahead_of_the_clock(tmp_path, caplog, ahead_ms, notices):
     with context(tmp_path) as ssc, caplog.at_level(logging.WARNING, "dstream"):
