@@ -2,13 +2,20 @@
 
 A row is rejected only on evidence. The best is that the function still works on a row that it has taken before, and
 then fails on this one again. Without such a row, the errors themselves must point at the data.
+
+A cache, or a branch that calls nothing, can make a row work while a service is down. So calls on single rows are
+watched, and a failure that followed network I/O needs a success that followed network I/O too.
 """
 
+import re
+import socket
+import sys
 import threading
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NoReturn
+from types import FrameType
+from typing import Any, NoReturn
 
 import numpy as np
 import pyarrow as pa
@@ -23,12 +30,29 @@ MANY_ROWS = 1000
 _SAMPLES = 200
 _DETAIL_CHARACTERS = 500
 _DATA_ERRORS = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError, AssertionError)
-_AWAY_STATUSES = (408, 429, 502, 503, 504)
-_AWAY_CLASSES = {"gaierror", "Timeout", "TimeoutException"}
+_AWAY_STATUSES = {408, 429, *range(500, 600)}
+_AWAY_TEXT = re.compile(r"(?i)\b(?:http|status|code)\D{0,12}5\d\d\b|\b5\d\d (?:server|internal|bad|service|gateway)")
+_AWAY_CLASSES = {"gaierror", "Timeout", "TimeoutException", "OperationalError", "InterfaceError"}
+_ROW_STATUSES = {400, 404, 410, 422}
+_IO_MODULES = ("ssl", "subprocess", "concurrent.futures", "multiprocessing")
+"""Besides a socket, the ways to make a request or have another thread or process make it."""
+
 _MOST_STEPS = 256
 
-_good_rows: dict[str, pa.Table] = {}
-"""In this process, for the steps that have run last: a row that the function has taken."""
+
+@dataclass
+class _History:
+    """A row that a step's function has taken, and the errors that last stopped it after network I/O.
+
+    Those are kept because the function may have cached a bad answer, and then gives them again with no I/O.
+    """
+
+    good_row: pa.Table | None = None
+    remote_errors: frozenset[str] = frozenset()
+
+
+_histories: dict[str, _History] = {}
+"""In this process, for the steps that have run last."""
 
 _lock = threading.Lock()
 
@@ -69,7 +93,9 @@ class _Search:
         self.results: dict[int, pa.Table] = {}
         self.errors: dict[int, str] = {}
         self._last_error: Exception | None = None
-        self._all_about_data = True
+        self._all_about_data, self._did_io = True, False
+        self._history, self._good_spans = _history_of(how.step_id), list[pa.Table]()
+        self._remote: dict[str, Exception] = {}
 
     def run(self) -> None:
         """Halve what fails, down to single rows. That takes at most two calls a row, and one more for each bad one."""
@@ -83,47 +109,72 @@ class _Search:
             elif checks and len(self.errors) == 1 and not self.results and self._always_fails():
                 self._stop("it fails on every row tried")
             elif checks and len(self.errors) % _SAMPLES == 0:  # So that a service that is down is not called for long.
-                self._check_good_row()
+                self._check_evidence()
         if not checks or not self.errors:
             return
-        if self._check_good_row():
+        if self._check_evidence():
             for at in list(self.errors):  # An outage may have ended since.
                 self._works(at, 1)
         elif not self.results and not self._errors_point_at_rows():
             self._stop("it fails on every row tried")
 
-    def _try(self, rows: pa.Table) -> pa.Table | Exception:
+    def _try(self, rows: pa.Table, *, watch: bool = False) -> pa.Table | Exception:
+        self._did_io, profiler = False, sys.getprofile()
+        if watch := watch and not (self._how.always or self._how.local):
+            sys.setprofile(self._notice_io)  # For this thread alone. Audit events would miss a reused connection.
         try:
             return self._call(rows)
         except (WrongSchema, Unavailable):
             raise
         except Exception as error:
             return error
+        finally:
+            if watch:
+                sys.setprofile(profiler if callable(profiler) else None)
+
+    def _notice_io(self, frame: FrameType, event: str, called: Any) -> None:
+        on_socket = event == "c_call" and isinstance(getattr(called, "__self__", None), socket.SocketType)
+        if on_socket or (event == "call" and str(frame.f_globals.get("__name__")).startswith(_IO_MODULES)):
+            self._did_io = True
+            sys.setprofile(None)
 
     def _works(self, start: int, count: int) -> bool:
-        outcome = self._try(self._rows.slice(start, count))
+        outcome = self._try(rows := self._rows.slice(start, count), watch=count == 1)
         if not isinstance(outcome, Exception):
-            if not self.results:
-                _remember(self._how.step_id, self._rows.take([start]))
+            if not self.results or self._did_io:
+                self._history.good_row = self._rows.take([start])
             self.results[start] = outcome
+            self._good_spans.append(rows)
             self.errors.pop(start, None)
             return True
         if count == 1:
-            self.errors[start], self._last_error = _describe(outcome), outcome
+            self.errors[start], self._last_error = (detail := _describe(outcome)), outcome
             self._all_about_data &= isinstance(outcome, _DATA_ERRORS) and not _is_io(outcome)
+            if self._did_io or detail in self._history.remote_errors:
+                self._remote[detail] = outcome
             # Rows that work prove nothing here: a cache may have answered for them.
-            if not self._how.always and any(map(_is_outage, _chain(outcome))):
+            if not self._how.always and any(_is_outage(each, self._did_io) for each in _chain(outcome)):
                 self._stop("something that it calls is not available")
         return False
 
-    def _check_good_row(self) -> bool:
-        """Whether there is a row that is known to be good. If it fails now, no row is to blame."""
-        if self._how.local or (row := _good_rows.get(self._how.step_id)) is None:
+    def _check_evidence(self) -> bool:
+        """Whether there is a row that is known to be good. Stops if it fails now, or if a service may be down."""
+        if self._how.local:
             return False
-        if isinstance(outcome := self._try(row), Exception):
+        if (row := self._history.good_row) is not None and self._reaches_service(row):
+            return True
+        remote = [self._remote[detail] for detail in self.errors.values() if detail in self._remote]
+        is_refused = row is not None and len(remote) == 1 and _ROW_STATUSES & _statuses(*_chain(remote[0]))
+        if remote and not is_refused and not any(map(self._reaches_service, self._good_spans)):
+            self._last_error = remote[-1]
+            self._stop("it fails after a request, and no other row shows that the service works")
+        return row is not None
+
+    def _reaches_service(self, good_rows: pa.Table) -> bool:
+        if isinstance(outcome := self._try(good_rows, watch=True), Exception):
             self._last_error = outcome
             self._stop("it fails even on a row that it has taken before")
-        return True
+        return self._did_io
 
     def _always_fails(self) -> bool:
         if (count := self._rows.num_rows) <= MANY_ROWS:
@@ -141,40 +192,47 @@ class _Search:
 
     def _stop(self, why: str) -> NoReturn:
         assert self._last_error is not None
+        self._history.remote_errors = frozenset(self._remote)
         raise BadResult(
             f"{why}, so no row is rejected. {_describe(self._last_error)}\n"
             '  If the rows are at fault, pass onError="reject-all", which sets rows aside even during an outage.'
         ) from self._last_error
 
 
-def _remember(step_id: str, row: pa.Table) -> None:
+def _history_of(step_id: str) -> _History:
     with _lock:
-        _good_rows.pop(step_id, None)
-        _good_rows[step_id] = row
-        if len(_good_rows) > _MOST_STEPS:
-            del _good_rows[next(iter(_good_rows))]
+        history = _histories[step_id] = _histories.pop(step_id, _History())
+        if len(_histories) > _MOST_STEPS:
+            del _histories[next(iter(_histories))]
+        return history
 
 
-def _chain(error: BaseException | None) -> Iterator[BaseException]:
-    """An error and those behind it, as its traceback shows them."""
-    seen = set()
-    while error is not None and id(error) not in seen:
-        seen.add(id(error))
-        yield error
-        error = error.__cause__ if error.__suppress_context__ else error.__context__
+def _chain(error: BaseException) -> list[BaseException]:
+    """An error and all those behind it, including any that its traceback hides."""
+    found = [error]
+    for each in found:
+        behind = (each.__cause__, each.__context__, *(each.exceptions if isinstance(each, ExceptionGroup) else ()))
+        found += [other for other in behind if other is not None and all(other is not seen for seen in found)]
+    return found
 
 
 def _is_io(error: Exception) -> bool:
     return any(isinstance(each, OSError) for each in _chain(error))
 
 
-def _is_outage(error: BaseException) -> bool:
-    """HTTP clients are optional, so their errors are known by status and by class name."""
-    statuses = getattr(error, "status", None), getattr(getattr(error, "response", None), "status_code", None)
+def _statuses(*errors: BaseException) -> set[int]:
+    holders = [holder for error in errors for holder in (error, getattr(error, "response", None))]
+    found = (getattr(holder, name, None) for holder in holders for name in ("status", "status_code", "code"))
+    return {status for status in found if isinstance(status, int)}
+
+
+def _is_outage(error: BaseException, did_io: bool) -> bool:
+    """Clients are optional, so their errors are known by status and class name. With no I/O, text may be a row's."""
     return (
         outage(error, "") is not None
-        or any(status in _AWAY_STATUSES for status in statuses)
+        or bool(_statuses(error) & _AWAY_STATUSES)
         or any(kind.__name__ in _AWAY_CLASSES for kind in type(error).__mro__)
+        or (did_io and _AWAY_TEXT.search(str(error)) is not None)
     )
 
 
