@@ -4,6 +4,8 @@ Bytecode can crash any Python but the one that compiled it. So it is saved with 
 be found, its source. Another Python compiles the source, or else refuses it.
 """
 
+import __future__
+
 import ast
 import contextlib
 import dis
@@ -45,7 +47,9 @@ def load_code(
     python: str, magic: bytes, compiled: bytes, source: str | None, name: str, file: str, free: tuple[str, ...]
 ) -> CodeType:
     """Saved state calls this by name, so it cannot move."""
-    code = marshal.loads(compiled) if magic == importlib.util.MAGIC_NUMBER else _compile(source, name, file, free)
+    code = marshal.loads(compiled) if magic == importlib.util.MAGIC_NUMBER else None
+    if code is None or any(isinstance(constant, CodeType) for constant in code.co_consts):
+        code = _compile(source, name, file, free) or code
     if code is None:
         raise _refusal(name, f"Python {python}")
     _loaded_sources[code] = source
@@ -99,17 +103,24 @@ def _codes_of(text: str) -> frozenset[CodeType]:
 
 
 def _compile(source: str | None, name: str, file: str, free: tuple[str, ...]) -> CodeType | None:
-    """Within a function that has the variables of its closure. Nothing is run."""
+    """Within a function that has the variables of its closure. Nothing is run.
+
+    The functions that it makes may join the state, so their sources are noted too.
+    """
     if source is None:
         return None
     scope = f"global {name}" if name.isidentifier() and name not in free else "pass"
     tree: Any = ast.parse(f"def _({', '.join(free)}): {scope}")
     try:
         tree.body[0].body += ast.parse(source).body
-        module = compile(tree, f"<saved from {file}>", "exec", dont_inherit=True)
+        text, file = ast.unparse(tree), file if file.startswith("<saved from ") else f"<saved from {file}>"
+        module = compile(text, file, "exec", __future__.annotations.compiler_flag, dont_inherit=True)
     except SyntaxError:  # A newer Python has saved it.
         return None
     [outer] = (code for code in module.co_consts if isinstance(code, CodeType))
+    for inner in sources.codes_in(outer):
+        if definition := sources.definition_of(inner, text):
+            _loaded_sources[inner] = ast.unparse(definition)
     found = [code for code in outer.co_consts if isinstance(code, CodeType) and code.co_name == name]
     return found[-1] if found and found[-1].co_freevars == free else None
 

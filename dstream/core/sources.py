@@ -45,9 +45,9 @@ def words_of(file: str) -> frozenset[str]:
     return _words(text_of(file))
 
 
-def definition_of(code: CodeType) -> Definition | None:
+def definition_of(code: CodeType, text: str | None = None) -> Definition | None:
     """The `def` or `lambda` that `code` was compiled from. Lambdas on one line are told apart by their columns."""
-    found = _definitions(text_of(code.co_filename)).get((code.co_name, code.co_firstlineno), [])
+    found = _definitions(text or text_of(code.co_filename)).get((code.co_name, code.co_firstlineno), [])
     if len(found) < 2:
         return found[0] if found else None
     spans = [((line, column), (last, end)) for line, last, column, end in code.co_positions() if end]

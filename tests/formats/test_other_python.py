@@ -106,6 +106,27 @@ def run(folder, python, *arguments, status=0):
 
 
 @pytest.mark.slow
+def test_a_function_that_a_saved_one_makes_is_saved_with_its_source(tmp_path, newest):
+    script = """
+        from collections import defaultdict
+        from dstream import StreamingContext
+
+        def grow(new, old):
+            old = old or defaultdict(lambda: defaultdict(lambda: len(new)))
+            old[len(old)]["new"] += 1
+            return old
+
+        with StreamingContext(checkpoint="ckpt") as ssc:
+            states = ssc.queueStream([[("k", 1)]] * 9).updateStateByKey(grow)
+            states.foreachRDD(lambda rdd: print([inner["new"] + inner["other"] for inner in rdd.first()[1].values()]))
+            ssc.step()
+    """
+    for runs, python in enumerate([sys.executable, newest, newest, sys.executable], 1):
+        (tmp_path / "job.py").write_text("\n" * runs + textwrap.dedent(script))
+        assert run(tmp_path, python, "job.py") == f"{[3] * runs}\n"
+
+
+@pytest.mark.slow
 def test_state_and_models_go_on_as_in_an_unbroken_run(tmp_path, newest):
     (tmp_path / "job.py").write_text(textwrap.dedent(JOB))
     unbroken = run(tmp_path, sys.executable, "job.py", "whole", "3", "0").splitlines()
