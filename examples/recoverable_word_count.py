@@ -14,7 +14,7 @@ def count(word, ones, total):
 
 
 def set_up(host, port, output):
-    print("setting up")  # A restart loads the job from the checkpoint, and does not come here.
+    print("setting up")  # Given only paths and an IP address, a restart loads the job and does not come here.
     ssc = StreamingContext(batchDuration="1s")
     dull = ssc.sparkContext.broadcast({"a", "an", "the"})
     skipped = ssc.sparkContext.accumulator(0)

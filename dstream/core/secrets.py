@@ -7,6 +7,7 @@ Text may be a user's row of any length, so every pattern takes time in proportio
 import functools
 import os
 import re
+import sys
 from collections.abc import Mapping
 from urllib.parse import unquote
 
@@ -29,9 +30,12 @@ _IN_HEADER = re.compile(
     re.IGNORECASE,
 )
 _IN_URL = re.compile(r"(://[^\s/:\[]{0,256}:)(?!\d{0,5}/)((?:(?!://)\S){1,1024})(?=@)")  # Not a port or a drive.
-_ASSIGNED = re.compile(
-    rf"""((?:{_WORDS})(?:(?:["']:|["']\] ?=| =|=) ?(?=[bf]?["'])|=))"""
-    r"""([bf]?"[^"\n]{0,4096}"|[bf]?'[^'\n]{0,4096}'|[^\s&;,"')]+)""",
+_VALUE = r"""([bf]?"[^"\n]{0,4096}"|[bf]?'[^'\n]{0,4096}'|[^\s&;,"')]+)"""
+_ASSIGNED = re.compile(rf"""((?:{_WORDS})(?:(?:["']:|["']\] ?=| =|=) ?(?=[bf]?["'])|=)){_VALUE}""", re.IGNORECASE)
+_IN_SEQUENCE = re.compile(  # An option, a pair or a header, and then its value. A list of column names is none.
+    rf"""((?:(?<![\w-])--[\w-]{{0,32}}?(?:{_WORDS})"""
+    rf"""|(?:(?<![\w\])])\(|\[\[|\], ?\[)b?["'][\w-]{{0,32}}?(?:{_WORDS})(?=["'])"""
+    rf"""|(?:authorization|-api-key|-auth-token)(?=["']))(?:["'], ?(?=[bf]?["'])| (?!-))){_VALUE}""",
     re.IGNORECASE,
 )
 _AFTER_SCHEME = re.compile(r"^(?:basic|bearer|token) (\S+)$", re.IGNORECASE)
@@ -62,8 +66,24 @@ def is_secret_name(name: str) -> bool:
 
 
 def environment() -> dict[str, str]:
-    """The environment's variables that could be secrets, whatever they are called: all but short ones and paths."""
-    return {name: value for name, value in os.environ.items() if len(value) >= _SHORTEST and not is_path(value)}
+    """The environment's variables that could be secrets, whatever they are called, and options such as `--password`."""
+    return _could_be_secret(os.environ) | {
+        name: value for name, value in command_line().items() if is_secret_name(name)
+    }
+
+
+def command_line() -> dict[str, str]:
+    """The command line's values that could be secrets, each by its option or else by its position."""
+    found: dict[str, str] = {}
+    for at, word in enumerate(sys.argv[1:], 1):
+        name, _, value = word.partition("=") if word.startswith("-") else (sys.argv[at - 1], "", word)
+        is_option = name.startswith("-") and "=" not in name and not found.get(name)
+        found[name if is_option else f"sys.argv[{at}]"] = value
+    return _could_be_secret(found)
+
+
+def _could_be_secret(values: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in values.items() if len(value) >= _SHORTEST and not is_path(value)}
 
 
 @functools.lru_cache(maxsize=1024)
@@ -89,6 +109,6 @@ def scrub(text: str) -> str:
     for secret in sorted(_declared.copy(), key=len, reverse=True):
         if secret in text:  # A password such as "postgres" would be given away by "***ql".
             text = re.sub(rf"(?<![a-z]){re.escape(secret)}(?![a-z])", lambda _: _MASK, text)
-    for pattern in (_IN_URL, _ASSIGNED, _IN_HEADER):
+    for pattern in (_IN_URL, _ASSIGNED, _IN_HEADER, _IN_SEQUENCE):
         text = pattern.sub(lambda found: found[1] + _MASK, text)  # A template would import, even as Python exits.
     return text

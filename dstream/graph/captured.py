@@ -51,16 +51,22 @@ class Privacy(enum.IntEnum):
 
 @dataclass(frozen=True)
 class Value:
-    """Equal values have equal `text`, which never leaves the process. An opaque value is equal only to itself."""
+    """Equal values have equal `text`, which never leaves the process. An opaque value is equal only to itself.
+
+    `order` stands for the order of the dicts in it. That is kept apart, as it may follow from the process's hash seed.
+    """
 
     text: str
     privacy: Privacy = Privacy.PUBLIC
+    order: str = ""
 
     @classmethod
-    def of(cls, parts: Collection["Value"]) -> "Value":
+    def of(cls, parts: Collection["Value"], order: str = "") -> "Value":
         """Several values as one, in their order."""
         text = hashlib.sha256(ascii([part.text for part in parts]).encode()).hexdigest()
-        return cls(text, max((part.privacy for part in parts), default=Privacy.PUBLIC))
+        order += "".join(part.order for part in parts)
+        privacy = max((part.privacy for part in parts), default=Privacy.PUBLIC)
+        return cls(text, privacy, order and hashlib.sha256(order.encode()).hexdigest())
 
     def digest(self, salt: str) -> str:
         """What a checkpoint may hold. That of a private value is salted, short and slow to compute."""
@@ -86,7 +92,7 @@ class _Data(NamedTuple):
 
 
 class CaptureReader:
-    """Reads values. Those for which `skip` is true are left out; with `on_command_line`, arguments count as source.
+    """Reads values. Those for which `skip` is true are left out; `arguments` count as part of the environment.
 
     >>> from functools import partial
     >>> one, other = (CaptureReader().read(partial(max, default=n)) for n in (1, 2))
@@ -94,9 +100,12 @@ class CaptureReader:
     ['.default']
     """
 
-    def __init__(self, skip: Callable[[Any], bool] = lambda value: False, *, on_command_line: bool = False) -> None:
-        self._skip, self._environment = skip, secrets.environment()
-        self._words = set(sources.WORD.findall(" ".join(sys.argv[1:]))) if on_command_line else set()
+    def __init__(
+        self, skip: Callable[[Any], bool] = lambda _: False, arguments: Mapping[str, str] | None = None
+    ) -> None:
+        self._skip, self._words = skip, set[str]()
+        unspelled = {name: value for name, value in (arguments or {}).items() if not self._is_spelled(value)}
+        self._environment = secrets.environment() | unspelled
         self._files: set[str] = set()
         self._holders: list[int] = []
         self._left = self._links = 0
@@ -157,7 +166,8 @@ class CaptureReader:
 
     def _compound(self, path: str, value: Any, is_secret: bool) -> list[tuple[str, Value]]:
         kind, parts = self._parts(value)
-        found = [(path, Value(kind))]
+        names = list(value) if type(value) is dict and parts is value else []
+        found = [(path, Value(" ".join([kind, *sorted(names)]), order=ascii(names) if names else ""))]
         if isinstance(value, FunctionType) and is_users(value) and sources.definition_of(value.__code__) is None:
             # Code that was typed at a prompt has left no source.
             constants = [c for code in sources.codes_in(value.__code__) for c in code.co_consts if type(c) is str]
@@ -174,9 +184,10 @@ class CaptureReader:
             return [(path, known.value)]
         left, links = self._left, self._links
         items = [self._whole(part, is_secret) for part in parts]
+        order = "".join(item.text for item in items) if isinstance(value, dict) else ""
         if isinstance(parts, set | frozenset) or isinstance(value, dict):
             items.sort(key=lambda item: item.text)
-        whole = Value.of([Value(kind), *items])
+        whole = Value.of([Value(kind), *items], order)
         if links == self._links and left - self._left > _FEW_KEYS:
             self._data[id(value), is_secret] = _Data(whole, left - self._left, value)
         return [(path, whole)]
@@ -186,7 +197,7 @@ class CaptureReader:
         is_header = type(value) is tuple and len(value) == 2 and type(value[0]) is str and _names_secret(value[0])
         found = self._visit("", value, is_secret or is_header)
         self._code = seen
-        return found[0][1] if len(found) == 1 else Value.of([Value(p + v.text, v.privacy) for p, v in found])
+        return found[0][1] if len(found) == 1 else Value.of([Value(p + v.text, v.privacy, v.order) for p, v in found])
 
     def _parts(self, value: Any) -> tuple[str, Mapping[str, Any] | Collection[Any]]:
         """What kind of thing it is, and its parts, by name if they have names."""
@@ -196,7 +207,7 @@ class CaptureReader:
         if isinstance(value, MethodType):
             return "method", {"self": value.__self__, "func": value.__func__}
         if isinstance(value, functools.partial):
-            return "partial", {**_arguments(value), "__func__": value.func}
+            return "partial", {**_attributes(value), **_arguments(value), "__func__": value.func}
         if isinstance(value, property | staticmethod | classmethod):
             return "descriptor", {"func": value.fget if isinstance(value, property) else value.__func__}
         if type(value) in (list, tuple, set, frozenset):
@@ -233,7 +244,7 @@ class CaptureReader:
             parts = {name: value.__globals__[name] for name in global_names(code) if name in value.__globals__}
         elif "<" not in code.co_qualname:
             return value.__qualname__, {}
-        return code_digest(value), parts | bound_values(value)
+        return code_digest(value), parts | bound_values(value) | _attributes(value)
 
     def _is_spelled(self, text: str) -> bool:
         return all(word in self._words or _OF_ADDRESS.fullmatch(word) for word in sources.WORD.findall(text))
@@ -291,6 +302,10 @@ def settings_digest(fn: Any) -> str:
             read = Value.of(reader.read(redact(value) if isinstance(value, str) else value, name).values())
             texts.append(read.text if read.privacy < Privacy.SECRET else "")
     return _scrypt(ascii(texts), code) if any(texts[1:]) else code
+
+
+def _attributes(fn: Callable[..., Any]) -> dict[str, Any]:
+    return {f"__dict__.{name}": value for name, value in vars(fn).items() if not name.startswith("__")}
 
 
 def _arguments(fn: functools.partial[Any]) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from dstream.core.errors import StateMismatch
 from dstream.core.ordering import inputs_first
 from dstream.execution.functions import legacy_of
 from dstream.graph.captured import Privacy
-from dstream.graph.captures import ABSENT, differences
+from dstream.graph.captures import ABSENT, ORDER, differences
 from dstream.graph.graph import Graph, digest
 from dstream.graph.nodes import Node
 
@@ -62,12 +62,19 @@ class _Matcher:
                 if kept := [name for name in names if name not in resets and not self._steps[name].disposable]:
                     raise StateMismatch(
                         f"cannot tell which step of this job saved {' and '.join(map(repr, names))}: "
-                        f"it could be {' or '.join(node.label for node in rivals)}.",
+                        f"it could be {' or '.join(map(self._describe, rivals))}.",
                         f"Add {', '.join(f'.named({json.dumps(name)})' for name in kept)} to the right "
                         f"{'step' if len(kept) == 1 else 'steps, which the last run had in that order'}. "
                         f"Or drop the state with: {reset_command(kept[0])}",
                     )
         return self._matches
+
+    def _describe(self, node: Node) -> str:
+        """Steps that a loop has built share their label."""
+        alike = [other for other in self._nodes if other.label == node.label]
+        values = self._graph.captures.describe(node, alike)
+        place = f"number {alike.index(node) + 1} of {len(alike)} in the order of the outputs"
+        return f"{node.label} [{place}{values and f', with {values}'}]" if alike[1:] else node.label
 
     def _options(self, same_traits: int | None) -> Options:
         """The free steps that each free node is like: in so many traits, or with `None` in just one of its sources."""
@@ -93,25 +100,45 @@ class _Matcher:
         before = len(self._matches)
         for rivals, names in _groups(options):
             for few, theirs in _groups(narrow(rivals, names)):
-                if len(few) == len(theirs) == 1:
+                if len(few) == len(theirs) == 1 and not self._may_be_new(few[0], theirs[0]):
                     self._matches[few[0]] = theirs[0]
         return len(self._matches) > before
+
+    def _may_be_new(self, node: Node, name: str) -> bool:
+        """Whether a node lacks a value that set a step apart from its twins. One may have gone and another come."""
+        step, now = self._steps[name], self._graph.captures.of
+        twins = {other: theirs for other, theirs in self._matches.items() if _are_twins(self._steps[theirs], step)}
+        then, is_unedited = _captures(step), traits_like(self._graph, node, step) == step.traits[:2]
+        saved = {other: _captures(self._steps[theirs]) for other, theirs in twins.items()}
+        apart = [path for path, own in then.items() if any(theirs.get(path, own) != own for theirs in saved.values())]
+        compared = [path for path in apart if then[path] != "?" and (is_unedited or path in now(node))]
+        changed = [path for path in compared if not self._agrees(node, then, path)]
+        # A value that is new at every start has changed for the twins too.
+        is_lasting = any(self._agrees(other, saved[other], path) for other in twins for path in changed)
+        if not changed or (changed != compared and not is_lasting):
+            return False
+        known = self._matches.keys() - self._by_place
+        return not any(_linked(node, other) and not any(_linked(twin, other) for twin in twins) for other in known)
+
+    def _agrees(self, node: Node, saved: Mapping[str, str], path: str) -> bool:
+        return path in saved and self._graph.captures.of(node).get(path, ABSENT).has_digest(saved[path], path)
 
     def _by_captures(self, rivals: list[Node], names: list[str]) -> Options:
         """A value that no rival has kept, such as the time of the start, says nothing. All the others must agree."""
         now, then = self._graph.captures.of, {name: _captures(self._steps[name]) for name in names}
-
-        def agrees(node: Node, name: str, path: str) -> bool:
-            return path in then[name] and now(node).get(path, ABSENT).has_digest(then[name][path], path)
-
         paths = {path for saved in then.values() for path in saved}
-        kept = [path for path in paths if any(agrees(node, name, path) for node in rivals for name in names)]
+        kept = [
+            path for path in paths if any(self._agrees(node, then[name], path) for node in rivals for name in names)
+        ]
         # What a step has not saved, having had no twin to differ from, could be all that matters.
-        unsaved = [path for path in differences(map(now, rivals)) if path not in paths]
+        unsaved = [path for path in differences(map(now, rivals)) if path not in paths and ORDER not in path]
         unseen = (now(node).get(path, ABSENT) for node in rivals for path in unsaved)
         if not kept or any(value.privacy is Privacy.PRIVATE for value in unseen):
             return {}
-        options = {node: [name for name in names if all(agrees(node, name, path) for path in kept)] for node in rivals}
+        options = {
+            node: [name for name in names if all(self._agrees(node, then[name], path) for path in kept)]
+            for node in rivals
+        }
         for few, theirs in _groups(options):
             if len(few) == len(theirs) > 1:
                 options |= self._by_neighbours(few, theirs) or self._by_order(few, theirs)
@@ -150,6 +177,19 @@ class _Matcher:
             return {}
         self._by_place.update(rivals)
         return {node: [name] for node, name in zip(rivals, names, strict=True)}
+
+
+def _are_twins(one: Saved, other: Saved) -> bool:
+    return (one.role, one.base, one.origins, one.traits[:2]) == (
+        other.role,
+        other.base,
+        other.origins,
+        other.traits[:2],
+    )
+
+
+def _linked(one: Node, other: Node) -> bool:
+    return any(a in inputs_first([b], lambda step: step.parents) for a, b in ((one, other), (other, one)))
 
 
 def _any_of(rivals: list[Node], names: list[str]) -> Options:

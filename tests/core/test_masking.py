@@ -31,13 +31,33 @@ def nothing_declared(monkeypatch):
         "https://host/feed?auth=Zq7dummy&page=2",
         "https://host/feed?jwt=Zq7dummy",
         "secret_key = b'Zq7dummy'",
+        "[('Authorization', 'Basic Zq7dummy')]",
+        "[(b'host', b'h'), (b'cookie', b'id=Zq7dummy')]",
+        '[["Accept", "*"], ["X-Session-Token", "Zq7dummy"]]',
+        'request.add_header("Authorization", "Basic Zq7dummy")',
+        "Command '['mysql', '--password', 'Zq7dummy']' returned 1",
+        "['tool','--db-password','Zq7dummy x']",
+        "tool --api-key Zq7dummy --verbose",
     ],
 )
 def test_text_that_marks_a_secret(text):
     assert "Zq7dummy" not in secrets.scrub(text)
 
 
-@pytest.mark.parametrize("text", ["author='Ann'", "passengers=12", "the bearer of bad news", "bypass=True"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "author='Ann'",
+        "passengers=12",
+        "the bearer of bad news",
+        "bypass=True",
+        "select('token', 'n')",
+        "columns ['token', 'n']",
+        "mysql --password --host db",
+        "--max-tokens 5",
+        "authorization failed",
+    ],
+)
 def test_text_that_only_looks_like_it(text):
     assert secrets.scrub(text) == text
 

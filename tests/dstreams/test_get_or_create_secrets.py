@@ -86,6 +86,16 @@ def test_a_password_is_not_saved_and_is_rotated(run, tmp_path, monkeypatch, plac
         assert not any(form.encode() in saved for form in forms(password))
 
 
+@pytest.mark.parametrize("place", ["closure", "global", "encoded", "SQL"])
+@pytest.mark.parametrize("words", ["--password {}", "--login={}", "-p {}", "{}"])
+def test_a_password_on_the_command_line_is_not_saved(run, tmp_path, monkeypatch, place, words):
+    password = "Zq7firstdummy"
+    monkeypatch.setattr(sys, "argv", ["job.py", *words.format(password).split()])
+    printed = run(*(part.replace(READ, "os.sys.argv[-1].split('=')[-1]") for part in PLACES[place]))
+    assert any(form in printed for form in forms(password))
+    assert not any(form.encode() in saved_bytes(tmp_path / "ckpt") for form in forms(password))
+
+
 @pytest.mark.parametrize("name", ["Authorization", "passphrase", "Cookie", "X-Api-Key", "sasl.jaas.config"])
 def test_a_secret_that_is_written_in_the_script_is_known_by_its_name(run, tmp_path, name):
     assert "hunter2" in run("", f"held = {{{name!r}: 'hunter2'}}\n{SHOW}")

@@ -18,6 +18,7 @@ import pytest
 
 from dstream import StateMismatch, StreamingContext
 from dstream.checkpoint.log import Log
+from dstream.core import launch
 from dstream.core.storage import Storage
 from dstream.execution.functions import code_fingerprint
 from dstream.graph.matching import traits_like
@@ -80,7 +81,24 @@ def holding(value, check):
     return lambda line: check(value, line)
 
 
+def with_attribute(level):
+    def check(line):
+        return line == check.level
+
+    check.level = level
+    return check
+
+
+def first_of(level):
+    return dict.fromkeys([level, *COUNTS])
+
+
 FILTERS = {
+    "function attribute": with_attribute,
+    "order of a dict": lambda level: holding(first_of(level), lambda rules, line: line == next(iter(rules))),
+    "order of a dict in a list": lambda level: holding(
+        [{(key,): 0 for key in first_of(level)}], lambda rules, line: (line,) == next(iter(rules[0]))
+    ),
     "partial": lambda level: functools.partial(str.__eq__, level),
     "partial keyword": lambda level: functools.partial(lambda line, to: line == to, to=level),
     "set": lambda level: holding({level, "FATAL"}, operator.contains),
@@ -198,6 +216,38 @@ def test_steps_that_cannot_be_told_apart_are_refused_until_named(tmp_path, make,
     names = dict(zip(["ERROR", "INFO"], re.findall(r'\.named\("(.*?)"\)', str(refusal.value)), strict=True))
     for levels in (["INFO", "ERROR"], ["ERROR", "INFO"]):
         assert counts(tmp_path, levels, make, names, keep) == COUNTS
+
+
+@pytest.mark.parametrize("keep", KEEPS.values(), ids=KEEPS)
+def test_a_step_that_replaces_its_twin_gets_its_state_only_by_name(tmp_path, keep):
+    counts(tmp_path, ["ERROR", "INFO"], Wanted, keep=keep)
+    with pytest.raises(StateMismatch, match=r"number 1 of 2 .* with level='WARN'") as refusal:
+        counts(tmp_path, ["WARN", "ERROR"], Wanted, keep=keep)
+    [name] = re.findall(r'\.named\("(.*?)"\)', str(refusal.value))
+    names = {"WARN": name, "ERROR": "errors"}
+    assert counts(tmp_path, ["WARN", "ERROR"], Wanted, names, keep) == {"WARN": 100, "ERROR": 1}
+
+
+def test_a_step_that_replaces_its_twin_starts_afresh_after_a_reset(tmp_path, monkeypatch):
+    counts(tmp_path, ["ERROR", "INFO"], Wanted)
+    monkeypatch.setattr(launch, "current", dataclasses.replace(launch.current, resets=("updateStateByKey-2",)))
+    assert counts(tmp_path, ["WARN", "ERROR"], Wanted) == {"WARN": 0, "ERROR": 1}
+
+
+def test_the_order_of_dicts_that_differ_anyway_may_change(tmp_path):
+    def make(level):
+        keys = [level, "FATAL"][:: -1 if level == turned else 1]
+        return holding(dict.fromkeys(keys), operator.contains)
+
+    for turned in ("ERROR", None, "INFO"):  # noqa: B007
+        assert counts(tmp_path, ["ERROR", "INFO"], make) == COUNTS
+
+
+def test_a_refusal_tells_steps_apart_and_shows_no_secret(tmp_path):
+    counts(tmp_path, ["ERROR", "INFO"], by_password)
+    with pytest.raises(StateMismatch, match=r"number 1 of 2 .*its own password.*number 2 of 2") as refusal:
+        counts(tmp_path, ["INFO", "ERROR"], by_password)
+    assert "INFO" not in str(refusal.value)
 
 
 @pytest.mark.parametrize("keep", KEEPS.values(), ids=KEEPS)

@@ -12,9 +12,9 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from dstream.core import pickles
-from dstream.core.secrets import is_path
+from dstream.core.secrets import command_line, is_path
 from dstream.core.sources import codes_in
-from dstream.graph.captured import CaptureReader, Privacy, bound_values, compiled, global_names, variables
+from dstream.graph.captured import CaptureReader, Privacy, Value, bound_values, compiled, global_names, variables
 
 _PLAIN = (int, float, str, bytes, type(None), os.PathLike)
 
@@ -39,11 +39,11 @@ class Surroundings:
         self._visit("setup", setup, is_argument=True)
         reader = self.reader()
         self.private = [path for path, value in self._values.items() if is_private(reader, value, path)]
-        self.version = hashlib.sha256(repr(self._facts).encode()).hexdigest()[:16]
+        self.version = Value(ascii(self._facts)).slow_digest("graph")  # A password may be among them.
 
     def reader(self, skip: Callable[[Any], bool] = lambda value: False) -> CaptureReader:
-        """Tells the values that the program and its command line spell out from those that come from elsewhere."""
-        reader = CaptureReader(skip, on_command_line=True)
+        """Tells the values that the program spells out from those that come from elsewhere."""
+        reader = CaptureReader(skip, command_line())
         for code in self._codes:
             reader.add_code(code)
         return reader
