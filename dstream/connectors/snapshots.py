@@ -92,7 +92,7 @@ class SnapshotSource(EngineSource):
         except JobError as error:
             raise codes.SCHEMA_MISMATCH(
                 f"the result of {self.label} does not fit ({format_schema(self.schema)}): {error}",
-                'Mend what the loader returns, or state the columns with schema="name type, ...".',
+                'Fix what the loader returns, or state the columns with schema="name type, ...".',
             ) from None
         sink = pa.BufferOutputStream()
         with pa.ipc.new_file(sink, self.schema) as writer:

@@ -17,7 +17,7 @@ from dstream.expr.database import json_lines
 REJECTS = "rejects"
 WARNINGS = "warnings"
 UNMATCHED = "unmatched"
-"""The channel that counts, by step, the rows for which a join found no partner."""
+"""The channel that counts, by step, the rows for which a join found no match."""
 
 REASONS = ("malformed", "late", "future", "no time", "error", "replanned")
 SCHEMA = pa.schema([("batch", pa.int64()), *((name, pa.string()) for name in ("reason", "origin", "detail", "record"))])

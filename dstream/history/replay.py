@@ -119,7 +119,7 @@ class Replay:
         interval_ms = Progress.from_json(past.commit.progress).interval_ms
         if self._graph.ticks and interval_ms != self._job.interval_ms:
             raise codes.INVALID_DURATION(
-                f"batch {past.plan.batch} was cut at an interval of {format_us(interval_ms * 1000)}, "
+                f"batch {past.plan.batch} was planned at an interval of {format_us(interval_ms * 1000)}, "
                 "and a DStream job runs only at the ticks of its own.",
                 "Replay with that batchDuration.",
             )

@@ -100,7 +100,7 @@ class Retained:
         except (FileNotFoundError, CheckpointError) as error:
             if (newest := self.log.newest_readable()) and batch < newest.oldest:
                 raise Cleaned(
-                    f"the job at {self.storage.url} is running, and has cleaned batch {batch} while it was being read. "
+                    f"the job at {self.storage.url} is running, and has deleted batch {batch} while it was being read. "
                     f"The oldest that it has now is {newest.oldest}.",
                     "Choose a later batch, stop the job meanwhile, or have it keep more with dstream.retain.",
                 ) from None

@@ -34,7 +34,7 @@ def refuse(step: str, row: object, why: str, can_reject: bool = True) -> NoRetur
     """Stop at a bad row."""
     task = running.get()
     of_input = f" (input: {task.origin})" if task and task.origin else ""
-    remedy = 'Filter such rows out, or pass onError="reject" to set them aside.' if can_reject else None
+    remedy = 'Filter such rows out, or pass onError="reject" to reject them.' if can_reject else None
     raise codes.INVALID_FEATURES(f"{step} cannot use {_short.repr(row)}{of_input}: {why}.", remedy)
 
 

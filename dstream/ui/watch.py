@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
-from dstream.core.errors import format_failure
+from dstream.core.errors import DStreamError, format_failure
 from dstream.core.messages import log
 from dstream.core.progress import Progress
 from dstream.core.secrets import scrub
@@ -104,6 +104,7 @@ class Watch(RecentBatches):
             "status": status,
             "detail": detail,
             "failure": error and middle_cut(format_failure(error).rstrip()),
+            "error_code": error.code if isinstance(error, DStreamError) else None,
             "checkpoint": job.storage and job.storage.url,
             "live": job.started,
             "interval_ms": job.interval_ms,

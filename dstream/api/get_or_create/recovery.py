@@ -83,7 +83,7 @@ def _create(base: type, setup: Setup, storage: Storage, around: Surroundings) ->
     sc_path = paths.get(id(ssc._sc), "" if ssc._sc in active else None)
     if sc_path is None and not isinstance(master, str | None) and id(master) not in paths:
         raise codes.NOT_SERIALIZABLE(
-            "getOrCreate cannot make again a Client that the set-up function has made.",
+            "getOrCreate cannot recreate a Client that the set-up function has made.",
             "Make the Client before calling getOrCreate, or give DaskContext the scheduler's address.",
         )
     arguments = _Arguments(

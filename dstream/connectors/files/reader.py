@@ -163,8 +163,8 @@ class Reader(ABC):
         if self.options.fails:
             raise codes.MALFORMED_RECORD(
                 f"{first}. The record is: {pc.utf8_slice_codeunits(records[:1], 0, 200)[0]}",
-                'Pass onBadRecord="reject" to set such records aside, or give up the file with '
-                f"{self.content.watched.skip_option(self.content.name)}. A mended copy needs a new name.",
+                'Pass onBadRecord="reject" to reject such records, or skip the file with '
+                f"{self.content.watched.skip_option(self.content.name)}. A fixed copy needs a new name.",
             )
         reject(task, "malformed", origins, details, records, self._form())
         task.note(ROWS_IN, None, len(records))

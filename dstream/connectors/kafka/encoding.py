@@ -74,7 +74,7 @@ def _key_columns(
     names = [find_column(schema, name, "toKafka") for name in listed]
     if own_key is not None and sorted(names) != sorted(own_key):
         raise codes.MISSING_UPSERT_KEY(
-            f"this stream updates its rows by ({', '.join(own_key)}), so that must be the key of its messages.",
+            f"this stream's upsert key is ({', '.join(own_key)}), so that must be the key of its messages.",
             "Leave out key=, or call changes() first.",
         )
     return names

@@ -198,7 +198,7 @@ class Parser:
         if self.options.fails:
             raise codes.MALFORMED_RECORD(
                 f"{first}. The value is: {pc.utf8_slice_codeunits(records[:1], 0, 200)[0]}",
-                'Pass onBadRecord="reject" to set such messages aside.',
+                'Pass onBadRecord="reject" to reject such messages.',
             )
         reject(task, "malformed", origins, details, records, Form(self.format))
         task.note(ROWS_IN, None, len(records))

@@ -156,7 +156,7 @@ class AggregateSpec:
     def _over_rows(self, call: AggregateCall) -> str:
         if call.expression.varies:
             raise codes.NONDETERMINISTIC_EXPRESSION(
-                f"{self.label} works out {call.text} from kept rows, so its value would change as time passes.",
+                f"{self.label} recomputes {call.text} from saved rows, so its value would change as time passes.",
                 "Make its argument a column first, with withColumn().",
             )
         self.saved.setdefault(KEPT, (call.text, pa.bool_()))

@@ -15,7 +15,7 @@ _COUNTERS = {
     "rows_in": ("source", "Rows read."),
     "rows_out": ("output", "Rows written, or given to a callback."),
     "rejected": ("reason", "Rows rejected (dead letters)."),
-    "unmatched": ("step", "Rows for which a join found no partner."),
+    "unmatched": ("step", "Rows for which a join found no match."),
 }
 _GAUGES: dict[str, tuple[str, str, Callable[[Summary], Mapping[str, float]]]] = {
     "status": ("status", "1 for the job's status now.", lambda job: {s: int(s == job["status"]) for s in STATUSES}),

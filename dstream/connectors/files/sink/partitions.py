@@ -39,7 +39,7 @@ def partition_columns(schema: pa.Schema, names: str | Sequence[str] | None) -> l
             raise codes.INVALID_ARGUMENT(f"partitionBy names {column} twice.")
         if not hashable(kind) or pa.types.is_binary(kind):
             raise codes.UNSUPPORTED_TYPE(
-                f"partitionBy cannot spell {column}, which is {sql_type(kind).lower()}.", "Cast it to text."
+                f"partitionBy cannot use {column}, which is {sql_type(kind).lower()}.", "Cast it to text."
             )
         if not re.fullmatch(r"(?!_)\w[\w -]{0,49}", column):
             raise codes.INVALID_NAME(
