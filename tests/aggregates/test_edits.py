@@ -6,10 +6,11 @@ import struct
 import pyarrow as pa
 import pytest
 
-from dstream import Checkpoint, JobError, StateMismatch, counted, session, sliding, trailing, tumbling
+from dstream import Checkpoint, JobError, counted, session, sliding, trailing, tumbling
 from dstream.expr.database import query
 from dstream.operators.grouping import digest_sql, digest_words
 from tests.aggregates.data import events, sliding_sql
+from tests.errors import raises
 from tests.oracle import assert_same, context, slow_after, sql
 
 TABLE = events(0, rows=40, disorder_s=0)
@@ -64,7 +65,7 @@ def tens(t, key="lower(k) AS k", aggregate="min(v)", size="10s", emit=None):
     ],
 )
 def test_an_edit_that_the_saved_state_cannot_serve_stops_the_start(after, message, tmp_path):
-    with pytest.raises(StateMismatch, match=f'(?s)step "step" .*{message}.*--reset step'):
+    with raises("INCOMPATIBLE_STATE", f'(?s)step "step" .*{message}.*--reset step'):
         edit(tmp_path, tens, after)
 
 
@@ -109,14 +110,14 @@ def test_a_top_never_ranks_windows_of_an_old_form_against_new_ones(edited, tmp_p
         return pa.table({"n": Checkpoint(tmp_path).state("best")["n"]})
 
     assert run("sum(v) AS n", "n > 0") == run("sum(v) AS n", "n > 0")
-    with pytest.raises(StateMismatch, match=r"(?s)worked out or filtered in another way.*--reset best"):
+    with raises("INCOMPATIBLE_STATE", r"(?s)worked out or filtered in another way.*--reset best"):
         run(*edited)
     wanted = f"SELECT {edited[0]} FROM {sliding_sql(10, 10)} GROUP BY window_start, lower(k) HAVING {edited[1]}"
     assert_same(run(*edited, resets=("best",)), sql(wanted, t=TABLE))
 
 
 def test_a_changed_top_stops_the_start(tmp_path):
-    with pytest.raises(StateMismatch, match="now keeps the top 3 by v DESC"):
+    with raises("INCOMPATIBLE_STATE", "now keeps the top 3 by v DESC"):
         edit(tmp_path, lambda t: t.top(2, by="v"), lambda t: t.top(3, by="v"))
 
 

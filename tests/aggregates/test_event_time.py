@@ -5,8 +5,9 @@ from datetime import UTC, datetime
 import pyarrow as pa
 import pytest
 
-from dstream import BatchFailed, Checkpoint, counted, session, sliding, trailing, tumbling
+from dstream import Checkpoint, counted, session, sliding, trailing, tumbling
 from tests.aggregates.data import SEEDS, ZERO, at, events, session_sql, sliding_sql, timed
+from tests.errors import raises
 from tests.oracle import NOW_MS, assert_same, context, run
 
 ZERO_MS = int(ZERO.replace(tzinfo=UTC).timestamp()) * 1000
@@ -124,7 +125,7 @@ def test_a_batch_that_is_run_again_much_later_uses_the_idle_watermark_of_its_pla
     busy = [timed(1, 30), *(timed(30) for _ in range(12))]
     with context(tmp_path, now_ms=ZERO_MS) as ssc:
         quiet_and_busy(ssc, busy, "3s", fail=True)
-        with pytest.raises(BatchFailed):
+        with raises("BATCH_FAILED", cause="USER_CODE_FAILED"):
             for _ in busy:
                 ssc.step()
     with context(tmp_path, now_ms=NOW_MS) as ssc:

@@ -5,9 +5,10 @@ from decimal import Decimal
 import pyarrow as pa
 import pytest
 
-from dstream import BatchFailed, session, sliding
+from dstream import session, sliding
 from dstream.expr.syntax import parse_one, walk
 from tests.aggregates.data import SEEDS, THOROUGH, events, ours, session_sql, sliding_sql, theirs
+from tests.errors import raises
 from tests.oracle import assert_same, context, run, slow_after, sql
 
 
@@ -146,7 +147,7 @@ def test_a_sum_past_bigint_stops_the_job_and_goes_on_once_it_is_cast(tmp_path):
         totals = ssc.tableStream(frames).groupBy().agg("sum(v) AS total")
         assert totals.schema.types == [pa.int64()]
         totals.toMemory()
-        with pytest.raises(BatchFailed, match=r"total has outgrown bigint.*::hugeint"):
+        with raises("BATCH_FAILED", r"total has outgrown bigint.*::hugeint", cause="USER_CODE_FAILED"):
             ssc.processAllAvailable()
     with context(tmp_path) as ssc:
         view = ssc.tableStream(frames).groupBy().agg("sum(v)::hugeint AS total").changes().toMemory()
@@ -158,7 +159,7 @@ def test_a_sum_past_38_digits_is_an_error():
     frame = pa.table({"d": pa.array([Decimal(9 * 10**37)], pa.decimal128(38, 0))})
     with context() as ssc:
         ssc.tableStream([frame, frame]).groupBy().agg("sum(d) AS total").toMemory()
-        with pytest.raises(BatchFailed, match=r"sum\(d\) has outgrown 38 digits"):
+        with raises("BATCH_FAILED", r"sum\(d\) has outgrown 38 digits", cause="USER_CODE_FAILED"):
             ssc.processAllAvailable()
 
 

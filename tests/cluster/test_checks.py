@@ -6,12 +6,13 @@ import shutil
 import pytest
 
 from benchmarks.processes import Processes
-from dstream import DaskContext, JobError, StreamingContext
+from dstream import DaskContext, StreamingContext
 from dstream.execution.cluster import handshake_worker
 from dstream.execution.cluster.placement import Placement
 from dstream.execution.cluster.speculation import SpeculativeRun
 from dstream.execution.cluster.worker_registry import WorkerRegistry
 from tests.cluster.jobs import Counting, statuses, until
+from tests.errors import raises
 
 pytestmark = pytest.mark.slow
 
@@ -35,7 +36,7 @@ def test_a_worker_without_dstream_is_named_and_left_alive(cluster, tmp_path, wit
             until(lambda: statuses(sc).get(address) and job.step() and statuses(sc)[address] == "refused")
             assert sc.range(50, numSlices=25).count() == 50
             assert f"no work goes to the worker at {address}, which cannot import dstream" in caplog.text
-            with DaskContext(cluster.address) as fresh, pytest.raises(JobError, match="pip install dask-dstream=="):
+            with DaskContext(cluster.address) as fresh, raises("CLUSTER_MISMATCH", "pip install dask-dstream=="):
                 fresh.range(1).count()
             assert bare.poll() is None
         finally:
@@ -47,14 +48,14 @@ def test_a_scheduler_without_dstream_is_named(tmp_path, without_dstream):
         Processes(without_dstream["cwd"]) as cluster,
         cluster.client() as client,
         DaskContext(client) as sc,
-        pytest.raises(JobError, match=r"scheduler at .* cannot import dstream"),
+        raises("CLUSTER_MISMATCH", r"scheduler at .* cannot import dstream"),
     ):
         sc.range(1).count()
 
 
 def test_other_versions_are_named(cluster, monkeypatch):
     monkeypatch.setattr(handshake_worker, "VERSIONS", {**handshake_worker.VERSIONS, "duckdb": "0.9"}, raising=False)
-    with DaskContext(cluster.address) as sc, pytest.raises(JobError, match=r"but the driver has duckdb 0\.9"):
+    with DaskContext(cluster.address) as sc, raises("CLUSTER_MISMATCH", r"but the driver has duckdb 0\.9"):
         sc.range(1).count()
 
 
@@ -69,7 +70,7 @@ def test_a_folder_that_workers_do_not_share_stops_the_start(cluster, tmp_path, m
     with DaskContext(cluster.address) as sc:
         with StreamingContext(sc, checkpoint=paths["checkpoint"]) as ssc:
             ssc.fileStream(paths["input"], "csv").toFiles(paths["output"])
-            with pytest.raises(JobError, match=f"cannot see the {role} at {OWN_FOLDER}"):
+            with raises("CLUSTER_MISMATCH", f"cannot see the {role} at {OWN_FOLDER}"):
                 ssc.step()
         assert sc.range(3).count() == 3
 

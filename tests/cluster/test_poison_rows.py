@@ -7,7 +7,8 @@ import threading
 import pytest
 
 from benchmarks.processes import Processes
-from dstream import BatchFailed, DaskContext, StreamingContext
+from dstream import DaskContext, StreamingContext
+from tests.errors import raises
 
 pytestmark = pytest.mark.slow
 
@@ -62,7 +63,9 @@ def test_the_job_stops_names_the_input_and_goes_on_once_the_row_is_passed_over(t
     (tmp_path / "in").mkdir()
     for name, row in zip("abcde", ["orange"] * 4 + ["poison"], strict=True):
         (tmp_path / "in" / name).write_text(f"{row}\n")
-    with pytest.raises(BatchFailed, match=r"failed 3 times: \d+ workers died .* map.*\(input: \S*in/e\)"):
+    with raises(
+        "BATCH_FAILED", r"failed 3 times: \d+ workers died .* map.*\(input: \S*in/e\)", cause="TASK_KILLED_WORKERS"
+    ):
         run(poison)
     assert 4 <= poison.deaths <= 12 and not seen
     run(lambda row: None if row == "poison" else poison(row))

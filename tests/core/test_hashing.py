@@ -14,10 +14,10 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
-from dstream import JobError
 from dstream.core.hashing import HASH, SLOTS, hash_columns, partition_of, slots_of
 from dstream.core.keys import encode_keys, hash_keys
 from dstream.core.matching import group_rows, match
+from tests.errors import raises
 
 GOLDEN = [
     (1, 0x910A2DEC89025CC1, 0xA064DF04CD0BB1D3),
@@ -104,7 +104,7 @@ def test_text_keys_have_the_same_bytes_alone_as_among_others():
 
 def test_a_key_with_its_own_equality_can_be_shuffled_but_not_saved():
     assert len(set(hash_keys([Caseless("a"), Caseless("A")]))) == 1
-    with pytest.raises(JobError, match="Caseless cannot be saved"):
+    with raises("UNSUPPORTED_TYPE", "Caseless cannot be saved"):
         encode_keys([Caseless("a")])
     with pytest.raises(TypeError, match="unhashable type: 'list'"):
         hash_keys([[1]])

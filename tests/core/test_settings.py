@@ -7,9 +7,9 @@ import dask.config
 import pytest
 import yaml
 
-from dstream import JobError
 from dstream.core.durations import to_ms
 from dstream.core.settings import Retention, Settings
+from tests.errors import raises
 
 CONF = Path(__file__).parents[2] / "conf"
 
@@ -23,7 +23,7 @@ def test_spellings_of_a_duration(given):
     "bad", [0, -1, "-1s", "", "soon", "1 month", "1M", "1s 2", None, True, float("nan"), "10us", 1e30]
 )
 def test_what_is_not_a_duration_is_refused_by_name(bad):
-    with pytest.raises(JobError, match="batchDuration"):
+    with raises("INVALID_DURATION", "batchDuration"):
         to_ms(bad, "batchDuration")
 
 
@@ -40,13 +40,13 @@ def test_a_context_overrides_dask_configuration():
 
 
 @pytest.mark.parametrize(
-    ("given", "message"),
+    ("given", "code", "message"),
     [
-        ({"retian": 1}, "Try: retain"),
-        ({"retain": 0}, "dstream.retain must be"),
-        ({"task-size": "big"}, "must be a size"),
+        ({"retian": 1}, "INVALID_SETTING", "Try: retain"),
+        ({"retain": 0}, "INVALID_ARGUMENT", "dstream.retain must be"),
+        ({"task-size": "big"}, "INVALID_ARGUMENT", "must be a size"),
     ],
 )
-def test_a_wrong_setting_is_named(given, message):
-    with pytest.raises(JobError, match=message):
+def test_a_wrong_setting_is_named(given, code, message):
+    with raises(code, message):
         Settings.load(given)

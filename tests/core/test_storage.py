@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from dstream import JobError
 from dstream.core.storage import Storage
+from tests.errors import raises
 
 
 @pytest.fixture(params=["local", "memory", "s3"])
@@ -71,5 +71,5 @@ def test_a_relative_path_keeps_its_meaning_in_another_working_directory(tmp_path
 
 @pytest.mark.parametrize(("given", "cause"), [((None,), "a path is"), (("out", "key"), "storageOptions is")])
 def test_arguments_of_the_wrong_type_are_named(given, cause):
-    with pytest.raises(JobError, match=cause):
+    with raises("INVALID_ARGUMENT", cause):
         Storage(*given)

@@ -6,9 +6,10 @@ from datetime import datetime
 
 import pytest
 
-from dstream import BatchFailed, InputError, JobError, StateMismatch, StreamingContext, StreamingListener
+from dstream import JobError, StreamingContext, StreamingListener
 from dstream.core.clock import ManualClock
 from dstream.testing import Simulation
+from tests.errors import raises
 
 
 @pytest.fixture
@@ -102,10 +103,10 @@ def test_a_restarted_queue_goes_on_only_with_the_same_list():
     with Simulation(lambda ssc: ssc.queueStream([[1], [2]])) as run:
         assert [run.step(), run.step(), run.step()] == [[1], [2], []]
         run.restart(lambda ssc: ssc.queueStream([[3], [4], [5]]))
-        with pytest.raises(StateMismatch, match="other rows"):
+        with raises("INCOMPATIBLE_STATE", "other rows"):
             run.step()
         run.restart(lambda ssc: ssc.queueStream([[1]]))
-        with pytest.raises(InputError, match="has taken 2"):
+        with raises("INPUT_CHANGED", "has taken 2"):
             run.step()
         run.restart(lambda ssc: ssc.queueStream([[1], [2], [3]]))
         assert run.step() == [3]
@@ -159,7 +160,7 @@ def test_a_live_context_is_active_until_it_stops_or_fails():
     ssc.start()
     assert StreamingContext.getActive() is StreamingContext.getActiveOrCreate("unused", pytest.fail) is ssc
     go.set()
-    with pytest.raises(BatchFailed):
+    with raises("BATCH_FAILED", cause="USER_CODE_FAILED"):
         ssc.awaitTermination()
     assert StreamingContext.getActive() is None
     ssc.stop()

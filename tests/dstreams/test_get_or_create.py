@@ -10,9 +10,10 @@ from operator import add, sub
 import pandas as pd
 import pytest
 
-from dstream import CheckpointError, DaskContext, JobError, StreamingContext, StreamingListener
+from dstream import DaskContext, StreamingContext, StreamingListener
 from dstream.checkpoint.graph_file import decode_graph, encode_graph
 from tests.dstreams.cases import total
+from tests.errors import raises
 
 
 def saved_bytes(folder):
@@ -116,7 +117,7 @@ def test_a_graph_that_no_longer_loads_can_be_deleted(tmp_path):
     graph = tmp_path / "graph"
     header, pickled = decode_graph(graph.read_bytes())
     graph.write_bytes(encode_graph(header, pickled.replace(b"_operator", b"_gone_now")))
-    with pytest.raises(CheckpointError, match=r"(?s)_gone_now.*Delete"):
+    with raises("GRAPH_UNREADABLE", r"(?s)_gone_now.*Delete"):
         one_step(tmp_path, setup)
     graph.unlink()
     one_step(tmp_path, setup)
@@ -187,9 +188,9 @@ def test_a_set_up_function_that_cannot_work_is_refused(tmp_path):
         ssc.queueStream([]).foreachRDD(lambda rdd: lock.locked())
         return ssc
 
-    with pytest.raises(JobError, match=r"(?s)cannot pickle.*checkpoint="):
+    with raises("NOT_SERIALIZABLE", r"(?s)cannot pickle.*checkpoint="):
         StreamingContext.getOrCreate(tmp_path, holds_a_lock)
-    with pytest.raises(JobError, match="must return its StreamingContext"):
+    with raises("INVALID_ARGUMENT", "must return its StreamingContext"):
         StreamingContext.getOrCreate(tmp_path, lambda: None)
     with pytest.raises(TypeError):
         StreamingContext.getActiveOrCreate(None, None)

@@ -6,11 +6,12 @@ import time
 
 import pytest
 
-from dstream import BatchFailed, Checkpoint, DaskContext, JobError, StreamingContext, StreamingListener
+from dstream import Checkpoint, DaskContext, StreamingContext, StreamingListener
 from dstream.checkpoint.writer import Writer
 from dstream.connectors import receiver
 from dstream.testing import Simulation
 from tests.dstreams.conftest import TIMEOUT_S, deliver
+from tests.errors import raises
 
 
 def collecting(server, **options):
@@ -164,7 +165,7 @@ def test_the_lines_of_a_failed_batch_outlive_the_process_and_the_address(server,
         ssc.socketTextStream(*server.address).map(int).foreachRDD(lambda rdd: None)
         ssc.step()
         deliver(server.accept(), b"1\nx\n")
-        with pytest.raises(BatchFailed, match="socket 127"):
+        with raises("BATCH_FAILED", "socket 127", cause="USER_CODE_FAILED"):
             ssc.step()
     with socket.create_server(("127.0.0.1", 0)) as moved:
         server.address = moved.getsockname()
@@ -176,5 +177,5 @@ def test_the_lines_of_a_failed_batch_outlive_the_process_and_the_address(server,
 
 @pytest.mark.parametrize("address", [("", 1), ("localhost", "80"), ("localhost", 70000), (80, "localhost")])
 def test_a_bad_address_is_refused(address):
-    with StreamingContext() as ssc, pytest.raises(JobError, match="port"):
+    with StreamingContext() as ssc, raises("INVALID_ARGUMENT", "port"):
         ssc.socketTextStream(*address)

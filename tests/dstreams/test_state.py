@@ -8,11 +8,12 @@ from operator import add, sub
 
 import pytest
 
-from dstream import BatchFailed, Checkpoint, JobError, StateMismatch, StreamingContext
+from dstream import BatchFailed, Checkpoint, JobError, StreamingContext
 from dstream.core import launch
 from dstream.core.clock import ManualClock
 from dstream.testing import Simulation, checkRecovery, simulate
 from tests.dstreams.cases import append_in_place, total
+from tests.errors import raises
 
 KEYS = ["a", "b", None, (1, None), 7, 7.0, b"a", frozenset({1})]
 
@@ -187,7 +188,7 @@ def test_window_totals_cannot_go_on_without_their_batches(monkeypatch):
         run.step()
         run.restart()
         monkeypatch.setattr(launch.current, "resets", ["window-5s"])
-        with pytest.raises(StateMismatch, match="--reset totals-window-5s"):
+        with raises("INCOMPATIBLE_STATE", "--reset totals-window-5s"):
             run.step()
         monkeypatch.setattr(launch.current, "resets", ["totals-window-5s"])
         assert run.step() == [1, 1]  # The batch that was refused, then the next; the first row is forgotten.

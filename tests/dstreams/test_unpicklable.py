@@ -3,10 +3,9 @@
 import re
 import threading
 
-import pytest
-
-from dstream import BatchFailed, Checkpoint
+from dstream import Checkpoint
 from tests.engine.support import context
+from tests.errors import raises
 
 
 def test_two_readers_get_every_row_and_each_row_counts_once(tmp_path, master):
@@ -51,5 +50,5 @@ def test_state_before_such_rows_is_updated_once(tmp_path, master):
 def test_collecting_them_still_says_why_it_cannot(tmp_path, master):
     with context(tmp_path, master, retries=0) as ssc:
         ssc.queueStream([[1]]).map(lambda _: threading.Lock()).foreachRDD(lambda rdd: rdd.collect())
-        with pytest.raises(BatchFailed, match="cannot pickle"):
+        with raises("BATCH_FAILED", "cannot pickle", cause="USER_CODE_FAILED"):
             ssc.step()

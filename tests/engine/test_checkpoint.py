@@ -6,9 +6,10 @@ import zlib
 import pandas as pd
 import pytest
 
-from dstream import Checkpoint, CheckpointError, JobError, OutputError, Superseded
+from dstream import Checkpoint, CheckpointError
 from dstream.state.cache import CACHE
 from tests.engine.support import START_MS, as_totals, context, expected_totals, totals
+from tests.errors import raises
 
 
 def run(folder, batches, **settings):
@@ -28,7 +29,7 @@ def test_every_retained_batch_is_a_whole_snapshot_and_older_ones_are_cleaned(tmp
     assert checkpoint.batches()["batch"].tolist() == list(range(27, 32))
     for batch in range(27, 32):
         assert as_totals(checkpoint.state("takings", batch)) == expected_totals(batch + 1)
-    with pytest.raises(JobError, match="batch 26 is not retained: the checkpoint has batches 27 to 31"):
+    with raises("BATCH_NOT_RETAINED", "batch 26 is not retained: the checkpoint has batches 27 to 31"):
         checkpoint.state("takings", 26)
     assert all(len(list((tmp_path / "ckpt" / name).iterdir())) < 12 for name in ("plans", "commits", "files"))
 
@@ -93,7 +94,7 @@ def test_an_old_copy_of_the_checkpoint_does_not_write_batches_again(tmp_path):
     run(tmp_path, 4)
     shutil.rmtree(tmp_path / "ckpt")
     (tmp_path / "copy").rename(tmp_path / "ckpt")
-    with pytest.raises(OutputError):
+    with raises("STALE_CHECKPOINT"):
         run(tmp_path, 4)
 
 
@@ -111,7 +112,7 @@ def test_the_older_of_two_drivers_stops(tmp_path):
         views = [totals(ssc, 5).toMemory() for ssc in (older, newer)]
         older.step()
         newer.step()
-        with pytest.raises(Superseded):
+        with raises("DRIVER_FENCED"):
             older.step()
         newer.processAllAvailable()
     assert as_totals(views[1].toPandas()) == expected_totals(5)
@@ -121,9 +122,9 @@ def test_reading_writes_nothing_and_a_missing_checkpoint_is_named(tmp_path):
     checkpoint = run(tmp_path, 2)
     before = sorted(tmp_path.rglob("*"))
     assert (len(checkpoint.batches()), len(checkpoint.rejected())) == (2, 0)
-    with pytest.raises(JobError, match=r"no state named 'other'\.\n  It has: takings"):
+    with raises("STEP_NOT_FOUND", r"no state named 'other'\.\n  It has: takings"):
         checkpoint.state("other")
-    with pytest.raises(CheckpointError, match="there is no checkpoint at"):
+    with raises("CHECKPOINT_NOT_FOUND"):
         Checkpoint(tmp_path / "elsewhere")
     assert sorted(tmp_path.rglob("*")) == before
 
@@ -146,5 +147,5 @@ def test_a_job_resumes_on_s3_and_its_keys_stay_out_of_the_checkpoint(master, min
 def test_a_checkpoint_that_workers_cannot_see_is_refused(client):
     with context("memory://only-in-the-driver", client) as ssc:
         totals(ssc, 1).toMemory()
-        with pytest.raises(JobError, match="cannot see the checkpoint"):
+        with raises("CLUSTER_MISMATCH", "cannot see the checkpoint"):
             ssc.step()

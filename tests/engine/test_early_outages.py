@@ -3,11 +3,12 @@
 import pytest
 
 from benchmarks.processes import Processes
-from dstream import OutputError, StreamingContext, Unavailable
+from dstream import StreamingContext
 from dstream.core import launch
 from dstream.core.clock import ManualClock
 from tests.cli import support as command
 from tests.engine.support import START_MS, Store, context, totals
+from tests.errors import raises
 
 CHECKPOINT = "sim://store/ckpt"
 
@@ -29,7 +30,7 @@ def test_inferring_a_schema_waits_as_long_as_a_batch_or_a_standby_would(monkeypa
     with context(CHECKPOINT, options=store.options) as ssc:
         store.fault = down_for(ssc._job.clock, minutes, place)
         if minutes == 11:
-            with pytest.raises(Unavailable, match=r"gave up after waiting for 10 min: .* nobody is listening"):
+            with raises("OUTAGE_TIMEOUT", "10 min: .* nobody is listening", cause="SERVICE_UNAVAILABLE"):
                 ssc.fileStream("sim://store/in", "json", storageOptions=store.options)
         else:
             assert ssc.fileStream("sim://store/in", "json", storageOptions=store.options).columns == ["n"]
@@ -39,7 +40,7 @@ def test_inferring_a_schema_waits_as_long_as_a_batch_or_a_standby_would(monkeypa
 def test_a_folder_of_output_that_cannot_be_listed_is_not_taken_for_an_empty_one():
     store = Store()
     store.files["store/out/day=1/theirs.parquet"] = b""
-    with context(CHECKPOINT, options=store.options) as ssc, pytest.raises(OutputError, match=r"day=1/theirs\.parquet"):
+    with context(CHECKPOINT, options=store.options) as ssc, raises("OUTPUT_EXISTS", r"day=1/theirs\.parquet"):
         store.fault = down_for(ssc._job.clock, 1, "store/out/day=1")
         totals(ssc, 1).changes().toFiles("sim://store/out", storageOptions=store.options)
         ssc.step()

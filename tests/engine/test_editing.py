@@ -5,10 +5,11 @@ import shutil
 import pyarrow as pa
 import pytest
 
-from dstream import BatchFailed, Checkpoint, CheckpointError, InputError, JobError, StateMismatch
+from dstream import Checkpoint, CheckpointError, InputError, StateMismatch
 from dstream.core import launch
 from dstream.state.cache import CACHE
 from tests.engine.support import as_totals, context, expected_totals, sales, totals
+from tests.errors import raises
 
 
 def run(folder, build, **options):
@@ -71,7 +72,7 @@ def test_a_step_can_be_named_after_it_has_run(tmp_path):
 
 def test_state_that_no_step_claims_stops_the_start_until_it_is_reset(tmp_path, monkeypatch):
     run(tmp_path, lambda ssc: totals(ssc, 2).toMemory())
-    with pytest.raises(StateMismatch, match=r'claims the saved state "takings"(.|\n)*--reset takings'):
+    with raises("UNCLAIMED_STATE", r'claims the saved state "takings"(.|\n)*--reset takings'):
         run(tmp_path, lambda ssc: ssc.tableStream(sales(3)).toMemory())
     monkeypatch.setattr(launch, "current", launch.Launch(resets=["takings"]))
     assert run(tmp_path, lambda ssc: ssc.tableStream(sales(3)).toMemory()).toPandas()["price"].tolist() == [2, 2, 2]
@@ -82,10 +83,10 @@ def test_state_that_no_longer_fits_stops_the_start_until_it_is_reset(tmp_path, m
         return ssc.tableStream(sales(4)).groupBy("item").agg("max(price) AS top").named("takings").toMemory()
 
     run(tmp_path, lambda ssc: totals(ssc, 3).toMemory())
-    with pytest.raises(StateMismatch, match=r'"takings".*max\(price\)(.|\n)*--reset takings'):
+    with raises("INCOMPATIBLE_STATE", r'"takings".*max\(price\)(.|\n)*--reset takings'):
         run(tmp_path, edited)
     monkeypatch.setattr(launch, "current", launch.Launch(resets=["taking"]))
-    with pytest.raises(JobError, match="cannot reset 'taking'"):
+    with raises("STEP_NOT_FOUND", "cannot reset 'taking'"):
         run(tmp_path, edited)
     monkeypatch.setattr(launch, "current", launch.Launch(resets=["takings"]))
     assert counts(run(tmp_path, edited)) == {0: 3}
@@ -98,7 +99,7 @@ def test_a_reset_that_is_under_way_survives_a_failure(tmp_path, monkeypatch):
         return rows.groupBy("item").agg("count(*) AS n").named("sold").toMemory()
 
     run(tmp_path, job)
-    with monkeypatch.context() as patch, pytest.raises(Exception, match="ZeroDivisionError"):
+    with monkeypatch.context() as patch, raises("BATCH_FAILED", "ZeroDivisionError", cause="USER_CODE_FAILED"):
         patch.setattr(launch, "current", launch.Launch(resets=["sales", "sold"]))
         run(tmp_path, lambda ssc: job(ssc, lambda frame, batch: 1 / 0))
     assert counts(run(tmp_path, job)) == {0: 2, 1: 1}
@@ -111,17 +112,17 @@ def test_a_sink_that_may_owe_output_cannot_be_dropped_unawares(tmp_path, monkeyp
     monkeypatch.setattr(launch, "current", launch.Launch(accept_sink_change=2))
     for marker in (tmp_path / "ckpt/published").iterdir():  # As a crash would have left it.
         marker.unlink()
-    with pytest.raises(StateMismatch, match=r"may owe batch 1 to .*second"):
+    with raises("SINK_CHANGED", r"batch 1 to .*second"):
         run(tmp_path, lambda ssc: ssc.tableStream(sales(3)).toFiles(tmp_path / "third"))
 
 
 def test_two_steps_cannot_share_a_name(tmp_path):
-    with pytest.raises(JobError, match="2 steps are named 'takings'"):
+    with raises("DUPLICATE_NAME", "2 steps are named 'takings'"):
         run(tmp_path, lambda ssc: [totals(ssc, 1).toMemory() for _ in range(2)])
 
 
 def fail_once_planned(folder, build):
-    with pytest.raises(BatchFailed), context(folder / "ckpt", retries=0) as ssc:
+    with raises("BATCH_FAILED", cause="USER_CODE_FAILED"), context(folder / "ckpt", retries=0) as ssc:
         build(ssc)
         ssc.tableStream([pa.table({"crash": [1]})]).named("crash").foreachBatch(lambda frame, batch: 1 / 0)
         ssc.processAllAvailable()
@@ -138,11 +139,11 @@ def test_replan_gets_past_a_planned_file_that_is_gone_and_keeps_the_others(tmp_p
     add("a"), add("b")
     fail_once_planned(tmp_path, build)
     (tmp_path / "in/a").unlink()
-    with pytest.raises(InputError, match=r"(?s)in/a has vanished.*--replan lines:0"):
+    with raises("INPUT_CHANGED", r"(?s)in/a has vanished.*--replan lines:0"):
         run(tmp_path, build)
     for wrong in (("lines", 1), ("line", 0)):
         monkeypatch.setattr(launch, "current", launch.Launch(replans=[wrong]))
-        with pytest.raises(JobError, match="cannot replan"):
+        with raises("STEP_NOT_FOUND", "cannot replan"):
             run(tmp_path, build)
     monkeypatch.setattr(launch, "current", launch.Launch(replans=[("lines", 0)]))
     run(tmp_path, build)

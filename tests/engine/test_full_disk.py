@@ -7,8 +7,9 @@ import psutil
 import pyarrow as pa
 import pytest
 
-from dstream import BatchFailed, Checkpoint, Superseded, Unavailable
+from dstream import Checkpoint
 from tests.engine.support import Store, as_totals, context, expected_totals, totals
+from tests.errors import raises
 from tests.simulation.jobs import published
 
 CHECKPOINT = "sim://store/ckpt"
@@ -66,7 +67,7 @@ def test_retries_and_restarts_on_a_full_disk_leave_one_attempt_at_most(place):
 
     store.fault = fault
     for _ in range(3):
-        with pytest.raises(Unavailable, match="is full"):
+        with raises("OUTAGE_TIMEOUT", cause="STORAGE_FULL"):
             run(store)
     is_in_doubt = place == "commits/"  # The first commit's request failed, so its files stay beside a later attempt's.
     assert len(refused) > 20 and most <= 3 + 3 * is_in_doubt and len(unpublished(store)) == 3 * is_in_doubt
@@ -119,12 +120,12 @@ def test_an_older_driver_that_wakes_never_commits_deleted_files(is_retry, where)
         if kind in ("overwrite", "create") and f"{where}0000000001" in path:
             paused.append(path)
             store.fault = on_write("store/out/", no_space(), [])
-            with pytest.raises(Unavailable, match="is full"):
+            with raises("OUTAGE_TIMEOUT", cause="STORAGE_FULL"):
                 run(store)
             store.fault = lambda kind, path: None
 
     store.fault = pause
-    with pytest.raises(Superseded):
+    with raises("DRIVER_FENCED"):
         run(store)
     assert len(paused) == 1 and ("store/ckpt/commits/0000000001" in store.files) == ("precommits" not in paused[0])
     run(store)
@@ -143,7 +144,7 @@ def test_an_older_driver_that_wakes_deletes_nothing_of_a_newer_one():
             run(store)
 
     store.fault = pause
-    with pytest.raises(Superseded):
+    with raises("DRIVER_FENCED"):
         run(store)
     assert paused
     assert_whole(store)
@@ -155,7 +156,7 @@ def test_a_lookup_table_is_not_saved_again_and_again_while_the_plan_is_refused()
     with context(CHECKPOINT, options=store.options, outage_timeout="20s") as ssc:
         prices = ssc.table(lambda: pa.table({"n": [0, 1], "load": [os.urandom(8)] * 2}), "1ms")
         view = ssc.tableStream([pa.table({"n": [n]}) for n in range(2)]).join(prices, "n").toMemory()
-        with pytest.raises(Unavailable, match="is full"):
+        with raises("OUTAGE_TIMEOUT", cause="STORAGE_FULL"):
             ssc.processAllAvailable()
         assert len(refused) > 5 and len(unpublished(store)) == 1
         store.fault = lambda kind, path: None
@@ -176,7 +177,7 @@ def test_a_table_that_was_added_to_a_planned_batch_survives_a_retry(tmp_path):
 
     with context(tmp_path, retries=0) as ssc:
         job(ssc, [ValueError()], False)
-        with pytest.raises(BatchFailed):
+        with raises("BATCH_FAILED", cause="USER_CODE_FAILED"):
             ssc.step()
     with context(tmp_path) as ssc:
         view = job(ssc, [ValueError()], True)
@@ -199,7 +200,7 @@ def test_a_failing_batch_leaves_no_file_on_disk_or_mapped(tmp_path, master, sink
         rows = ssc.tableStream([pa.table({"n": range(20_000)})]).dropDuplicates()
         getattr(rows, sink)(*target)
         rows.foreachBatch(fail)
-        with pytest.raises(BatchFailed, match="3 times"):
+        with raises("BATCH_FAILED", "3 times", cause="USER_CODE_FAILED"):
             ssc.step()
         assert [len(each) for each in during] == [2, 2, 2] and not files()
         processes = [psutil.Process(), *psutil.Process().children(recursive=True)]

@@ -5,9 +5,10 @@ import threading
 import pyarrow as pa
 import pytest
 
-from dstream import BatchFailed, Checkpoint, InputError, JobError, StreamingContext, UserCodeError
+from dstream import Checkpoint, StreamingContext, UserCodeError
 from dstream.driver.timing import BatchTimes
 from tests.engine.support import START_MS, as_totals, context, expected_totals, sales, totals
+from tests.errors import raises
 
 
 def test_a_failed_batch_is_retried_with_the_same_input_and_never_skipped(tmp_path):
@@ -24,10 +25,14 @@ def test_a_failed_batch_is_retried_with_the_same_input_and_never_skipped(tmp_pat
 
     with context(tmp_path) as ssc:
         view = job(ssc, lambda batch: batch == 1)
-        with pytest.raises(BatchFailed, match=r"batch 1 failed 3 times: step foreachBatch\(call at(.|\n)*frame 1") as e:
+        with raises(
+            "BATCH_FAILED",
+            r"batch 1 failed 3 times: step foreachBatch\(call at(.|\n)*frame 1",
+            cause="USER_CODE_FAILED",
+        ) as e:
             ssc.processAllAvailable()
         assert isinstance(e.value.__cause__.__cause__, ConnectionError)
-        with pytest.raises(BatchFailed):
+        with raises("BATCH_FAILED", cause="USER_CODE_FAILED"):
             view.toPandas()
     with context(tmp_path) as ssc:
         view = job(ssc, lambda batch: seen.count((2, 3)) == 1)
@@ -40,7 +45,7 @@ def test_an_sql_error_names_the_one_fused_step_that_failed(tmp_path, master):
     with context(tmp_path, master, retries=0) as ssc:
         rows = ssc.tableStream([pa.table({"text": ["1", "x"]})])
         rows.where("text <> ''").select("text::int AS n").where("n > 0").toMemory()
-        with pytest.raises(BatchFailed, match=r"step select\(text::int AS n\) failed.*'x'") as failure:
+        with raises("BATCH_FAILED", r"step select\(text::int AS n\) failed.*'x'", cause="USER_CODE_FAILED") as failure:
             ssc.step()
     assert isinstance(failure.value.__cause__, UserCodeError)
 
@@ -51,7 +56,7 @@ def test_a_live_job_runs_until_a_callback_stops_it_and_commits_that_batch(tmp_pa
         ssc.tableStream(sales(9)).foreachBatch(lambda frame, batch: batch == 3 and ssc.stop())
         ssc.start()
         ssc.awaitTermination()
-        with pytest.raises(JobError, match="has been stopped"):
+        with raises("INVALID_STATE", "has been stopped"):
             ssc.step()
     assert as_totals(view.toPandas()) == expected_totals(4)
     assert Checkpoint(tmp_path).batches()["time"].diff().dropna().dt.total_seconds().tolist() == [1, 1, 1]
@@ -64,9 +69,9 @@ def test_stop_waits_for_the_batch_under_way(tmp_path):
         ssc.start()
         inside.wait()
         assert not ssc.awaitTerminationOrTimeout(0)
-        with pytest.raises(JobError, match="already running"):
+        with raises("INVALID_STATE", "already running"):
             ssc.step()
-        with pytest.raises(JobError, match="has been started"):
+        with raises("INVALID_STATE", "has been started"):
             ssc.tableStream(sales(1)).pprint()
         ssc.stop()
         assert ssc.awaitTerminationOrTimeout(0)
@@ -74,7 +79,7 @@ def test_stop_waits_for_the_batch_under_way(tmp_path):
 
 
 def test_a_live_failure_is_raised_even_if_nobody_awaits_it(tmp_path):
-    with pytest.raises(BatchFailed, match="ZeroDivisionError"), context(tmp_path) as ssc:
+    with raises("BATCH_FAILED", "ZeroDivisionError", cause="USER_CODE_FAILED"), context(tmp_path) as ssc:
         ssc.tableStream(sales(1)).foreachBatch(lambda frame, batch: 1 / 0)
         ssc.start()
         ssc._job.ended.wait()
@@ -111,7 +116,7 @@ def test_a_finished_job_ends_quietly_unless_there_is_new_input(tmp_path):
         ssc.awaitTermination()
     assert as_totals(view.toPandas()) == expected_totals(2)
     assert Checkpoint(tmp_path).batches()["sealed"].tolist() == [False, False, True]
-    with context(tmp_path) as ssc, pytest.raises(JobError, match="finished at batch 2, but has new input: frame 2"):
+    with context(tmp_path) as ssc, raises("JOB_FINISHED", "finished at batch 2, but has new input: frame 2"):
         totals(ssc, 3).toMemory()
         ssc.processAllAvailable()
 
@@ -120,7 +125,7 @@ def test_other_frames_after_a_restart_are_not_skipped_in_silence(tmp_path):
     with context(tmp_path) as ssc:
         ssc.tableStream(sales(2)).toMemory()
         ssc.processAllAvailable()
-    with context(tmp_path) as ssc, pytest.raises(InputError, match="no longer begins with those"):
+    with context(tmp_path) as ssc, raises("INPUT_CHANGED"):
         ssc.tableStream(sales(5)[2:]).toMemory()
         ssc.processAllAvailable()
 
@@ -138,7 +143,7 @@ def test_a_temporary_checkpoint_is_announced_and_removed_unless_it_holds_rejecte
 
 
 def test_a_job_with_no_output_is_refused(tmp_path):
-    with context(tmp_path) as ssc, pytest.raises(JobError, match="no output"):
+    with context(tmp_path) as ssc, raises("NOTHING_TO_RUN"):
         totals(ssc, 1)
         ssc.start()
 

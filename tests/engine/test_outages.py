@@ -10,13 +10,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from dstream import BatchFailed, Checkpoint, Unavailable
+from dstream import Checkpoint, Unavailable
 from dstream.core.clock import Clock
-from dstream.core.errors import StorageRefused
 from dstream.core.storage import Storage
 from tests.cli.support import finish, launch, write
 from tests.conftest import free_port
 from tests.engine.support import START_MS, Store, as_totals, context, eventually, expected_totals, sales, totals
+from tests.errors import raises
 from tests.simulation.disk import Disk
 from tests.simulation.jobs import published
 
@@ -70,9 +70,7 @@ def test_an_outage_past_the_timeout_stops_the_job_with_its_cause_and_loses_nothi
         build(ssc, store)
         ssc.step()
         store.fault = failing(TimeoutError("no reply"))
-        with pytest.raises(
-            Unavailable, match=r"(?s)batch 1 gave up .* 2 min: sim://store/ckpt .*no reply.*outage-time"
-        ):
+        with raises("OUTAGE_TIMEOUT", r"(?s)batch 1 gave up .* 2 min: sim://store/ckpt .*no reply.*outage-time"):
             ssc.step()
     store.fault = lambda kind, path: None
     with context(CHECKPOINT, options=store.options) as ssc:
@@ -85,7 +83,7 @@ def test_a_refusal_stops_the_job_at_once_with_the_remedy():
     store = Store(failing(PermissionError("Access Denied"), lambda kind, path: path.endswith(".staged")))
     with context(CHECKPOINT, options=store.options) as ssc:
         build(ssc, store)
-        with pytest.raises(StorageRefused, match=r"sim://store/out denies access.*\n.*Check the credentials"):
+        with raises("PERMISSION_DENIED", r"sim://store/out denies access.*\n.*Check the credentials"):
             ssc.step()
         assert ssc._job.clock.now_ms() == START_MS
 
@@ -108,7 +106,7 @@ def test_a_full_disk_is_waited_for_and_keeps_no_part_of_a_file(tmp_path, monkeyp
     monkeypatch.setattr(
         os, "fsync", lambda descriptor: when_full(descriptor) or failing(OSError(errno.ENOSPC, ""))(0, 0)
     )
-    with pytest.raises(Unavailable, match="is full"):
+    with raises("STORAGE_FULL"):
         Storage(tmp_path).write("files/part", b"rows")
     assert not (tmp_path / "files/part").exists()
 
@@ -141,7 +139,7 @@ def test_a_function_can_ask_the_job_to_wait_but_its_own_errors_get_only_the_retr
         ssc.step()
         assert len(view.toPandas()) == 1
         ssc.queueStream([[1]]).foreachRDD(lambda rdd: failing(ConnectionError())(0, 0))
-        with pytest.raises(BatchFailed, match="failed 1 time"):
+        with raises("BATCH_FAILED", "failed 1 time", cause="USER_CODE_FAILED"):
             ssc.step()
 
 
@@ -160,7 +158,7 @@ def test_a_stop_ends_the_wait_and_says_what_was_left_undone():
         Store(failing(ConnectionError("down"), lambda kind, path: "/plans/" in path and kind == "create")),
         threading.Event(),
     )
-    with pytest.raises(Unavailable, match=r"was stopped when batch 0 had waited .*down"):  # noqa: SIM117
+    with raises("OUTAGE_TIMEOUT", r"was stopped when batch 0 had waited .*down", cause="SERVICE_UNAVAILABLE"):  # noqa: SIM117
         with context(CHECKPOINT, options=store.options) as ssc:
             ssc._job.clock = Held()
             build(ssc, store)
@@ -190,7 +188,7 @@ def test_a_request_that_hangs_is_reported_while_it_does(monkeypatch, caplog):
 def test_a_store_that_lets_a_file_be_created_twice_is_refused(monkeypatch):
     pipe_file, store = Disk.pipe_file, Store()
     monkeypatch.setattr(Disk, "pipe_file", lambda self, path, value, mode="": pipe_file(self, path, value))
-    with context(CHECKPOINT, options=store.options) as ssc, pytest.raises(StorageRefused, match="created twice"):
+    with context(CHECKPOINT, options=store.options) as ssc, raises("UNSUPPORTED_STORAGE", "created twice"):
         build(ssc, store)
         ssc.step()
     assert not any("/plans/" in name for name in store.files)
@@ -200,15 +198,15 @@ def test_a_folder_without_hard_links_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(
         os, "link", lambda old, new: failing(OSError(errno.EPERM, "Not permitted", old, None, new))(0, 0)
     )
-    with pytest.raises(StorageRefused, match="has no hard links"):
+    with raises("UNSUPPORTED_STORAGE", "has no hard links"):
         Storage(tmp_path).create("job", b"")
 
 
 def test_the_answers_of_a_real_s3_server_are_told_apart(minio, bucket):
-    with pytest.raises(StorageRefused, match="denies access") as refusal:
+    with raises("PERMISSION_DENIED") as refusal:
         Storage(bucket, {**minio, "secret": "not-the-secret"}).list("files")
     assert "denies access" in str(pickle.loads(pickle.dumps(refusal.value)))
-    with pytest.raises(StorageRefused, match="does not exist"):
+    with raises("BUCKET_NOT_FOUND"):
         Storage(f"{bucket}-absent/ckpt", minio).create("job", b"")
     nobody = {
         "endpoint_url": f"http://127.0.0.1:{free_port()}",
@@ -217,7 +215,7 @@ def test_the_answers_of_a_real_s3_server_are_told_apart(minio, bucket):
     closed = pickle.loads(pickle.dumps(Storage(bucket, {**minio, **nobody})))
     assert closed.fs.retries == 1
     for request in (closed.exists, closed.list, closed.find, lambda name: closed.publish([(name, "b"), ("c", "d")])):
-        with pytest.raises(Unavailable, match="Could not connect"):
+        with raises("SERVICE_UNAVAILABLE", "Could not connect"):
             request("a")
 
 

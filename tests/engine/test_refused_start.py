@@ -7,10 +7,11 @@ import sqlite3
 
 import pytest
 
-from dstream import Checkpoint, CheckpointError, InputError, JobError, OutputError, StateMismatch, Superseded
+from dstream import Checkpoint, InputError, JobError, OutputError, StateMismatch
 from dstream.connectors.frames import FrameSource
 from dstream.core import launch
 from tests.engine.support import Store, as_totals, context, expected_totals, sales, totals
+from tests.errors import raises
 
 OWN_FOLDER = "/proc/self/cwd"
 """One path that is another folder in each process, as a local path is on each host."""
@@ -75,7 +76,7 @@ def unreadable_source(ssc, folder, patch):
         (other_aggregate, StateMismatch, 'step "takings"'),
         (unknown_reset, JobError, "cannot reset"),
         (unknown_replan, JobError, "cannot replan"),
-        (moved_sink, StateMismatch, "may owe batch 1"),
+        (moved_sink, StateMismatch, "written batch 1"),
         (foreign_output, OutputError, "did not write"),
         (column_that_the_table_lacks, OutputError, "twice"),
         (unreadable_source, InputError, "no such topic"),
@@ -102,7 +103,7 @@ def test_a_start_that_fits_takes_over_with_its_options(tmp_path, monkeypatch):
         with context(tmp_path / "ckpt") as edited:
             build(edited, tmp_path, out="elsewhere")
             edited.processAllAvailable()
-        with pytest.raises(Superseded):
+        with raises("DRIVER_FENCED"):
             running.step()
     assert_whole(tmp_path)
 
@@ -147,7 +148,7 @@ def test_a_damaged_checkpoint_is_refused_before_it_is_taken(tmp_path):
         totals(running, 2).toMemory()
         running.step()
         next((tmp_path / "files").iterdir()).unlink()
-        with context(tmp_path) as newer, pytest.raises(CheckpointError, match="is missing"):
+        with context(tmp_path) as newer, raises("CHECKPOINT_CORRUPT", "is missing"):
             totals(newer, 2).toMemory()
             newer.step()
     assert len(list((tmp_path / "epochs").iterdir())) == 1
@@ -181,18 +182,18 @@ def test_one_unfit_worker_stops_a_new_job_and_only_all_of_them_an_old_one(client
             yield ssc
 
     share(1)
-    with job(client) as new, pytest.raises(JobError, match="cannot see the checkpoint"):
+    with job(client) as new, raises("CLUSTER_MISMATCH", "cannot see the checkpoint"):
         new.step()
     with job("local[1]") as running:
         running.step()
         share(0)
-        with job(client) as refused, pytest.raises(JobError, match="cannot see the checkpoint"):
+        with job(client) as refused, raises("CLUSTER_MISMATCH", "cannot see the checkpoint"):
             refused.step()
         running.step()
         share(1)
         with job(client, standby) as newer:
             newer.processAllAvailable()
-        with pytest.raises(Superseded):
+        with raises("DRIVER_FENCED"):
             running.step()
     assert caplog.text.count("no work goes to the worker") == 1
     assert as_totals(Checkpoint(tmp_path / "ckpt").state("takings")) == expected_totals(4)

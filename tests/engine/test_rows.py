@@ -9,8 +9,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from dstream import InputError, JobError
+from dstream import JobError
 from tests.engine.support import context, sales, totals
+from tests.errors import raises
 
 STEPS = [
     ("where", ["a % 3 <> 0"], "SELECT * FROM t WHERE a % 3 <> 0"),
@@ -85,7 +86,7 @@ def test_frames_are_never_cast_with_loss(tmp_path):
         ssc.processAllAvailable()
         assert view.toPandas()["n"].tolist() == [big, pd.NA]
         frames.append(pd.DataFrame({"n": [1.7]}))
-        with pytest.raises(InputError, match=r"frame 2 of tableStream does not fit.*1\.7"):
+        with raises("SCHEMA_MISMATCH", r"frame 2 of tableStream does not fit.*1\.7"):
             ssc.step()
 
 

@@ -6,11 +6,12 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
-from dstream import DaskContext, StateMismatch, StreamingContext
+from dstream import DaskContext, StreamingContext
 from dstream.checkpoint.log import Log
 from dstream.core import launch
 from dstream.core.storage import Storage
 from tests.engine.support import context
+from tests.errors import raises
 
 
 def build(ssc, folder, sinks, batches):
@@ -37,7 +38,7 @@ def everything(folder):
 def refusal(folder, sinks, batches, **options):
     """The error's text, and the option that it prints."""
     before = everything(folder)
-    with pytest.raises(StateMismatch) as raised:
+    with raises("SINK_CHANGED") as raised:
         run(folder, sinks, batches, **options)
     assert everything(folder) == before
     name, value = re.search(r"pass (\w+)=(\d+)", str(raised.value)).groups()
@@ -93,7 +94,7 @@ def test_another_job_leaves_the_running_one_alone(tmp_path, standby):
     with context(tmp_path / "ckpt") as first:
         build(first, tmp_path, ["sales"], 2)
         first.step()
-        with pytest.raises(StateMismatch, match="keeps none"), context(tmp_path / "ckpt") as second:
+        with raises("SINK_CHANGED", "keeps none"), context(tmp_path / "ckpt") as second:
             build(second, tmp_path, ["refunds"], 2)
             second.start(standby=standby)
             second.awaitTermination(60)

@@ -5,10 +5,11 @@ import threading
 import pyarrow as pa
 import pytest
 
-from dstream import Checkpoint, JobError, StateMismatch, Superseded
+from dstream import Checkpoint
 from dstream.core import launch
 from dstream.core.clock import Clock, ManualClock
 from tests.engine.support import START_MS, Store, as_totals, context, eventually, expected_totals, totals
+from tests.errors import raises
 
 CHECKPOINT = "sim://store/ckpt"
 
@@ -68,7 +69,7 @@ def test_it_takes_over_only_after_the_primary_goes_quiet_and_the_primary_then_do
             renew(primary)
 
     assert stand_by(store, meanwhile) == 230
-    with pytest.raises(Superseded):
+    with raises("DRIVER_FENCED"):
         primary.step()
     assert takings(store) == expected_totals(5)
 
@@ -117,7 +118,7 @@ def test_of_two_standbys_one_takes_over_and_the_other_watches_it(store, primary)
 
 
 def test_one_that_could_not_go_on_says_so_at_once_and_leaves_the_primary_alone(store, primary):
-    with pytest.raises(StateMismatch):
+    with raises("UNCLAIMED_STATE"):
         stand_by(store, lambda seconds: 1 / 0, lambda ssc: ssc.tableStream([pa.table({"other": [1]})]).toMemory())
     primary.step()
 
@@ -137,17 +138,17 @@ def test_columns_that_it_inferred_before_the_first_commit_are_checked_against_th
             (tmp_path / "a.json").write_text('{"n": 1}\n')
             primary.processAllAvailable()
 
-        with pytest.raises(StateMismatch, match="infers other columns"):
+        with raises("INCOMPATIBLE_STATE", "infers other columns"):
             stand_by(store, first_commit, build)
         assert stand_by(store, lambda seconds: primary.stop(), build) == 1
 
 
 def test_what_a_standby_cannot_do_is_refused(store, monkeypatch):
-    with context(None) as ssc, pytest.raises(JobError, match="no checkpoint to watch"):
+    with context(None) as ssc, raises("MISSING_CHECKPOINT"):
         totals(ssc, 1).toMemory()
         ssc.start(standby=True)
     monkeypatch.setattr(launch, "current", launch.Launch(resets=["takings"]))
-    with pytest.raises(JobError, match="cannot take --reset"):
+    with raises("INVALID_ARGUMENT", "cannot take --reset"):
         stand_by(store, lambda seconds: None)
 
 
@@ -168,5 +169,5 @@ def test_on_the_real_clock_a_stuck_primary_gives_signs_and_an_idle_one_learns_th
         assert standby._job.driver is None and len(list((tmp_path / "epochs").iterdir())) == 1
         eventually(lambda: primary._job.totals.batches == 2)
         (tmp_path / "epochs/0000000002").touch()
-        with pytest.raises(Superseded):
+        with raises("DRIVER_FENCED"):
             primary.awaitTermination()

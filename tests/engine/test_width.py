@@ -6,7 +6,7 @@ import threading
 import pyarrow as pa
 import pytest
 
-from dstream import Checkpoint, CheckpointError
+from dstream import Checkpoint
 from dstream.checkpoint.pool import Pool
 from dstream.checkpoint.records import Commit, Saved
 from dstream.core.clock import Clock
@@ -15,6 +15,7 @@ from dstream.core.storage import Storage
 from dstream.core.task import BatchInfo, Task
 from dstream.state.cache import CACHE
 from tests.engine.support import Store, context, eventually, totals
+from tests.errors import raises
 
 CHECKPOINT = "sim://store/ckpt"
 
@@ -43,7 +44,7 @@ def test_a_commit_does_not_repeat_the_runs_of_idle_steps(monkeypatch):
     assert len(Checkpoint(CHECKPOINT, store.options).state("wide")) == 400
     [pool] = [name for name in store.files if name.endswith(".pool")]
     del store.files[pool]
-    with pytest.raises(CheckpointError, match="pool file"):
+    with raises("CHECKPOINT_CORRUPT", "pool file"):
         run(1)
 
 

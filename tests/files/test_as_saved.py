@@ -7,6 +7,7 @@ from datetime import date
 import pytest
 
 from dstream.core.errors import InputError, JobError
+from tests.errors import raises
 
 SCHEMA = "order_id bigint, city varchar, price double, day date"
 CLEAN = "order_id,city,price,day\n1,Köln,1234.5,2024-01-05\n2,Oslo,,2024-02-17\n3,,0.25,2024-03-09\n"
@@ -87,13 +88,13 @@ def test_an_ambiguous_file_names_the_option_that_settles_it(bench, schema, data,
 
 def test_a_stray_value_does_not_decide_how_the_others_are_read(bench):
     bench.write("a", "x,s\n" + "1.234,a\n" * 20 + '"1,5",b\n')
-    with pytest.raises(InputError, match="decimal="):
+    with raises("READ_FAILED", "decimal="):
         bench.read("csv", "x double, s varchar")
 
 
 def test_data_above_the_header_is_not_taken_for_a_title(bench):
     bench.write("a", "1,a\nn,s\n2,b\n")
-    with pytest.raises(InputError, match=r"(?s)above its header that looks like data.*skipRows"):
+    with raises("READ_FAILED", r"(?s)above its header that looks like data.*skipRows"):
         bench.read("csv", "n int, s varchar")
     assert bench.read("csv", "n int, s varchar", skipRows=1) == [(2, "b")]
 
@@ -112,7 +113,7 @@ def test_a_header_may_leave_its_index_column_unnamed(bench):
 
 def test_a_column_named_twice_is_not_guessed(bench):
     bench.write("a", "n,n\n1,2\n")
-    with pytest.raises(InputError, match=r"(?s)2 columns named 'n'.*the next 'n_1'"):
+    with raises("READ_FAILED", r"(?s)2 columns named 'n'.*the next 'n_1'"):
         bench.read("csv", "n int")
     assert bench.read("csv", "n_1 int, n int") == [(2, 1)]
 

@@ -7,8 +7,8 @@ import random
 import pytest
 
 from dstream.connectors.files import csv_reader
-from dstream.core.errors import InputError, JobError
 from dstream.formats import records
+from tests.errors import raises
 from tests.files.test_json_syntax import small_cuts
 from tests.oracle import slow_after
 
@@ -102,7 +102,7 @@ def test_the_file_shows_how_it_is_quoted(bench, schema, text, values):
 )
 def test_quoting_that_has_two_readings_names_the_option(bench, text, option, value, values):
     bench.write("a", text)
-    with pytest.raises(InputError, match=f"(?s)in/a is ambiguous.*{option}="):
+    with raises("READ_FAILED", f"(?s)in/a is ambiguous.*{option}="):
         bench.read("csv", "t varchar")
     bench.read("csv", "t varchar", **{option: value})
     assert bench.values() == values
@@ -110,7 +110,7 @@ def test_quoting_that_has_two_readings_names_the_option(bench, text, option, val
 
 @pytest.mark.parametrize("options", [{"quote": "ab"}, {"escape": "\n"}, {"quote": ";", "delimiter": ";"}, {"quote": 1}])
 def test_a_quote_or_escape_is_one_character(bench, options):
-    with pytest.raises(JobError, match="is one ASCII character"):
+    with raises("INVALID_ARGUMENT", "is one ASCII character"):
         bench.start("csv", SCHEMA, **options)
 
 
@@ -163,7 +163,7 @@ def test_in_one_column_of_text_its_name_is_a_value(bench, kind, values):
 
 def test_a_second_header_in_another_order_stops_the_job(bench):
     bench.write("a", "n,m\n1,2\nm,n\n4,3\n")
-    with pytest.raises(InputError, match=r"(?s)second header.*file of its own"):
+    with raises("READ_FAILED", r"(?s)second header.*file of its own"):
         bench.read("csv", "n int, m int")
     bench.write("b", "n,m\n1,2\n"), bench.write("c", "m,n\n4,3\n")
     assert bench.read("csv", "n int, m int", skipFiles="a") == [(1, 2), (3, 4)]

@@ -7,7 +7,7 @@ from datetime import datetime
 import pandas as pd
 import pytest
 
-from dstream import InputError
+from tests.errors import raises
 
 TEN = datetime(2024, 5, 1, 10)
 PARQUET = pd.DataFrame({"v": ["tea"]}).to_parquet()
@@ -47,7 +47,7 @@ PARQUET = pd.DataFrame({"v": ["tea"]}).to_parquet()
 def test_the_error_names_the_option_which_then_works_on_the_same_checkpoint(bench, data, wrong, named, right, expected):
     bench.write("a", data)
     wrong = {"format": "json", "schema": "v timestamp", **wrong}
-    with pytest.raises(InputError, match="all of this source's first input") as stop:
+    with raises("ALL_RECORDS_REJECTED") as stop:
         bench.read(**wrong, finish=True)
     assert named in str(stop.value) and not list(bench.checkpoint.glob("[pcr]*/*"))
     assert bench.read(**wrong | right) == [(expected,)]
@@ -57,7 +57,7 @@ def test_the_error_names_the_option_which_then_works_on_the_same_checkpoint(benc
 def test_one_sound_record_in_any_file_or_partition_is_enough(bench):
     for number in range(5):
         bench.write(str(number), "bad\n" * 3)
-    with pytest.raises(InputError, match="15 records"):
+    with raises("ALL_RECORDS_REJECTED", "15 records"):
         bench.read("json", "v int", settings={"task_size": 1})
     bench.append("4", '{"v":1}\n')
     assert bench.read("json", "v int", settings={"task_size": 1}) == [(1,)]
@@ -66,7 +66,7 @@ def test_one_sound_record_in_any_file_or_partition_is_enough(bench):
 
 def test_input_that_really_is_all_bad_can_be_rejected_and_later_input_needs_no_option(bench):
     bench.write("1", "bad\n")
-    with pytest.raises(InputError, match="allowAllRejected=True"):
+    with raises("ALL_RECORDS_REJECTED", "allowAllRejected=True"):
         bench.read("json", "v int")
     assert bench.read("json", "v int", allowAllRejected=True) == []
     bench.write("2", "worse\n")
@@ -78,7 +78,7 @@ def test_batches_without_records_are_not_the_first_input(bench):
     bench.write("1", "\n\n")
     assert bench.start("json", "v timestamp").step().batch == 0
     bench.write("2", '{"v":1714557600}\n')
-    with pytest.raises(InputError, match="epoch_s"):
+    with raises("ALL_RECORDS_REJECTED", "epoch_s"):
         bench.read("json", "v timestamp")
     assert bench.read("json", "v timestamp", timestampFormat="epoch_s") == [(TEN,)]
     bench.write("3", "bad\n")
@@ -96,7 +96,7 @@ def test_a_source_that_is_added_to_a_job_is_checked_before_any_callback(bench):
     bench.read("json", "v int", path=bench.folder / "good")
     ssc, calls = bench.start("json", "v int", path=bench.folder / "good"), []
     ssc.fileStream(bench.folder / "bad", "json", "v int").foreachBatch(lambda frame, batch: calls.append(batch))
-    with pytest.raises(InputError, match="first input"):
+    with raises("ALL_RECORDS_REJECTED"):
         ssc.step()
     assert not calls
 

@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 from deltalake import write_deltalake
 
-from dstream.core.errors import InputError, JobError
+from tests.errors import raises
 from tests.files.test_growing import PACKERS, parquet
 
 LOGS = {
@@ -24,7 +24,7 @@ def test_a_table_is_refused_by_name_from_above_and_from_within(bench, kind, path
     root = f"memory://{bench.folder}" if remote else str(bench.folder)
     store = fsspec.filesystem("memory") if remote else fsspec.filesystem("file", auto_mkdir=True)
     store.pipe({f"{root}/t/{LOGS[kind]}": b"{}", f"{root}/t/data/day=1/a.parquet": DATA})
-    with pytest.raises(InputError, match=rf"in/t is an? (Apache )?{kind} table"):
+    with raises("READ_FAILED", rf"in/t is an? (Apache )?{kind} table"):
         bench.read("parquet", "n int", path=f"{root}/{path}")
     store.rm(root, recursive=True)
 
@@ -33,7 +33,7 @@ def test_a_folder_that_becomes_a_table_stops_the_job_and_a_glob_leaves_one_out(b
     bench.write("loose/a", DATA)
     bench.read("parquet", then=lambda stream: stream.named("in"))
     write_deltalake(bench.folder / "table", pd.DataFrame({"n": [2]}))
-    with pytest.raises(InputError, match="Delta"):
+    with raises("READ_FAILED", "Delta"):
         bench.ssc.step()
     bench.write("loose/b", DATA)
     ssc = bench.start("parquet", path=bench.folder / "l*", then=lambda stream: stream.named("in"))
@@ -94,7 +94,7 @@ def test_the_name_of_a_file_can_be_a_column(bench):
 
 def test_the_column_of_file_names_can_have_another_name(bench):
     bench.write("a.csv", "file\nx\n")
-    with pytest.raises(JobError, match=r'metadata={"file": "source_file"}'):
+    with raises("DUPLICATE_COLUMN", r'metadata={"file": "source_file"}'):
         bench.start("csv", metadata=True)
     only = {"path": bench.folder / "a.csv", "then": lambda stream: stream.select("source_file")}
     assert bench.read("csv", metadata={"file": "source_file"}, **only) == [("a.csv",)]

@@ -14,8 +14,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from dstream.connectors.files import waiting
-from dstream.core.errors import InputError
 from dstream.driver.planning import BatchRequest, Trigger
+from tests.errors import raises
 
 SCHEMA = "n int, s varchar"
 
@@ -144,7 +144,7 @@ def test_a_taken_line_may_get_its_newline_but_may_not_grow(bench):
     bench.write("a", "one"), bench.write("b", "tw")
     bench.read("text")
     bench.append("a", "\r\nmore\n"), bench.append("b", "o\n")
-    with pytest.raises(InputError, match=r"(?s)in/b had a last line with no newline.* byte 2.*put a newline"):
+    with raises("READ_FAILED", r"(?s)in/b had a last line with no newline.* byte 2.*put a newline"):
         bench.read("text")
     bench.write("b", "tw\no\n")
     assert bench.read("text") == [("one",), ("tw",), ("more",), ("o",)]
@@ -172,7 +172,7 @@ def test_members_appended_to_a_gzip_file_are_followed(bench):
 
 def test_an_archive_of_several_files_is_refused(bench):
     bench.write("a.zip", zipped("a\n", "b\n"))
-    with pytest.raises(InputError, match=r"a\.zip holds 2 files"):
+    with raises("READ_FAILED", r"a\.zip holds 2 files"):
         bench.read("text")
 
 
@@ -181,7 +181,7 @@ def test_parquet_waits_until_whole_without_holding_up_other_files(bench, caplog)
     bench.write("a", data[:-1]), bench.write("b", parquet(pa.table({"n": [2]})))
     assert bench.read("parquet") == [(2,)]
     assert "in/a is not read to its end" in caplog.text
-    with pytest.raises(InputError, match="in/a is cut short or damaged"):
+    with raises("READ_FAILED", "in/a is cut short or damaged"):
         bench.read("parquet", finish=True)
     bench.append("a", data[-1:])
     assert bench.read("parquet", finish=True) == [(2,), (1,)]
@@ -198,7 +198,7 @@ def test_a_file_that_goes_away_while_it_waits_is_said(bench, caplog):
 def test_rows_before_a_held_line_survive_a_plan_that_is_dropped(bench):
     bench.write("a", "n,s\n1,a\n2"), bench.write("b", "other\nheader\n")
     ssc = bench.start("csv", SCHEMA)
-    with pytest.raises(InputError, match="in/b has no header"):
+    with raises("READ_FAILED", "in/b has no header"):
         ssc.step()
     (bench.folder / "b").unlink()
     ssc.step()

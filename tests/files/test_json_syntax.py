@@ -8,9 +8,9 @@ import pyarrow as pa
 import pytest
 
 from dstream.connectors.files import json_reader, line_reader
-from dstream.core.errors import InputError
 from dstream.formats import json_bounds, records
 from dstream.formats.json_bounds import object_end, record_bounds
+from tests.errors import raises
 from tests.oracle import slow_after
 
 SCHEMA = "n int, s varchar"
@@ -230,6 +230,6 @@ def test_a_name_in_another_case_that_comes_later_is_a_new_column(bench, format, 
     bench.write("a", texts[0])
     bench.read(format)
     bench.write("b", texts[1])
-    with pytest.raises(InputError, match='schema="B bigint, b_1 varchar"'):
+    with raises("SCHEMA_MISMATCH", 'schema="B bigint, b_1 varchar"'):
         bench.read(format)
     assert bench.read(format, "B bigint, b_1 varchar")[-1] == (2, "x")

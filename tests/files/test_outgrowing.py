@@ -9,8 +9,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from dstream import Checkpoint, InputError
+from dstream import Checkpoint
 from dstream.expr.schemas import parse_schema
+from tests.errors import raises
 
 BIG = 2**53 + 1
 FORMATS = ["csv", "json", "parquet"]
@@ -33,7 +34,7 @@ def file_of(format, **columns):
 def printed(bench, format, **options):
     """The wider schema and the old one, from the error that stops the job before its commit."""
     before = len(Checkpoint(bench.checkpoint).batches())
-    with pytest.raises(InputError, match="has outgrown the inferred schema") as stop:
+    with raises("SCHEMA_MISMATCH") as stop:
         bench.read(format, **options)
     assert len(Checkpoint(bench.checkpoint).batches()) == before
     return [json.loads(text) for text in re.findall(r'pass schema=(".*")', str(stop.value))]
@@ -156,7 +157,7 @@ def test_a_log_that_is_rotated_after_its_plan_still_stops_the_job(bench):
 
 def test_first_input_may_outgrow_the_sample(bench):
     bench.write("1", "v\n" + "1\n" * 600_000 + "9.5\n")
-    with pytest.raises(InputError, match='schema="v double"'):
+    with raises("SCHEMA_MISMATCH", 'schema="v double"'):
         bench.read("csv")
     assert sum(value for (value,) in bench.read("csv", "v double")) == 600_009.5
 

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from dstream.core.errors import InputError, StateMismatch
+from tests.errors import raises
 from tests.files.test_growing import parquet
 
 
@@ -27,7 +27,7 @@ def test_a_bucket_is_watched_without_a_stale_listing_and_its_keys_are_not_saved(
     store.pipe(f"{bucket}/in/k=1/a.csv", b"n\n1\n3")
     assert bench.read("csv", "n int, k int", **options)[2:] == [(3, 1)]
     store.pipe(f"{bucket}/in/k=1/a.csv", b"n\n4\n3")
-    with pytest.raises(InputError, match=f"{bucket}/in/k=1/a.csv has been edited"):
+    with raises("INPUT_CHANGED", f"{bucket}/in/k=1/a.csv has been edited"):
         bench.ssc.step()
     saved = b"".join(path.read_bytes() for path in bench.checkpoint.rglob("*") if path.is_file())
     assert minio["secret"].encode() not in saved
@@ -81,7 +81,7 @@ def test_binary_records_are_never_halved(bench):
     bench.write("a", b"ab\ncd\0e")
     run(3)
     bench.append("a", b"fgh")
-    with pytest.raises(StateMismatch, match="records of 2 bytes"):
+    with raises("INCOMPATIBLE_STATE", "records of 2 bytes"):
         run(2)
     run(3, finish=True)
     assert seen == [b"ab\n", b"cd\0", b"efg"]

@@ -12,12 +12,12 @@ import pyarrow as pa
 import pytest
 
 from dstream.connectors.files import line_reader
-from dstream.core.errors import InputError
 from dstream.expr.schemas import parse_schema
 from dstream.formats.json_records import MAX_DEPTH, read_records
 from dstream.formats.locale import PLAIN, Locale
 from dstream.formats.records import Sieve, all_begin_with, line_bounds
 from dstream.formats.text_values import read_values
+from tests.errors import raises
 from tests.files.test_growing import parquet
 
 BAD = object()
@@ -176,7 +176,7 @@ def test_a_stray_quote_does_not_hold_up_a_still_file(bench):
 
 def test_on_bad_record_fail_stops_and_rejecting_goes_on(bench):
     bench.write("a", "n\n1\nx\n")
-    with pytest.raises(InputError, match=r'(?s)in/a, line 3: column n: "x".*onBadRecord="reject"'):
+    with raises("MALFORMED_RECORD", r'(?s)in/a, line 3: column n: "x".*onBadRecord="reject"'):
         bench.read("csv", "n int", onBadRecord="fail")
     assert bench.read("csv", "n int") == [(1,)]
 
@@ -241,7 +241,7 @@ def test_parquet_rows_that_would_change_are_rejected(bench):
 
 def test_a_parquet_column_of_another_kind_stops_the_job(bench):
     bench.write("a", parquet(pa.table({"n": [True]})))
-    with pytest.raises(InputError, match="holds n as bool, which is not read as integer"):
+    with raises("READ_FAILED", "holds n as bool, which is not read as integer"):
         bench.read("parquet", "n int")
     assert bench.read("parquet", "n boolean") == [(True,)]
 
@@ -249,6 +249,6 @@ def test_a_parquet_column_of_another_kind_stops_the_job(bench):
 def test_damaged_parquet_pages_stop_the_job_with_a_way_on(bench):
     data = parquet(pa.table({"n": range(100)}))
     bench.write("a", data[:4] + b"\xff" * 40 + data[44:])
-    with pytest.raises(InputError, match=r"(?s)in/a is cut short or damaged.*skipFiles"):
+    with raises("READ_FAILED", r"(?s)in/a is cut short or damaged.*skipFiles"):
         bench.read("parquet")
     assert bench.read("parquet", "n int", skipFiles="a") == []

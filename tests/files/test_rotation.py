@@ -13,7 +13,7 @@ import pytest
 from dstream import tumbling
 from dstream.connectors.files import departed, edits, ledger
 from dstream.connectors.files.listing import Watched
-from dstream.core.errors import BatchFailed, InputError
+from tests.errors import raises
 from tests.files.test_growing import PACKERS, parquet
 
 
@@ -63,7 +63,7 @@ class Logs:
         stream = self.bench.context().fileStream(options.pop("path", self.folder), "text", **options)
         stream.toMemory()
         stream.foreachBatch(lambda frame, batch: 1 / 0)
-        with pytest.raises(BatchFailed):
+        with raises("BATCH_FAILED", cause="USER_CODE_FAILED"):
             self.bench.ssc.step()
         self.bench.stop()
         self.bench.ssc = None
@@ -228,7 +228,7 @@ def test_a_parquet_name_may_be_used_again_but_not_for_its_old_rows_and_more(logs
     logs.move("a", "b")
     assert logs.read("parquet") == "1 2 3 4"
     logs.put("b", parquet(pa.table({"n": [3, 4, 5]})))
-    with pytest.raises(InputError, match="in/b has been edited"):
+    with raises("INPUT_CHANGED", "in/b has been edited"):
         logs.read("parquet")
 
 
@@ -252,7 +252,7 @@ def test_an_edit_of_what_was_read_stops_the_job_and_putting_it_back_is_a_way_on(
     logs.put("a", "\n".join([*lines, ""]))
     logs.read(then=few, settings={"task_size": 500_000, "first_batch_size": 1_500_000}), logs.tick()
     logs.put("a", "\n".join([*EDITS[edit](lines), ""]))
-    with pytest.raises(InputError, match="in/a has been edited"):
+    with raises("INPUT_CHANGED", "in/a has been edited"):
         logs.read(then=few)
     logs.put("a", "\n".join([*lines, "last", ""]))
     assert logs.read(then=few) == "00000001 last"
@@ -262,10 +262,10 @@ def test_an_edited_file_is_no_new_one_for_its_backup_or_its_new_name_but_a_copy_
     logs.put("a.txt", "1\n2\n3\n")
     logs.read()
     logs.move("a.txt", "a.txt.bak"), logs.put("a.txt", "1\nx\n3\n")
-    with pytest.raises(InputError, match=r"a\.txt has been edited"):
+    with raises("INPUT_CHANGED", r"a\.txt has been edited"):
         logs.read()
     logs.remove("a.txt"), logs.put("a.txt.bak", "1\nx\n3\n"), logs.move("a.txt.bak", "b")
-    with pytest.raises(InputError, match="in/b has been edited"):
+    with raises("INPUT_CHANGED", "in/b has been edited"):
         logs.read()
     logs.copy("b", "c"), logs.remove("b")
     assert logs.read() == "1 2 3 1 x 3"
@@ -283,7 +283,7 @@ def test_a_large_growing_file_is_checked_a_part_at_a_time(bench, monkeypatch):
     for _ in range(3):
         ssc.step()
         bench.append("a", "more\n")
-    with pytest.raises(InputError, match="has been edited"):
+    with raises("INPUT_CHANGED", "has been edited"):
         ssc.step()
 
 
@@ -340,7 +340,7 @@ def test_a_planned_generation_that_has_aged_out_is_recorded_as_lost_but_one_that
     logs.put("app.log", "a\n")
     logs.plan_and_fail(), logs.tick()
     logs.put("app.log", "cc\n")
-    with pytest.raises(InputError, match="has been rewritten"):
+    with raises("INPUT_CHANGED", "has been rewritten"):
         logs.read()
     logs.put("app.log.1", "bbb\n")
     assert logs.read() == "old bbb cc"

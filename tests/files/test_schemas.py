@@ -11,8 +11,8 @@ import pyarrow as pa
 import pytest
 
 from dstream import StreamingContext
-from dstream.core.errors import InputError
 from dstream.expr.schemas import parse_schema
+from tests.errors import raises
 from tests.files.test_growing import parquet
 
 
@@ -56,7 +56,7 @@ def test_the_schema_is_inferred_once_and_a_value_that_does_not_fit_stops_the_job
     bench.read(format)
     (bench.folder / "1").unlink()
     bench.write("2", file_of(format, n=[2.0, 2.5]))
-    with pytest.raises(InputError, match="n needs double, not bigint"):
+    with raises("SCHEMA_MISMATCH", "n needs double, not bigint"):
         bench.read(format)
     assert bench.stream.schema == parse_schema("n bigint")
     assert bench.read(format, "n bigint") == [(1,), (2,)]
@@ -77,7 +77,7 @@ def test_a_column_that_appears_later_stops_the_job_until_the_user_chooses(bench,
     bench.write("1", file_of(format, n=[1]))
     bench.read(format)
     bench.write("2", file_of(format, n=[2], extra=["x"]))
-    with pytest.raises(InputError, match=r"""(?s)in/2 has outgrown.*'extra' is new.*schema="n bigint"\s"""):
+    with raises("SCHEMA_MISMATCH", r"""(?s)in/2 has outgrown.*'extra' is new.*schema="n bigint"\s"""):
         bench.read(format)
     assert bench.read(format, "n bigint") == [(1,), (2,)]
 
@@ -88,7 +88,7 @@ def test_a_json_key_that_appears_later_stops_the_job_once_it_has_a_value(bench):
     bench.write("2", '{"n":2,"extra":null}\n')
     assert [n for n, _ in bench.read("json")] == [1, 2]
     bench.write("3", '{"n":3,"extra":"x"}\n{"n":4,"s":{"b":1}}\n')
-    with pytest.raises(InputError, match=r'schema="n bigint, s struct\(a bigint, b bigint\), extra varchar"'):
+    with raises("SCHEMA_MISMATCH", r'schema="n bigint, s struct\(a bigint, b bigint\), extra varchar"'):
         bench.read("json")
 
 
@@ -98,7 +98,7 @@ def test_a_missing_column_is_said_and_one_that_may_be_renamed_stops_the_job(benc
     assert bench.read(format, "n int, price int") == [(1, None)]
     assert "in/1 has no column price" in caplog.text
     bench.write("2", file_of(format, n=[2], cost=[5]))
-    with pytest.raises(InputError, match=r"(?s)no column 'price', but has 'cost'.*allowMissingColumns"):
+    with raises("READ_FAILED", r"(?s)no column 'price', but has 'cost'.*allowMissingColumns"):
         bench.read(format, "n int, price int")
     assert bench.read(format, "n int, price int", allowMissingColumns=True)[1:] == [(2, None)]
 
@@ -140,7 +140,7 @@ def test_what_to_files_writes_is_read_back(bench, format):
 
 def test_a_folder_value_that_does_not_fit_stops_the_job(bench):
     bench.write("k=x/a", "n\n1\n")
-    with pytest.raises(InputError, match='folder whose k "x" does not fit integer'):
+    with raises("READ_FAILED", 'folder whose k "x" does not fit integer'):
         bench.read("csv", "n int, k int")
 
 
@@ -163,7 +163,7 @@ def test_the_schema_that_an_error_offers_can_be_pasted(bench):
     bench.write("1", "Order ID,end\n1,2\n")
     bench.read("csv")
     bench.write("2", "Order ID,end,new\n3,4,5\n")
-    with pytest.raises(InputError) as raised:
+    with raises("SCHEMA_MISMATCH") as raised:
         bench.read("csv")
     offered = ast.literal_eval(re.search(r'schema=(".*")', str(raised.value))[1])
     assert bench.read("csv", offered)[-1] == (3, 4, 5)

@@ -9,11 +9,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from dstream import JobError
 from dstream.connectors.files.reader import Options
 from dstream.expr.schemas import parse_schema
 from dstream.formats.locale import PLAIN
 from dstream.formats.text_values import read_values
+from tests.errors import raises
 
 EPOCH, TEN = datetime(1970, 1, 1), datetime(2024, 5, 1, 10)
 
@@ -141,14 +141,14 @@ def test_a_local_time_is_inferred_with_its_zone(bench):
 
 @pytest.mark.parametrize("zone", ["Paris", "", "Europe", "../etc/passwd", "+25:00", 2])
 def test_a_bad_zone_is_refused_as_the_job_is_built(bench, zone):
-    with pytest.raises(JobError, match="is not a time zone"):
+    with raises("INVALID_ARGUMENT", "is not a time zone"):
         bench.start("csv", "t timestamp", timezone=zone)
 
 
 def test_counts_need_a_schema_and_a_known_unit(bench):
     bench.write("a", "t\n1714557600\n")
-    with pytest.raises(JobError, match=r'(?s)needs a schema.*schema="t bigint", with the type timestamp'):
+    with raises("MISSING_SCHEMA", r'(?s)needs a schema.*schema="t bigint", with the type timestamp'):
         bench.start("csv", timestampFormat="epoch_s")
-    with pytest.raises(JobError, match="epoch_s, epoch_ms"):
+    with raises("INVALID_ARGUMENT", "epoch_s, epoch_ms"):
         bench.start("csv", "t timestamp", timestampFormat="epoch")
     assert bench.read("csv", "t timestamp", timestampFormat="epoch_s") == [(TEN,)]

@@ -6,7 +6,7 @@ import pytest
 
 from dstream import tumbling
 from dstream.connectors.files.content import Content
-from dstream.core.errors import BatchFailed, InputError, JobError, StateMismatch
+from tests.errors import raises
 
 
 def test_files_are_read_once_in_natural_order_whatever_their_mtime(bench):
@@ -147,7 +147,7 @@ def test_files_found_together_hold_the_watermark_and_later_ones_do_not(bench, re
 def fail_after_planning(bench):
     bench.write("a", "a\n"), bench.write("b", "b\n")
     bench.context().fileStream(bench.folder, "text").foreachBatch(lambda frame, batch: 1 / 0)
-    with pytest.raises(BatchFailed):
+    with raises("BATCH_FAILED", cause="USER_CODE_FAILED"):
         bench.ssc.step()
 
 
@@ -156,7 +156,7 @@ def fail_after_planning(bench):
 def test_a_planned_file_that_changes_stops_the_job_with_a_way_on(bench, content, cause, way_on):
     fail_after_planning(bench)
     (bench.folder / "a").unlink() if content is None else bench.write("a", content)
-    with pytest.raises(InputError, match=rf"(?s)in/a has .*{cause}.*skipFiles=\['a'\]"):
+    with raises("INPUT_CHANGED", rf"(?s)in/a has .*{cause}.*skipFiles=\['a'\]"):
         bench.read("text")
     if way_on == "restore":
         bench.write("a", "a\n")
@@ -177,7 +177,7 @@ def test_a_half_read_file_may_not_vanish_but_a_finished_one_may(bench):
     assert bench.start("text", settings=small).step().backlog_bytes
     (bench.folder / "a").unlink()
     (bench.folder / "b").rename(bench.folder / "_b")
-    with pytest.raises(InputError, match="in/b has vanished"):
+    with raises("INPUT_CHANGED", "in/b has vanished"):
         bench.read("text")
     (bench.folder / "_b").rename(bench.folder / "b")
     assert len(bench.read("text")) == 1001
@@ -185,35 +185,35 @@ def test_a_half_read_file_may_not_vanish_but_a_finished_one_may(bench):
 
 def test_an_error_in_a_step_names_the_file(bench):
     bench.write("a", "x\n")
-    with pytest.raises(BatchFailed, match=r"input: \S+in/a\)"):
+    with raises("BATCH_FAILED", r"input: \S+in/a\)", cause="USER_CODE_FAILED"):
         bench.read("text", then=lambda stream: stream.select("value::int AS n"))
 
 
 def test_the_format_cannot_change_under_a_checkpoint(bench):
     bench.write("a", "n\n1\n")
     bench.read("text")
-    with pytest.raises(StateMismatch, match="now reads its files as csv"):
+    with raises("INCOMPATIBLE_STATE", "now reads its files as csv"):
         bench.read("csv")
 
 
 @pytest.mark.parametrize(
-    ("format", "options", "cause"),
+    ("format", "options", "code", "cause"),
     [
-        ("xml", {}, "no format 'xml'"),
-        ("csv", {}, "no file at .* to infer a schema from"),
-        ("csv", {"onBadRecord": "skip"}, "onBadRecord"),
-        ("csv", {"maxFilesPerBatch": 0}, "maxFilesPerBatch"),
-        ("csv", {"delimiter": "::"}, "one ASCII character"),
-        ("csv", {"decimal": ";"}, "decimal"),
-        ("csv", {"header": "true"}, "header"),
-        ("csv", {"nullValues": [0]}, "nullValues"),
-        ("csv", {"encoding": "klingon"}, "encoding"),
-        ("csv", {"timestampFormat": "dd/MM/yyyy"}, "no % directive"),
-        ("csv", {"timestampFormat": "%Q"}, "cannot be used"),
-        ("json", {"header": True}, "option of csv files"),
-        ("text", {"schema": "n int"}, "one varchar column"),
+        ("xml", {}, "INVALID_ARGUMENT", "no format 'xml'"),
+        ("csv", {}, "MISSING_SCHEMA", "no file at .* to infer a schema from"),
+        ("csv", {"onBadRecord": "skip"}, "INVALID_ARGUMENT", "onBadRecord"),
+        ("csv", {"maxFilesPerBatch": 0}, "INVALID_ARGUMENT", "maxFilesPerBatch"),
+        ("csv", {"delimiter": "::"}, "INVALID_ARGUMENT", "one ASCII character"),
+        ("csv", {"decimal": ";"}, "INVALID_ARGUMENT", "decimal"),
+        ("csv", {"header": "true"}, "INVALID_ARGUMENT", "header"),
+        ("csv", {"nullValues": [0]}, "INVALID_ARGUMENT", "nullValues"),
+        ("csv", {"encoding": "klingon"}, "INVALID_ARGUMENT", "encoding"),
+        ("csv", {"timestampFormat": "dd/MM/yyyy"}, "INVALID_ARGUMENT", "no % directive"),
+        ("csv", {"timestampFormat": "%Q"}, "INVALID_ARGUMENT", "cannot be used"),
+        ("json", {"header": True}, "INVALID_ARGUMENT", "option of csv files"),
+        ("text", {"schema": "n int"}, "INVALID_SCHEMA", "one varchar column"),
     ],
 )
-def test_wrong_arguments_are_refused_when_the_job_is_built(bench, format, options, cause):
-    with pytest.raises(JobError, match=cause):
+def test_wrong_arguments_are_refused_when_the_job_is_built(bench, format, options, code, cause):
+    with raises(code, cause):
         bench.start(format, **options)

@@ -7,8 +7,9 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from dstream import Checkpoint, CheckpointError
+from dstream import Checkpoint
 from tests.engine.support import as_totals, context, expected_totals, totals
+from tests.errors import raises
 
 JOB = """
 ssc = StreamingContext(DaskContext("local[1]"))
@@ -76,7 +77,7 @@ def test_the_damaged_batch_is_reported_and_never_taken_for_an_earlier_one(ran, c
 def test_the_way_on_from_a_damaged_commit_works(ran):
     flip("ckpt/commits/0000000004")
     feed(ran, 5)
-    with pytest.raises(CheckpointError, match="commits/0000000004 is damaged") as stopped:
+    with raises("CHECKPOINT_CORRUPT", "commits/0000000004 is damaged") as stopped:
         ran.run()
     ran(*shlex.split(re.search(r"dstream (savepoint .*)", str(stopped.value))[1]))
     ran.run("new-out", checkpoint="NEW")
@@ -89,7 +90,7 @@ def test_the_way_on_from_a_damaged_plan_works(ran):
     flip("ckpt/plans/0000000005")
     ran("inspect", "ckpt")
     ran("savepoint", "ckpt", "copy")
-    with pytest.raises(CheckpointError, match=r"(?s)plans/0000000005 is damaged.*delete it"):
+    with raises("CHECKPOINT_CORRUPT", r"(?s)plans/0000000005 is damaged.*delete it"):
         ran.run()
     Path("ckpt/plans/0000000005").unlink()
     ran.run()
@@ -148,7 +149,7 @@ def test_a_savepoint_notices_a_flipped_bit_in_any_file_that_it_copies(tmp_path, 
         for name in copied:
             at = (checkpoint / name).read_bytes().index(b"broken") if name.suffix == ".parquet" else None
             flip(checkpoint / name, at)
-            with pytest.raises(CheckpointError, match=f"{name} is damaged"):
+            with raises("CHECKPOINT_CORRUPT", f"{name} is damaged"):
                 Checkpoint(checkpoint).savepoint(copy)
             assert not list(copy.iterdir())
             flip(checkpoint / name, at)

@@ -16,6 +16,7 @@ from dstream import Checkpoint, StreamingContext
 from dstream.core.clock import ManualClock
 from dstream.history.states import SavedState
 from dstream.ui.frames import format_table
+from tests.errors import raises
 from tests.history.conftest import contents
 
 
@@ -106,5 +107,5 @@ def test_a_batch_that_is_cleaned_while_it_is_read_is_not_called_damage(shell, mo
             return rows(*given, **how)
 
         monkeypatch.setattr(SavedState, "rows", later)
-        with pytest.raises(Exception, match="is running, and has cleaned batch 0"):
+        with raises("BATCH_CLEANED", "batch 0"):
             Checkpoint("ckpt").state("counts")

@@ -7,8 +7,9 @@ import dask
 import pandas as pd
 import pytest
 
-from dstream import BatchFailed, Checkpoint, OutputError, StreamingContext
+from dstream import Checkpoint, StreamingContext
 from dstream.history.past import PastBatch
+from tests.errors import raises
 from tests.history.conftest import contents
 
 SALES = """
@@ -32,7 +33,7 @@ def sell(shell, days=DAYS, job=SALES, first=0):
 
 def fail_a_batch(shell):
     shell.job(SALES.replace("ssc.start()", "sales.foreachBatch(lambda *_: 1 / 0); ssc.start()"), "bad.py")
-    with dask.config.set({"dstream.retries": 0}), pytest.raises(BatchFailed, match="division"):
+    with dask.config.set({"dstream.retries": 0}), raises("BATCH_FAILED", "division", cause="USER_CODE_FAILED"):
         shell.run(path="bad.py")
 
 
@@ -256,13 +257,13 @@ def test_beside_a_running_job_that_cleans(shell, monkeypatch):
             return replanned(*arguments)
 
         monkeypatch.setattr(PastBatch, "replanned", meanwhile)
-        assert "is running, and has cleaned batch" in shell.replay(first=2, status=1)
+        assert "BATCH_CLEANED" in shell.replay(first=2, status=1)
 
 
 def test_a_job_started_from_a_replay_never_gets_its_receipts(shell):
     sell(shell, DAYS[:2])
     shell.replay(into="again")
     before = contents("out")
-    with pytest.raises(OutputError, match="holds output that this job did not write"):
+    with raises("OUTPUT_EXISTS"):
         shell.run(checkpoint="again/checkpoint")
     assert contents("out") == before

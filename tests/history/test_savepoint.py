@@ -10,11 +10,12 @@ import dask
 import pandas as pd
 import pytest
 
-from dstream import Checkpoint, CheckpointError, OutputError, StreamingContext
+from dstream import Checkpoint, StreamingContext
 from dstream.connectors.databases.sink import DatabaseSink
 from dstream.connectors.files.sink.sink import FileSink
 from dstream.core.storage import Storage
 from dstream.history.savepoint import Copy
+from tests.errors import raises
 from tests.history.conftest import contents
 
 
@@ -56,7 +57,7 @@ def test_a_job_goes_on_from_an_earlier_batch_without_the_original(shell, numbers
     shutil.rmtree("ckpt")
     assert Checkpoint("copy").rejected()["record"].tolist() == ["x"]
     assert "too few for a replay" in shell("inspect", "copy")
-    with pytest.raises(OutputError, match="holds output that this job did not write"):
+    with raises("OUTPUT_EXISTS"):
         run("copy")
     run("copy", "new")
     assert (totals("out"), totals("new")) == ([1, 11, 111], [111])
@@ -86,7 +87,7 @@ def test_output_that_the_old_job_owes_appears_once(shell, numbers, monkeypatch, 
             ssc.stop()
     assert totals("out") == [1]
     Checkpoint("ckpt").savepoint("first").savepoint("copy")
-    with pytest.raises(Exception, match="may owe batch 1"):
+    with raises("SINK_CHANGED", "batch 1"):
         run("copy", "new")
     if old_job_goes_on:
         with job("ckpt") as ssc:
@@ -107,8 +108,8 @@ def test_a_database_gets_the_last_batch_once(shell, monkeypatch, published):
             if not published:
                 patch.setattr(DatabaseSink, "publish", lambda *given: None)
             old.step()
-            assert "may still owe this batch" in shell("savepoint", "ckpt", "copy")
-    with pytest.raises(OutputError, match="did not write"), StreamingContext(checkpoint="copy") as ssc:
+            assert "may not have written this batch" in shell("savepoint", "ckpt", "copy")
+    with raises("OUTPUT_EXISTS"), StreamingContext(checkpoint="copy") as ssc:
         build(ssc)
         ssc.step()
     with StreamingContext(checkpoint="copy") as ssc:
@@ -167,7 +168,7 @@ def test_a_copy_that_is_cut_short_is_no_checkpoint(shell, numbers, monkeypatch):
                 break
             except Killed:
                 pass
-        with pytest.raises(CheckpointError, match="partly copied"):
+        with raises("CHECKPOINT_CORRUPT", "partly copied"):
             run(f"copy-{writes}", "new")
     assert writes > 5 and not Path("new").exists()
 
@@ -193,5 +194,5 @@ def test_beside_a_job_that_cleans_what_is_being_copied(shell, monkeypatch, batch
         add = Copy.add
         monkeypatch.setattr(Copy, "add", lambda *given: ssc.processAllAvailable() or add(*given))
         if batch is not None:
-            assert "is running, and has cleaned batch 1" in shell("savepoint", "ckpt", "copy", "--batch", 1, status=1)
+            assert "is running, and has deleted batch 1" in shell("savepoint", "ckpt", "copy", "--batch", 1, status=1)
         assert Checkpoint("ckpt").savepoint("copy").state("total")["total"].tolist() == [25]

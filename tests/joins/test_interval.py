@@ -7,8 +7,9 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
-from dstream import Checkpoint, JobError, StateMismatch
+from dstream import Checkpoint, JobError
 from dstream.state.runs import Run
+from tests.errors import raises
 from tests.joins.scripts import at, context, script
 
 
@@ -153,7 +154,7 @@ def test_an_edit_that_saved_rows_do_not_fit_stops_the_start(tmp_path, edited, me
     with script(tmp_path, joining()) as job:
         job.feed(left=[("x", 1)])
         job.restart(edited)
-        with pytest.raises(StateMismatch, match=message):
+        with raises("INCOMPATIBLE_STATE", message):
             job.ssc.step()
 
 

@@ -7,9 +7,10 @@ import types
 import pandas as pd
 import pytest
 
-from dstream import BatchFailed, InputError, JobError
+from dstream import JobError
 from dstream.operators.join import nodes
 from dstream.state.cache import CACHE
+from tests.errors import raises
 from tests.joins.scripts import NOW_MS, at, context
 
 ORDER = pd.DataFrame({"item": ["tea"]})
@@ -68,7 +69,7 @@ def test_every_attempt_at_a_batch_sees_the_same_rows(tmp_path):
 
     with context(tmp_path) as ssc:
         priced(ssc, loader, 2, refresh=0, schema=SCHEMA).foreachBatch(fail_at_first)
-        with pytest.raises(BatchFailed):
+        with raises("BATCH_FAILED", cause="USER_CODE_FAILED"):
             ssc.step()
     with context(tmp_path) as ssc:
         priced(ssc, loader, 2, refresh=0, schema=SCHEMA).foreachBatch(fail_at_first)
@@ -88,7 +89,7 @@ def test_a_reset_drops_a_planned_snapshot_that_makes_its_batch_fail(tmp_path):
         return prices_in(view)
 
     for _ in range(2):
-        with pytest.raises(BatchFailed, match="free"):
+        with raises("BATCH_FAILED", "free", cause="USER_CODE_FAILED"):
             run([])
     assert run(["table"]) == [1, 3]
 
@@ -96,7 +97,7 @@ def test_a_reset_drops_a_planned_snapshot_that_makes_its_batch_fail(tmp_path):
 def test_a_table_can_be_added_to_a_batch_that_is_already_planned(tmp_path):
     with context(tmp_path, retries=0) as ssc:
         ssc.tableStream([ORDER]).foreachBatch(lambda frame, batch: frame["price"])
-        with pytest.raises(BatchFailed):
+        with raises("BATCH_FAILED", cause="USER_CODE_FAILED"):
             ssc.step()
     with context(tmp_path) as ssc:
         view = priced(ssc, Prices(), 2).toMemory()
@@ -189,7 +190,9 @@ def test_a_failing_loader_is_retried_and_then_stops_the_job(tmp_path):
 
     with context(tmp_path) as ssc:
         view = priced(ssc, load, 1, schema=SCHEMA).toMemory()
-        with pytest.raises(BatchFailed, match=r"table\(load at test_lookups.py:\d+\) failed: OSError: timed out"):
+        with raises(
+            "BATCH_FAILED", r"table\(load at test_lookups.py:\d+\) failed: OSError: timed out", cause="USER_CODE_FAILED"
+        ):
             ssc.step()
         ssc.step()
     assert prices_in(view) == [5]
@@ -203,7 +206,7 @@ def test_a_snapshot_that_does_not_fit_stops_the_job(tmp_path, later, message):
     versions = [later, ORDER.assign(price=1)]
     with context(tmp_path) as ssc:
         priced(ssc, versions.pop, 2, refresh="1s").toMemory()
-        with pytest.raises(InputError, match=message):
+        with raises("SCHEMA_MISMATCH", message):
             ssc.step()
             ssc.step()
 

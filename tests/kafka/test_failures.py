@@ -12,6 +12,7 @@ from confluent_kafka import KafkaError
 from dstream import StreamingContext
 from dstream.connectors.kafka.source import KafkaSource
 from dstream.core.errors import InputError, JobError, OutputError
+from tests.errors import raises
 from tests.kafka.clusters import DEADLINE_S, MockCluster, eventually
 from tests.kafka.jobs import collect, job, leave_a_plan, read_on, saved_bytes, shown_offset
 from tests.kafka.sasl import refusing_broker
@@ -28,13 +29,13 @@ def test_expired_offsets_stop_the_job_until_that_one_loss_is_accepted(kafka, tmp
     kafka.send(topic, "bcd")
     kafka.expire(topic, 0, 3)
     for arguments in ({}, {"acceptLossAt": 0}):
-        with pytest.raises(InputError, match=rf"(?s)offsets 1 to 2 of {topic}\[0\] have expired.*acceptLossAt=1"):
+        with raises("DATA_LOSS", rf"(?s)offsets 1 to 2 of {topic}\[0\] have expired.*acceptLossAt=1"):
             read_on(tmp_path, kafka, topic, **arguments)
     assert read_on(tmp_path, kafka, topic, acceptLossAt=1) == ["d"]
     assert "as acceptLossAt allows: offsets 1 to 2" in caplog.text
     kafka.send(topic, "ef")
     kafka.expire(topic, 0, 5)
-    with pytest.raises(InputError, match=r"(?s)offsets 4 to 4 .*acceptLossAt=2"):
+    with raises("DATA_LOSS", r"(?s)offsets 4 to 4 .*acceptLossAt=2"):
         read_on(tmp_path, kafka, topic, acceptLossAt=1)
 
 
@@ -45,7 +46,7 @@ def test_a_plan_whose_offsets_have_expired(kafka, tmp_path, first_kept, left):
     leave_a_plan(tmp_path, kafka, topic)
     kafka.send(topic, "de")
     kafka.expire(topic, 0, first_kept)
-    with pytest.raises(InputError, match=r"(?s)offsets 0 to .* have expired.*acceptLossAt=0"):
+    with raises("DATA_LOSS", r"(?s)offsets 0 to .* have expired.*acceptLossAt=0"):
         read_on(tmp_path, kafka, topic)
     assert read_on(tmp_path, kafka, topic, acceptLossAt=0) == list(left)
 
@@ -55,7 +56,7 @@ def test_offsets_that_expire_between_the_plan_and_the_fetch(kafka, tmp_path, mon
     kafka.send(topic, "abc")
     with monkeypatch.context() as patch:
         patch.setattr(KafkaSource, "read", lambda *given: kafka.expire(topic, 0, 2) or read(*given))
-        with pytest.raises(InputError, match=r"(?s)offsets 0 to 1 of .* have expired.*acceptLossAt=0"):
+        with raises("DATA_LOSS", r"(?s)offsets 0 to 1 of .* have expired.*acceptLossAt=0"):
             read_on(tmp_path, kafka, topic)
     assert read_on(tmp_path, kafka, topic, acceptLossAt=0) == ["c"]
 
@@ -71,7 +72,7 @@ def test_a_recreated_topic_stops_the_job_though_it_has_the_same_offsets(kafka, t
         leave_a_plan(tmp_path, kafka, topic)
     kafka.recreate(topic)
     kafka.send(topic, new)
-    with pytest.raises(InputError, match=r"(?s)was recreated.*\[0\] from offset 2.*acceptLossAt=1"):
+    with raises("DATA_LOSS", r"(?s)was recreated.*\[0\] from offset 2.*acceptLossAt=1"):
         read_on(tmp_path, kafka, topic)
     assert read_on(tmp_path, kafka, topic, acceptLossAt=1) == list(new)
     kafka.send(topic, "!")
@@ -84,11 +85,11 @@ def test_without_topic_ids_a_shorter_topic_or_another_cluster_is_noticed(tmp_pat
         for cluster in (one, other):
             cluster.send(cluster.topic(name="t"), "abc")
         read_on(tmp_path, one, "t")
-        with pytest.raises(InputError, match="another cluster"):
+        with raises("DATA_LOSS", "another cluster"):
             read_on(tmp_path, other, "t")
         one.recreate("t")
         one.send("t", "x")
-        with pytest.raises(InputError, match=r"offsets 1 to 2 of t\[0\] are gone"):
+        with raises("DATA_LOSS", r"offsets 1 to 2 of t\[0\] are gone"):
             read_on(tmp_path, one, "t")
         assert read_on(tmp_path, one, "t", acceptLossAt=1) == ["x"]
 
@@ -99,7 +100,7 @@ def test_an_added_partition_whose_start_has_expired_is_a_loss(growing, tmp_path)
     growing.add_partition(topic)
     growing.send(topic, "ab", 1)
     growing.expire(topic, 1, 1)
-    with pytest.raises(InputError, match=r"offsets 0 to 0 of .*\[1\] have expired"):
+    with raises("DATA_LOSS", r"offsets 0 to 0 of .*\[1\] have expired"):
         read_on(tmp_path, growing, topic, startingOffsets="latest")
 
 
@@ -147,7 +148,7 @@ class TestTheStart:
 
     def test_the_extra_is_missing(self, tmp_path, role, monkeypatch):
         monkeypatch.setitem(sys.modules, "confluent_kafka", None)
-        with pytest.raises(JobError, match=r"pip install 'dask-dstream\[kafka\]'"):
+        with raises("MISSING_DEPENDENCY", r"pip install 'dask-dstream\[kafka\]'"):
             start(tmp_path, role, "127.0.0.1:1", "t")
 
 

@@ -4,7 +4,8 @@ from datetime import datetime
 
 import pytest
 
-from dstream import Checkpoint, InputError
+from dstream import Checkpoint
+from tests.errors import raises
 from tests.kafka.jobs import job
 
 TEN = datetime(2024, 5, 1, 10)
@@ -35,7 +36,7 @@ def test_the_named_option_works_on_the_same_checkpoint(kafka, read, tmp_path, va
     assert read(topic, **wrong) == []  # It commits where the empty topic begins.
     for partition in (0, 1):
         kafka.send(topic, [value], partition)
-    with pytest.raises(InputError, match=r"first input \(2 records\)") as stop:
+    with raises("ALL_RECORDS_REJECTED", r"first input \(2 records\)") as stop:
         read(topic, **wrong)
     assert named in str(stop.value)
     assert read(topic, **wrong | right) == [(1, TEN)] * 2
@@ -53,6 +54,6 @@ def test_one_sound_message_in_any_partition_is_enough(kafka, read, tmp_path):
 
 def test_messages_that_really_are_all_bad_can_be_rejected(kafka, read, tmp_path):
     kafka.send(topic := kafka.topic(1), ["bad"], 0)
-    with pytest.raises(InputError, match="allowAllRejected=True"):
+    with raises("ALL_RECORDS_REJECTED", "allowAllRejected=True"):
         read(topic)
     assert read(topic, allowAllRejected=True) == [] and len(Checkpoint(tmp_path).rejected()) == 1

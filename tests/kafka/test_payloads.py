@@ -8,7 +8,7 @@ import pytest
 
 from dstream import Checkpoint
 from dstream.connectors.kafka import payloads
-from dstream.core.errors import InputError, JobError
+from tests.errors import raises
 from tests.kafka.jobs import job
 
 
@@ -98,7 +98,7 @@ def test_a_value_past_the_limit_is_rejected(read, monkeypatch):
 
 
 def test_a_bad_record_can_stop_the_job(read):
-    with pytest.raises(InputError, match=r"\[1\], offset 1: the value is not a JSON object. The value is: oops"):
+    with raises("MALFORMED_RECORD", r"\[1\], offset 1: the value is not a JSON object. The value is: oops"):
         read([{"n": 1}, "oops"], "json", "n int", onBadRecord="fail")
 
 
@@ -125,29 +125,33 @@ def test_rows_keep_their_own_metadata_among_bad_messages(read, seed, monkeypatch
 
 
 @pytest.mark.parametrize(
-    ("arguments", "said"),
+    ("arguments", "code", "said"),
     [
-        ({"format": "avro"}, "no format 'avro'"),
-        ({"schema": None}, "needs a schema for json"),
-        ({"format": "text"}, "gives the one column value"),
-        ({"schema": "Key int", "metadata": True}, 'metadata={"key": "kafka_key"}'),
-        ({"metadata": ["partitions"]}, "metadata is True, or some of"),
-        ({"metadata": {"key": "k", "topic": "K"}}, "k|K"),
-        ({"topics": "orders.*"}, "no pattern"),
-        ({"topics": []}, "needs a topic"),
-        ({"servers": "kafka://127.0.0.1:1"}, "knows no protocol kafka://"),
-        ({"servers": "me:pw@127.0.0.1:1"}, "A login goes in options"),
-        ({"startingOffsets": "newest"}, "startingOffsets is"),
-        ({"startingOffsets": {"other": {0: 1}}}, "startingOffsets is"),
-        ({"startingOffsets": {"t": {0: -1}}}, "startingOffsets is"),
-        ({"delimiter": ";"}, "option of csv"),
-        ({"group": ""}, "name of a consumer group"),
-        ({"options": {"enable.auto.commit": True}}, "only with enable.auto.commit=false"),
-        ({"options": {"topic.auto.offset.reset": "latest"}}, "only with auto.offset.reset=error"),
-        ({"options": {"isolation.level": "read_uncommitted"}}, "only with isolation.level=read_committed"),
-        ({"options": {"group.id": "g"}}, "Pass it as group="),
+        ({"format": "avro"}, "INVALID_ARGUMENT", "no format 'avro'"),
+        ({"schema": None}, "MISSING_SCHEMA", "needs a schema for json"),
+        ({"format": "text"}, "INVALID_SCHEMA", "gives the one column value"),
+        ({"schema": "Key int", "metadata": True}, "DUPLICATE_COLUMN", 'metadata={"key": "kafka_key"}'),
+        ({"metadata": ["partitions"]}, "INVALID_ARGUMENT", "metadata is True, or some of"),
+        ({"metadata": {"key": "k", "topic": "K"}}, "DUPLICATE_COLUMN", "k|K"),
+        ({"topics": "orders.*"}, "INVALID_ARGUMENT", "no pattern"),
+        ({"topics": []}, "INVALID_ARGUMENT", "needs a topic"),
+        ({"servers": "kafka://127.0.0.1:1"}, "INVALID_ARGUMENT", "knows no protocol kafka://"),
+        ({"servers": "me:pw@127.0.0.1:1"}, "INVALID_ARGUMENT", "A login goes in options"),
+        ({"startingOffsets": "newest"}, "INVALID_ARGUMENT", "startingOffsets is"),
+        ({"startingOffsets": {"other": {0: 1}}}, "INVALID_ARGUMENT", "startingOffsets is"),
+        ({"startingOffsets": {"t": {0: -1}}}, "INVALID_ARGUMENT", "startingOffsets is"),
+        ({"delimiter": ";"}, "INVALID_ARGUMENT", "option of csv"),
+        ({"group": ""}, "INVALID_ARGUMENT", "name of a consumer group"),
+        ({"options": {"enable.auto.commit": True}}, "INVALID_ARGUMENT", "only with enable.auto.commit=false"),
+        ({"options": {"topic.auto.offset.reset": "latest"}}, "INVALID_ARGUMENT", "only with auto.offset.reset=error"),
+        (
+            {"options": {"isolation.level": "read_uncommitted"}},
+            "INVALID_ARGUMENT",
+            "only with isolation.level=read_committed",
+        ),
+        ({"options": {"group.id": "g"}}, "INVALID_ARGUMENT", "Pass it as group="),
     ],
 )
-def test_what_cannot_work_is_refused_when_the_job_is_built(tmp_path, arguments, said):
-    with job(tmp_path) as ssc, pytest.raises(JobError, match=said):
+def test_what_cannot_work_is_refused_when_the_job_is_built(tmp_path, arguments, code, said):
+    with job(tmp_path) as ssc, raises(code, said):
         ssc.kafkaStream(**{"servers": "127.0.0.1:1", "topics": "t", "format": "json", "schema": "n int", **arguments})

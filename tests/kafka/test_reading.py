@@ -10,8 +10,8 @@ from confluent_kafka import Producer, TopicPartition
 from dstream import Checkpoint
 from dstream.connectors.kafka import consumers, offsets
 from dstream.connectors.kafka.metadata import Extent
-from dstream.core.errors import InputError
 from dstream.testing import checkSource
+from tests.errors import raises
 from tests.kafka.clusters import DEADLINE_S, eventually
 from tests.kafka.jobs import collect, job, leave_a_plan, read_on
 
@@ -118,7 +118,7 @@ def test_a_damaged_stretch_of_the_log_is_not_read_past(mock, tmp_path):
     """The mock writes its markers without a checksum, and the library goes on after reporting each."""
     topic = with_gaps(mock)
     mock.send(topic, "e" * 20)
-    with pytest.raises(InputError, match=r"offsets 2 to 26 .* failed CRC32C check"):
+    with raises("READ_FAILED", r"offsets 2 to 26 .* failed CRC32C check"):
         read_on(tmp_path, mock, topic, options={"check.crcs": True})
 
 
@@ -172,7 +172,7 @@ def test_given_offsets_count_only_at_the_first_start(kafka, tmp_path):
     kafka.send(topic, ["a", "b", "c"], 0)
     kafka.send(topic, ["d"], 1)
     for start, said in [({0: 4}, "from 0 to 3, not at 4"), ({2: 0}, "names partition 2")]:
-        with pytest.raises(InputError, match=said):
+        with raises("OFFSET_OUT_OF_RANGE", said):
             read_on(tmp_path, kafka, topic, startingOffsets={topic: start})
     assert read_on(tmp_path, kafka, topic, startingOffsets={topic: {0: 2}}) == ["c", "d"]
     assert read_on(tmp_path, kafka, topic, startingOffsets={topic: {0: 0}}) == []

@@ -3,9 +3,7 @@
 import json
 import re
 
-import pytest
-
-from dstream import InputError, JobError
+from tests.errors import raises
 from tests.kafka.jobs import collect, job
 
 
@@ -19,12 +17,12 @@ def test_the_printed_options_get_a_job_reading(kafka, tmp_path):
             ssc.processAllAvailable()
         return rows
 
-    with pytest.raises(JobError, match='Pass schema="name type'):
+    with raises("MISSING_SCHEMA", 'Pass schema="name type'):
         read()
-    with pytest.raises(JobError) as clash:
+    with raises("DUPLICATE_COLUMN") as clash:
         read(schema="key int", metadata=["key"])
     options = {"schema": "key int", "metadata": json.loads(re.search("metadata=(.*)", str(clash.value))[1])}
-    with pytest.raises(InputError) as bad:
+    with raises("MALFORMED_RECORD") as bad:
         read(**options, onBadRecord="fail")
     rows = read(**options, onBadRecord=re.search('onBadRecord="(.*?)"', str(bad.value))[1])
     assert [(row["key"], set(row)) for row in rows] == [(1, {"key", "kafka_key"})]

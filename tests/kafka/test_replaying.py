@@ -7,7 +7,7 @@ import pytest
 
 from dstream import Checkpoint, tumbling
 from dstream.connectors.kafka.sink import ID_HEADER, KafkaSink
-from dstream.core.errors import InputError
+from tests.errors import raises
 from tests.history.conftest import shell  # noqa: F401
 from tests.kafka.clusters import eventually
 from tests.kafka.jobs import NOW_MS, job, read_on, shown_offset
@@ -111,6 +111,6 @@ def test_input_that_has_expired_stops_a_replay_and_a_savepoint(kafka, tmp_path, 
     """)
     assert f"offsets 1 to 1 of {topic}[0] have expired" in shell.replay(first=1, status=1)
     Checkpoint("ckpt").savepoint("copy", 0)
-    with pytest.raises(InputError, match=r"offsets 1 to 1 of .* have expired"):
+    with raises("DATA_LOSS", r"offsets 1 to 1 of .* have expired"):
         read_on("copy", kafka, topic)
     assert read_on("copy", kafka, topic, acceptLossAt=1) == ["c"]

@@ -8,9 +8,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
 
-from dstream import BatchFailed, JobError, tumbling
-from dstream.core.errors import DStreamError, Unavailable
+from dstream import JobError, tumbling
+from dstream.core.errors import Unavailable
 from dstream.expr.database import query
+from tests.errors import raises
 from tests.keyed.conftest import finished
 
 
@@ -61,7 +62,11 @@ def test_a_function_may_change_its_frame_and_no_other_reader_sees_that(ssc):
     ],
 )
 def test_a_result_that_does_not_fit_names_the_step_and_the_cause(ssc, result, schema, message):
-    with pytest.raises(BatchFailed, match=rf"step mapPandas\(<lambda> at test_functions.py:\d+\) failed.*{message}"):
+    with raises(
+        "BATCH_FAILED",
+        rf"step mapPandas\(<lambda> at test_functions.py:\d+\) failed.*{message}",
+        cause="USER_CODE_FAILED",
+    ):
         finished(numbers(ssc, 1).mapPandas(lambda frame: result, schema))
 
 
@@ -69,7 +74,7 @@ def test_an_error_keeps_the_users_traceback(context, master):
     def divide(frame):
         return 1 / 0
 
-    with context(master) as ssc, pytest.raises(BatchFailed, match="ZeroDivisionError") as raised:
+    with context(master) as ssc, raises("BATCH_FAILED", "ZeroDivisionError", cause="USER_CODE_FAILED") as raised:
         finished(numbers(ssc, 1).mapPandas(divide, "n bigint"))
     assert "return 1 / 0" in raised.value.__cause__.trace
 
@@ -83,7 +88,7 @@ def test_an_error_keeps_the_users_traceback(context, master):
     ],
 )
 def test_a_schema_that_cannot_be_found_is_asked_for(ssc, fn, message):
-    with pytest.raises(JobError, match=rf"(?s){message}.*schema="):
+    with raises("MISSING_SCHEMA", rf"(?s){message}.*schema="):
         numbers(ssc, 1).mapPandas(fn)
 
 
@@ -96,7 +101,7 @@ def test_a_schema_that_cannot_be_found_is_asked_for(ssc, fn, message):
     ],
 )
 def test_a_wrong_guess_at_the_schema_stops_the_job_and_rejects_nothing(ssc, fn):
-    with pytest.raises(BatchFailed, match=r"for an empty table.*schema="):
+    with raises("BATCH_FAILED", r"for an empty table.*schema=", cause="USER_CODE_FAILED"):
         finished(numbers(ssc, 2).mapPandas(fn, onError="reject"))
 
 
@@ -124,7 +129,7 @@ def test_a_function_that_fails_on_every_row_of_a_large_batch_stops_the_job_soon(
         calls.append(table.num_rows)
         return table["typo"]
 
-    with pytest.raises(BatchFailed, match=r"every row tried.*KeyError"):
+    with raises("BATCH_FAILED", r"every row tried.*KeyError", cause="USER_CODE_FAILED"):
         finished(numbers(ssc, 100_000).mapArrow(broken, "n bigint", onError="reject"))
     assert len(calls) < 250
 
@@ -162,7 +167,10 @@ def test_an_outage_inside_a_function_rejects_no_row(context, saved):
     def away(table):
         raise Unavailable("the store is away")
 
-    with context(**{"outage-timeout": 0}) as ssc, pytest.raises(DStreamError, match="the store is away"):
+    with (
+        context(**{"outage-timeout": 0}) as ssc,
+        raises("OUTAGE_TIMEOUT", "the store is away", cause="SERVICE_UNAVAILABLE"),
+    ):
         finished(numbers(ssc, 2).mapArrow(away, "n bigint", onError="reject"))
     assert saved().rejected().empty
 

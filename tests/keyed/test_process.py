@@ -8,8 +8,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from dstream import BatchFailed, JobError, StateMismatch, tumbling
+from dstream import JobError, tumbling
 from dstream.core.clock import ManualClock
+from tests.errors import raises
 from tests.keyed.conftest import START_MS, finished, tuples
 
 ZERO = pd.Timestamp("2020-01-01")
@@ -233,7 +234,7 @@ def test_results_of_different_types_and_reused_frames_keep_their_values(ssc):
     ],
 )
 def test_a_mistake_names_the_step_and_the_key(ssc, on_rows, on_timer, message):
-    with pytest.raises(BatchFailed, match=rf"step process\(.*\) failed on 'a'.*{message}"):
+    with raises("BATCH_FAILED", rf"step process\(.*\) failed on 'a'.*{message}", cause="USER_CODE_FAILED"):
         said(saying(untimed(ssc, "a"), on_rows, on_timer))
 
 
@@ -245,5 +246,5 @@ def test_what_cannot_be_right_is_refused(context):
             untimed(ssc, "a").process(count, "said varchar")
         saying(timed(ssc, [0]), count).toMemory()
         ssc.step()
-    with context() as ssc, pytest.raises(StateMismatch, match="now runs in batch time"):
+    with context() as ssc, raises("INCOMPATIBLE_STATE", "now runs in batch time"):
         said(saying(ssc.tableStream([], "k varchar, t timestamp").groupBy("k"), count))

@@ -7,7 +7,8 @@ from fractions import Fraction
 
 import pytest
 
-from dstream import BatchFailed, JobError
+from dstream import JobError
+from tests.errors import raises
 from tests.keyed.conftest import START_MS, tuples
 
 FIRST = datetime(1970, 1, 1) + timedelta(milliseconds=START_MS - 1000)
@@ -41,7 +42,7 @@ def test_a_failed_batch_is_given_the_same_rows_whenever_it_is_run_again(context)
         raise RuntimeError
 
     for later_ms, rate in [(0, 4), (500_000, 9)]:
-        with context(now_ms=START_MS + later_ms) as ssc, pytest.raises(BatchFailed):
+        with context(now_ms=START_MS + later_ms) as ssc, raises("BATCH_FAILED", cause="USER_CODE_FAILED"):
             ssc.rateStream(rate).foreachBatch(fail)
             ssc.step()
     assert len(frames[0]) == 4

@@ -23,8 +23,9 @@ from sklearn.neural_network import MLPRegressor
 from sklearn.pipeline import make_pipeline, make_union
 from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardScaler
 
-from dstream import BatchFailed, Checkpoint, JobError, StateMismatch, tumbling
+from dstream import Checkpoint, JobError, tumbling
 from dstream.ml import FittedModel, StreamingEstimator
+from tests.errors import raises
 from tests.ml.conftest import frames
 
 AB, SIDES = ["a", "b"], ["down", "up"]
@@ -135,7 +136,7 @@ def test_a_bad_row_stops_the_job_until_it_is_rejected(context, tmp_path, flaw, s
     model = StreamingEstimator(GaussianNB(), AB, "side", classes=SIDES)
     with context() as ssc:
         model.trainOn(ssc.tableStream([batch]))
-        with pytest.raises(BatchFailed, match=f"(?s)cannot use {{'a'.*{said}.*onError"):
+        with raises("BATCH_FAILED", f"(?s)cannot use {{'a'.*{said}.*onError", cause="INVALID_FEATURES"):
             ssc.step()
     with context() as ssc:
         model.trainOn(ssc.tableStream([batch]), onError="reject")
@@ -150,7 +151,7 @@ def test_divergence_is_named(context):
     network = MLPRegressor(hidden_layer_sizes=(3,), solver="sgd", learning_rate_init=1e6, batch_size=1)
     with context() as ssc:
         StreamingEstimator(network.set_params(activation="identity"), AB, "y").trainOn(ssc.tableStream(frames()))
-        with pytest.raises(BatchFailed, match="has diverged"):
+        with raises("BATCH_FAILED", cause="MODEL_DIVERGED"):
             ssc.step()
 
 
@@ -164,7 +165,7 @@ def test_a_regressor_that_runs_away_without_overflowing_is_not_committed(context
 
     with context() as ssc:
         model = train(ssc)
-        with pytest.raises(BatchFailed, match=r"(?s)batch 1 .*has diverged: its root mean squared error"):
+        with raises("BATCH_FAILED", r"(?s)batch 1 .*has diverged: its root mean squared error", cause="MODEL_DIVERGED"):
             ssc.processAllAvailable()
     assert model.latestModel().t_ == len(calm) + 1
     with context() as ssc:
@@ -201,7 +202,7 @@ def test_an_edit_is_applied_or_refused_and_never_ignored(context):
         "penalty = 'l1'": [SGDRegressor(penalty="l1")],
         r"the features \(b, a\)": [SGDRegressor(), AB[::-1]],
     }.items():
-        with pytest.raises(StateMismatch, match=f"(?s)now has {said}.*--reset estimator"):
+        with raises("INCOMPATIBLE_STATE", f"(?s)now has {said}.*--reset estimator"):
             step(*edit)
 
 
@@ -220,7 +221,7 @@ def test_an_edit_that_would_not_reach_the_saved_estimator_is_refused(context, ma
 
     step(1)
     step(1)
-    with pytest.raises(StateMismatch, match=said):
+    with raises("INCOMPATIBLE_STATE", said):
         step(2)
 
 
@@ -259,7 +260,7 @@ def test_a_vectorizer_reads_the_text_and_never_the_name_of_its_column(context):
         with context(f"hidden-{number}") as ssc:
             if scored := use(ssc.tableStream([notes]), onError="reject"):
                 scored.toMemory()
-            with pytest.raises(BatchFailed, match="named without a list"):
+            with raises("BATCH_FAILED", "named without a list", cause="USER_CODE_FAILED"):
                 ssc.step()
 
 

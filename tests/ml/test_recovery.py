@@ -11,8 +11,9 @@ from sklearn.linear_model import SGDRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from dstream import Checkpoint, JobError, StateMismatch, StreamingContext, ml
+from dstream import Checkpoint, StreamingContext, ml
 from dstream.testing import Simulation
+from tests.errors import raises
 from tests.ml import cases
 from tests.ml.conftest import frames
 
@@ -167,7 +168,7 @@ def test_a_model_that_no_longer_fits_is_refused(context, edit, said):
     with context() as ssc:
         model = kmeans(ssc, **edit)
         for use in (model.latestModel, ssc.step):
-            with pytest.raises(StateMismatch, match=rf"(?s){said}.*--reset kmeans"):
+            with raises("INCOMPATIBLE_STATE", rf"(?s){said}.*--reset kmeans"):
                 use()
 
 
@@ -182,9 +183,9 @@ def test_a_model_can_be_added_to_a_job_that_is_run_by_hand_but_not_begun_again(c
         model.setDecayFactor(0.5)
         ssc.step()
         assert sum(model.latestModel().clusterWeights) == 32 / 2 + 10
-        with pytest.raises(JobError, match="comes too late"):
+        with raises("INVALID_STATE"):
             model.setRandomCenters(4, 1.0, 0)
-        with context("other") as other, pytest.raises(JobError, match="belongs to another context"):
+        with context("other") as other, raises("CONTEXT_MISMATCH"):
             model.trainOn(other.queueStream(VECTORS))
 
 
@@ -194,7 +195,7 @@ def test_a_model_that_two_contexts_were_built_with_follows_the_one_that_runs(con
         model.trainOn(second.queueStream(VECTORS[1:]))
         first.step()
         assert sum(model.latestModel().clusterWeights) == 22
-        with pytest.raises(JobError, match="belongs to another context"):
+        with raises("CONTEXT_MISMATCH"):
             second.step()
         first.stop()
         second.step()
@@ -236,7 +237,7 @@ def test_get_or_create_refuses_a_model_that_it_could_not_find_again(tmp_path):
         next(waiting).trainOn(ssc.queueStream(VECTORS))
         return ssc
 
-    with pytest.raises(JobError, match="could not find this StreamingKMeans again"):
+    with raises("NOT_SERIALIZABLE", "could not find this StreamingKMeans again"):
         StreamingContext.getOrCreate(tmp_path, setup)
 
 
@@ -286,7 +287,7 @@ def test_the_commands_and_get_or_create(shell, capsys):
     differences = shell.replay(first=1, status=1)
     assert 'state "linear"' in differences and 'state "other"' in differences
     shell.edit("alpha=0.5", "loss='huber'")
-    with pytest.raises(StateMismatch, match=r"(?s)loss = 'huber', but .* 'squared_error'.*--reset other"):
+    with raises("INCOMPATIBLE_STATE", r"(?s)loss = 'huber', but .* 'squared_error'.*--reset other"):
         shell.run()
     shell.write("in/3.txt", "(1,[1])\n")
     shell.run(resets=["other"])

@@ -6,8 +6,9 @@ from sklearn.linear_model import SGDRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from dstream import StateMismatch, StreamingContext
+from dstream import StreamingContext
 from dstream.ml import StreamingEstimator, pipelines
+from tests.errors import raises
 
 ROWS = [pd.DataFrame({"x": [1.0, 2.0], "y": [2.0, 4.0]})] * 3
 
@@ -45,7 +46,7 @@ def test_unnamed_models_keep_the_defaults_that_they_were_made_with(tmp_path, cha
 @pytest.mark.parametrize(("before", "after"), [({"power_t": 0.3}, {}), ({}, {"power_t": 0.3})])
 def test_adding_or_removing_a_parameter_is_still_an_edit(tmp_path, before, after):
     step(tmp_path, before)
-    with pytest.raises(StateMismatch, match="power_t"):
+    with raises("INCOMPATIBLE_STATE", "power_t"):
         step(tmp_path, after)
 
 

@@ -13,7 +13,8 @@ from operator import add
 import pyarrow as pa
 import pytest
 
-from dstream import DaskContext, JobError, SparkConf, StreamingContext, UserCodeError
+from dstream import DaskContext, JobError, SparkConf, StreamingContext
+from tests.errors import raises
 
 
 def stages(rdd):
@@ -211,9 +212,7 @@ def test_an_error_names_the_step_the_row_the_input_and_the_line(anywhere, tmp_pa
     (tmp_path / "good").write_text("1\n")
     (tmp_path / "other").write_text("2\noops\n")
     rdd = anywhere.textFile(tmp_path).coalesce(1).map(str.strip).map(parse).keyBy(abs).reduceByKey(add, 2)
-    with pytest.raises(
-        UserCodeError, match=r"map\(parse at test_execution.py:\d+\) failed on 'oops'.*/other"
-    ) as caught:
+    with raises("USER_CODE_FAILED", r"map\(parse at test_execution.py:\d+\) failed on 'oops'.*/other") as caught:
         rdd.count()
     assert "return int(text)" in "".join(traceback.format_exception(caught.value))
 

@@ -10,9 +10,10 @@ import pyarrow as pa
 import pytest
 from fsspec.implementations.local import LocalFileSystem
 
-from dstream import DaskContext, InputError, OutputError, StreamingContext, UserCodeError
+from dstream import DaskContext, InputError, OutputError, StreamingContext
 from dstream.core.errors import Unavailable
 from dstream.execution.executors import Threads
+from tests.errors import raises
 from tests.rdd.cases import visible
 
 
@@ -117,7 +118,7 @@ def test_only_one_execution_of_a_task_is_written_and_counted(tmp_path):
 
 
 def test_a_failed_save_leaves_nothing(tmp_path):
-    with DaskContext("local[1]") as sc, pytest.raises(UserCodeError):
+    with DaskContext("local[1]") as sc, raises("USER_CODE_FAILED"):
         sc.parallelize([1, 0, 1], 3).map(lambda x: 1 / x).saveAsTextFile(tmp_path / "out")
     assert not (tmp_path / "out").exists()
 

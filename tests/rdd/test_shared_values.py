@@ -5,8 +5,9 @@ import os
 
 import pytest
 
-from dstream import BatchFailed, DaskContext, JobError, StreamingContext
+from dstream import DaskContext, JobError, StreamingContext
 from dstream.execution import broadcast_store
+from tests.errors import raises
 
 BATCHES = [[1, 2], [3], [], [4, 5]]
 QUICK = {"dstream.retries": 1}
@@ -119,7 +120,7 @@ def test_a_batch_that_never_commits_does_not_count(tmp_path):
         stream.foreachRDD(lambda rdd: rdd.collect() != [3] or 1 / 0)
         return read
 
-    with DaskContext("local[2]", conf=QUICK) as sc, pytest.raises(BatchFailed):
+    with DaskContext("local[2]", conf=QUICK) as sc, raises("BATCH_FAILED", cause="USER_CODE_FAILED"):
         run(sc, tmp_path, doomed, 2)
     with DaskContext("local[2]", conf=QUICK) as sc:
         assert run(sc, tmp_path, eager, 1)() == 106

@@ -11,6 +11,7 @@ from sklearn.linear_model import LinearRegression, SGDClassifier, SGDRegressor
 from dstream import DaskContext, DStreamError, StreamingContext, sliding, tumbling
 from dstream.ml import FittedModel, StreamingEstimator
 from tests.engine.support import context
+from tests.errors import raises
 
 T = datetime(2020, 1, 1)
 ROWS = pa.table({"k": ["a"], "n": [1], "x": [1.5e12], "t": [T], "day": ["2020-01-01"], "gap": [timedelta(seconds=2)]})
@@ -327,9 +328,9 @@ def test_a_sink_takes_the_stream_that_follows_the_remedy(tmp_path, case):
 
 
 def test_a_misspelled_setting_and_a_duration_in_the_wrong_place():
-    with pytest.raises(DStreamError) as setting:
+    with raises("INVALID_SETTING") as setting:
         DaskContext("local[1]", conf={"dstream.retrys": 7})
-    with pytest.raises(DStreamError) as order:
+    with raises("INVALID_ARGUMENT") as order:
         StreamingContext("1s")
     sc = DaskContext("local[1]", conf={f"dstream.{remedy(setting.value).split()[1]}": 7})
     with StreamingContext(sc, **dict([re.search(r'(\w+)="(.*)"', remedy(order.value)).groups()])) as ssc:

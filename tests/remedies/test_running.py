@@ -30,6 +30,7 @@ from dstream.driver import driver
 from dstream.state.cache import CACHE
 from tests.cli.support import dstream, write
 from tests.engine.support import Store, as_totals, context, expected_totals, totals
+from tests.errors import raises
 from tests.stores import places
 
 
@@ -86,7 +87,7 @@ def test_a_failure_says_truly_where_a_restart_goes_on(tmp_path, error, kept):
 def test_a_failure_does_not_promise_what_a_socket_sends_meanwhile(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as server, context(tmp_path, retries=0) as ssc:
         ssc.socketTextStream(*server.getsockname()).foreachRDD(lambda rdd: 1 / 0)
-        with pytest.raises(BatchFailed, match="socket cannot be read again") as raised:
+        with raises("BATCH_FAILED", "socket cannot be read again", cause="USER_CODE_FAILED") as raised:
             ssc.step()
     assert "Nothing is lost" not in str(raised.value)
 
@@ -103,7 +104,7 @@ def test_a_temporary_folder_that_has_gone_is_no_fault_of_a_remote_checkpoint(tmp
     monkeypatch.setattr(tempfile, "tempdir", str(folder))
     if replaced:
         folder.touch()
-        with pytest.raises(DStreamError, match=r"(?s)temporary folder .*/tmp .*Make it a folder") as raised:
+        with raises("STORAGE_REFUSED", r"(?s)temporary folder .*/tmp .*Make it a folder") as raised:
             run("sim://ckpt", lambda ssc: many_keys(ssc, 2), options=options)
         assert not re.search("damaged|--replan", str(raised.value))
         folder.unlink()
@@ -344,7 +345,7 @@ def test_a_checkpoint_that_is_removed_under_a_job_is_not_called_damaged(tmp_path
         ssc.step()
         (tmp_path / "ckpt").rename(tmp_path / "copy")
         CACHE.clear()
-        with pytest.raises(CheckpointError, match=r"(?s)was removed while the job ran.*Restore it"):
+        with raises("CHECKPOINT_NOT_FOUND", r"(?s)was removed while the job ran.*Restore it"):
             view.toPandas()
         (tmp_path / "copy").rename(tmp_path / "ckpt")
         assert as_totals(view.toPandas()) == expected_totals(1)

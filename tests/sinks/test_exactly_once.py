@@ -9,9 +9,10 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
-from dstream import BatchFailed, JobError, OutputError, StateMismatch
+from dstream import JobError
 from dstream.connectors.files.sink.sink import FileSink
 from dstream.core.storage import Storage
+from tests.errors import raises
 from tests.sinks.conftest import Killed, Place
 
 BATCHES = [[1, 2, 3], [], [4]]
@@ -48,7 +49,7 @@ def test_no_reader_sees_a_batch_that_fails_after_staging(local):
         numbers = ssc.tableStream([pd.DataFrame({"n": [1]}), pd.DataFrame({"n": [2]})])
         numbers.toFiles(local.url)
         numbers.foreachBatch(fail)
-        with pytest.raises(BatchFailed):
+        with raises("BATCH_FAILED", cause="USER_CODE_FAILED"):
             ssc.processAllAvailable()
     assert seen == [(1, [1])] and not local.staged()
     assert pd.read_parquet(local.url)["n"].tolist() == [1]
@@ -103,7 +104,7 @@ def test_an_idle_job_writes_no_files(place):
 def test_a_fresh_checkpoint_refuses_old_output_unless_told_to_append(place):
     run(place.job([[1]]))
     before = place.everything()
-    with pytest.raises(OutputError, match=r"(?s)did not write, such as part-.*ifExists"):
+    with raises("OUTPUT_EXISTS", r"(?s)did not write, such as part-.*ifExists"):
         run(place.job([[2]], checkpoint="fresh"))
     assert place.everything() == before
     run(place.job([[2]], checkpoint="fresh", ifExists="append"))
@@ -116,7 +117,7 @@ def test_only_what_readers_would_see_counts_as_old_output(place):
         place.storage.write(name, b"x")
     run(place.job([[1]]))
     place.storage.write("deep/k=1/j=2/data.csv", b"x")
-    with pytest.raises(OutputError, match=r"such as k=1/j=2/data\.csv"):
+    with raises("OUTPUT_EXISTS", r"such as k=1/j=2/data\.csv"):
         run(Place(f"{place.url}/deep", place.options, place.scratch).job([[1]], checkpoint="other"))
 
 
@@ -125,7 +126,7 @@ def test_a_checkpoint_restored_from_an_old_copy_is_refused(place):
     run(place.job(batches[:1]))
     shutil.copytree(place.scratch / "ckpt", place.scratch / "copy")
     run(place.job(batches))
-    with pytest.raises(OutputError, match="up to batch 11, but the checkpoint would go on from batch 1"):
+    with raises("STALE_CHECKPOINT", "up to batch 11, but the checkpoint would go on from batch 1"):
         run(place.job(batches, checkpoint="copy", ifExists="append"))
     assert place.numbers() == list(range(12))
 
@@ -170,7 +171,7 @@ def test_a_folder_that_workers_cannot_see_stops_the_job_and_loses_nothing(local)
     with local.job([[1], [2]]) as ssc:
         ssc.step()
         shutil.rmtree(local.url)
-        with pytest.raises(OutputError, match="every worker shares"):
+        with raises("OUTPUT_MISSING", "every worker shares"):
             ssc.step()
     run(local.job([[1], [2]]))
     assert local.numbers() == [2]
@@ -178,7 +179,7 @@ def test_a_folder_that_workers_cannot_see_stops_the_job_and_loses_nothing(local)
 
 def test_a_path_that_is_a_file_is_refused(local):
     (local.scratch / "out").write_text("mine")
-    with pytest.raises(OutputError, match="cannot be used as a folder"):
+    with raises("WRITE_FAILED", "cannot be used as a folder"):
         run(local.job([[1]]))
     assert (local.scratch / "out").read_text() == "mine"
 
@@ -190,7 +191,7 @@ def test_another_layout_in_the_same_folder_is_refused(local):
         return ssc
 
     run(job(partitionBy="k"))
-    with pytest.raises(StateMismatch, match="another partitionBy"):
+    with raises("INCOMPATIBLE_STATE", "another partitionBy"):
         run(job())
 
 

@@ -150,7 +150,7 @@ def test_values_that_differ_in_case_stay_apart_where_names_do_not(tmp_path):
         ("n", {"partitionBy": 3}, "name or a list"),
         ("n", {"partitionBy": "n"}, "leaves none"),
         ("n, n AS k", {"partitionBy": ["k", "K"]}, "twice"),
-        ("n, [n] AS k", {"partitionBy": "k"}, "cannot spell"),
+        ("n, [n] AS k", {"partitionBy": "k"}, "partitionBy cannot use"),
         ("n, n AS _k", {"partitionBy": "_k"}, "skip or misread"),
         ('n, n AS "../k"', {"partitionBy": "../k"}, "skip or misread"),
     ],

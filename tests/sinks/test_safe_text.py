@@ -9,13 +9,13 @@ import sqlite3
 import pyarrow as pa
 import pytest
 
-from dstream import JobError
 from dstream.connectors.files.sink.recall import read_back
 from dstream.connectors.kafka.encoding import Encoder
 from dstream.core.storage import Storage
 from dstream.expr.database import json_lines
 from dstream.expr.schemas import canonical
 from tests.engine.support import context
+from tests.errors import raises
 
 FLOATS = [math.nan, math.inf, -math.inf, -1.5, None]
 SPELLED = ["NaN", "Infinity", "-Infinity", -1.5, None]
@@ -96,5 +96,5 @@ def test_a_lone_column_of_numbers_with_a_null_is_not_escaped(tmp_path):
 
 
 def test_only_csv_has_the_option(tmp_path):
-    with pytest.raises(JobError, match="escapeFormulas is an option of csv files"):
+    with raises("INVALID_ARGUMENT", "escapeFormulas is an option of csv files"):
         write(tmp_path, ROWS, "json", escapeFormulas=True)

@@ -3,10 +3,8 @@
 import itertools
 import shutil
 
-import pytest
-
-from dstream import OutputError
 from dstream.connectors.text_batches import TextBatchSink
+from tests.errors import raises
 from tests.sinks.conftest import START_MS, Place
 
 FIRST, THIRD = f"words-{START_MS}.txt", f"words-{START_MS + 2000}.txt"
@@ -72,7 +70,7 @@ def test_a_late_repeat_does_not_bring_back_a_folder(local, monkeypatch):
 
 def test_a_fresh_checkpoint_refuses_old_folders_and_appending_overwrites_none(place):
     run(place, [["old"]])
-    with pytest.raises(OutputError, match=FIRST):
+    with raises("OUTPUT_EXISTS", FIRST):
         run(place, [["new"]], checkpoint="fresh")
     run(place, [["new"]], checkpoint="fresh", ifExists="append")
     assert contents(place)[f"{FIRST}/part-00000"] == "old\n"

@@ -10,9 +10,9 @@ import pytest
 
 from dstream import Checkpoint, sliding
 from dstream.core import launch
-from dstream.core.errors import StateMismatch
 from dstream.operators.join import condition
 from tests import oracle
+from tests.errors import raises
 from tests.sql.comparing import compare, inputs, one_shot
 
 TABLES = inputs(2)
@@ -83,7 +83,7 @@ def test_state_outlives_a_harmless_edit(first, second, tmp_path):
 
 def test_an_edit_that_changes_what_a_name_means_stops_the_start(tmp_path):
     text = "SELECT k, sum(n) FROM (SELECT k, v + length('{}') + ascii('{}') AS n FROM a) GROUP BY k"
-    with pytest.raises(StateMismatch, match='step "agg-k" now computes'):
+    with raises("INCOMPATIBLE_STATE", 'step "agg-k" now computes'):
         halves(tmp_path, text.format("x", "x"), text.format("x", "X"))
 
 
@@ -258,7 +258,7 @@ def test_a_semi_join_at_any_time_keeps_neither_repeats_nor_what_it_has_emitted(t
 
     assert run("SEMI") == [1, 1, 1, 2, 2]
     assert Checkpoint(tmp_path).state("j")["side"].tolist() == ["left", "right", "right"]
-    with pytest.raises(StateMismatch, match="was a semi join"):
+    with raises("INCOMPATIBLE_STATE", "was a semi join"):
         run("INNER")
 
 

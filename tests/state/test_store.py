@@ -7,7 +7,6 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from dstream import CheckpointError
 from dstream.core import hashing
 from dstream.core.hashing import partition_of, slots_of, with_hash
 from dstream.core.ids import Ids
@@ -20,6 +19,7 @@ from dstream.state.compaction import choose_merge
 from dstream.state.layout import EVENT_DUE, Layout
 from dstream.state.manifest import Manifest
 from dstream.state.store import Store
+from tests.errors import raises
 
 SCHEMA = pa.schema([("k", pa.string()), ("s", pa.int64()), ("v", pa.int64()), (EVENT_DUE, pa.int64())])
 LAYOUT = Layout(SCHEMA, ("k",), ("s",))
@@ -137,5 +137,5 @@ def test_a_changed_byte_in_a_run_is_noticed(tmp_path):
     file = tmp_path / state.manifest.files[0]
     file.write_bytes(file.read_bytes().replace(b"AAAA", b"AAAB", 1))
     CACHE.clear()
-    with pytest.raises(CheckpointError, match=f"{file.name} does not match its checksum"):
+    with raises("CHECKPOINT_CORRUPT", f"{file.name} does not match its checksum"):
         state.open(1)[0].scan()

@@ -3,12 +3,10 @@
 import errno
 import threading
 
-import pytest
-
-from dstream import DStreamError
 from dstream.core import storage
 from dstream.state.cache import CACHE
 from tests.engine.support import as_totals, context, expected_totals, totals
+from tests.errors import raises
 
 
 def on_writes_behind(monkeypatch, before):
@@ -30,7 +28,7 @@ def test_a_batch_whose_run_cannot_be_written_is_not_committed(tmp_path, monkeypa
         totals(ssc, 3).toMemory()
         ssc.step()
         on_writes_behind(patch, refuse)
-        with pytest.raises(DStreamError, match="Permission denied"):
+        with raises("PERMISSION_DENIED", "Permission denied"):
             ssc.step()
     assert [int(path.name) for path in (tmp_path / "commits").iterdir()] == [0]
     CACHE.clear()

@@ -7,8 +7,9 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from dstream import BatchFailed, InputError, JobError, Sink, Source, StreamingContext, Unavailable
+from dstream import InputError, JobError, Sink, Source, StreamingContext, Unavailable
 from dstream.core.clock import ManualClock
+from tests.errors import raises
 from tests.stores.places import context, run
 
 
@@ -69,7 +70,7 @@ def test_a_backlog_is_taken_in_capped_batches_up_to_the_first_look(tmp_path):
 
 @pytest.mark.parametrize("method", ["latest", "split", "read"])
 def test_an_error_is_blamed_on_the_class_and_method(method, tmp_path):
-    with pytest.raises(BatchFailed, match=rf"Numbers\.{method} failed.*ZeroDivisionError") as failure:
+    with raises("BATCH_FAILED", rf"Numbers\.{method} failed.*ZeroDivisionError", cause="USER_CODE_FAILED") as failure:
         drain(tmp_path, Numbers(**{method: lambda *positions: 1 / 0}))
     assert "test_custom.py" in failure.value.__cause__.trace
     assert drain(tmp_path, Numbers()) == [0, 1, 2, 3, 4]

@@ -12,9 +12,10 @@ from decimal import Decimal
 import pyarrow as pa
 import pytest
 
-from dstream import Checkpoint, JobError, OutputError, StreamingContext
+from dstream import Checkpoint, OutputError, StreamingContext
 from dstream.connectors.databases.table import TargetTable
 from dstream.core.clock import ManualClock
+from tests.errors import raises
 from tests.stores import places, server
 from tests.stores.places import bag, context, run
 
@@ -108,7 +109,7 @@ def test_a_narrower_table_rejects_only_the_rows_that_do_not_fit(postgres, tmp_pa
 )
 def test_an_unsuitable_table_stops_the_start(database, columns, message, tmp_path):
     database.sql(f"CREATE TABLE t ({columns})")
-    with pytest.raises(OutputError, match=message):
+    with raises("INCOMPATIBLE_TARGET", message):
         run(tmp_path, [{"k": ["a"]}], lambda rows: database.write(rows.groupBy("k").agg("count(*) AS n")))
     assert not (tmp_path / "ckpt/commits").exists()
 
@@ -179,23 +180,23 @@ def test_an_upsert_into_postgres_never_scans_a_large_table(postgres, tmp_path, m
 
 
 @pytest.mark.parametrize(
-    ("url", "name", "message"),
+    ("url", "name", "code", "message"),
     [
-        ("mysql://me:hunter2@127.0.0.1/shop", "t", "not to mysql"),
-        ("postgresql://me:hun@ter2@127.0.0.1/shop", "t", "%40"),
-        ("postgresql://me:hunter2/shop", "t", "cannot read"),
-        ("postgresql:/me:hunter2@127.0.0.1/shop", "t", "cannot read"),
-        ("host=127.0.0.1 password=hunter2", "t", "cannot read"),
-        ("postgresql://me:hunter2@127.0.0.1/shop", "é" * 32, "63 bytes"),
-        (":memory:", "t", "is a file"),
-        ("sqlite://", "t", "is a file"),
-        ("a.db", "", "as a name"),
-        ("a.db", "DSTREAM_markers", "another table"),
-        (7, "t", "not int"),
+        ("mysql://me:hunter2@127.0.0.1/shop", "t", "UNSUPPORTED_FEATURE", "not to mysql"),
+        ("postgresql://me:hun@ter2@127.0.0.1/shop", "t", "INVALID_ARGUMENT", "%40"),
+        ("postgresql://me:hunter2/shop", "t", "INVALID_ARGUMENT", "cannot read"),
+        ("postgresql:/me:hunter2@127.0.0.1/shop", "t", "INVALID_ARGUMENT", "cannot read"),
+        ("host=127.0.0.1 password=hunter2", "t", "INVALID_ARGUMENT", "cannot read"),
+        ("postgresql://me:hunter2@127.0.0.1/shop", "é" * 32, "INVALID_NAME", "63 bytes"),
+        (":memory:", "t", "INVALID_ARGUMENT", "is a file"),
+        ("sqlite://", "t", "INVALID_ARGUMENT", "is a file"),
+        ("a.db", "", "INVALID_NAME", "as a name"),
+        ("a.db", "DSTREAM_markers", "INVALID_NAME", "another table"),
+        (7, "t", "INVALID_ARGUMENT", "not int"),
     ],
 )
-def test_bad_arguments_are_refused_when_the_job_is_built(url, name, message, tmp_path):
-    with context(tmp_path) as ssc, pytest.raises(JobError, match=message) as refusal:
+def test_bad_arguments_are_refused_when_the_job_is_built(url, name, code, message, tmp_path):
+    with context(tmp_path) as ssc, raises(code, message) as refusal:
         ssc.tableStream([], "n int").toDatabase(url, name)
     assert "ter2" not in str(refusal.value)
     assert refusal.value.__context__ is None
@@ -288,7 +289,7 @@ def test_a_refused_start_neither_ends_nor_awaits_the_running_drivers_transaction
 
     def append_while_another_starts(table, db, parts):
         append(table, db, parts)
-        with pytest.raises(OutputError, match="has no column 'm'") as refusal:
+        with raises("INCOMPATIBLE_TARGET", "has no column 'm'") as refusal:
             run(tmp_path, tables, lambda rows: database.write(rows.withColumn("m", "n")))
         refusals.append(refusal)
 

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 import s3fs
 
-from dstream import JobError, OutputError
+from tests.errors import raises
 from tests.stores.places import bag, context, run
 
 VALUES = {
@@ -44,7 +44,7 @@ def test_every_type_comes_back_unchanged(delta, merges, tmp_path):
 
 @pytest.mark.parametrize("sql", ["interval 1 day", "[time '10:00']", "'2024-01-01'::timestamp_ns"])
 def test_a_type_that_delta_lacks_is_refused(delta, sql, tmp_path):
-    with context(tmp_path) as ssc, pytest.raises(JobError, match="Cast it first"):
+    with context(tmp_path) as ssc, raises("UNSUPPORTED_TYPE", "Cast it first"):
         delta.write(ssc.tableStream([], "n int").select(f"{sql} AS x"))
 
 
@@ -78,14 +78,14 @@ def test_an_unsuitable_table_stops_the_start(delta, prepare, message, tmp_path):
     from deltalake import DeltaTable
 
     prepare(lambda fields, **options: DeltaTable.create(f"{delta.url}/t", pa.schema(fields), **options))
-    with pytest.raises(OutputError, match=message):
+    with raises("INCOMPATIBLE_TARGET", message):
         run(tmp_path, [{"n": [1]}], delta.write)
 
 
 def test_a_folder_of_other_files_is_not_made_a_table(delta, tmp_path):
     (tmp_path / "delta/t").mkdir(parents=True)
     (tmp_path / "delta/t/mine.parquet").touch()
-    with pytest.raises(OutputError, match="not a Delta table"):
+    with raises("OUTPUT_EXISTS", "not a Delta table"):
         run(tmp_path, [{"n": [1]}], lambda rows: delta.write(rows, ifExists="append"))
 
 
@@ -94,7 +94,7 @@ def test_a_file_that_went_before_it_was_published_is_never_named(delta, tmp_path
         delta.write(rows)
         rows.foreachBatch(lambda frame, batch: next((tmp_path / "delta/t").glob("*.parquet")).unlink())
 
-    with pytest.raises(OutputError, match="has gone"):
+    with raises("OUTPUT_MISSING"):
         run(tmp_path, [{"n": [1]}], job)
     assert delta.read() == []
 
@@ -145,12 +145,11 @@ def test_an_s3_server_may_be_named_in_the_environment(delta_on_s3, minio, tmp_pa
 
 @pytest.mark.slow
 def test_an_s3_server_that_is_away_is_an_outage(delta_on_s3, tmp_path):
-    from dstream import Unavailable
     from tests.conftest import free_port
 
     with context(tmp_path) as ssc:
         delta_on_s3.write(ssc.tableStream([], "n int"))
     sink = ssc._job.outputs[0].sink
     sink._options["aws_endpoint_url"] = f"http://127.0.0.1:{free_port()}"
-    with pytest.raises(Unavailable, match="is not available"):
+    with raises("SERVICE_UNAVAILABLE"):
         sink.open("job", 0, resumed=False)

@@ -7,8 +7,9 @@ from datetime import datetime, timedelta
 import pyarrow as pa
 import pytest
 
-from dstream import Checkpoint, CheckpointError, JobError, OutputError, StateMismatch, session, tumbling
+from dstream import Checkpoint, JobError, OutputError, session, tumbling
 from tests.cli.support import dstream, write
+from tests.errors import raises
 from tests.stores import places
 from tests.stores.places import bag, context, run
 
@@ -99,7 +100,7 @@ def test_the_table_follows_edits_and_resets(place, tmp_path, reset):
 
 def test_another_key_needs_a_reset(sqlite, tmp_path):
     run(tmp_path, [{"k": [1]}], lambda rows: sqlite.write(counts(rows, "k")))
-    with pytest.raises(StateMismatch, match=r"by appending, and did so by the key \(k\)"):
+    with raises("INCOMPATIBLE_STATE", r"by appending, and did so by the key \(k\)"):
         run(tmp_path, [{"k": [1]}], lambda rows: sqlite.write(counts(rows, "k").changes()))
 
 
@@ -200,7 +201,7 @@ def test_staged_rows_are_cleaned_and_missed(sqlite, tmp_path):
     assert 1 <= len(staged) < len(tables)
     sqlite.sql("UPDATE dstream_markers SET batch = 10")
     staged[-1].unlink()
-    with pytest.raises(CheckpointError, match="lacks staged/"):
+    with raises("CHECKPOINT_CORRUPT", "lacks staged/"):
         run(tmp_path, tables, sqlite.write)
 
 

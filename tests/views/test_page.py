@@ -6,9 +6,10 @@ import pandas as pd
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from dstream import BatchFailed, DaskContext, JobError, StreamingContext
+from dstream import DaskContext, StreamingContext
 from dstream.ui import samples, watch
 from dstream.ui.page.server import Page
+from tests.errors import raises
 from tests.views.support import HOSTILE, PASSWORD, details, eventually, fetch
 
 
@@ -64,7 +65,7 @@ def test_health_fails_with_the_job_or_as_the_caller_chooses(ssc, page):
         503,
         400,
     ]
-    with pytest.raises(BatchFailed):
+    with raises("BATCH_FAILED", cause="USER_CODE_FAILED"):
         ssc.step()
     answer = fetch(page, "/health")
     assert (answer.status, json.loads(answer.text)["status"]) == (503, "failed")
@@ -104,7 +105,7 @@ def test_the_last_event_has_the_failure_escaped_and_without_the_password(ssc, pa
     connection.request("GET", "/events")
     events = connection.getresponse()
     assert "starting" in events.readline().decode()
-    with pytest.raises(BatchFailed):
+    with raises("BATCH_FAILED", cause="USER_CODE_FAILED"):
         ssc.step()
     others = [fetch(page, path).text for path in ("/api/jobs", "/health", "/metrics")]
     page.close()
@@ -122,7 +123,7 @@ def test_a_storage_key_is_masked_in_a_row_and_in_a_librarys_error(tmp_path):
     with sc, StreamingContext(sc, **keyed) as ssc, ssc.serveUI(0) as page:
         ssc.queueStream([["AKIAPAGE77"], ["AKIAPAGE77"]]).toTable("n int").toMemory()
         ssc.queueStream([[], ["AKIAPAGE77"]]).map(float).pprint()
-        with pytest.raises(BatchFailed):
+        with raises("BATCH_FAILED", cause="USER_CODE_FAILED"):
             ssc.processAllAvailable()
         [job] = eventually(lambda: (jobs := details(page))[0]["rejected_samples"] and jobs)
         assert "***" in job["failure"] and "***" in job["rejected_samples"][0]["record"]
@@ -139,7 +140,7 @@ def test_contexts_share_a_port_and_replace_those_that_have_ended(ssc, page):
 
 
 def test_a_port_that_is_taken_is_refused_until_it_is_closed(page):
-    with pytest.raises(JobError, match="Give another port"):
+    with raises("CANNOT_SERVE_UI", "Give another port"):
         Page(page.address[1], list)
     page.close()
     with Page(page.address[1], list) as empty:
@@ -150,5 +151,5 @@ def test_a_port_that_is_taken_is_refused_until_it_is_closed(page):
 
 @pytest.mark.parametrize("address", ["", "localhost", "70000", "-1", "http://localhost:80", "::1:80"])
 def test_a_wrong_address_is_refused(ssc, address):
-    with pytest.raises(JobError, match="PORT or HOST:PORT"):
+    with raises("CANNOT_SERVE_UI", "PORT or HOST:PORT"):
         ssc.serveUI(address)

@@ -4,10 +4,11 @@ import threading
 import pandas as pd
 import pytest
 
-from dstream import BatchFailed, DaskContext, StreamingContext, Unavailable
+from dstream import DaskContext, StreamingContext, Unavailable
 from dstream.core.progress import Progress
 from dstream.ui import recent, watch
 from dstream.ui.diagram import lay_out
+from tests.errors import raises
 from tests.views.support import eventually
 
 
@@ -109,7 +110,7 @@ def test_a_failure_has_the_users_traceback():
 
     with StreamingContext(DaskContext("local[1]", conf={"dstream.retries": 0})) as ssc:
         ssc.queueStream([[0]]).map(halve).pprint()
-        with pytest.raises(BatchFailed):
+        with raises("BATCH_FAILED", cause="USER_CODE_FAILED"):
             ssc.step()
         assert ssc.status()["status"] == "failed"
         assert "return 1 / n" in ssc.status()["failure"] and "driver.py" not in ssc.status()["failure"]
