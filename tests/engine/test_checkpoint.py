@@ -6,7 +6,7 @@ import zlib
 import pandas as pd
 import pytest
 
-from dstream import Checkpoint, CheckpointError
+from dstream import Checkpoint
 from dstream.state.cache import CACHE
 from tests.engine.support import START_MS, as_totals, context, expected_totals, totals
 from tests.errors import raises
@@ -83,7 +83,7 @@ def test_a_damaged_checkpoint_stops_the_start(tmp_path, name):
     output = sorted((tmp_path / "out").glob("*.parquet"))
     damage, message = DAMAGE[name]
     damage(tmp_path / "ckpt")
-    with pytest.raises(CheckpointError, match=message):
+    with raises("CHECKPOINT_TOO_NEW" if name == "a newer format" else "CHECKPOINT_CORRUPT", message):
         run(tmp_path, 6)
     assert sorted((tmp_path / "out").glob("*.parquet")) == output
 

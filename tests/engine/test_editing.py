@@ -5,7 +5,7 @@ import shutil
 import pyarrow as pa
 import pytest
 
-from dstream import Checkpoint, CheckpointError, InputError, StateMismatch
+from dstream import Checkpoint, StateMismatch
 from dstream.core import launch
 from dstream.state.cache import CACHE
 from tests.engine.support import as_totals, context, expected_totals, sales, totals
@@ -174,7 +174,7 @@ def test_replan_serves_every_kind_of_source(tmp_path, monkeypatch, build, rows):
     fail_once_planned(tmp_path, lambda ssc: build(ssc, True))
     shutil.rmtree(tmp_path / "ckpt/files")  # With the lookup table's snapshot.
     CACHE.clear()
-    with pytest.raises((InputError, CheckpointError), match="--replan input:0"):
+    with raises("CHECKPOINT_CORRUPT" if build is lookup else "INPUT_CHANGED", "--replan input:0"):
         run(tmp_path, lambda ssc: build(ssc, False))
     monkeypatch.setattr(launch, "current", launch.Launch(replans=[("input", 0)]))
     assert len(run(tmp_path, lambda ssc: build(ssc, False)).toPandas()) == rows

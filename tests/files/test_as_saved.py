@@ -6,7 +6,6 @@ from datetime import date
 
 import pytest
 
-from dstream.core.errors import InputError, JobError
 from tests.errors import raises
 
 SCHEMA = "order_id bigint, city varchar, price double, day date"
@@ -81,7 +80,7 @@ def test_files_saved_in_different_ways_may_be_mixed(bench):
 @pytest.mark.parametrize("schema", ["x double, d date", None], ids=["given", "inferred"])
 def test_an_ambiguous_file_names_the_option_that_settles_it(bench, schema, data, cause, options, row):
     bench.write("a", data)
-    with pytest.raises(InputError if schema else JobError, match=f"(?s)in/a .*{cause}.*{next(iter(options))}="):
+    with raises("READ_FAILED" if schema else "MISSING_SCHEMA", f"(?s)in/a .*{cause}.*{next(iter(options))}="):
         bench.read("csv", schema)
     assert bench.read("csv", schema, **options) == [row]
 
