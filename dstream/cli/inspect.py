@@ -82,9 +82,7 @@ def savepoint(options: argparse.Namespace) -> int:
     else:
         print(f"A job started from it goes on with batch {commit.batch + 1}, and refuses the old job's output.")
     for name in (name for name, step in commit.steps.items() if step.role == "sink" and step.value):
-        print(
-            f'The old job has not stopped gracefully, so "{name}" may not have written this batch. The new job completes it.'
-        )
+        print(f'The old job did not stop gracefully, so "{name}" may not have written this batch. The new job will.')
         print(f"If the new job writes elsewhere, leave that to the old one with: --reset {shlex.quote(name)}")
     return 0
 

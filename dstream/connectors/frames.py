@@ -82,9 +82,7 @@ def _common_schema(tables: Sequence[pa.Table]) -> pa.Schema:
             kind = pa.timestamp(kind.unit, "UTC") if pa.types.is_timestamp(kind) and kind.tz else kind
             types.setdefault(name, []).append((column.null_count < len(column), kind))
     if not types:
-        raise codes.MISSING_SCHEMA(
-            "tableStream has no frame to take its columns from.", 'Pass schema="name type, ...".'
-        )
+        raise codes.MISSING_SCHEMA("tableStream has no frame to infer a schema from.", 'Pass schema="name type, ...".')
     fields = []
     for name, seen in types.items():
         kinds = {kind for has_values, kind in seen if has_values} or {seen[0][1]}

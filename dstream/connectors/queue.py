@@ -107,15 +107,11 @@ def queue_node(sc: DaskContext, rdds: Iterable[Any], one_at_a_time: bool, defaul
 
     def dataset_of(batch: Any) -> Dataset:
         if not isinstance(batch, RDD | Iterable):
-            raise codes.INVALID_ARGUMENT(
-                f"each of queueStream's batches must be an RDD or a list of rows, not {batch!r}."
-            )
+            raise codes.INVALID_ARGUMENT(f"a batch of queueStream must be an RDD or a list of rows, not {batch!r}.")
         return (batch if isinstance(batch, RDD) else sc.parallelize(batch))._dataset
 
     if isinstance(rdds, RDD):
-        raise codes.INVALID_ARGUMENT(
-            "queueStream takes a list of RDDs, one for each batch.", "For one batch, pass [rdd]."
-        )
+        raise codes.INVALID_ARGUMENT("queueStream takes a list of RDDs, one per batch.", "For one batch, pass [rdd].")
     datasets = [dataset_of(batch) for batch in rdds]
     has_default = isinstance(default, RDD) or (default is not None and len(default := list(default)) > 0)
     idle = dataset_of(default) if has_default else from_partitions("queueStream", ROWS, [[]])

@@ -43,7 +43,7 @@ def storage_error(error: Exception, where: str, *, writing: bool) -> DStreamErro
     """The error to raise in place of one from the storage at `where`. A reply such as "not found" needs none."""
     if writing and response_of(error)[1] == "NoSuchBucket":
         return codes.BUCKET_NOT_FOUND(
-            f"the bucket of {where} does not exist.", "Create it, or fix the URL or the endpoint."
+            f"the bucket of {where} does not exist.", "Create it, or fix the URL or endpoint."
         )
     if isinstance(error, (DStreamError, *_ANSWERS)):
         return None

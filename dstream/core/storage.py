@@ -57,9 +57,7 @@ class Storage:
         if not isinstance(url, str | os.PathLike):
             raise codes.INVALID_ARGUMENT(f"a path is text or a Path, not {type(url).__name__}.")
         if not isinstance(options, Mapping | None):
-            raise codes.INVALID_ARGUMENT(
-                f"storageOptions is a dict of the file system's options, not {type(options).__name__}."
-            )
+            raise codes.INVALID_ARGUMENT(f"storageOptions must be a dict, not {type(options).__name__}.")
         url = os.fspath(url)
         secrets.declare(url, options)
         self.on_s3 = url.startswith(s3.PREFIXES)

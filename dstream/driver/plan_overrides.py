@@ -38,7 +38,7 @@ def resume(
     for name, sink in claims.dropped_sinks.items():
         if sink.value and not storage.exists(entry(PUBLISHED, following - 1)):
             raise codes.SINK_CHANGED(
-                f'sink "{name}" has gone or moved, but may not have written batch {following - 1} to {sink.origins[0]}.',
+                f'sink "{name}" is gone or moved, but may not have written batch {following - 1} to {sink.origins[0]}.',
                 f"Run the job once more with it, and stop gracefully. "
                 f"To give up that output: --reset {shlex.quote(name)}",
             )

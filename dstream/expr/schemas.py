@@ -87,9 +87,7 @@ def check_names(names: Sequence[str]) -> None:
         raise codes.INVALID_SCHEMA("a table needs at least one column.")
     for name, times in Counter(name.lower() for name in names).items():
         if times > 1:
-            raise codes.DUPLICATE_COLUMN(
-                f"two columns are named {name!r}, ignoring letter case.", "Rename one with AS."
-            )
+            raise codes.DUPLICATE_COLUMN(f"two columns are named {name!r}, ignoring case.", "Rename one with AS.")
         if name.startswith(PREFIX) or not name:
             raise codes.INVALID_NAME(f"{name!r} cannot be a column's name: it is empty, or begins with {PREFIX}.")
 

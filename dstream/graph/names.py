@@ -44,9 +44,7 @@ def claim(graph: Graph, commit: Commit | None, resets: Collection[str] = ()) -> 
     names = _name(nodes, matches, steps)
     known = sorted({*steps, *names.values()})
     for name in (name for name in resets if name not in known):
-        raise codes.STEP_NOT_FOUND(
-            f"cannot reset {name!r}: no step has that name.", f"The steps are: {', '.join(known)}"
-        )
+        raise codes.STEP_NOT_FOUND(f"cannot reset {name!r}: no such step.", f"The steps are: {', '.join(known)}")
     saved = {node: steps[name] for node, name in matches.items() if name not in resets}
     batch = commit.batch if commit else 0
     for node, step in list(saved.items()):

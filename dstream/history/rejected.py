@@ -58,9 +58,7 @@ def rejected_files(
 def rejected_tables(source: Retained, choice: Choice, *, newest_first: bool = False) -> Iterator[pa.Table]:
     """Each file's rows, which share their batch, reason and form."""
     if choice.reason not in (None, *REASONS):
-        raise codes.INVALID_ARGUMENT(
-            f"no row is rejected as {choice.reason!r}.", f"The reasons are: {', '.join(REASONS)}"
-        )
+        raise codes.INVALID_ARGUMENT(f"{choice.reason!r} is not a reason.", f"The reasons are: {', '.join(REASONS)}")
     for file in rejected_files(source, source.newest(), choice, newest_first=newest_first):
         rows = file.rows(source)
         if choice.reason in (None, rows["reason"][0].as_py()):

@@ -105,9 +105,7 @@ class Replay:
         """Before anything is written, so that the command can be corrected and given again."""
         known = sorted({*past.commit.steps, *(before.steps if before else ()), *_newest(self._live).steps})
         for name in (name for name in self._resets if name not in known):
-            raise codes.STEP_NOT_FOUND(
-                f"cannot reset {name!r}: no step has that name.", f"The steps are: {', '.join(known)}"
-            )
+            raise codes.STEP_NOT_FOUND(f"cannot reset {name!r}: no such step.", f"The steps are: {', '.join(known)}")
         past.require_readers(self._resets)
         try:
             names = claim(self._graph, before, resets).names

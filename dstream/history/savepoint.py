@@ -138,7 +138,7 @@ def require_unused(target: Storage, checkpoint: Storage) -> None:
     """Refuse a destination that holds anything, or that lies within the checkpoint."""
     if is_within(target.url, checkpoint.url):
         raise codes.OUTPUT_EXISTS(
-            f"{target.url} is inside the checkpoint, which is only read.", "Choose another folder."
+            f"{target.url} is inside the checkpoint, which is read-only.", "Choose another folder."
         )
     try:
         if target.list() or (target.exists("") and not target.fs.isdir(target.path(""))):

@@ -128,7 +128,7 @@ class Algorithm(Handle, ABC):
     def _require_idle(self, method: str) -> None:
         if self._binding and self._binding.is_active:
             raise codes.INVALID_STATE(
-                f"{method} comes too late: the job has begun to run.", "Call it before the job starts."
+                f"{method} comes too late: the job has started.", "Call it before the job starts."
             )
 
     def _begin_with(self, state: pa.Table) -> Self:

@@ -38,9 +38,7 @@ class StreamingKMeansModel(VectorModel):
         centers = [as_vector(center).toArray() for center in clusterCenters]
         weights = np.fromiter(clusterWeights, float)
         if len({len(center) for center in centers}) != 1 or not len(centers[0]) or not within_range(centers).all():
-            raise codes.INVALID_ARGUMENT(
-                "the centers must be one or more vectors of finite numbers, all of one dimension."
-            )
+            raise codes.INVALID_ARGUMENT("the centers must be one or more finite vectors, all of one dimension.")
         if len(weights) != len(centers) or not (within_range(weights) & (weights >= 0)).all():
             raise codes.INVALID_ARGUMENT(
                 f"each of the {len(centers)} centers needs a weight of at least 0, not {weights.tolist()}."

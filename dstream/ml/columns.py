@@ -45,9 +45,7 @@ class Columns:
         is_array = self.alone and pa.types.is_fixed_size_list(kinds[0])
         given = kinds[0].list_size if is_array else len(kinds)
         if takes_one_column(model) and len(kinds) > 1:
-            raise codes.INVALID_MODEL(
-                f"{step} takes one column, not {self}.", "Join them in one, or use a ColumnTransformer."
-            )
+            raise codes.INVALID_MODEL(f"{step} takes one column, not {self}.", "Join them, or use a ColumnTransformer.")
         if (known := _fitted_on(model)) and not is_array:
             for name in (name for name in self.names if name.lower() not in known):
                 raise codes.INVALID_MODEL(

@@ -176,7 +176,7 @@ def _size_and_step(kind: str, size: Duration, every: Duration) -> tuple[int, int
     size_us, every_us = to_us(size, "the window's size"), to_us(every, "every")
     if every_us > size_us:
         raise codes.INVALID_WINDOW(
-            f"{kind} has every={every!r}, which is longer than its size, {size!r}.", "The size comes first."
+            f"{kind} has every={every!r}, more than its size, {size!r}.", "The size comes first."
         )
     if size_us > every_us * _MOST_WINDOWS_A_ROW:
         raise codes.INVALID_WINDOW(

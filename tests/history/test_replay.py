@@ -117,7 +117,7 @@ def test_state_that_does_not_fit_names_the_remedy(shell):
     assert "StateMismatch" in shown and "with: --reset totals" in shown
     assert "it has gained top" in shell.replay("--reset", "totals", first=1, into="again", status=1)
     assert Checkpoint("again/checkpoint").state("totals")["total"].tolist() == [-4, 3]
-    assert "no step has that name" in shell.replay("--reset", "total", status=1)
+    assert "STEP_NOT_FOUND" in shell.replay("--reset", "total", status=1)
 
 
 @pytest.mark.parametrize("after_a_failure", [False, True])

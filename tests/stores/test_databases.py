@@ -103,7 +103,7 @@ def test_a_narrower_table_rejects_only_the_rows_that_do_not_fit(postgres, tmp_pa
         ("k text UNIQUE", r"(?s)no column 'n'.*ADD COLUMN"),
         ("k integer UNIQUE, n bigint", r"(?si)has k as integer.*make the column text"),
         ("k text UNIQUE, n real", r"(?i)has n as real"),
-        ("k text UNIQUE, n bigint, more text NOT NULL", r"requires the column 'more'"),
+        ("k text UNIQUE, n bigint, more text NOT NULL", r"requires column 'more'"),
         ("k text, n bigint, UNIQUE (k, n)", r"(?s)no unique index.*CREATE UNIQUE INDEX"),
     ],
 )

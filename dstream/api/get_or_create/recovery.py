@@ -72,9 +72,7 @@ def _create(base: type, setup: Setup, storage: Storage, around: Surroundings) ->
     if not isinstance(ssc, base):
         raise codes.INVALID_ARGUMENT(f"the set-up function must return its StreamingContext, not {type(ssc).__name__}.")
     if ssc._job.driver is not None:
-        raise codes.INVALID_STATE(
-            "the set-up function must not start the job.", "Start the context that getOrCreate returns."
-        )
+        raise codes.INVALID_STATE("the set-up function must not start the job.", "Start what getOrCreate returns.")
     ssc._job.storage = storage
     after = saved_graph.snapshot(around.objects)
     outside = {path: value for path, value in around.objects.items() if before[path] == after[path]}

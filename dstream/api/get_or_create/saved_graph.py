@@ -84,9 +84,7 @@ def dump(
     except (JobError, Private):
         raise
     except Exception as error:
-        raise codes.NOT_SERIALIZABLE(
-            f"getOrCreate must pickle the job's functions, and cannot: {error}", _INSTEAD
-        ) from error
+        raise codes.NOT_SERIALIZABLE(f"getOrCreate cannot pickle the job's functions: {error}", _INSTEAD) from error
     for holder in pickler.holders:
         raise Private(f"{function_name(holder)} holds a value that is not spelled out in the program")
     return buffer.getvalue()

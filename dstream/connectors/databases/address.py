@@ -22,9 +22,7 @@ class Address:
         secrets.declare(options=self._secrets)
         if self.backend == "sqlite":
             if url.host or url.query or url.database in (None, "", ":memory:"):
-                raise codes.INVALID_ARGUMENT(
-                    "toDatabase needs a SQLite database that is a file, with no options.", _EXAMPLE
-                )
+                raise codes.INVALID_ARGUMENT("toDatabase needs SQLite to be a file, with no options.", _EXAMPLE)
             self.shown = os.path.abspath(os.path.expanduser(url.database))
             self.url = sqlalchemy.URL.create("sqlite", database=self.shown)
         elif self.backend == "postgresql":

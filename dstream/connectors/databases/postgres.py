@@ -88,9 +88,7 @@ class Postgres(SqlDialect):
 
     def check(self, names: Sequence[str], columns: pa.Schema) -> None:
         for name in (name for name in names if len(name.encode()) > _NAME_BYTES):
-            raise codes.INVALID_NAME(
-                f"PostgreSQL would cut the name {name!r} to {_NAME_BYTES} bytes.", "Use a shorter one."
-            )
+            raise codes.INVALID_NAME(f"PostgreSQL would cut the name {name!r} to {_NAME_BYTES} bytes.", "Shorten it.")
         if sum(8 if _is_small(field.type) else 24 for field in columns) > _PAGE_BYTES:
             raise codes.LIMIT_EXCEEDED(
                 f"a row of these {len(columns)} columns may not fit in PostgreSQL.", "Put some in a struct."

@@ -62,7 +62,7 @@ class TargetTable:
             rules += [*fit, not_null(field.name)] if column.not_null else fit
         for column in (column for column in found.values() if column.not_null and not column.has_default):
             raise codes.INCOMPATIBLE_TARGET(
-                f"{self._shown} requires the column {column.name!r}, which the stream lacks.",
+                f"{self._shown} requires column {column.name!r}, which the stream lacks.",
                 "Add it to the stream, or give it a default.",
             )
         self._check_key(db)
@@ -122,6 +122,4 @@ class TargetTable:
                     f"({quote_all(self._key)})",
                 )
         elif self._key is not None and self.rows(db) > 1:
-            raise codes.INCOMPATIBLE_TARGET(
-                f"{self._shown} has several rows, and this stream is a total of one.", "Use another."
-            )
+            raise codes.INCOMPATIBLE_TARGET(f"{self._shown} has several rows, and this stream has one.", "Use another.")

@@ -35,9 +35,7 @@ def inspect(table: Any, schema: pa.Schema, origin: str, *, writes_files: bool) -
             )
         rules += [] if theirs.nullable else [not_null(field.name)]
     for field in (field for field in found.values() if not field.nullable):
-        raise codes.INCOMPATIBLE_TARGET(
-            f"{origin} requires the column {field.name!r}, which the stream lacks.", "Add it."
-        )
+        raise codes.INCOMPATIBLE_TARGET(f"{origin} requires column {field.name!r}, which the stream lacks.", "Add it.")
     return rules
 
 

@@ -27,9 +27,7 @@ def locate(path: Location, options: Mapping[str, Any] | None) -> tuple[Storage, 
     """The table's folder, and its URI and options for deltalake."""
     storage = Storage(path, options)
     if re.search(r"[%?#]", storage.root):
-        raise codes.INVALID_ARGUMENT(
-            f"deltalake would take {storage.url} for another path.", "Use one without %, ? or #."
-        )
+        raise codes.INVALID_ARGUMENT(f"deltalake would misread the path {storage.url}.", "Use one without %, ? or #.")
     if storage.local:
         return storage, storage.root, None
     if not storage.on_s3:

@@ -58,7 +58,7 @@ def payload_schema(format: str, schema: SchemaLike | None) -> pa.Schema:
     columns = pa.schema([("value", kind)]) if schema is None else parse_schema(schema)
     if columns.types != [kind]:
         raise codes.INVALID_SCHEMA(
-            f"format {format!r} gives the one column value.", "Leave out the schema, and use select()."
+            f"format {format!r} gives the one column value.", "Omit the schema, and use select()."
         )
     return columns
 

@@ -35,9 +35,7 @@ class Connection:
         except OSError as error:
             raise codes.CANNOT_CONNECT(f"no Dask scheduler answers at {master}: {error}") from error
         if self.client.scheduler is None:
-            raise codes.INVALID_STATE(
-                "this Dask client has been closed.", "Pass an open one, or the scheduler's address."
-            )
+            raise codes.INVALID_STATE("this Dask client is closed.", "Pass an open one, or the scheduler's address.")
         self.address: str = self.client.scheduler.address
         self._cluster = self.client.cluster
         self._lock = threading.Lock()

@@ -118,9 +118,7 @@ class Cluster(Executor):
         answering = [worker.address for worker in self._usable() if worker.status != "joining"]
         reply = self._connection.ask(lambda client: client.run(fn, *args, workers=answering))
         if not concurrent.futures.wait([reply], _WORKER_WAIT_SECONDS).done:
-            raise codes.CLUSTER_UNAVAILABLE(
-                f"some worker of the cluster at {self._connection.address} does not answer."
-            )
+            raise codes.CLUSTER_UNAVAILABLE(f"a worker of the cluster at {self._connection.address} does not answer.")
         return self._connection.answer(reply)
 
     def require(self, name: str, prepare: Callable[[], Check] | None, *, lenient: bool = False) -> None:

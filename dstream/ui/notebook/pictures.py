@@ -62,9 +62,7 @@ class Plot:
             raise codes.INVALID_ARGUMENT("plot(by=...) needs one column as x and one as y.")
         named = [] if self.transform else [self.x, self.by, *(self.y if isinstance(self.y, list) else [self.y])]
         for name in (name for name in named if name is not None and name not in columns):
-            raise codes.COLUMN_NOT_FOUND(
-                f"plot: there is no column {name!r}.", f"The columns are: {', '.join(columns)}"
-            )
+            raise codes.COLUMN_NOT_FOUND(f"plot finds no column {name!r}.", f"The columns are: {', '.join(columns)}")
 
     def picture(self, rows: pa.Table) -> Picture:
         """Drawn without pyplot's figures, which belong to the notebook's own thread."""

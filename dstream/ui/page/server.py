@@ -31,9 +31,7 @@ def parse_address(address: str | int) -> tuple[str, int]:
     """
     parts = re.fullmatch(r"(?:\[([\w:.%]+)\]:|([\w.-]*):)?([0-9]{1,5})", str(address))
     if parts is None or int(parts[3]) > 65535:
-        raise codes.CANNOT_SERVE_UI(
-            f"the page cannot be served at {address!r}.", "Give PORT or HOST:PORT, such as 4040."
-        )
+        raise codes.CANNOT_SERVE_UI(f"cannot serve the page at {address!r}.", "Give PORT or HOST:PORT, such as 4040.")
     return parts[1] or parts[2] or "127.0.0.1", int(parts[3])
 
 
@@ -52,7 +50,7 @@ class Page:
             sockets = bind_sockets(port, host)
         except OSError as error:
             raise codes.CANNOT_SERVE_UI(
-                f"the page cannot be served at {host}:{port}: {error.strerror}.", "Give another port, or 0 for any."
+                f"cannot serve the page at {host}:{port}: {error.strerror}.", "Give another port, or 0 for any."
             ) from None
         self.address = host, sockets[0].getsockname()[1]
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{self.address[1]}/"

@@ -27,9 +27,7 @@ _UNSAFE_IF_CASE_FOLDS = re.compile(rf"[^a-z0-9_.-]|{_ENDING}")
 def partition_columns(schema: pa.Schema, names: str | Sequence[str] | None) -> list[str]:
     """Check the columns that a user named."""
     if not (names is None or isinstance(names, str | list | tuple)):
-        raise codes.INVALID_ARGUMENT(
-            f"partitionBy takes a column's name or a list of names, not {type(names).__name__}."
-        )
+        raise codes.INVALID_ARGUMENT(f"partitionBy takes a column name or a list of them, not {type(names).__name__}.")
     columns = [
         find_column(schema, name, "partitionBy") for name in ([names] if isinstance(names, str) else names or ())
     ]
