@@ -19,7 +19,7 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import Any
 
-from dstream.core import sources
+from dstream.core import codes, sources
 from dstream.core.errors import StateMismatch
 
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
@@ -32,6 +32,8 @@ _loaded_sources: weakref.WeakKeyDictionary[CodeType, str | None] = weakref.WeakK
 
 class ForeignBytecode(StateMismatch):
     """Saved data holds a function that another version of Python has compiled."""
+
+    code = "PYTHON_MISMATCH"
 
 
 @functools.lru_cache(maxsize=1024)
@@ -70,7 +72,7 @@ def saved_by(holder: str, way_on: str) -> Iterator[None]:
         yield
     except ForeignBytecode as error:
         cause, remedy, *_ = str(error).split("\n  ")
-        raise StateMismatch(cause.replace("the checkpoint", holder), f"{remedy}\n  {way_on}") from None
+        raise codes.PYTHON_MISMATCH(cause.replace("the checkpoint", holder), f"{remedy}\n  {way_on}") from None
 
 
 def in_step(name: str) -> contextlib.AbstractContextManager[None]:

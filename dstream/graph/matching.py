@@ -8,7 +8,7 @@ import json
 from collections.abc import Callable, Collection, Iterator, Mapping
 
 from dstream.checkpoint.records import Saved
-from dstream.core.errors import StateMismatch
+from dstream.core import codes
 from dstream.core.ordering import inputs_first
 from dstream.execution.functions import legacy_of
 from dstream.graph.captured import Privacy
@@ -60,7 +60,7 @@ class _Matcher:
             # The last first, since a name for it also settles the steps that feed it.
             for rivals, names in reversed([*_groups(self._options(same_traits))]):
                 if kept := [name for name in names if name not in resets and not self._steps[name].disposable]:
-                    raise StateMismatch(
+                    raise codes.AMBIGUOUS_STATE(
                         f"cannot tell which step of this job saved {' and '.join(map(repr, names))}: "
                         f"it could be {' or '.join(map(self._describe, rivals))}.",
                         f"Add {', '.join(f'.named({json.dumps(name)})' for name in kept)} to the right "

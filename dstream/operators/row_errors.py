@@ -20,7 +20,8 @@ from typing import Any, NoReturn
 import numpy as np
 import pyarrow as pa
 
-from dstream.core.errors import JobError, Unavailable
+from dstream.core import codes
+from dstream.core.errors import Unavailable
 from dstream.core.outages import outage
 from dstream.operators.results import BadResult
 
@@ -73,7 +74,7 @@ class Rejecting:
     def of(cls, on_error: str, *, local: bool = False) -> "Rejecting | None":
         """What the option `onError` asks for; `None` to fail."""
         if on_error not in ("fail", "reject", "reject-all"):
-            raise JobError(f'onError must be "fail", "reject" or "reject-all", not {on_error!r}.')
+            raise codes.INVALID_ARGUMENT(f'onError must be "fail", "reject" or "reject-all", not {on_error!r}.')
         return None if on_error == "fail" else cls(on_error == "reject-all", local)
 
     def split(self, call: Callable[[pa.Table], pa.Table], rows: pa.Table) -> tuple[list[pa.Table], pa.Table, list[str]]:
