@@ -372,7 +372,7 @@ class StreamingContext:
         [{'n': 0}, {'n': 1}, {'n': 4}]
         """
         adapted = CustomSource(source)
-        return self._table(SourceNode("sourceStream", adapted), adapted.schema)
+        return self._table(adapted.node(), adapted.schema)
 
     def table(self, loader: Callable[[], Any], refresh: Duration, schema: SchemaLike | None = None) -> LookupTable:
         """A lookup table to `join` with. Each snapshot is checkpointed, so a retried batch sees the same rows.

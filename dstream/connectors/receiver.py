@@ -47,7 +47,7 @@ class LineSplitter:
             self.tail, self._skipping = bytearray(rest[end:]), False
 
     def refuse(self, reason: str) -> None:
-        """Set the unfinished line aside."""
+        """Reject the unfinished line."""
         self.whole += b"%b%b\t%b\n" % (REFUSED, reason.encode(), bytes(self.tail[:_KEPT_BYTES]))
         self.tail.clear()
 

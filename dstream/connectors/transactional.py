@@ -15,7 +15,8 @@ import pyarrow.compute as pc
 
 from dstream.checkpoint.records import Json
 from dstream.connectors.staged import CheckpointSink
-from dstream.core.errors import JobError, OutputError
+from dstream.core import codes
+from dstream.core.errors import OutputError
 from dstream.core.outages import limit_remedy
 from dstream.core.task import Task
 from dstream.execution.formats import materialize
@@ -65,7 +66,7 @@ class TransactionalSink(CheckpointSink):
 
     def __init__(self, schema: pa.Schema, key: tuple[str, ...] | None, if_exists: str) -> None:
         if if_exists not in ("fail", "append"):
-            raise JobError(f'ifExists must be "fail" or "append", not {if_exists!r}.')
+            raise codes.INVALID_ARGUMENT(f'ifExists must be "fail" or "append", not {if_exists!r}.')
         self.schema, self.key, self.appends = schema, key, if_exists == "append"
         self.rules: list[Rule] = []
         self._job = ""
@@ -88,14 +89,14 @@ class TransactionalSink(CheckpointSink):
         """Refuse a table that is ahead of the checkpoint, or behind it, or that holds rows of unknown origin."""
         self._job = job
         if marker >= next_batch:
-            raise OutputError(
+            raise codes.STALE_CHECKPOINT(
                 f"{self.origin} has this job's output up to batch {marker}, but the checkpoint would go on from "
                 f"batch {next_batch}. It seems to be an old copy.",
                 "Use the newest checkpoint, or another table.",
             )
         self.check_kept(job, marker)
         if is_foreign and not self.appends:
-            raise OutputError(
+            raise codes.OUTPUT_EXISTS(
                 f"{self.origin} holds rows that this job did not write.",
                 'Use the checkpoint that wrote them, or another table. To add to them, pass ifExists="append".',
             )
@@ -103,14 +104,14 @@ class TransactionalSink(CheckpointSink):
     def check_kept(self, job: str, marker: int) -> None:
         """Refuse a table that has lost output."""
         if marker < (published := self._published.get(job, NOTHING)):
-            raise OutputError(
+            raise codes.OUTPUT_MISSING(
                 f"{self.origin} took batch {published} of this job, and no longer has it. "
                 "It seems to have been dropped, or restored from an old backup.",
-                f"Restore it. {self.way_on}",
+                f"Restore it. {self.reset_remedy}",
             )
 
     @property
-    def way_on(self) -> str:
+    def reset_remedy(self) -> str:
         """For a remedy. Deletions may be among what is given up, so a table that can be written again is emptied."""
         if self.rewrites_all:
             return f"Or empty the table, and have its current rows written again, with {self.reset_flag}"
@@ -121,27 +122,33 @@ class TransactionalSink(CheckpointSink):
         """The error for a library's `text`. A fault of the machine or the login is no reason to give up any rows."""
         denied = "Check the path, the login and its rights, and the limit on open files (ulimit -n)."
         own = limit_remedy(text) or (denied if _NO_ACCESS.search(text) else None)
-        return OutputError(f"{self.origin} {failed}: {text}", own or remedy)
+        return codes.WRITE_FAILED(f"{self.origin} {failed}: {text}", own or remedy)
 
     def screen(self, task: Task, index: int, data: Any) -> pa.Table:
-        """Reject the rows that break a rule. Such a key's earlier row is deleted, as it is no longer true."""
+        """Reject the rows that break a rule. A key that the table cannot hold has no row there to delete."""
         rows = materialize(data)
         if not (self.rules and rows.num_rows):
             return rows
         cases = " ".join(f"WHEN {rule.unfit} THEN {literal(rule.why)}" for rule in self.rules)
         of_key = [f"({rule.unfit})" for rule in self.rules if set(rule.columns) <= set(self.key or ())]
         why, bad_key = query(f"SELECT CASE {cases} END, ({' OR '.join(['false', *of_key])}) IS TRUE FROM t", t=rows)
-        if why.null_count == len(why):
-            return rows
-        unfit = why.is_valid()
-        lost = unfit if self.key is None else pc.and_not(unfit, rows[IS_DELETED])
-        whole = rows if self.key is None else rows.drop_columns([IS_DELETED])
-        reject_rows(task, "malformed", self.default_name, why.filter(lost), whole.filter(lost))
-        if self.key is None:
-            return rows.filter(pc.invert(unfit))
-        kept = pa.array(np.arange(rows.num_rows), mask=unfit.to_numpy())
-        columns = [rows[name] if name in self.key else rows[name].take(kept) for name in whole.column_names]
-        return pa.table([*columns, pc.or_(unfit, rows[IS_DELETED])], schema=rows.schema).filter(pc.invert(bad_key))
+        screened = reject_unfit(task, self.default_name, rows, self.key, why)
+        return screened if self.key is None else screened.filter(pc.invert(bad_key))
+
+
+def reject_unfit(task: Task, step: str, rows: pa.Table, key: Sequence[str] | None, why: pa.Array) -> pa.Table:
+    """Reject the rows that have a reason in `why`. With a `key`, each becomes a deletion of its outdated row."""
+    if why.null_count == len(why):
+        return rows
+    unfit = why.is_valid()
+    lost = unfit if key is None else pc.and_not(unfit, rows[IS_DELETED])
+    whole = rows if key is None else rows.drop_columns([IS_DELETED])
+    reject_rows(task, "malformed", step, why.filter(lost), whole.filter(lost))
+    if key is None:
+        return rows.filter(pc.invert(unfit))
+    kept = pa.array(np.arange(rows.num_rows), mask=np.asarray(unfit))
+    columns = [rows[name] if name in key else rows[name].take(kept) for name in whole.column_names]
+    return pa.table([*columns, pc.or_(unfit, rows[IS_DELETED])], schema=rows.schema)
 
 
 def _manner(key: Sequence[str] | None) -> str:

@@ -1,7 +1,7 @@
-"""Sources whose input comes in lanes, such as Kafka's partitions, each of which has its own order and pace.
+"""Watermarks per partition, for sources such as Kafka whose partitions each have their own order and pace.
 
-A hidden column says which lane each row came by, as far as the first `withWatermark`. Its numbers mean something
-only within one batch; what is saved is a lane's name.
+A hidden column says which source partition each row came from, as far as the first `withWatermark`. Its numbers mean
+something only within one batch; what is saved is a partition's name.
 """
 
 import functools
@@ -25,11 +25,11 @@ from dstream.graph.nodes import Node, Transform
 from dstream.graph.source import SourceNode
 
 SOURCE_PARTITION = pa.field(f"{PREFIX}lane", pa.int64())
-"""Null for a row that came by no lane."""
+"""Null for a row that came from a source without partitions."""
 
 
 class SourcePartition(NamedTuple):
-    """One lane in one batch. It is `behind` if the batch leaves some of its input unread."""
+    """One partition in one batch. It is `behind` if the batch leaves some of its input unread."""
 
     name: str
     has_input: bool
@@ -41,17 +41,17 @@ class PartitionedSource(EngineSource):
 
     @abstractmethod
     def source_partitions(self, range: Json) -> list[SourcePartition]:
-        """Every lane, with or without input in the range."""
+        """Every partition, with or without input in the range."""
 
 
 class PartitionedSourceNode(SourceNode):
-    """Until a watermark is known to follow its lanes, rows carry none, and so cost no later step anything."""
+    """Until a watermark is known to follow its partitions, the column is null, and costs no later step anything."""
 
     source: PartitionedSource
     followed = False
 
     def first_number(self, batch: Batch) -> int:
-        """The number of its first lane, which sets its lanes apart from those of other sources."""
+        """The number of its first partition, which sets its partitions apart from those of other sources."""
         return list(batch.names).index(self) << 32
 
     def compute(self, batch: Batch, *inputs: Dataset | None) -> Dataset | None:
@@ -60,7 +60,7 @@ class PartitionedSourceNode(SourceNode):
 
 
 class NoSourcePartition(Transform):
-    """Gives the column to rows that have no lane, so that they can be in a union with rows that have one."""
+    """Gives the column to rows that have no partition, so that they can be in a union with rows that have one."""
 
     def __init__(self, parent: Node) -> None:
         super().__init__(
@@ -69,40 +69,31 @@ class NoSourcePartition(Transform):
 
 
 def sources_at(node: Node, by_partition: bool) -> tuple[list[PartitionedSourceNode], list[SourceNode]]:
-    """The sources whose rows reach `node` with their lanes, and those whose rows reach it without."""
-    carriers = (
-        inputs_first([node], lambda step: () if isinstance(step, NoSourcePartition) else step.parents)
-        if by_partition
-        else []
-    )
+    """The sources whose rows reach `node` with their partitions, and those whose rows reach it without."""
+    ends = [node] if by_partition else []
+    carriers = inputs_first(ends, lambda step: () if isinstance(step, NoSourcePartition) else step.parents)
     others = [step for step in carriers if isinstance(step, NoSourcePartition)] if by_partition else [node]
     sources = (step for step in inputs_first(others, lambda step: step.parents) if isinstance(step, SourceNode))
     return [step for step in carriers if isinstance(step, PartitionedSourceNode)], list(sources)
 
 
 def per_source_partition(step: Callable[[Task, int, Any], pa.Table], task: Task, index: int, data: Any) -> pa.Table:
-    """Apply a step that keeps no hidden column to each lane's rows in turn, and give its results that lane."""
+    """Apply a step that keeps no hidden column to each source partition's rows in turn, and mark its results."""
     rows = materialize(data)
-    source_partitions = pc.fill_null(rows[SOURCE_PARTITION.name], -1).to_numpy()
-    if (np.diff(source_partitions) < 0).any():
-        rows, source_partitions = (
-            rows.take(order := np.argsort(source_partitions, kind="stable")),
-            source_partitions[order],
-        )
-    starts, results = [0, *(np.flatnonzero(np.diff(source_partitions)) + 1)], []
-    for start, end in zip(starts, [*starts[1:], len(source_partitions)], strict=True):
+    numbers = pc.fill_null(rows[SOURCE_PARTITION.name], -1).to_numpy()
+    if (np.diff(numbers) < 0).any():
+        rows, numbers = rows.take(order := np.argsort(numbers, kind="stable")), numbers[order]
+    starts, results = [0, *(np.flatnonzero(np.diff(numbers)) + 1)], []
+    for start, end in zip(starts, [*starts[1:], len(numbers)], strict=True):
         result = step(task, index, rows.slice(start, end - start))
-        source_partition = (
-            rows[SOURCE_PARTITION.name][start] if len(source_partitions) else pa.scalar(None, SOURCE_PARTITION.type)
-        )
-        results.append(result.append_column(SOURCE_PARTITION, pa.repeat(source_partition, result.num_rows)))
+        number = rows[SOURCE_PARTITION.name][start] if len(numbers) else pa.scalar(None, SOURCE_PARTITION.type)
+        results.append(result.append_column(SOURCE_PARTITION, pa.repeat(number, result.num_rows)))
     return pa.concat_tables(results)
 
 
 def _renumber(first: int | None, task: Task, index: int, rows: pa.Table) -> pa.Table:
-    numbers = (
-        pa.nulls(rows.num_rows, SOURCE_PARTITION.type) if first is None else pc.add(rows[SOURCE_PARTITION.name], first)
-    )
+    own = rows[SOURCE_PARTITION.name]
+    numbers = pa.nulls(len(own), own.type) if first is None else pc.add(own, first)
     return rows.set_column(rows.schema.get_field_index(SOURCE_PARTITION.name), SOURCE_PARTITION, numbers)
 
 

@@ -9,7 +9,7 @@ from confluent_kafka import KafkaError
 
 from dstream import Checkpoint
 from dstream.connectors.kafka import sink
-from dstream.connectors.kafka.metadata import Surveyor
+from dstream.connectors.kafka.metadata import MetadataClient
 from dstream.core.errors import JobError, OutputError, Superseded
 from dstream.testing import checkSink
 from tests.kafka.jobs import job
@@ -180,7 +180,7 @@ def test_an_update_that_is_too_large_stops_the_job_before_the_commit(kafka, tmp_
 def test_the_topics_own_limits_count(kafka, master, tmp_path, monkeypatch):
     """The mock cluster has no topic settings, so they are given here."""
     topic, settings = kafka.topic(), {"max.message.bytes": "1200", "cleanup.policy": "compact,delete"}
-    monkeypatch.setattr(Surveyor, "settings", lambda self, topic: settings)
+    monkeypatch.setattr(MetadataClient, "settings", lambda self, topic: settings)
     with job(tmp_path, master) as ssc, pytest.raises(OutputError, match="is compacted"):
         ssc.tableStream(frames("a")).toKafka(kafka.servers, topic)
         ssc.step()

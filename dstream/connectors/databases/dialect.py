@@ -35,7 +35,7 @@ class SqlDialect(ABC):
 
     @abstractmethod
     def is_outage(self, error: Any) -> bool:
-        """Whether waiting may mend this error of the database's own library."""
+        """Whether waiting may resolve this error of the database's own library."""
 
     @abstractmethod
     def check(self, names: Sequence[str], columns: pa.Schema) -> None:

@@ -73,7 +73,7 @@ class DatabaseSink(TransactionalSink):
 
     def publish(self, job: str, batch: int, receipts: list[Json]) -> None:
         markers, ours = _markers(self._namespace), self._ours(job)
-        remedy = f"The batch is kept: fix the table or its rows, and start the job again. {self.way_on}"
+        remedy = f"The batch is kept: fix the table or its rows, and start the job again. {self.reset_remedy}"
         with self._connection(f"refused batch {batch}", remedy) as db:
             self._begin(db, job, starting=False)
             marker = db.execute(markers.select().filter_by(**ours).with_for_update()).first()

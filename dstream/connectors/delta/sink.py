@@ -96,7 +96,7 @@ class DeltaSink(TransactionalSink):
         from deltalake.exceptions import CommitFailedError
 
         marking = CommitProperties(max_commit_retries=0, app_transactions=[Transaction(self._writer(job), batch)])
-        remedy = f"The batch is kept: fix the table, and start the job again. {self.way_on}"
+        remedy = f"The batch is kept: fix the table, and start the job again. {self.reset_remedy}"
         with self._errors(f"refused batch {batch}", remedy):
             for _ in range(_MOST_RACES):
                 self._table.update_incremental()
@@ -131,7 +131,7 @@ class DeltaSink(TransactionalSink):
         for file in (file for file in receipts if not self._storage.exists(file["path"])):
             raise codes.OUTPUT_MISSING(
                 f"{file['path']} has gone from {self.origin} before it was published, perhaps by a vacuum.",
-                f"Restore it. {self.way_on}",
+                f"Restore it. {self.reset_remedy}",
             )
         added = [AddAction(file["path"], file["size"], {}, file["time_ms"], True, file["stats"]) for file in receipts]
         table, partitions = self._table, self._table.metadata().partition_columns

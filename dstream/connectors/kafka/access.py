@@ -125,7 +125,7 @@ class Trouble:
 
 
 def topic_names(feature: str, topics: str | Sequence[str]) -> list[str]:
-    """One name, names parted by commas, or a list of names, in order."""
+    """One name, names separated by commas, or a list of names, in order."""
     names = [name.strip() for name in topics.split(",")] if isinstance(topics, str) else topics
     if not isinstance(names, list | tuple | set) or not names:
         raise codes.INVALID_ARGUMENT(f"{feature} needs a topic's name, not {topics!r}.")

@@ -37,20 +37,20 @@ TUNING = {
 }
 
 
-class Surpluses(dict[frozenset[str], Prefetch]):
+class Prefetches(dict[frozenset[str], Prefetch]):
     """A class of its own, since a plain dict cannot be referred to weakly."""
 
 
 class PooledConsumer(NamedTuple):
     """A consumer, what has gone wrong with its connections, and the topics that it has looked up.
 
-    `surpluses`, by fields, are shared with the other consumers of its source, and go when the last of them does.
+    `prefetches`, by fields, are shared with the other consumers of its source, and go when the last of them does.
     """
 
     consumer: Any
     trouble: Trouble
     known: set[str]
-    surpluses: Surpluses
+    prefetches: Prefetches
 
 
 class _Kept(NamedTuple):
@@ -61,7 +61,7 @@ class _Kept(NamedTuple):
 
 
 _kept: list[_Kept] = []
-_surpluses = weakref.WeakValueDictionary[tuple[str, str], Surpluses]()
+_prefetches = weakref.WeakValueDictionary[tuple[str, str], Prefetches]()
 _lock = threading.Lock()
 _reaping = threading.Event()
 
@@ -70,18 +70,18 @@ def connect(access: Access, group: str | None) -> PooledConsumer:
     """A new consumer. It never joins its group, though the library wants one named."""
     trouble = Trouble(access)
     settings = {**TUNING, "group.id": group or "dstream"}
-    return PooledConsumer(access.connect(access.library().Consumer, trouble, settings), trouble, set(), Surpluses())
+    return PooledConsumer(access.connect(access.library().Consumer, trouble, settings), trouble, set(), Prefetches())
 
 
 @contextlib.contextmanager
 def borrow(access: Access, group: str | None, topics: str) -> Iterator[PooledConsumer]:
     """`topics` has their ids and partition counts, so that no consumer is used on what it knew of an older topic."""
     with _lock:
-        shared = _surpluses.setdefault((access.name, topics), Surpluses())
+        shared = _prefetches.setdefault((access.name, topics), Prefetches())
         found = next((kept for kept in reversed(_kept) if kept[:2] == (access.name, topics)), None)
         if found:
             _kept.remove(found)
-    lease = found.lease if found else connect(access, group)._replace(surpluses=shared)
+    lease = found.lease if found else connect(access, group)._replace(prefetches=shared)
     try:
         yield lease
     except BaseException:

@@ -2,7 +2,7 @@
 
 A span is done once its last offset, a later one or the partition's end has come: never by a count, as offsets have
 gaps. No error is read past, since the library may skip the messages that caused it.
-Where a backlog follows a span, the rest of the broker's answer for that partition is kept as a surplus.
+Where a backlog follows a span, the rest of the broker's answer for that partition is kept as prefetched messages.
 """
 
 import contextlib
@@ -70,11 +70,11 @@ class _Fetch:
         self._most = max(1, _RUN_BYTES // max(span.message_bytes for span in spans))
         self._runs: list[MessageRun] = []
         self._lingering: int | None = None
-        self._prefetch = lease.surpluses.setdefault(fetcher.fields, Prefetch())
+        self._prefetch = lease.prefetches.setdefault(fetcher.fields, Prefetch())
         had = self._prefetch.take(spans, fetcher.batch)
-        self._next = {number: stretch.end for number, stretch in enumerate(had) if stretch.end < spans[number].end}
+        self._next = {number: segment.end for number, segment in enumerate(had) if segment.end < spans[number].end}
         self._left = sum(spans[number].end - start for number, start in self._next.items())
-        halves = [stretch.split(span.end) for stretch, span in zip(had, spans, strict=True)]
+        halves = [segment.split(span.end) for segment, span in zip(had, spans, strict=True)]
         self._found, self._beyond = zip(*halves, strict=True)
         self._room_bytes = self._prefetch.room_bytes - sum(table.nbytes for _, rest in halves for table in rest)
 
@@ -141,21 +141,21 @@ class _Fetch:
             at = np.fromiter(map(kind.offset, messages), np.int64, len(messages))
         span, start = self._spans[number], self._next[number]
         if start <= first and last < span.end:
-            self._add(number, messages, at, is_surplus=False)
+            self._add(number, messages, at, is_prefetch=False)
         else:
             low, high = np.searchsorted(at, [start, max(start, span.end)])
-            self._add(number, messages[low:high], at[low:high], is_surplus=False)
+            self._add(number, messages[low:high], at[low:high], is_prefetch=False)
             if span.more and self._room_bytes > 0:
-                self._add(number, messages[high:], at[high:], is_surplus=True)
+                self._add(number, messages[high:], at[high:], is_prefetch=True)
         self._reach(number, last + 1, linger=span.more and self._room_bytes > 0)
 
-    def _add(self, number: int, messages: list[Any], at: Any, *, is_surplus: bool) -> None:
+    def _add(self, number: int, messages: list[Any], at: Any, *, is_prefetch: bool) -> None:
         if messages:
-            into = (self._beyond if is_surplus else self._found)[number]
+            into = (self._beyond if is_prefetch else self._found)[number]
             if not self._runs or self._runs[-1].into is not into or self._runs[-1].size >= _RUN_BYTES:
                 self._runs.append(MessageRun(self._kafka.Message, self._fetcher.fields, into))
             size = self._runs[-1].add(messages, at)
-            self._room_bytes -= size if is_surplus else 0
+            self._room_bytes -= size if is_prefetch else 0
 
     def _finish_runs(self) -> None:
         for run in self._runs:
@@ -186,7 +186,7 @@ class _Fetch:
 
     def _hear(self, event: Any) -> None:
         name, number = event.error().name(), self._numbers.get((event.topic(), event.partition()))
-        self._stop_lingering()  # A surplus must have no hole.
+        self._stop_lingering()  # Prefetched messages must have no gap.
         if name == "GROUP_AUTHORIZATION_FAILED" or (number is not None and number not in self._next):
             return  # Reading needs no group, and what lies past a span is a later batch's concern.
         if name == "_PARTITION_EOF" and number is not None:

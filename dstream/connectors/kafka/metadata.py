@@ -29,7 +29,7 @@ class Extent(NamedTuple):
     highs: list[int]
 
 
-class Surveyor:
+class MetadataClient:
     """It keeps one connection, and makes a new one after any failure."""
 
     def __init__(self, access: Access) -> None:

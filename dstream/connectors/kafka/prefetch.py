@@ -1,8 +1,8 @@
 """Messages that came after the end of a span, kept for the next batch so that they are not fetched twice.
 
-A broker sends a partition's messages a megabyte at a time, wherever a span ends. A stretch of them has every message
+A broker sends a partition's messages a megabyte at a time, wherever a span ends. A segment of them has every message
 between its two offsets, and serves only a span that starts exactly where it does, so a job that has been set back or
-forward never meets one. Losing a stretch costs a fetch and nothing else.
+forward never meets one. Losing a segment costs a fetch and nothing else.
 """
 
 import threading
@@ -16,7 +16,7 @@ from dstream.connectors.kafka.offsets import Span
 MOST_BYTES = 64 << 20
 
 
-class Stretch(NamedTuple):
+class Segment(NamedTuple):
     """Tables in order of `offset`, none of them empty, with all of a partition's messages from some offset to `end`."""
 
     end: int
@@ -36,7 +36,7 @@ class Stretch(NamedTuple):
 class _Kept(NamedTuple):
     batch: int
     size: int
-    stretch: Stretch
+    segment: Segment
 
 
 class Prefetch:
@@ -51,18 +51,18 @@ class Prefetch:
         """How much more it would take now."""
         return MOST_BYTES - self._size
 
-    def take(self, spans: list[Span], batch: int) -> list[Stretch]:
+    def take(self, spans: list[Span], batch: int) -> list[Segment]:
         """The beginning of each span, which may be nothing. What a batch before the last one left is forgotten."""
         with self._lock:
             found = [self._kept.pop(span[:3], None) for span in spans]
             self._kept = {start: kept for start, kept in self._kept.items() if kept.batch >= batch - 1}
             self._size = sum(kept.size for kept in self._kept.values())
-        return [kept.stretch if kept else Stretch(span.start, []) for span, kept in zip(spans, found, strict=True)]
+        return [kept.segment if kept else Segment(span.start, []) for span, kept in zip(spans, found, strict=True)]
 
     def offer(self, span: Span, batch: int, tables: list[pa.Table]) -> None:
         """Keep the messages that follow `span`, if they fit."""
-        stretch = Stretch(tables[-1]["offset"][-1].as_py() + 1, tables)
+        segment = Segment(tables[-1]["offset"][-1].as_py() + 1, tables)
         with self._lock:
-            if (size := stretch.size) <= self.room_bytes:
-                self._kept[span.topic, span.partition, span.end] = _Kept(batch, size, stretch)
+            if (size := segment.size) <= self.room_bytes:
+                self._kept[span.topic, span.partition, span.end] = _Kept(batch, size, segment)
                 self._size += size

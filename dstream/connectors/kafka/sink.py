@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 from dstream.checkpoint.records import Json
 from dstream.connectors.kafka.access import Access, Trouble
 from dstream.connectors.kafka.encoding import Encoder
-from dstream.connectors.kafka.metadata import Surveyor, at_start
+from dstream.connectors.kafka.metadata import MetadataClient, at_start
 from dstream.connectors.staged import CheckpointSink
 from dstream.core import codes
 from dstream.core.columns import PREFIX
@@ -73,8 +73,8 @@ class KafkaSink(CheckpointSink):
         return {**vars(self), "_sender": None}
 
     def open(self, job: str, next_batch: int, resumed: bool) -> None:
-        with at_start(OutputError), contextlib.closing(Surveyor(self._access)) as surveyor:
-            settings = surveyor.settings(self._topic)
+        with at_start(OutputError), contextlib.closing(MetadataClient(self._access)) as client:
+            settings = client.settings(self._topic)
         self._limit_bytes = min(self._limit_bytes, int(settings.get("max.message.bytes") or self._limit_bytes))
         self._compacted = "compact" in (settings.get("cleanup.policy") or "")
         if self._compacted and not self._encoder.has_keys:
@@ -89,7 +89,7 @@ class KafkaSink(CheckpointSink):
             self._sender = None
 
     def screen(self, task: Task, index: int, data: Any) -> pa.Table:
-        """Make each row's message, and set aside those that the topic would refuse. After the commit it is too late."""
+        """Make each row's message, and reject those that the topic would refuse. After the commit it is too late."""
         rows = materialize(data)
         keys, values = self._encoder.keys(rows), self._encoder.values(rows)
         sizes = pc.add(*(pc.fill_null(pc.binary_length(part), 0) for part in (keys, values)))

@@ -19,7 +19,7 @@ from dstream.connectors.kafka import consumers, offsets
 from dstream.connectors.kafka.access import Access, topic_names
 from dstream.connectors.kafka.fetching import Fetcher
 from dstream.connectors.kafka.group_offsets import GroupOffsets
-from dstream.connectors.kafka.metadata import Extent, Surveyor, at_start
+from dstream.connectors.kafka.metadata import Extent, MetadataClient, at_start
 from dstream.connectors.kafka.offsets import Span, Start
 from dstream.connectors.kafka.payloads import Parser, message_columns, payload_schema
 from dstream.connectors.metadata import Metadata
@@ -45,7 +45,7 @@ _UNKNOWN_BYTES = 1000
 
 
 class KafkaSource(PartitionedSource, first_input.RecordSource):
-    """Its position also says whether it is `behind`, and whether the last batch was `lossy` by the user's leave."""
+    """Its position also says whether it is `behind`, and whether the last batch was `lossy`, by `acceptLossAt`."""
 
     schema: pa.Schema
 
@@ -58,7 +58,7 @@ class KafkaSource(PartitionedSource, first_input.RecordSource):
         self.default_name, self.origin, self.schema = f"kafka-{topics[0]}", f"kafka:{','.join(topics)}", parser.schema
         self.format = parser.format
         self.allow_all_rejected = parser.options.allow_all_rejected or parser.format == "bytes"  # That rejects none.
-        self._surveyor = Surveyor(access)
+        self._metadata = MetadataClient(access)
         self._group_offsets: GroupOffsets | None = None
         self._extents: dict[str, Extent] = {}
         self._firsts: dict[str, Json] = {}
@@ -70,18 +70,18 @@ class KafkaSource(PartitionedSource, first_input.RecordSource):
 
     def check(self, position: Json) -> None:
         with at_start(InputError):
-            extents = self._surveyor.extents(self._topics)
+            extents = self._metadata.extents(self._topics)
         for topic in set(self._topics) - set(position["topics"] if position else ()):
             offsets.first_place(topic, extents[topic], self._start)
 
     def begin(self, position: Json, task: Task) -> None:
         with at_start(InputError):
-            self._extents = self._surveyor.extents(self._topics)
+            self._extents = self._metadata.extents(self._topics)
         self._places(position, task)
         self._extents = {}
 
     def close(self) -> None:
-        self._surveyor.close()
+        self._metadata.close()
         consumers.release(self.access.name)
         if self._group_offsets:
             self._group_offsets.close()
@@ -91,7 +91,7 @@ class KafkaSource(PartitionedSource, first_input.RecordSource):
         if request.stopping:
             return self._only_firsts(position, request.task.batch.number)
         if request.look or not self._extents:
-            self._extents = self._surveyor.extents(self._topics)
+            self._extents = self._metadata.extents(self._topics)
         batch, starts, losses = request.task.batch.number, {}, []
         for topic, place in self._places(position, request.task).items():
             starts[topic], lost = offsets.resume(topic, place, self._extents[topic])
@@ -200,7 +200,7 @@ class KafkaSource(PartitionedSource, first_input.RecordSource):
 
     def _still_there(self, range: Json, spans: list[Span]) -> list[Span]:
         """Of an older plan. A topic that has been replaced may have the same offsets, with other messages at them."""
-        extents, kept = self._surveyor.extents(sorted({span.topic for span in spans})), []
+        extents, kept = self._metadata.extents(sorted({span.topic for span in spans})), []
         planned = {topic: range["topics"][topic] for topic in extents}
         gone = {t: p["starts"] for t, p in planned.items() if offsets.is_replaced(p, len(p["starts"]), extents[t])}
         losses = [offsets.replaced(topic, starts) for topic, starts in gone.items()]

@@ -65,7 +65,7 @@ def test_each_batch_gets_just_its_spans_and_an_error_stops_the_batch_that_holds_
     places = [(topic, partition) for topic in dice.choice(["a", "ab"]) for partition in range(3)]
     logs = {place: sorted(dice.sample(range(LOG_END), dice.choice([20, 150, LOG_END]))) for place in places}
     damaged = (*places[1], dice.choice(logs[places[1]])) if seed % 2 else None
-    lease = consumers.PooledConsumer(Scripted(dice, logs, damaged), Trouble(access), set(), consumers.Surpluses())
+    lease = consumers.PooledConsumer(Scripted(dice, logs, damaged), Trouble(access), set(), consumers.Prefetches())
     monkeypatch.setattr(consumers, "connect", lambda *given: lease)
     monkeypatch.setattr(prefetch, "MOST_BYTES", dice.choice([500, 10**6]))
     monkeypatch.setattr(fetching, "_CHUNK_MESSAGES", dice.choice([1, 7, 500]))
@@ -85,7 +85,7 @@ def test_each_batch_gets_just_its_spans_and_an_error_stops_the_batch_that_holds_
                 # An error that comes in a gap at the end of a span may have hidden messages of that span.
                 assert damaged and not [at for at in logs[places[1]] if ends[places[1]] - 1 <= at < damaged[2]]
                 return
-            assert all(kept.room_bytes >= 0 for one in consumers._surpluses.values() for kept in one.values())
+            assert all(kept.room_bytes >= 0 for one in consumers._prefetches.values() for kept in one.values())
             assert not damaged or damaged[2] >= ends[places[1]]
             assert rows == [
                 {"offset": at, "value": value_at(span[:2], at), "span": number, **dict.fromkeys(fields, b"k")}
@@ -117,7 +117,7 @@ def backlog(kafka):
 
 
 def test_a_backlog_is_not_fetched_again_for_each_batch(kafka, tmp_path, monkeypatch):
-    (topic, wanted), others = backlog(kafka), set(consumers._surpluses)
+    (topic, wanted), others = backlog(kafka), set(consumers._prefetches)
     rows, asked = work_off(kafka, topic, tmp_path / "kept", monkeypatch)
     monkeypatch.setattr(prefetch, "MOST_BYTES", 0)
     plain_rows, plain_asked = work_off(kafka, topic, tmp_path / "plain", monkeypatch)
@@ -125,7 +125,7 @@ def test_a_backlog_is_not_fetched_again_for_each_batch(kafka, tmp_path, monkeypa
     assert len(Checkpoint(tmp_path / "kept").rejected()) == 24
     assert asked < 0.75 * plain_asked
     gc.collect()
-    assert set(consumers._surpluses) <= others
+    assert set(consumers._prefetches) <= others
 
 
 @pytest.mark.slow
