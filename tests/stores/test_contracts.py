@@ -88,7 +88,7 @@ def test_queue_stream():
     def add(table):
         [(ssc, source)] = running
         batches.append(table.to_pylist())
-        source._datasets.append(ssc._dataset_of(batches[-1]))
+        source._datasets.append(ssc.sparkContext.parallelize(batches[-1])._dataset)
 
     checkSource(stream, add)
 
