@@ -117,9 +117,9 @@ def same_keys(
 
 def match(stored: pa.Table, probe: pa.Table, keys: Sequence[str]) -> tuple[Indices, Indices]:
     """All pairs `(probe rows, stored rows)` with equal keys, in probe order. `stored` is sorted by `HASH`."""
-    held, starts, ends = hash_ranges(hashes_of(stored), hashes_of(probe))
+    present, starts, ends = hash_ranges(hashes_of(stored), hashes_of(probe))
     ranges, found = expand(starts, ends)
-    asked = held[ranges]
+    asked = present[ranges]
     same = same_keys(probe, asked, stored, found, keys)
     return asked[same], found[same]
 

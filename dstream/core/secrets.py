@@ -1,4 +1,4 @@
-"""Keeping passwords and keys out of text that is shown: errors, tracebacks, messages and pages.
+"""Redacts passwords and keys from text that is shown: errors, tracebacks, messages and pages.
 
 A secret is hidden wherever it stands if it has been declared, and otherwise where the text around it gives it away.
 Text may be a user's row of any length, so every pattern takes time in proportion to it.

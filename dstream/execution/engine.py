@@ -40,7 +40,7 @@ class Scope:
     def __init__(self, name: str, batch: BatchInfo | None) -> None:
         self.name, self.batch, self.open = name, batch, True
         self.ledger: Ledger = {}
-        self.held: list[tuple[dict[int, Any], int]] = []
+        self.persisted: list[tuple[dict[int, Any], int]] = []
         self.graphs = itertools.count()
         self.lock = threading.Lock()
         self.spoiled: DivergedTask | Unavailable | None = None
@@ -99,11 +99,11 @@ class Engine:
                 raise scope.spoiled
             self.executor.succeeded()
         except BaseException:
-            for held, index in scope.held:  # Their notes are discarded, so they must be computed again.
-                held.pop(index, None)
+            for persisted, index in scope.persisted:  # Their notes are discarded, so they must be computed again.
+                persisted.pop(index, None)
             raise
         finally:
-            scope.open, scope.held = False, []
+            scope.open, scope.persisted = False, []
             current_scope.reset(outer)
 
     def collect(self, dataset: Dataset, partitions: Iterable[int] | None = None) -> list[Any]:
@@ -159,15 +159,17 @@ class Engine:
 
     def _run(self, targets: Targets, scope: Scope, repeatable: bool) -> list[list[Any]]:
         stages = Stages(targets, self.executor, (scope.name, next(scope.graphs)))
-        fetch, held = [key for keys in stages.outputs for key in keys], stages.held()
+        fetch, persisted = [key for keys in stages.outputs for key in keys], stages.to_persist()
         if not fetch:
             return [[] for _ in targets]
         try:
-            if any(index not in kept for kept, index in scope.held):  # Computed again, their notes would count twice.
+            if any(
+                index not in kept for kept, index in scope.persisted
+            ):  # Computed again, their notes would count twice.
                 raise codes.RESULTS_LOST("the cluster has lost results that this batch had computed.")
             graph = stages.graph(scope.batch)
             graph.repeatable = repeatable
-            results, handles = self.executor.run(graph, [*fetch, *stages.ledgers()], [key for *_, key in held])
+            results, handles = self.executor.run(graph, [*fetch, *stages.ledgers()], [key for *_, key in persisted])
             ledger = merge_ledgers(result.ledger for result in results)
             with scope.lock:
                 fresh = sorted(key for key in ledger if key not in scope.ledger)
@@ -177,9 +179,9 @@ class Engine:
             scope.spoiled = error
             raise
         self.accumulators.add(note for key in fresh for note in ledger[key].notes)
-        for (dataset, index, _), handle in zip(held, handles, strict=True):
+        for (dataset, index, _), handle in zip(persisted, handles, strict=True):
             if dataset.held is not None:
                 dataset.held.setdefault(index, handle)
-                scope.held.append((dataset.held, index))
+                scope.persisted.append((dataset.held, index))
         values = iter(results)
         return [[dataset.format.decode(next(values).value) for _ in indices] for dataset, indices in targets]

@@ -95,13 +95,13 @@ class Stages:
         self._stages: dict[tuple[Dataset, Shuffle | None], Stage] = {}
         self._todo: list[tuple[Stage, int]] = []
         self._barriers: dict[Stage, TaskKey] = {}
-        self._held_inputs: list[Any] = []
+        self._persisted_inputs: list[Any] = []
         self.outputs = [[self._key(self._need(dataset, None, i), i) for i in indices] for dataset, indices in targets]
         while self._todo:
             stage, index = self._todo.pop()
             self._build(stage, index)
 
-    def held(self) -> list[tuple[Dataset, int, TaskKey]]:
+    def to_persist(self) -> list[tuple[Dataset, int, TaskKey]]:
         """The partitions that the graph computes and that are to be persisted."""
         kept = (stage for stage in self._stages.values() if stage.feeds is None and stage.root.held is not None)
         return [(stage.root, index, self._key(stage, index)) for stage in kept for index in stage.tasks]
@@ -135,7 +135,7 @@ class Stages:
         shared = [self._executor.ticket, pickles.build_catalog()] if remote else []
         for key, arguments in tasks.items():
             graph[key] = DaskTask(key, run_shipped if remote else run_task, key, *shared, *arguments)
-        graph.held, graph.shapes = self._held_inputs, self._shapes() if batch else ()
+        graph.held, graph.shapes = self._persisted_inputs, self._shapes() if batch else ()
         graph.describe = self._describe
         return graph
 
@@ -199,9 +199,9 @@ class Stages:
         stage.tasks[index] = (expression, inputs)
 
     def _express(self, stage: Stage, dataset: Dataset, index: int, inputs: list[Any], fuse: bool = False) -> Expression:
-        if (held := (dataset.held or {}).get(index)) is not None:
-            inputs.append(held)
-            self._held_inputs.append(held)
+        if (persisted := (dataset.held or {}).get(index)) is not None:
+            inputs.append(persisted)
+            self._persisted_inputs.append(persisted)
             return Read(dataset.format, len(inputs) - 1)
         if dataset in self._ends and not fuse:
             inputs.append(self._reference(stage, dataset, None, index))
@@ -258,10 +258,10 @@ def _stage_ends(targets: list[Dataset], executor: Executor) -> set[Dataset]:
     """The datasets whose partitions are tasks' results: those that are asked for, persisted, shared, or very deep."""
 
     def needed_parents(dataset: Dataset) -> Sequence[Dataset]:
-        held = dataset.held or {}
-        for index in [index for index, handle in list(held.items()) if executor.has_lost(handle)]:
-            held.pop(index, None)
-        return () if held and len(held) == dataset.num_partitions else dataset.parents
+        persisted = dataset.held or {}
+        for index in [index for index, handle in list(persisted.items()) if executor.has_lost(handle)]:
+            persisted.pop(index, None)
+        return () if persisted and len(persisted) == dataset.num_partitions else dataset.parents
 
     order = inputs_first(targets, needed_parents)
     readers = Counter(parent for dataset in order for parent in dataset.parents)

@@ -1,6 +1,6 @@
-"""Watermarks per partition, for sources such as Kafka whose partitions each have their own order and pace.
+"""Watermarks per source partition, such as Kafka's partitions or Flink's splits, each of which has its own order.
 
-A hidden column says which source partition each row came from, as far as the first `withWatermark`. Its numbers mean
+A hidden column says which partition each row came from, as far as the first `withWatermark`. Its numbers mean
 something only within one batch; what is saved is a partition's name.
 """
 
@@ -63,9 +63,7 @@ class NoSourcePartition(Transform):
     """Gives the column to rows that have no partition, so that they can be in a union with rows that have one."""
 
     def __init__(self, parent: Node) -> None:
-        super().__init__(
-            "cast", [parent], lambda batch, rows: rows.map("", _without_source_partition), needs=lambda d, side: d
-        )
+        super().__init__("cast", [parent], lambda batch, rows: rows.map("", _add_nulls), needs=lambda d, side: d)
 
 
 def sources_at(node: Node, by_partition: bool) -> tuple[list[PartitionedSourceNode], list[SourceNode]]:
@@ -97,6 +95,6 @@ def _renumber(first: int | None, task: Task, index: int, rows: pa.Table) -> pa.T
     return rows.set_column(rows.schema.get_field_index(SOURCE_PARTITION.name), SOURCE_PARTITION, numbers)
 
 
-def _without_source_partition(task: Task, index: int, data: Any) -> pa.Table:
+def _add_nulls(task: Task, index: int, data: Any) -> pa.Table:
     rows = materialize(data)
     return rows.append_column(SOURCE_PARTITION, pa.nulls(rows.num_rows, SOURCE_PARTITION.type))

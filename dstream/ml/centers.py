@@ -88,5 +88,5 @@ def _totals(centers: Floats, points: Points) -> tuple[Indices, Floats]:
     return np.bincount(chosen, minlength=len(centers)), sums.reshape(centers.shape)
 
 
-def _rows(width: int) -> int:
-    return max(_CELLS // width, 1)
+def _rows(columns: int) -> int:
+    return max(_CELLS // columns, 1)

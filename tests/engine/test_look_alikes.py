@@ -21,8 +21,7 @@ from dstream.checkpoint.log import Log
 from dstream.core import launch
 from dstream.core.storage import Storage
 from dstream.execution.functions import code_fingerprint
-from dstream.graph.matching import traits_like
-from dstream.graph.names import record
+from dstream.graph.names import record, traits_like
 
 LINES = ["ERROR"] + ["INFO"] * 100
 COUNTS = {"ERROR": 1, "INFO": 100}

@@ -178,10 +178,10 @@ class WorkerRegistry:
 
     def close(self) -> None:
         """Tell the workers that answer to drop this driver's broadcast values."""
-        held = [at for at, member in self._members.items() if member.edition >= 0 and self._status(member) != "silent"]
-        if held and self._connection.is_up:
+        known = [at for at, member in self._members.items() if member.edition >= 0 and self._status(member) != "silent"]
+        if known and self._connection.is_up:
             leave = self._connection.ask(
-                lambda client: client.run(handshake_worker.leave, self.ticket.driver, workers=held, on_error="ignore")
+                lambda client: client.run(handshake_worker.leave, self.ticket.driver, workers=known, on_error="ignore")
             )
             concurrent.futures.wait([leave], 2)
 
@@ -289,7 +289,7 @@ class WorkerRegistry:
                 alike[member.checked, member.broadcast_values if member.checked >= 0 else frozenset()][address] = member
         for (
             checked,
-            held,
+            known,
         ), members in alike.items():  # One request for each group, so a broadcast value is uploaded once.
             kept, is_checked = frozenset(self._broadcast_values), checked == self._checks_edition
             request = functools.partial(
@@ -297,7 +297,7 @@ class WorkerRegistry:
                 addresses=list(members),
                 ticket=self.ticket,
                 checks=None if is_checked else pickle.dumps([prepare() for prepare in self._checks.values()]),
-                new={name: self._broadcast_values[name] for name in kept - held},
+                new={name: self._broadcast_values[name] for name in kept - known},
                 kept=kept,
                 are_new=checked < 0,
             )
