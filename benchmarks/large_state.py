@@ -19,6 +19,7 @@ from processes import Processes
 
 from dstream import DaskContext, Source, SparkConf, StreamingContext, tumbling
 from dstream.graph.stateful import Stateful, manifest_of
+from dstream.testing import driverOf
 
 TEXT, ROW_BYTES = "repeat(md5(k::varchar), 32)", 1024
 PIECE_ROWS, PIECES, UPDATES, STRIDE = 8_000, 2, 20, 7919
@@ -64,7 +65,7 @@ def run(address, checkpoint, filling):
         for source.end in range(PIECES, filling + UPDATES + 1, PIECES):
             ssc.step()
             peak = max(peak, *(worker.used_bytes for worker in sc.engine.executor.workers()))
-        size = sum(manifest_of(v).size for node, v in ssc._job.driver.values.items() if isinstance(node, Stateful))
+        size = sum(manifest_of(v).size for node, v in driverOf(ssc).values.items() if isinstance(node, Stateful))
         source.end += 1
         ssc.processAllAvailable()
     wanted = np.bincount(np.concatenate([source.keys(piece) for piece in range(filling + UPDATES)]))

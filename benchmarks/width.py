@@ -20,6 +20,7 @@ from processes import Processes
 
 from dstream import DaskContext, Source, SparkConf, StreamingContext
 from dstream.execution.cluster.executor import Cluster
+from dstream.testing import driverOf, jobOf
 
 ROWS, WARM_UP = 1000, 2
 
@@ -78,8 +79,8 @@ def measure(address, processes, partitions, batches):
             ssc.step()
             costs.append(cpu_ms(processes) - before)
             elapsed.append(1000 * (time.perf_counter() - started))
-        [node] = (node for node in ssc._job.driver.names if node.role == "state")
-        if ssc._job.read_state(node).num_rows != partitions * ROWS:
+        [node] = (node for node in driverOf(ssc).names if node.role == "state")
+        if jobOf(ssc).read_state(node).num_rows != partitions * ROWS:
             sys.exit("the state has the wrong number of keys")
     driver, scheduler, *workers = np.mean(costs[WARM_UP:], axis=0)
     return (*executor.sizes, driver, scheduler, sum(workers), statistics.median(elapsed[WARM_UP:]))

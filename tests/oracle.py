@@ -20,7 +20,7 @@ import pyarrow.compute as pc
 import pytest
 
 from dstream import Checkpoint, DaskContext, StreamingContext
-from dstream.core.clock import ManualClock
+from dstream.testing import ManualClock, setClock
 
 NOW_MS = 1_900_000_000_000
 """When every job here starts: March 2030."""
@@ -66,7 +66,7 @@ def context(checkpoint=None, *, master="local[2]", partitions=None, now_ms=NOW_M
     sc = DaskContext(master, conf={"dstream.retries": 0, **(conf or {})})
     try:
         with StreamingContext(sc, checkpoint=checkpoint, partitions=partitions) as ssc:
-            ssc._job.clock = ManualClock(now_ms)
+            setClock(ssc, ManualClock(now_ms))
             yield ssc
     finally:
         sc.stop()

@@ -98,10 +98,11 @@ class StreamingContext:
         settings, self._partitions = self._sc.settings, partitions
         if partitions is not None:
             settings = dataclasses.replace(settings, partitions=whole(partitions, "partitions"))
-        self._job = Job(self._sc.engine, settings, interval_ms)
+        options = launch.current
+        if acceptSinkChangeAt is not None and options.accept_sink_change is None:
+            options = dataclasses.replace(options, accept_sink_change=whole(acceptSinkChangeAt, "acceptSinkChangeAt"))
+        self._job = Job(self._sc.engine, settings, interval_ms, options)
         self._job.set_checkpoint(*(being_set_up.get() or (checkpoint or settings.checkpoint, storageOptions)))
-        if acceptSinkChangeAt is not None and self._job.accepted_at is None:
-            self._job.accepted_at = whole(acceptSinkChangeAt, "acceptSinkChangeAt")
         self._listeners, self._recent = Listeners(self._job), Recent()
         self._job.observers.append(self._listeners)
         self._watch = Watch(self._job, self._sc.appName)
@@ -395,7 +396,7 @@ class StreamingContext:
                 "A table that never changes can be passed to join as it is.",
             )
         job, refresh_ms = self._job, to_ms(refresh, "refresh", allow_zero=True)
-        if schema is None and launch.current.replaying and job.storage:  # A replay must not call the loader.
+        if schema is None and job.launch.replaying and job.storage:  # A replay must not call the loader.
             schema = saved_schema(loader, job.saved_steps().values(), job.storage)
         return LookupTable(job, SnapshotSource(loader, refresh_ms, None if schema is None else parse_schema(schema)))
 
@@ -587,10 +588,9 @@ class StreamingContext:
             stopSparkContext: Also stop the `DaskContext`. One that this context made is stopped in any case.
             stopGraceFully: A started job with DStreams first runs one more batch, as it does in PySpark.
         """
-        self._job.wants_last_tick |= stopGraceFully and not self._job.driving
         if stopSparkContext or self._owns_sc:
             self._job.on_close.append(self._sc.stop)
-        self._job.stop()
+        self._job.stop(last_tick=stopGraceFully)
         if self._job.ended.is_set() and (stopSparkContext or self._owns_sc):
             self._sc.stop()
 

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import os
 import signal
 import sys
@@ -63,13 +64,20 @@ def run(options: argparse.Namespace) -> int:
             from dstream.cli.local_cluster import local_cluster
 
             master = stack.enter_context(local_cluster(options.workers))
-        until_idle = options.until_idle or options.finish
-        launch.current = launch.Launch(
-            master, options.checkpoint, options.partitions, until_idle, options.finish, options.reset, watch
+        launch.current = launch.LaunchOptions(
+            master=master,
+            checkpoint=options.checkpoint,
+            partitions=options.partitions,
+            until_idle=options.until_idle or options.finish,
+            finish=options.finish,
+            resets=options.reset,
+            replans=options.replan,
+            standby=options.standby,
+            accept_sink_change=options.accept_sink_change,
+            on_job=watch,
+            on_open=_unless_interrupted,
+            connect=functools.partial(_connect_with_retries, options.standby),
         )
-        launch.current.standby, launch.current.replans = options.standby, options.replan
-        launch.current.accept_sink_change = options.accept_sink_change
-        launch.current.connect, launch.current.on_open = _connect_patiently, _unless_interrupted
         _stop_on_signals(jobs)
         failure = _run_to_the_end(options.job, jobs)
         report_on_pages(failure)
@@ -93,7 +101,9 @@ def explain(options: argparse.Namespace) -> int:
     def interrupt(job: Job) -> None:
         raise _Explained
 
-    launch.current = launch.Launch(None, options.checkpoint, options.partitions, on_job=jobs.append, on_open=interrupt)
+    launch.current = launch.LaunchOptions(
+        checkpoint=options.checkpoint, partitions=options.partitions, on_job=jobs.append, on_open=interrupt
+    )
     try:
         with contextlib.suppress(_Explained):
             script.execute(options.job)
@@ -112,7 +122,7 @@ def _unless_interrupted(job: Job) -> None:
         raise KeyboardInterrupt
 
 
-def _connect_patiently(settings: Settings, connect: Callable[[], Executor]) -> Executor:
+def _connect_with_retries(standby: bool, settings: Settings, connect: Callable[[], Executor]) -> Executor:
     """A job that starts unattended may well come up before its scheduler does."""
 
     def attempt() -> Executor:
@@ -124,7 +134,7 @@ def _connect_patiently(settings: Settings, connect: Callable[[], Executor]) -> E
                 raise codes.CLUSTER_UNAVAILABLE(str(error)) from cause
             raise
 
-    retry_policy = RetryPolicy(settings, Clock(), threading.Event(), endless=launch.current.standby)
+    retry_policy = RetryPolicy(settings, Clock(), threading.Event(), endless=standby)
     return retry_policy.run("the start", attempt)
 
 

@@ -68,7 +68,9 @@ def inside_job(options: argparse.Namespace, work: Callable[[Job, Storage], int],
         raise _Built
 
     earlier, partitions = launch.current, getattr(options, "partitions", None)
-    launch.current = launch.Launch(master, options.checkpoint, partitions, on_open=instead, replaying=True)
+    launch.current = launch.LaunchOptions(
+        master=master, checkpoint=options.checkpoint, partitions=partitions, on_open=instead, replaying=True
+    )
     try:
         with guarding(options.checkpoint), contextlib.suppress(_Built):
             execute(options.job)

@@ -1,1 +1,1 @@
-"""The batch loop, its clock and its rate control."""
+"""The job's life cycle, the batch loop, recovery and backpressure."""

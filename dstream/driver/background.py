@@ -14,7 +14,7 @@ class Background:
     def submit(self, work: Callable[[], None]) -> BackgroundWork:
         """Start `work`."""
         future: Future[None] = Future()
-        threading.Thread(target=_settle, args=[future, work], name="dstream-background", daemon=True).start()
+        threading.Thread(target=_complete, args=[future, work], name="dstream-background", daemon=True).start()
         return future
 
     def every(self, ms: float, method: Callable[[], None], until: threading.Event) -> None:
@@ -34,14 +34,14 @@ class Inline(Background):
 
     def submit(self, work: Callable[[], None]) -> BackgroundWork:
         future: Future[None] = Future()
-        _settle(future, work)
+        _complete(future, work)
         return future
 
     def every(self, ms: float, method: Callable[[], None], until: threading.Event) -> None:
         pass
 
 
-def _settle(future: Future[None], work: Callable[[], None]) -> None:
+def _complete(future: Future[None], work: Callable[[], None]) -> None:
     try:
         work()
     except Exception as error:

@@ -1,7 +1,7 @@
-"""Step 6 of a batch, which runs beside the batches that follow.
+"""Step 6 of a batch: cleanup, which runs beside the batches that follow.
 
 What may go is decided by a commit that is acknowledged, checked and published, and stays true for ever after. So
-cleaning may be late by any amount, exactly as that of a paused driver may.
+cleanup may be late by any amount, exactly as that of a paused driver may.
 
 A batch that keeps failing never gets that far, so the files of its failed attempts are deleted between them.
 """
@@ -20,14 +20,14 @@ from dstream.execution.executors import BackgroundWork, Executor
 from dstream.graph.contracts import EngineSink
 from dstream.state.cache import CACHE
 
-_SETTLE_SECONDS = 60
+_WAIT_SECONDS = 60
 
 
 class Cleaner:
-    """One cleaning runs at a time. Each covers all that is garbage by then, so one that is skipped leaves nothing."""
+    """One cleanup runs at a time. Each covers all that is garbage by then, so one that is skipped leaves nothing."""
 
     every = 10
-    """Cleaning lists folders, so it waits for this many batches, or for a tenth of those retained."""
+    """A cleanup lists folders, so it waits for this many batches, or for a tenth of those retained."""
 
     copied: Collection[str] = ()
     """In a replay, files of the next batch that are another job's, whatever attempt their names show."""
@@ -53,7 +53,7 @@ class Cleaner:
             sink.abort(batch.job, is_aborted)
 
     def after(self, commit: Commit, scratch_files: Sequence[str], retried: Plan | None = None) -> None:
-        """Once `commit`, which is this driver's own, is published. Raises what the last cleaning found wrong.
+        """Once `commit`, which is this driver's own, is published. Raises what the last cleanup found wrong.
 
         `retried` is the batch's plan, if there was an earlier attempt at it.
         """
@@ -61,20 +61,20 @@ class Cleaner:
         self._retried += [(commit, retried)] if retried else []
         if self._work and not (commit.sealed or self._work.done()):
             return
-        self.settle()
-        wait = max(self.every, (commit.batch - commit.oldest) // 10)
-        is_due = self._cleaned_at is None or commit.batch - self._cleaned_at >= wait or commit.sealed
+        self.wait()
+        period = max(self.every, (commit.batch - commit.oldest) // 10)
+        is_due = self._cleaned_at is None or commit.batch - self._cleaned_at >= period or commit.sealed
         if is_due or self._scratch or self._retried:
             left, self._scratch, self._retried = (self._scratch, self._retried), [], []
             self._cleaned_at = commit.batch if is_due else self._cleaned_at
             self._work = self._background.submit(functools.partial(self._clean, commit if is_due else None, *left))
 
-    def settle(self) -> None:
-        """Wait for the cleaning under way, unless it hangs."""
+    def wait(self) -> None:
+        """Wait for the cleanup under way, unless it hangs."""
         if self._work:
             with contextlib.suppress(TimeoutError):
                 work, self._work = self._work, None
-                work.result(_SETTLE_SECONDS)
+                work.result(_WAIT_SECONDS)
 
     def _clean(self, commit: Commit | None, scratch: list[str], retried: list[tuple[Commit, Plan]]) -> None:
         try:

@@ -1,7 +1,7 @@
-"""The merges that this driver has started, at most one for each stateful step.
+"""The compactions of state files that this driver has started, at most one for each stateful step.
 
-A merge is listed in a commit before it starts, and in every later one until it is adopted. That is all that keeps its
-files from being cleaned, so a driver that cannot be sure of its last commit must forget its merges.
+A compaction is listed in a commit's `merges` before it starts, and in every later one until it is adopted. Only that
+keeps its files from being cleaned up, so a driver that cannot be sure of its last commit must forget its compactions.
 """
 
 import contextlib
@@ -38,10 +38,10 @@ class Compactions:
         return {node: entry.merge.layer for node, entry in self._entries.items()}
 
     def before_commit(self, values: dict[Node, Json], batch: BatchInfo, previous: Commit | None) -> list[str]:
-        """Put finished merges into `values`, and choose new ones. Returns the ids for the commit to list.
+        """Put finished compactions into `values`, and choose new ones. Returns the ids for the commit to list.
 
-        The batch waits for a merge in two cases, in each of which runs would otherwise pile up without limit: merging
-        has fallen far behind, or the last driver ended before its merge did, as that of a short-lived job always does.
+        The batch waits for one in two cases, in each of which runs would otherwise pile up without limit: compaction
+        has fallen far behind, or the last driver ended before its own did, as that of a short-lived job always does.
         """
         abandoned = bool(previous and previous.merges and not self._entries)
         for node in values:
@@ -60,20 +60,20 @@ class Compactions:
         return [entry.merge.id for entry in self._entries.values()]
 
     def start(self, commit: Commit, batch: BatchInfo) -> None:
-        """Start the merges that the batch's commit has just listed."""
+        """Start the compactions that the batch's commit has just listed."""
         for entry in self._entries.values():
             if entry.work is None and entry.merge.id in commit.merges:
                 entry.work = self._submit(entry.merge, batch)
 
     def close(self) -> None:
-        """Let running merges end, so that nothing writes to the checkpoint once the job has stopped."""
+        """Let running compactions end, so that nothing writes to the checkpoint once the job has stopped."""
         for work in (entry.work for entry in self._entries.values() if entry.work):
             with contextlib.suppress(Exception):
                 work.result(_CLOSE_SECONDS)
         self.forget()
 
     def forget(self) -> None:
-        """Give up all merges. Their files become garbage."""
+        """Give up all compactions. Their files become garbage."""
         for entry in self._entries.values():
             if entry.work:
                 entry.work.cancel()
@@ -95,6 +95,6 @@ class Compactions:
         except CheckpointError:
             raise
         except Exception as error:  # The state is whole without it.
-            log.warning("a merge of state files failed, and will be tried again: %s", error)
+            log.warning("a compaction of state files failed, and will be tried again: %s", error)
             return value
         return {**value, "runs": merge.adopt(manifest_of(value), written, batch).to_json()}

@@ -8,11 +8,11 @@ import contextlib
 import functools
 import threading
 from collections import deque
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 
 from dstream.checkpoint.records import Commit, Json, Plan
 from dstream.checkpoint.writer import Writer
-from dstream.core import codes, launch
+from dstream.core import codes
 from dstream.core.clock import Clock
 from dstream.core.errors import (
     BatchFailed,
@@ -23,17 +23,17 @@ from dstream.core.errors import (
     Unavailable,
     one_line,
 )
+from dstream.core.launch import LaunchOptions
 from dstream.core.messages import count, log
 from dstream.core.progress import Progress
 from dstream.core.settings import Settings
 from dstream.core.task import Attempt, BatchInfo
 from dstream.driver import plan_overrides
 from dstream.driver.background import Background, Inline
+from dstream.driver.backpressure import RateEstimator, task_memory
 from dstream.driver.cleaning import Cleaner
 from dstream.driver.compaction import Compactions
 from dstream.driver.planning import BatchRequest, Trigger, make_plan, with_passive_inputs
-from dstream.driver.publishing import publish
-from dstream.driver.rate import Rate, task_memory
 from dstream.driver.retry import RetryPolicy, as_outage
 from dstream.driver.running import Outcome, progress_of, run_batch
 from dstream.driver.sink_changes import check_sinks, sink_history
@@ -67,11 +67,8 @@ class Driver:
         settings: Settings,
         clock: Clock,
         interval_ms: int,
+        launch: LaunchOptions,
         observers: Sequence[Observer] = (),
-        resets: Collection[str] = (),
-        *,
-        replans: Collection[tuple[str, int]] = (),
-        accepted_at: int | None = None,
         retry_policy: RetryPolicy | None = None,
         background: Background | None = None,
     ) -> None:
@@ -79,14 +76,15 @@ class Driver:
         self.observers, self.timing = observers, BatchTimes(interval_ms, graph.ticks)
         self._retry_policy = retry_policy or RetryPolicy(settings, clock, threading.Event())
         self._background = background or Inline()
-        self._rate, self._compactions = Rate(settings, interval_ms), Compactions(engine.executor)
+        self._rate, self._compactions = RateEstimator(settings, interval_ms), Compactions(engine.executor)
         self.cleaner = Cleaner(writer, [node.sink for node in graph.of_kind(SinkNode)], self._background)
         self._first_totals = engine.accumulators.totals()
-        self.commit, self._accepted_at = writer.newest(), accepted_at
+        self.commit, self._launch = writer.newest(), launch
         clock.resume(self.commit and self.commit.clock)
-        self._resets, self._reset_at, self._replans = resets, self.next_batch, replans
+        self._reset_at = self.next_batch
+        self._live_sources = () if launch.replaying else graph.of_kind(SourceNode)
         self._warned: deque[str] = deque(maxlen=1000)
-        self._unsure = True
+        self._needs_recovery = True
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self.close)
             self._open()
@@ -106,13 +104,13 @@ class Driver:
 
     @property
     def has_plan(self) -> bool:
-        """Whether an earlier attempt has planned the next batch, which then runs as planned, whatever the call."""
+        """Whether an earlier attempt has planned the next batch, which then runs as planned, whatever is requested."""
         return self._plan is not None
 
-    def run(self, call: BatchRequest) -> Progress | None:
+    def run(self, request: BatchRequest) -> Progress | None:
         """Run one batch through publishing, if there is anything to do. A batch that keeps failing stops the job."""
         number = self.next_batch
-        attempt, failure = functools.partial(self._try, call, number), functools.partial(self._failure, number)
+        attempt, failure = functools.partial(self._try, request, number), functools.partial(self._failure, number)
         return self._retry_policy.run(f"batch {number}", attempt, failure)
 
     def rerun(self, plan: Plan) -> None:
@@ -129,10 +127,10 @@ class Driver:
         self._adopt(self.writer.newest())
         self._publish(self.commit)
         self._abort()
-        self._unsure = False
+        self._needs_recovery = False
 
     def close(self) -> None:
-        """Let go of sources, sinks and merges. The checkpoint is whole whether or not this is called."""
+        """Close sources, sinks and compactions. The checkpoint is whole whether or not this is called."""
         with contextlib.ExitStack() as stack:
             for sink in self.graph.of_kind(SinkNode):
                 stack.callback(sink.sink.close)
@@ -140,16 +138,16 @@ class Driver:
                 source.source.close()
             self._compactions.close()
             with contextlib.suppress(DStreamError):  # A later run meets whatever it was.
-                self.cleaner.settle()
-        if self.commit and not self._unsure:
+                self.cleaner.wait()
+        if self.commit and not self._needs_recovery:
             with contextlib.suppress(Unavailable):
                 self.writer.mark_published(self.commit.batch)
 
     def _open(self) -> None:
         self._adopt(self.commit)
-        plan_overrides.check_replans(self._replans, self.next_batch, self._dropped)
+        plan_overrides.check_replans(self._launch.replans, self.next_batch, self._dropped)
         task = self._batch(Plan(self.next_batch, self.clock.now_ms(), 0)).task()
-        for source in () if launch.current.replaying else self.graph.of_kind(SourceNode):
+        for source in self._live_sources:
             source.source.begin(self.values.get(source), task)
         is_savepoint = bool(self.commit and self.commit.author)
         for node in self.graph.of_kind(SinkNode):
@@ -162,19 +160,19 @@ class Driver:
         self._publish(self.commit)
         if self._is_retry:
             self._abort()
-        self._unsure = False
+        self._needs_recovery = False
 
-    def _try(self, call: BatchRequest, number: int) -> Progress | None:
+    def _try(self, request: BatchRequest, number: int) -> Progress | None:
         try:
             if self.writer.is_superseded:  # An idle job would never find out otherwise.
                 self.writer.check()
-            if self._unsure:
+            if self._needs_recovery:
                 self._retry_policy.doing = "recovering"
                 self.recover()
             if self.commit and self.commit.batch >= number:  # The failure came after the commit.
                 return self._report(self.commit)
             try:
-                return self._attempt(call)
+                return self._attempt(request)
             except Exception:
                 with contextlib.suppress(DStreamError):  # Recovery does it again, but the job may stop first.
                     self._abort()
@@ -182,18 +180,18 @@ class Driver:
         except Exception as error:
             if as_outage(error) is None:  # After an outage, recovery checks.
                 with contextlib.suppress(Unavailable, StorageRefused):
-                    self.writer.check()  # A newer driver's cleaning can cause any error here.
+                    self.writer.check()  # A newer driver's cleanup can cause any error here.
             if self._plan and isinstance(error, InputError | CheckpointError):
                 error.args = (f"{error}{plan_overrides.way_out(self._plan, error)}",)
             raise
 
-    def _attempt(self, call: BatchRequest) -> Progress | None:
-        self._unsure, started_ms, retry_policy = True, self.clock.now_ms(), self._retry_policy
+    def _attempt(self, request: BatchRequest) -> Progress | None:
+        self._needs_recovery, started_ms, retry_policy = True, self.clock.now_ms(), self._retry_policy
         # 1. Plan. After a crash from here on, the batch runs again with the same input.
         retry_policy.doing = "looking for input"
-        batch = self._planned(call, started_ms)
+        batch = self._planned(request, started_ms)
         if batch is None:
-            self._unsure = False
+            self._needs_recovery = False
             return None
         for observer in self.observers:
             observer.batch_started(batch.plan)
@@ -204,7 +202,7 @@ class Driver:
             self._warned.append(warning)
             log.warning("%s", warning)
         # 4. Commit. After a crash from here on, the batch has happened.
-        retry_policy.doing = "merging state, or committing"
+        retry_policy.doing = "compacting state, or committing"
         draft = self._make_commit(batch, outcome, started_ms)
         if (commit := self._create(draft, batch)) is None:
             self.recover()
@@ -218,15 +216,17 @@ class Driver:
         self._compactions.start(commit, batch.info)
         # 6. Clean. After a crash, a later batch does the rest.
         self.cleaner.after(commit, outcome.scratch_files, retried)
-        self._unsure = False
+        self._needs_recovery = False
         return self._report(commit)
 
     def _adopt(self, commit: Commit | None) -> None:
         following = commit.batch + 1 if commit else 0
         plan = self.writer.pending_plan(following)
         storage, resets = self.writer.storage, self._resets_for(following)
-        check_sinks(self.graph, commit, [*resets, *(plan.resets if plan else ())], self._accepted_at)
-        claims, plan, self._dropped = plan_overrides.resume(self.graph, storage, commit, plan, resets, self._replans)
+        check_sinks(self.graph, commit, [*resets, *(plan.resets if plan else ())], self._launch)
+        claims, plan, self._dropped = plan_overrides.resume(
+            self.graph, storage, commit, plan, resets, self._launch.replans
+        )
         self.commit, self.names, self._plan, self._is_retry = commit, claims.names, plan, plan is not None
         self.values = {node: saved.value for node, saved in claims.saved.items()}
         self.engine.accumulators.restore({**self._first_totals, **(commit.accumulators if commit else {})})
@@ -239,27 +239,27 @@ class Driver:
         self.cleaner.abort(self._batch(Plan(self.next_batch, 0, 0)).info, self.engine.executor)
 
     def _resets_for(self, batch: int) -> list[str]:
-        return list(self._resets) if batch == self._reset_at else []
+        return list(self._launch.resets) if batch == self._reset_at else []
 
-    def _planned(self, call: BatchRequest, now_ms: int) -> Batch | None:
+    def _planned(self, request: BatchRequest, now_ms: int) -> Batch | None:
         memory_bytes = task_memory(self.engine.executor, self.settings.partitions)
-        max_bytes = self._rate.cap(live=call.live, memory_bytes=memory_bytes)
+        max_bytes = self._rate.cap(live=request.live, memory_bytes=memory_bytes)
         if self._plan is None:
             interval_ms, tick_ms = self.timing.interval_ms, self.timing.next_tick(now_ms)
             zero_ms = self.commit.zero_ms // interval_ms * interval_ms if self.commit else tick_ms - interval_ms
             if self.sealed:
-                call = BatchRequest(Trigger.BACKLOG, final=True)
+                request = BatchRequest(Trigger.BACKLOG, final=True)
             resets, clock_ms = self._resets_for(self.next_batch), self.clock.machine_ms()
             draft = self._batch(Plan(self.next_batch, tick_ms, zero_ms, resets=resets, clock_ms=clock_ms))
             last_rows = self.commit.progress.get("rows_in", {}) if self.commit else {}
-            batch = make_plan(self.graph, draft, call, max_bytes, self.timing.next_instant(now_ms), last_rows)
+            batch = make_plan(self.graph, draft, request, max_bytes, self.timing.next_instant(now_ms), last_rows)
             if self.sealed and batch and batch.plan.inputs:
                 raise codes.JOB_FINISHED(
                     f"this job finished at batch {self.next_batch - 1}, but has new input: {self._describe(batch)}.",
                     "Its windows are closed for good. Give it a new checkpoint and output to run it again.",
                 )
             if batch is None or self.sealed:
-                if call.trigger is Trigger.TICK:
+                if request.trigger is Trigger.TICK:
                     self.timing.passed(tick_ms, now_ms)
                 return None
             self._plan = self.writer.create_plan(with_passive_inputs(self.graph, batch, max_bytes))
@@ -297,7 +297,7 @@ class Driver:
             digests=outcome.digests,
             resets=sorted({*plan.resets, *self._resets_for(plan.batch)}),
             clock=self.clock.save(),
-            sinks=sink_history(self.graph, self.commit),
+            sinks=sink_history(self.graph, self.commit, self._launch),
         )
 
     def _create(self, commit: Commit, batch: Batch) -> Commit | None:
@@ -309,6 +309,9 @@ class Driver:
     def _publish(self, commit: Commit | None) -> None:
         if commit:
             publish(self.graph, self.writer, commit, self.values, self._background)
+            for source in self._live_sources:
+                if self.values.get(source) is not None:
+                    source.source.committed(self.values[source])
 
     def _report(self, commit: Commit) -> Progress:
         progress = Progress.from_json(commit.progress)
@@ -327,3 +330,26 @@ class Driver:
             f"batch {number} failed {count(attempts, 'time')}: {one_line(error)}",
             f"{given}{self._retry_policy.advice}",
         )
+
+
+def publish(graph: Graph, writer: Writer, commit: Commit, values: Mapping[Node, Json], background: Background) -> None:
+    """Make a commit's output visible. Any driver may do it again, at any time.
+
+    Where each request is a round trip, sinks publish at once. None is still at work when this returns or fails.
+    """
+    steps = [functools.partial(writer.publish_rejected, commit)] if commit.rejected_files else []
+    for sink in graph.of_kind(SinkNode):
+        if receipts := values.get(sink):
+            steps.append(functools.partial(sink.sink.publish, commit.author or writer.job, commit.batch, receipts))
+    if writer.storage.local or len(steps) == 1:
+        for step in steps:
+            step()
+    else:
+        errors = []
+        for work in [background.submit(step) for step in steps]:
+            try:
+                work.result()
+            except Exception as error:
+                errors.append(error)
+        if errors:
+            raise errors[0]

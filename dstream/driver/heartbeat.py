@@ -1,6 +1,6 @@
-"""What goes on beside the batches for as long as a driver has its checkpoint: signs of life, and reports of stalls.
+"""What goes on beside the batches for as long as a driver has its checkpoint: heartbeats, and reports of stalls.
 
-The signs do not depend on the batches. A driver that is idle, slow or stuck is alive, and a standby would only get
+Heartbeats do not depend on the batches. A driver that is idle, slow or stuck is alive, and a standby would only get
 stuck in the same batch.
 """
 
@@ -13,7 +13,7 @@ from dstream.core.errors import Superseded
 from dstream.core.messages import log
 from dstream.driver.background import Background
 from dstream.driver.retry import STALL_MS, RetryPolicy
-from dstream.driver.standby import SIGNS
+from dstream.driver.standby import HEARTBEATS
 
 
 class LeaseHeartbeat:
@@ -25,12 +25,12 @@ class LeaseHeartbeat:
         background.every(STALL_MS / 4, retry_policy.report_stall, self._over)
 
     def hold(self, writer: Writer, quiet_ms: int) -> None:
-        """Give signs of life, often enough that a few may be lost."""
+        """Renew the lease, often enough that a few may be lost."""
         self._lease = Lease(writer)
-        self._background.every(quiet_ms / SIGNS, self._renew, self._over)
+        self._background.every(quiet_ms / HEARTBEATS, self._renew, self._over)
 
     def end(self, *, release: bool) -> None:
-        """Fall silent. With `release`, a standby need not wait to be sure of that."""
+        """Stop the heartbeats. With `release`, a standby need not wait to be sure of that."""
         self._over.set()
         lease, self._lease = self._lease, None
         if lease and release:

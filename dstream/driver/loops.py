@@ -1,11 +1,11 @@
-"""When batches are cut: on the clock for a live job, and back to back to work off what is there."""
+"""When batches are cut: on the clock for a live job, and back to back to drain the available input."""
 
 import threading
 
 from dstream.driver.driver import Driver
 from dstream.driver.planning import BatchRequest, Trigger
 
-_AWAKE_MS, _DOZE_MS = 1000, 100
+_IDLE_AFTER_MS, _IDLE_POLL_MS = 1000, 100
 """After a second with nothing to do, a job skips ticks, so that it looks for input about ten times a second."""
 
 
@@ -15,7 +15,7 @@ def run_live(driver: Driver, stop: threading.Event) -> None:
     while not stop.is_set():
         # A table job has no reason to wait while input does.
         if not (behind or driver.has_plan or driver.sealed):
-            skipped = max(_DOZE_MS // timing.interval_ms - 1, 0) if idle_ms >= _AWAKE_MS else 0
+            skipped = max(_IDLE_POLL_MS // timing.interval_ms - 1, 0) if idle_ms >= _IDLE_AFTER_MS else 0
             driver.clock.wait(timing.wait_ms(driver.clock.now_ms()) + skipped * timing.interval_ms, stop)
             if skipped:
                 timing.skip_to(driver.clock.now_ms())

@@ -22,7 +22,7 @@ class Trigger(enum.Enum):
     """An interval has passed. DStream steps run whether or not there is input."""
 
     BACKLOG = enum.auto()
-    """Input is being worked off. It is a tick only if a DStream source has some."""
+    """A backlog is being drained. It is a tick only if a DStream source has some."""
 
     FLUSH = enum.auto()
     """The job is pausing or stopping: take only input that would be lost, and empty buffers."""

@@ -13,19 +13,21 @@ from dstream.core.outages import outage
 from dstream.core.progress import format_seconds
 from dstream.core.settings import Settings
 from dstream.core.storage import oldest_request
-from dstream.driver.advice import RESUMES
+from dstream.graph.graph import Graph
+from dstream.graph.source import SourceNode
 
 T = TypeVar("T")
 
 _FIRST_WAIT_MS, _LONGEST_WAIT_MS = 100, 5000
 _STOPPING_MS = 5000
-"""A job that has been asked to stop still waits this long, so that a blip does not cost it its last batch."""
+"""A job that has been asked to stop still waits this long, so that a brief outage does not cost it its last batch."""
 
 _REMIND_MS = 30_000
 _LONGEST_HANG_MS = 60_000
 """An attempt that took longer than this to fail was working for the rest of the time."""
 
 STALL_MS = 20_000
+_RESUMES = "Nothing is lost: fix the cause and start the job again, and it goes on from its last commit."
 
 
 class RetryPolicy:
@@ -34,20 +36,20 @@ class RetryPolicy:
     `advice` ends each error that gives up.
     """
 
-    advice = RESUMES
+    advice = _RESUMES
 
     def __init__(self, settings: Settings, clock: Clock, stop: threading.Event, *, endless: bool = False) -> None:
         self._settings, self._clock, self._stop, self._endless = settings, clock, stop, endless
         self.doing = ""
-        self._away: str | None = None
+        self._outage: str | None = None
         self._under_way: tuple[str, float] | None = None
         self._reported_s = 0.0
 
     @property
     def waiting(self) -> str | None:
-        """What is away or does not answer, if anything."""
+        """What is unavailable or does not answer, if anything."""
         url, seconds = (self._under_way and oldest_request()) or ("", 0)
-        return f"{url} has not answered for {format_seconds(seconds)}" if seconds * 1000 > STALL_MS else self._away
+        return f"{url} has not answered for {format_seconds(seconds)}" if seconds * 1000 > STALL_MS else self._outage
 
     def run(
         self, what: str, attempt: Callable[[], T], failure: Callable[[int, Exception], Exception] | None = None
@@ -77,7 +79,7 @@ class RetryPolicy:
                 self._clock.wait(wait_ms, threading.Event() if self._stop.is_set() else self._stop)
                 lost_ms, wait_ms = lost_ms + wait_ms, min(2 * wait_ms, _LONGEST_WAIT_MS)
         finally:
-            self._away = self._under_way = None
+            self._outage = self._under_way = None
         if told_ms is not None:
             log.info("%s has gone on, after waiting for %s", what, format_seconds(lost_ms / 1000))
         return result
@@ -92,7 +94,7 @@ class RetryPolicy:
             log.warning("%s has taken %s so far: %s", what, format_seconds(seconds), why)
 
     def _wait_or_raise(self, what: str, away: DStreamError, lost_ms: int) -> None:
-        self._away, waited = str(away).partition("\n")[0], format_seconds(lost_ms / 1000)
+        self._outage, waited = str(away).partition("\n")[0], format_seconds(lost_ms / 1000)
         remedy = self.advice
         if self._must_stop(lost_ms):
             raise codes.OUTAGE_TIMEOUT(
@@ -122,8 +124,24 @@ class RetryPolicy:
         return self._stop.is_set() and lost_ms >= _STOPPING_MS
 
 
+def restart_advice(graph: Graph, *, temporary: bool) -> str:
+    """The remedy for a job that has given up. Its checkpoint may be a `temporary` one."""
+    unreplayable = sorted({node.source.origin for node in graph.of_kind(SourceNode) if not node.source.replayable})
+    if temporary:
+        advice = (
+            "Fix the cause. This job has no checkpoint, so a new run begins afresh, with no state and no record of "
+            "what it has read or written. Give it one, with checkpoint= or --checkpoint, to resume after a failure."
+        )
+    elif unreplayable:
+        advice = "Fix the cause and start the job again, and it goes on from its last commit."
+    else:
+        return _RESUMES
+    which = "what it has sent" if temporary else "what no batch has taken yet, or is sent while the job is down,"
+    return advice + "".join(f" A {origin} cannot be read again, so {which} is lost." for origin in unreplayable)
+
+
 def as_outage(error: Exception) -> DStreamError | None:
-    """`error`, if waiting may mend it. A task runs twice when a cluster loses workers, which is no fault of the job."""
+    """`error`, if waiting may fix it. A task runs twice when a cluster loses workers, which is no fault of the job."""
     if isinstance(error, DStreamError):
         return error if isinstance(error, Unavailable | DivergedTask) else None
     if (away := outage(error, "something that the job needs")) is not None:

@@ -17,7 +17,7 @@ from dstream.graph.graph import Graph
 from dstream.graph.sink import SinkNode
 from dstream.graph.source import SourceNode
 
-_WITNESSES = 8
+_PROBES = 8
 
 
 class SharedStorageCheck:
@@ -42,7 +42,7 @@ class SharedStorageCheck:
         outputs = [n.sink.storage for n in graph.of_kind(SinkNode) if isinstance(n.sink, StagedSink)]
 
         def prepare() -> Check:
-            wanted = [("input", storage, _witnesses(storage)) for storage in inputs]
+            wanted = [("input", storage, _probe_names(storage)) for storage in inputs]
             wanted += [("output", storage, [staging(job, OPENED)]) for storage in outputs]
             return functools.partial(_sees_folders, wanted)
 
@@ -59,11 +59,11 @@ class SharedStorageCheck:
         self._executor.require(name, prepare, lenient=self.lenient)
 
 
-def _witnesses(storage: Storage) -> list[str]:
+def _probe_names(storage: Storage) -> list[str]:
     """Some names in the folder, of which one should outlast the check; else the path itself, if it exists."""
     if "http" in storage.fs.protocol or not storage.exists(""):
         return []
-    return (storage.list()[-_WITNESSES:] if storage.fs.isdir(storage.path("")) else []) or [""]
+    return (storage.list()[-_PROBES:] if storage.fs.isdir(storage.path("")) else []) or [""]
 
 
 def _sees_checkpoint(storage: Storage, job: str, epoch: int) -> str | None:

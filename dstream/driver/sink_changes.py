@@ -5,11 +5,14 @@ their destinations. A commit's `sinks` has the batch at which those last `change
 the first batch that it missed.
 """
 
+import contextlib
 from collections.abc import Collection
 
+from dstream.checkpoint.log import Log
 from dstream.checkpoint.records import Commit, Json
-from dstream.core import codes, launch
+from dstream.core import codes
 from dstream.core.errors import StateMismatch
+from dstream.core.launch import LaunchOptions
 from dstream.graph.graph import Graph
 from dstream.graph.names import claim
 from dstream.graph.sink import SinkNode
@@ -18,11 +21,20 @@ _REPLAYED = {"changed": -1, "gone": {}, "replayed": True}
 """A replay's sinks are stand-ins, so any job may go on from its checkpoint."""
 
 
-def check_sinks(graph: Graph, commit: Commit | None, resets: Collection[str], accepted_at: int | None) -> None:
+def check_saved_sinks(graph: Graph, saved: Log, launch: LaunchOptions) -> None:
+    """`check_sinks` against the newest commit, before anything is written to the checkpoint."""
+    if commit := saved.newest():
+        resets = [*launch.resets]
+        with contextlib.suppress(FileNotFoundError):
+            resets += saved.plan(commit.batch + 1).resets
+        check_sinks(graph, commit, resets, launch)
+
+
+def check_sinks(graph: Graph, commit: Commit | None, resets: Collection[str], launch: LaunchOptions) -> None:
     """The user confirms with a batch's number, which covers one change and so may be left in the script."""
-    if commit is None or launch.current.replaying:
+    if commit is None or launch.replaying:
         return
-    following, history = commit.batch + 1, _history(commit)
+    following, history, accepted_at = commit.batch + 1, _history(commit), launch.accept_sink_change
     if accepted_at is not None and history["changed"] < accepted_at <= following:
         return
     now, then = _destinations(graph), _saved(commit)
@@ -44,9 +56,9 @@ def check_sinks(graph: Graph, commit: Commit | None, resets: Collection[str], ac
         )
 
 
-def sink_history(graph: Graph, previous: Commit | None) -> Json:
+def sink_history(graph: Graph, previous: Commit | None, launch: LaunchOptions) -> Json:
     """What the commit after `previous` saves as `sinks`."""
-    if launch.current.replaying:
+    if launch.replaying:
         return _REPLAYED
     if previous is None:
         return None

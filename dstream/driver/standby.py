@@ -1,7 +1,7 @@
-"""A driver that waits, writing nothing, until the one that has the checkpoint stops or goes quiet.
+"""A driver that waits, writing nothing, until the one that has the checkpoint stops or its heartbeat does.
 
-Quiet time is counted in looks that succeeded and found no change. So it does not pass while storage is away, when
-the other driver could give no sign, nor while this process is itself paused.
+Silence is counted in polls that succeeded and found no change. So it does not pass while storage is down, when
+the other driver could send no heartbeat, nor while this process is itself paused.
 """
 
 import threading
@@ -12,29 +12,28 @@ from dstream.checkpoint.writer import Writer
 from dstream.core.clock import Clock
 from dstream.core.errors import Superseded, Unavailable
 from dstream.core.ids import Ids
+from dstream.core.launch import LaunchOptions
 from dstream.core.messages import log
 from dstream.core.progress import format_seconds
-from dstream.core.storage import Storage
 from dstream.driver.sink_changes import check_sinks
 from dstream.graph.graph import Graph
 from dstream.graph.names import claim
 
-SIGNS = 6
-"""How many signs of life a driver gives in the time that it may be quiet."""
+HEARTBEATS = 6
+"""How many heartbeats a driver sends in one takeover time-out."""
 
 _LONGEST_POLL_MS = 1000
 
 
 class Standby:
-    """`waiting` says what for. It `is_blind` while storage is away."""
+    """`waiting` says what for. It is `in_outage` while it cannot read the checkpoint."""
 
-    def __init__(self, storage: Storage, graph: Graph, quiet_ms: int, accepted_at: int | None = None) -> None:
-        self._accepted_at = accepted_at
-        self._log, self._graph, self._quiet_ms = Log(storage), graph, quiet_ms
-        self._poll_ms = min(quiet_ms / SIGNS, _LONGEST_POLL_MS)
+    def __init__(self, saved: Log, graph: Graph, quiet_ms: int, launch: LaunchOptions) -> None:
+        self._log, self._graph, self._quiet_ms, self._launch = saved, graph, quiet_ms, launch
+        self._poll_ms = min(quiet_ms / HEARTBEATS, _LONGEST_POLL_MS)
         self._seen: Sighting | None = None
-        self._still_ms, self._fits = 0.0, False
-        self.waiting, self.is_blind = "standing by", False
+        self._silent_ms, self._is_compatible = 0.0, False
+        self.waiting, self.in_outage = "standing by", False
 
     def take_over(self, clock: Clock, ids: Ids, stop: threading.Event) -> Writer | None:
         """Wait for as long as it takes, through any outage. `None` if `stop` is set first."""
@@ -45,31 +44,31 @@ class Standby:
             except Superseded:
                 log.info("another standby has taken over first")
             except Unavailable as error:
-                if not self.is_blind:
+                if not self.in_outage:
                     log.warning("the standby cannot watch the running driver, and keeps trying: %s", error)
-                self._seen, self.waiting, self.is_blind = None, str(error).partition("\n")[0], True
+                self._seen, self.waiting, self.in_outage = None, str(error).partition("\n")[0], True
             clock.wait(self._poll_ms, stop)
         return None
 
     def _vacant_epoch(self) -> int | None:
         before, self._seen = self._seen, look(self._log, self._seen)
-        seen, self.is_blind = self._seen, False
-        self._still_ms = self._still_ms + self._poll_ms if seen == before else 0
+        seen, self.in_outage = self._seen, False
+        self._silent_ms = self._silent_ms + self._poll_ms if seen == before else 0
         is_new = before is None or before.epoch != seen.epoch
-        is_over = seen.is_vacant or self._still_ms >= max(self._quiet_ms, seen.quiet_ms)
-        if is_new or is_over or not self._fits:
-            self._check_fit()
+        is_over = seen.is_vacant or self._silent_ms >= max(self._quiet_ms, seen.quiet_ms)
+        if is_new or is_over or not self._is_compatible:
+            self._check_compatible()
         if is_over and seen.epoch:
-            why = "has stopped" if seen.is_vacant else f"has been quiet for {format_seconds(self._still_ms / 1000)}"
+            why = "has stopped" if seen.is_vacant else f"has been quiet for {format_seconds(self._silent_ms / 1000)}"
             log.info("the driver of epoch %d %s, so this one takes over", seen.epoch, why)
         elif is_new and not is_over:
             self.waiting = f"standing by while the driver of epoch {seen.epoch} runs {self._log.storage.url}"
             log.info("%s", self.waiting)
         return seen.epoch if is_over else None
 
-    def _check_fit(self) -> None:
+    def _check_compatible(self) -> None:
         """The job was built from what the checkpoint held then. If it could not go on, that should be known early."""
         if commit := self._log.newest():
-            check_sinks(self._graph, commit, (), self._accepted_at)
+            check_sinks(self._graph, commit, (), self._launch)
             claim(self._graph, commit)
-            self._fits = True
+            self._is_compatible = True

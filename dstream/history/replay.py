@@ -14,6 +14,7 @@ from dstream.checkpoint.writer import Writer
 from dstream.core import codes
 from dstream.core.durations import format_us
 from dstream.core.errors import InputError, StateMismatch
+from dstream.core.launch import LaunchOptions
 from dstream.core.messages import log
 from dstream.core.progress import Progress
 from dstream.core.settings import Retention
@@ -132,7 +133,8 @@ class Replay:
         writer = Writer(self.storage, job.engine.executor.ids)
         stack.enter_context(contextlib.closing(SharedStorageCheck(job.engine.executor))).require_checkpoint(writer)
         settings = dataclasses.replace(job.settings, retain=Retention(batches=sys.maxsize))
-        driver = Driver(self._graph, job.engine, writer, settings, job.clock, job.interval_ms, resets=resets)
+        launch = LaunchOptions(resets=resets, replaying=True)
+        driver = Driver(self._graph, job.engine, writer, settings, job.clock, job.interval_ms, launch)
         return stack.enter_context(contextlib.closing(driver))
 
     def _draft(self, driver: Driver, past: PastBatch) -> Batch:

@@ -9,6 +9,7 @@ import pytest
 from dstream import Checkpoint, JobError, counted, session, sliding, trailing, tumbling
 from dstream.expr.database import query
 from dstream.operators.grouping import digest_sql, digest_words
+from dstream.testing import jobOf, setRunOptions
 from tests.aggregates.data import events, sliding_sql
 from tests.errors import raises
 from tests.oracle import assert_same, context, slow_after, sql
@@ -26,7 +27,7 @@ def edit(folder, before, after):
         edited = after(ssc.tableStream([*frames, TABLE[20:]]).withWatermark("t", "1h")).named("step")
         view = edited.toMemory()
         ssc.processAllAvailable(finish=True)
-        assert "window_end" not in edited.columns or not len(ssc._job.read_state(edited._node))
+        assert "window_end" not in edited.columns or not len(jobOf(ssc).read_state(edited._node))
     return view.toArrow()
 
 
@@ -102,7 +103,7 @@ def test_a_view_and_a_top_follow_an_edit_between_them_and_their_aggregate(tmp_pa
 def test_a_top_never_ranks_windows_of_an_old_form_against_new_ones(edited, tmp_path):
     def run(aggregate, condition, resets=()):
         with context(tmp_path) as ssc:
-            ssc._job._resets = resets
+            setRunOptions(ssc, reset=resets)
             totals = tens(ssc.tableStream([TABLE]).withWatermark("t", "1h"), aggregate=aggregate, emit="updates")
             totals = totals.withColumn("n", "n::double").where(condition)
             totals.top(99, by="n", per="window_start").named("best").toMemory()
@@ -207,7 +208,7 @@ def test_a_view_and_a_top_start_afresh_with_their_aggregate(tmp_path):
     frames = [pa.table({"k": [*"aab"]}), pa.table({"k": ["c"]})]
     for count, resets in ((1, ()), (2, ("agg-k",))):
         with context(tmp_path) as ssc:
-            ssc._job._resets = resets
+            setRunOptions(ssc, reset=resets)
             totals = ssc.tableStream(frames[:count]).groupBy("k").agg("count(*) AS n")
             views = [totals.toMemory(), totals.top(1, by="n").toMemory()]
             ssc.processAllAvailable()

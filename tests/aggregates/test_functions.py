@@ -7,6 +7,7 @@ import pytest
 
 from dstream import session, sliding
 from dstream.expr.syntax import parse_one, walk
+from dstream.testing import jobOf
 from tests.aggregates.data import SEEDS, THOROUGH, events, ours, session_sql, sliding_sql, theirs
 from tests.errors import raises
 from tests.oracle import assert_same, context, run, slow_after, sql
@@ -90,7 +91,7 @@ def test_merged_aggregates_keep_one_row_for_a_key():
         totals = ssc.tableStream([events(0)]).groupBy("k").agg(*ours(EVERY[: len(MERGED)]))
         totals.toMemory()
         ssc.step()
-        assert len(ssc._job.read_state(totals._node)) == 4
+        assert len(jobOf(ssc).read_state(totals._node)) == 4
 
 
 def test_a_total_of_no_rows_is_one_row_as_in_sql(tmp_path):

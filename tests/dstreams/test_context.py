@@ -7,15 +7,14 @@ from datetime import datetime
 import pytest
 
 from dstream import JobError, StreamingContext, StreamingListener
-from dstream.core.clock import ManualClock
-from dstream.testing import Simulation
+from dstream.testing import ManualClock, Simulation, setClock
 from tests.errors import raises
 
 
 @pytest.fixture
 def ssc():
     with StreamingContext() as ssc:
-        ssc._job.clock = ManualClock(1_000_000)
+        setClock(ssc, ManualClock(1_000_000))
         yield ssc
 
 
@@ -154,7 +153,7 @@ def test_a_listener_hears_each_event_in_order_and_cannot_break_the_job(ssc):
 
 def test_a_live_context_is_active_until_it_stops_or_fails():
     go, ssc = threading.Event(), StreamingContext(batchDuration="10ms")
-    ssc._job.clock = ManualClock(0)
+    setClock(ssc, ManualClock(0))
     ssc.queueStream([]).foreachRDD(lambda rdd: go.wait() / 0)
     assert StreamingContext.getActive() is None
     ssc.start()

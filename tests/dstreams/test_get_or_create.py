@@ -12,6 +12,7 @@ import pytest
 
 from dstream import DaskContext, StreamingContext, StreamingListener
 from dstream.checkpoint.graph_file import decode_graph, encode_graph
+from dstream.testing import jobOf
 from tests.dstreams.cases import total
 from tests.errors import raises
 
@@ -104,7 +105,7 @@ def test_a_checkpoint_on_s3_keeps_no_key(minio, bucket):
         with StreamingContext.getOrCreate(f"{bucket}/ckpt", setup, storageOptions=minio) as ssc:
             ssc.step()
     assert (calls, seen) == (1, [[1], [1, 2]])
-    assert minio["secret"].encode() not in ssc._job.storage.read("graph")
+    assert minio["secret"].encode() not in jobOf(ssc).storage.read("graph")
 
 
 def test_a_graph_that_no_longer_loads_can_be_deleted(tmp_path):

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from dstream import DaskContext, DStream, StreamingContext
-from dstream.core.clock import ManualClock
+from dstream.testing import ManualClock, setClock
 from tests.dstreams.cases import CASES, TICKS, Queues
 
 ANSWERS = json.loads(Path(__file__).with_name("pyspark.json").read_text())
@@ -34,7 +34,7 @@ def run(names, master, folder, ticks_per_run):
     sc = DaskContext(master, conf={"spark.default.parallelism": 2})
     for first in range(1, TICKS + 1, ticks_per_run):
         with StreamingContext(sc, 1, checkpoint=folder / "ckpt") as ssc:
-            ssc._job.clock = ManualClock(first * 1000)
+            setClock(ssc, ManualClock(first * 1000))
             for name in names:
                 CASES[name](Queues(ssc, folder / "empty")).foreachRDD(keeper(name))
             for _ in range(ticks_per_run):

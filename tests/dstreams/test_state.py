@@ -10,8 +10,7 @@ import pytest
 
 from dstream import BatchFailed, Checkpoint, JobError, StreamingContext
 from dstream.core import launch
-from dstream.core.clock import ManualClock
-from dstream.testing import Simulation, checkRecovery, simulate
+from dstream.testing import ManualClock, Simulation, checkRecovery, setClock, simulate
 from tests.dstreams.cases import append_in_place, total
 from tests.errors import raises
 
@@ -122,7 +121,7 @@ def test_downtime_expires_what_it_should(tmp_path):
     seen = []
     for now_ms in (1_000, 2_000, 500_000):
         with StreamingContext(checkpoint=tmp_path) as ssc:
-            ssc._job.clock = ManualClock(now_ms)
+            setClock(ssc, ManualClock(now_ms))
             numbers = ssc.queueStream([[1], [2], [4]])
             sums = numbers.reduceByWindow(add, sub, 10, 1).union(numbers.reduceByWindow(add, None, 9, 1))
             sums.foreachRDD(lambda rdd: seen.append(rdd.collect()))
@@ -187,10 +186,10 @@ def test_window_totals_cannot_go_on_without_their_batches(monkeypatch):
     with Simulation(lambda ssc: ssc.queueStream([[1], [2]]).countByWindow(5, 1)) as run:
         run.step()
         run.restart()
-        monkeypatch.setattr(launch.current, "resets", ["window-5s"])
+        monkeypatch.setattr(launch, "current", launch.LaunchOptions(resets=["window-5s"]))
         with raises("INCOMPATIBLE_STATE", "--reset totals-window-5s"):
             run.step()
-        monkeypatch.setattr(launch.current, "resets", ["totals-window-5s"])
+        monkeypatch.setattr(launch, "current", launch.LaunchOptions(resets=["totals-window-5s"]))
         assert run.step() == [1, 1]  # The batch that was refused, then the next; the first row is forgotten.
 
 

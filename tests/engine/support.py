@@ -8,7 +8,7 @@ import pandas as pd
 import pyarrow as pa
 
 from dstream import DaskContext, StreamingContext
-from dstream.core.clock import ManualClock
+from dstream.testing import ManualClock, setClock
 from tests.simulation.disk import Disk
 
 fsspec.register_implementation("sim", Disk, clobber=True)
@@ -22,7 +22,7 @@ def context(checkpoint, master="local[2]", *, now_ms=START_MS, options=None, par
     sc = DaskContext(master, conf={f"dstream.{key}": value for key, value in settings.items()})
     try:
         with StreamingContext(sc, checkpoint=checkpoint, storageOptions=options, partitions=partitions) as ssc:
-            ssc._job.clock = ManualClock(now_ms)
+            setClock(ssc, ManualClock(now_ms))
             yield ssc
     finally:
         sc.stop()

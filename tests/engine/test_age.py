@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from dstream.state.cache import CACHE
+from dstream.testing import openJob
 from tests.engine.support import context
 
 CHECKPOINT = "sim://store/ckpt"
@@ -49,7 +50,7 @@ class Aging:
             counts = lines.groupBy("value").agg("count(*) AS n").changes()
             counts.toFiles("sim://store/out", storageOptions=self.options)
             ssc.queueStream([]).foreachRDD(lambda rdd: None)
-            ssc._job.open()
+            openJob(ssc)
             start = self.requests.copy(), self.received
             while self.batch < until:
                 self._step(ssc)

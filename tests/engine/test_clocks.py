@@ -11,6 +11,7 @@ from dstream import Checkpoint, tumbling
 from dstream.core.clock import Clock
 from dstream.driver.background import Inline
 from dstream.driver.timing import BatchTimes
+from dstream.testing import jobOf, setClock
 from tests.engine.support import START_MS, context
 
 MINUTE, HOUR, DAY = 60_000, 3_600_000, 86_400_000
@@ -124,7 +125,8 @@ class Machine:
     @contextlib.contextmanager
     def run(self):
         with context(self._folder) as ssc:
-            ssc._job.clock, ssc._job.background = Clock(), Inline()
+            setClock(ssc, Clock())
+            jobOf(ssc).background = Inline()
             yield ssc
 
     def step(self, ssc, ms=1000):

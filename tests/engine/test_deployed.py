@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks.processes import Processes
 from dstream import Checkpoint
-from dstream.core.clock import ManualClock
+from dstream.testing import ManualClock, jobOf, setClock
 from tests.cli import support as command
 from tests.conftest import free_port, require_program
 from tests.engine.support import START_MS, as_totals, context, expected_totals, totals
@@ -70,11 +70,11 @@ def test_a_full_bucket_is_waited_for_until_there_is_room(minio, bucket, caplog):
     class MakingRoom(ManualClock):
         def wait(self, ms, interrupt):
             super().wait(ms, interrupt)
-            if ssc._job.waiting and ms >= 400:
+            if jobOf(ssc).waiting and ms >= 400:
                 set_quota(minio, bucket, 0)
 
     with context(f"{bucket}/ckpt", options=minio, retries=0) as ssc:
-        ssc._job.clock = MakingRoom(START_MS)
+        setClock(ssc, MakingRoom(START_MS))
         totals(ssc, 3).toMemory()
         ssc.step()
         set_quota(minio, bucket, 1000)

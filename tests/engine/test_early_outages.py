@@ -5,7 +5,7 @@ import pytest
 from benchmarks.processes import Processes
 from dstream import StreamingContext
 from dstream.core import launch
-from dstream.core.clock import ManualClock
+from dstream.testing import ManualClock, jobOf
 from tests.cli import support as command
 from tests.engine.support import START_MS, Store, context, totals
 from tests.errors import raises
@@ -24,24 +24,24 @@ def down_for(clock, minutes, place):
 @pytest.mark.parametrize("place", ["store/in", "store/in/day", "a.json", "/commits"])
 @pytest.mark.parametrize(("minutes", "standby"), [(9, False), (11, False), (30, True)])
 def test_inferring_a_schema_waits_as_long_as_a_batch_or_a_standby_would(monkeypatch, place, minutes, standby):
-    monkeypatch.setattr(launch, "current", launch.Launch(standby=standby))
+    monkeypatch.setattr(launch, "current", launch.LaunchOptions(standby=standby))
     store = Store()
     store.files["store/in/day/a.json"] = b'{"n": 1}\n'
     with context(CHECKPOINT, options=store.options) as ssc:
-        store.fault = down_for(ssc._job.clock, minutes, place)
+        store.fault = down_for(jobOf(ssc).clock, minutes, place)
         if minutes == 11:
             with raises("OUTAGE_TIMEOUT", "10 min: .* nobody is listening", cause="SERVICE_UNAVAILABLE"):
                 ssc.fileStream("sim://store/in", "json", storageOptions=store.options)
         else:
             assert ssc.fileStream("sim://store/in", "json", storageOptions=store.options).columns == ["n"]
-            assert ssc._job.clock.now_ms() >= START_MS + minutes * 60_000 and ssc._job.waiting is None
+            assert jobOf(ssc).clock.now_ms() >= START_MS + minutes * 60_000 and jobOf(ssc).waiting is None
 
 
 def test_a_folder_of_output_that_cannot_be_listed_is_not_taken_for_an_empty_one():
     store = Store()
     store.files["store/out/day=1/theirs.parquet"] = b""
     with context(CHECKPOINT, options=store.options) as ssc, raises("OUTPUT_EXISTS", r"day=1/theirs\.parquet"):
-        store.fault = down_for(ssc._job.clock, 1, "store/out/day=1")
+        store.fault = down_for(jobOf(ssc).clock, 1, "store/out/day=1")
         totals(ssc, 1).changes().toFiles("sim://store/out", storageOptions=store.options)
         ssc.step()
 

@@ -74,7 +74,7 @@ def test_state_that_no_step_claims_stops_the_start_until_it_is_reset(tmp_path, m
     run(tmp_path, lambda ssc: totals(ssc, 2).toMemory())
     with raises("UNCLAIMED_STATE", r'claims the saved state "takings"(.|\n)*--reset takings'):
         run(tmp_path, lambda ssc: ssc.tableStream(sales(3)).toMemory())
-    monkeypatch.setattr(launch, "current", launch.Launch(resets=["takings"]))
+    monkeypatch.setattr(launch, "current", launch.LaunchOptions(resets=["takings"]))
     assert run(tmp_path, lambda ssc: ssc.tableStream(sales(3)).toMemory()).toPandas()["price"].tolist() == [2, 2, 2]
 
 
@@ -85,10 +85,10 @@ def test_state_that_no_longer_fits_stops_the_start_until_it_is_reset(tmp_path, m
     run(tmp_path, lambda ssc: totals(ssc, 3).toMemory())
     with raises("INCOMPATIBLE_STATE", r'"takings".*max\(price\)(.|\n)*--reset takings'):
         run(tmp_path, edited)
-    monkeypatch.setattr(launch, "current", launch.Launch(resets=["taking"]))
+    monkeypatch.setattr(launch, "current", launch.LaunchOptions(resets=["taking"]))
     with raises("STEP_NOT_FOUND", "cannot reset 'taking'"):
         run(tmp_path, edited)
-    monkeypatch.setattr(launch, "current", launch.Launch(resets=["takings"]))
+    monkeypatch.setattr(launch, "current", launch.LaunchOptions(resets=["takings"]))
     assert counts(run(tmp_path, edited)) == {0: 3}
 
 
@@ -100,16 +100,16 @@ def test_a_reset_that_is_under_way_survives_a_failure(tmp_path, monkeypatch):
 
     run(tmp_path, job)
     with monkeypatch.context() as patch, raises("BATCH_FAILED", "ZeroDivisionError", cause="USER_CODE_FAILED"):
-        patch.setattr(launch, "current", launch.Launch(resets=["sales", "sold"]))
+        patch.setattr(launch, "current", launch.LaunchOptions(resets=["sales", "sold"]))
         run(tmp_path, lambda ssc: job(ssc, lambda frame, batch: 1 / 0))
     assert counts(run(tmp_path, job)) == {0: 2, 1: 1}
 
 
 def test_a_sink_that_may_owe_output_cannot_be_dropped_unawares(tmp_path, monkeypatch):
     run(tmp_path, lambda ssc: ssc.tableStream(sales(1)).toFiles(tmp_path / "first"))
-    monkeypatch.setattr(launch, "current", launch.Launch(accept_sink_change=1))
+    monkeypatch.setattr(launch, "current", launch.LaunchOptions(accept_sink_change=1))
     run(tmp_path, lambda ssc: ssc.tableStream(sales(2)).toFiles(tmp_path / "second"))
-    monkeypatch.setattr(launch, "current", launch.Launch(accept_sink_change=2))
+    monkeypatch.setattr(launch, "current", launch.LaunchOptions(accept_sink_change=2))
     for marker in (tmp_path / "ckpt/published").iterdir():  # As a crash would have left it.
         marker.unlink()
     with raises("SINK_CHANGED", r"batch 1 to .*second"):
@@ -142,10 +142,10 @@ def test_replan_gets_past_a_planned_file_that_is_gone_and_keeps_the_others(tmp_p
     with raises("INPUT_CHANGED", r"(?s)in/a has vanished.*--replan lines:0"):
         run(tmp_path, build)
     for wrong in (("lines", 1), ("line", 0)):
-        monkeypatch.setattr(launch, "current", launch.Launch(replans=[wrong]))
+        monkeypatch.setattr(launch, "current", launch.LaunchOptions(replans=[wrong]))
         with raises("STEP_NOT_FOUND", "cannot replan"):
             run(tmp_path, build)
-    monkeypatch.setattr(launch, "current", launch.Launch(replans=[("lines", 0)]))
+    monkeypatch.setattr(launch, "current", launch.LaunchOptions(replans=[("lines", 0)]))
     run(tmp_path, build)
     add("c")
     fail_once_planned(tmp_path, build)
@@ -176,7 +176,7 @@ def test_replan_serves_every_kind_of_source(tmp_path, monkeypatch, build, rows):
     CACHE.clear()
     with raises("CHECKPOINT_CORRUPT" if build is lookup else "INPUT_CHANGED", "--replan input:0"):
         run(tmp_path, lambda ssc: build(ssc, False))
-    monkeypatch.setattr(launch, "current", launch.Launch(replans=[("input", 0)]))
+    monkeypatch.setattr(launch, "current", launch.LaunchOptions(replans=[("input", 0)]))
     assert len(run(tmp_path, lambda ssc: build(ssc, False)).toPandas()) == rows
     assert Checkpoint(tmp_path / "ckpt").rejected()["reason"].tolist() == ["replanned"]
 

@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 
 from dstream import DaskContext, Source, StreamingContext
-from dstream.core.clock import ManualClock
+from dstream.testing import ManualClock, setClock
 from tests.engine.support import START_MS
 
 
@@ -36,7 +36,7 @@ def test_the_gaps_between_looks(interval_ms, gaps, tmp_path):
             ssc.stop()
 
     with DaskContext("local[1]") as sc, StreamingContext(sc, interval_ms / 1000, checkpoint=tmp_path) as ssc:
-        ssc._job.clock = clock
+        setClock(ssc, clock)
         ssc.sourceStream(source).select("epoch_ms(now()) AS ms").foreachBatch(note)
         ssc.start()
         assert ssc.awaitTerminationOrTimeout(200)

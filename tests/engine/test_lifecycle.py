@@ -7,6 +7,7 @@ import pytest
 
 from dstream import Checkpoint, StreamingContext, UserCodeError
 from dstream.driver.timing import BatchTimes
+from dstream.testing import jobOf
 from tests.engine.support import START_MS, as_totals, context, expected_totals, sales, totals
 from tests.errors import raises
 
@@ -65,7 +66,7 @@ def test_a_live_job_runs_until_a_callback_stops_it_and_commits_that_batch(tmp_pa
 def test_stop_waits_for_the_batch_under_way(tmp_path):
     inside = threading.Event()
     with context(tmp_path) as ssc:
-        ssc.tableStream(sales(9)).foreachBatch(lambda frame, batch: (inside.set(), ssc._job.stopping.wait()))
+        ssc.tableStream(sales(9)).foreachBatch(lambda frame, batch: (inside.set(), jobOf(ssc).stopping.wait()))
         ssc.start()
         inside.wait()
         assert not ssc.awaitTerminationOrTimeout(0)
@@ -82,7 +83,7 @@ def test_a_live_failure_is_raised_even_if_nobody_awaits_it(tmp_path):
     with raises("BATCH_FAILED", "ZeroDivisionError", cause="USER_CODE_FAILED"), context(tmp_path) as ssc:
         ssc.tableStream(sales(1)).foreachBatch(lambda frame, batch: 1 / 0)
         ssc.start()
-        ssc._job.ended.wait()
+        jobOf(ssc).ended.wait()
 
 
 def test_an_idle_table_job_commits_nothing_but_its_clock_moves(tmp_path):

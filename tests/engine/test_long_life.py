@@ -9,6 +9,7 @@ import pytest
 
 from dstream import Checkpoint
 from dstream.state.cache import CACHE
+from dstream.testing import openJob
 from tests.engine.support import Store, context
 from tests.simulation.executor import CountedIds, Unreliable
 
@@ -23,7 +24,7 @@ def test_a_restart_makes_the_same_requests_over_as_few_files_at_any_age():
         with context(CHECKPOINT, options=store.options, retain=3) as ssc:
             ticks = ssc.queueStream([], default=[(0, 1)]).updateStateByKey(lambda new, old: sum(new) + (old or 0))
             ticks.foreachRDD(lambda rdd: None)
-            ssc._job.open()
+            openJob(ssc)
             costs.append((requests[:], sum("/epochs/" not in name for name in store.files)))
             for _ in range(batches):
                 ssc.step()

@@ -13,6 +13,7 @@ import pytest
 from dstream import Checkpoint, Unavailable
 from dstream.core.clock import Clock
 from dstream.core.storage import Storage
+from dstream.testing import jobOf, setClock
 from tests.cli.support import finish, launch, write
 from tests.conftest import free_port
 from tests.engine.support import START_MS, Store, as_totals, context, eventually, expected_totals, sales, totals
@@ -47,7 +48,7 @@ def failing(error, when=lambda kind, path: True):
 def test_an_outage_that_begins_at_any_write_is_waited_out_and_uses_up_no_retry(place, caplog):
     store, began = Store(), []
     with context(CHECKPOINT, options=store.options, retries=0) as ssc:
-        clock = ssc._job.clock
+        clock = jobOf(ssc).clock
 
         def is_down(kind, path):
             if kind != "read" and place in path and not began:
@@ -57,7 +58,7 @@ def test_an_outage_that_begins_at_any_write_is_waited_out_and_uses_up_no_retry(p
         store.fault = failing(ConnectionRefusedError("nobody is listening"), is_down)
         build(ssc, store)
         ssc.processAllAvailable()
-        assert ssc._job.waiting is None
+        assert jobOf(ssc).waiting is None
     assert_whole(store)
     assert 100_000 <= clock.now_ms() - began[0] <= 105_000
     assert caplog.text.count("is not available: ConnectionRefusedError: nobody is listening") == 4
@@ -85,7 +86,7 @@ def test_a_refusal_stops_the_job_at_once_with_the_remedy():
         build(ssc, store)
         with raises("PERMISSION_DENIED", r"sim://store/out denies access.*\n.*Check the credentials"):
             ssc.step()
-        assert ssc._job.clock.now_ms() == START_MS
+        assert jobOf(ssc).clock.now_ms() == START_MS
 
 
 def test_a_full_disk_is_waited_for_and_keeps_no_part_of_a_file(tmp_path, monkeypatch, caplog):
@@ -150,7 +151,7 @@ def test_a_stop_ends_the_wait_and_says_what_was_left_undone():
         waits = itertools.count()
 
         def wait(self, ms, interrupt):
-            if ssc._job.waiting and next(self.waits) >= 6:
+            if jobOf(ssc).waiting and next(self.waits) >= 6:
                 held.set()
                 interrupt.wait()
 
@@ -160,11 +161,11 @@ def test_a_stop_ends_the_wait_and_says_what_was_left_undone():
     )
     with raises("OUTAGE_TIMEOUT", r"was stopped when batch 0 had waited .*down", cause="SERVICE_UNAVAILABLE"):  # noqa: SIM117
         with context(CHECKPOINT, options=store.options) as ssc:
-            ssc._job.clock = Held()
+            setClock(ssc, Held())
             build(ssc, store)
             ssc.start()
             held.wait()
-            assert ssc._job.waiting == "sim://store/ckpt is not available: ConnectionError: down"
+            assert jobOf(ssc).waiting == "sim://store/ckpt is not available: ConnectionError: down"
 
 
 def test_a_request_that_hangs_is_reported_while_it_does(monkeypatch, caplog):
@@ -173,12 +174,12 @@ def test_a_request_that_hangs_is_reported_while_it_does(monkeypatch, caplog):
     answer = threading.Event()
     store = Store(lambda kind, path: kind == "create" and "/commits/" in path and answer.wait())
     with context(CHECKPOINT, options=store.options) as ssc, ThreadPoolExecutor(1) as pool:
-        ssc._job.clock = Clock()
+        setClock(ssc, Clock())
         build(ssc, store)
         done = pool.submit(ssc.processAllAvailable)
         try:
             eventually(lambda: "so far: sim://store/ckpt has not answered for" in caplog.text)
-            eventually(lambda: "has not answered" in (ssc._job.waiting or ""))
+            eventually(lambda: "has not answered" in (jobOf(ssc).waiting or ""))
         finally:
             answer.set()
         done.result()

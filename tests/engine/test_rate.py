@@ -7,8 +7,9 @@ import pytest
 
 from dstream import Checkpoint, Progress
 from dstream.core.settings import Settings
-from dstream.driver.rate import Rate
+from dstream.driver.backpressure import RateEstimator
 from dstream.execution.executors import Threads
+from dstream.testing import jobOf
 from dstream.ui.progress_line import ProgressLine
 from tests.engine.support import context
 
@@ -28,23 +29,23 @@ def backlog(rate, batches, bytes_per_ms, fixed_ms=0, *, live=True, memory_bytes=
 @pytest.mark.parametrize("bytes_per_ms", [200, 5000, 200_000])
 @pytest.mark.parametrize("fixed_ms", [0, 300])
 def test_batches_come_to_fill_most_of_the_interval(bytes_per_ms, fixed_ms):
-    durations = [ms for _, ms in backlog(Rate(Settings(), 1000), 200, bytes_per_ms, fixed_ms, noise=0.05)]
+    durations = [ms for _, ms in backlog(RateEstimator(Settings(), 1000), 200, bytes_per_ms, fixed_ms, noise=0.05)]
     assert all(700 < ms <= 1020 for ms in durations[12:]), durations
 
 
 def test_the_cap_follows_a_job_that_slows_down_and_speeds_up():
-    rate = Rate(Settings(), 1000)
+    rate = RateEstimator(Settings(), 1000)
     for bytes_per_ms in (50_000, 2000, 50_000):
         assert 800 < backlog(rate, 30, bytes_per_ms, 50)[-1][1] <= 1000
 
 
 def test_a_fixed_cost_longer_than_the_interval_does_not_starve_the_job():
-    size, duration_ms = backlog(Rate(Settings(), 1000), 40, 10_000, fixed_ms=5000)[-1]
+    size, duration_ms = backlog(RateEstimator(Settings(), 1000), 40, 10_000, fixed_ms=5000)[-1]
     assert size / duration_ms > 0.45 * 10_000
 
 
 def test_a_small_batch_says_nothing_about_a_large_one():
-    rate = Rate(Settings(), 1000)
+    rate = RateEstimator(Settings(), 1000)
     first = rate.cap(live=True, memory_bytes=None)
     for duration_ms in (1, 5000):
         rate.observe(Progress(0, 0, 0, duration_ms, input_bytes=100))
@@ -52,9 +53,9 @@ def test_a_small_batch_says_nothing_about_a_large_one():
 
 
 def test_memory_caps_every_batch_and_the_first_too():
-    sizes = [size for size, _ in backlog(Rate(Settings(), 1000), 9, MB, live=False, memory_bytes=80 * MB)]
+    sizes = [size for size, _ in backlog(RateEstimator(Settings(), 1000), 9, MB, live=False, memory_bytes=80 * MB)]
     assert sizes == [10 * MB] * 9
-    assert backlog(Rate(Settings(), 1000), 9, MB, live=False)[-1][0] == Settings().max_batch_bytes
+    assert backlog(RateEstimator(Settings(), 1000), 9, MB, live=False)[-1][0] == Settings().max_batch_bytes
 
 
 def test_sources_share_one_cap_and_a_quiet_one_leaves_its_part_to_the_others(tmp_path):
@@ -74,14 +75,14 @@ def test_sources_share_one_cap_and_a_quiet_one_leaves_its_part_to_the_others(tmp
 def test_a_job_that_cannot_keep_up_reports_its_lag_until_it_has_caught_up(tmp_path, caplog):
     def call(time, rdd):
         batches.append(time)
-        ssc._job.clock.time_ms += 4000 if len(batches) <= 30 else 0
+        jobOf(ssc).clock.time_ms += 4000 if len(batches) <= 30 else 0
         if len(batches) == 130:
             ssc.stop()
 
     batches, screen = [], io.StringIO()
     screen.isatty = lambda: True
     with context("memory://" + tmp_path.name, retain=1) as ssc:
-        ssc._job.observers.append(ProgressLine(screen))
+        jobOf(ssc).observers.append(ProgressLine(screen))
         ssc.queueStream([]).foreachRDD(call)
         ssc.start()
         ssc.awaitTermination()

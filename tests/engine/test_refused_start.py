@@ -10,6 +10,7 @@ import pytest
 from dstream import Checkpoint, InputError, JobError, OutputError, StateMismatch
 from dstream.connectors.frames import FrameSource
 from dstream.core import launch
+from dstream.testing import driverOf, jobOf, openJob, setRunOptions
 from tests.engine.support import Store, as_totals, context, expected_totals, sales, totals
 from tests.errors import raises
 
@@ -38,12 +39,12 @@ def other_aggregate(ssc, folder, patch):
 
 
 def unknown_reset(ssc, folder, patch):
-    ssc._job._resets = ["taking"]
+    setRunOptions(ssc, reset=["taking"])
     build(ssc, folder)
 
 
 def unknown_replan(ssc, folder, patch):
-    ssc._job._replans = [("tables", 7)]
+    setRunOptions(ssc, replan=[("tables", 7)])
     build(ssc, folder)
 
 
@@ -99,7 +100,7 @@ def test_a_start_that_fits_takes_over_with_its_options(tmp_path, monkeypatch):
     with context(tmp_path / "ckpt") as running:
         build(running, tmp_path)
         running.step()
-        monkeypatch.setattr(launch, "current", launch.Launch(resets=["output-out"]))
+        monkeypatch.setattr(launch, "current", launch.LaunchOptions(resets=["output-out"]))
         with context(tmp_path / "ckpt") as edited:
             build(edited, tmp_path, out="elsewhere")
             edited.processAllAvailable()
@@ -131,13 +132,13 @@ def test_batches_between_any_two_requests_of_the_checks_get_no_start_refused(com
         options = {"options": store.options, "retain": 1}
         with context("sim://store/ckpt", **options) as running, context("sim://store/ckpt", **options) as newer:
             job(running, store), job(newer, store)
-            running._job.open()
-            running._job.driver.cleaner.every = 1
+            openJob(running)
+            driverOf(running).cleaner.every = 1
             if committed:
                 running.step()
             store.fault = meanwhile
-            assert newer.step().batch == running._job.driver.next_batch
-            running._job.error, running._job.error_seen = RuntimeError(), True
+            assert newer.step().batch == driverOf(running).next_batch
+            jobOf(running).error, jobOf(running).error_seen = RuntimeError(), True
         return len(requests) > at
 
     assert next(at for at in itertools.count(1) if not speculative_run(at)) > 10
@@ -177,7 +178,7 @@ def test_one_unfit_worker_stops_a_new_job_and_only_all_of_them_an_old_one(client
     @contextlib.contextmanager
     def job(master, standby=False):
         with context(f"{OWN_FOLDER}/ckpt", master, partitions=2) as ssc:
-            ssc._job.wants_standby = standby
+            setRunOptions(ssc, standby=standby)
             totals(ssc, 4).toMemory()
             yield ssc
 

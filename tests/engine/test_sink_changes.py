@@ -84,7 +84,7 @@ def test_a_sink_that_has_missed_nothing_comes_back_unasked(tmp_path):
 def test_a_reset_that_names_the_old_sink_confirms_too(tmp_path, monkeypatch):
     run(tmp_path, ["old"], 1)
     [name] = (name for name, step in Log(Storage(tmp_path / "ckpt")).newest().steps.items() if step.role == "sink")
-    monkeypatch.setattr(launch, "current", launch.Launch(resets=[name]))
+    monkeypatch.setattr(launch, "current", launch.LaunchOptions(resets=[name]))
     run(tmp_path, ["new"], 2)
     assert written(tmp_path / "new") == [1]
 

@@ -8,6 +8,7 @@ import pytest
 from dstream import Checkpoint
 from dstream.core import launch
 from dstream.core.clock import Clock, ManualClock
+from dstream.testing import driverOf, jobOf, openJob, setClock, setRunOptions
 from tests.engine.support import START_MS, Store, as_totals, context, eventually, expected_totals, totals
 from tests.errors import raises
 
@@ -31,10 +32,11 @@ class Scripted(ManualClock):
 def stand_by(store, meanwhile, build=lambda ssc: totals(ssc, 5).toMemory(), **settings):
     """Run a standby to the end of the input. Returns the seconds that it waited."""
     with context(CHECKPOINT, options=store.options, **settings) as ssc:
-        ssc._job.clock, ssc._job.wants_standby = Scripted(meanwhile), True
+        setClock(ssc, Scripted(meanwhile))
+        setRunOptions(ssc, reset=launch.current.resets, standby=True)
         build(ssc)
         ssc.processAllAvailable()
-    return ssc._job.clock.seconds
+    return jobOf(ssc).clock.seconds
 
 
 def takings(store):
@@ -53,11 +55,11 @@ def primary(store):
         totals(ssc, 5).toMemory()
         ssc.step()
         yield ssc
-        ssc._job.error, ssc._job.error_seen = RuntimeError(), True
+        jobOf(ssc).error, jobOf(ssc).error_seen = RuntimeError(), True
 
 
 def renew(ssc):
-    ssc._job._heartbeat._renew()
+    jobOf(ssc)._startup.heartbeat._renew()
 
 
 def test_it_takes_over_only_after_the_primary_goes_quiet_and_the_primary_then_does_no_harm(store, primary):
@@ -130,7 +132,7 @@ def test_columns_that_it_inferred_before_the_first_commit_are_checked_against_th
     (tmp_path / "a.json").write_text('{"n": 1}\n')
     with context(CHECKPOINT, options=store.options) as primary:
         build(primary)
-        primary._job.open()
+        openJob(primary)
         (tmp_path / "a.json").write_text('{"n": 1.0, "more": null}\n')
 
         def first_commit(seconds):
@@ -147,14 +149,15 @@ def test_what_a_standby_cannot_do_is_refused(store, monkeypatch):
     with context(None) as ssc, raises("MISSING_CHECKPOINT"):
         totals(ssc, 1).toMemory()
         ssc.start(standby=True)
-    monkeypatch.setattr(launch, "current", launch.Launch(resets=["takings"]))
+    monkeypatch.setattr(launch, "current", launch.LaunchOptions(resets=["takings"]))
     with raises("INVALID_ARGUMENT", "cannot take --reset"):
         stand_by(store, lambda seconds: None)
 
 
 def test_on_the_real_clock_a_stuck_primary_gives_signs_and_an_idle_one_learns_that_it_is_superseded(tmp_path):
     def live(ssc, standby):
-        ssc._job.clock, ssc._job.interval_ms = Clock(), 10
+        setClock(ssc, Clock())
+        jobOf(ssc).interval_ms = 10
         totals(ssc, 2).changes().foreachBatch(lambda frame, batch: go_on.wait())
         ssc.start(standby=standby)
 
@@ -164,10 +167,10 @@ def test_on_the_real_clock_a_stuck_primary_gives_signs_and_an_idle_one_learns_th
         with context(tmp_path, takeover_after="1h") as standby:
             live(standby, standby=True)
             eventually(lambda: lease.exists() and int(lease.read_bytes() or 0) > 3)
-            eventually(lambda: standby._job.standing_by and "epoch 1" in standby._job.waiting)
+            eventually(lambda: jobOf(standby).standing_by and "epoch 1" in jobOf(standby).waiting)
         go_on.set()
-        assert standby._job.driver is None and len(list((tmp_path / "epochs").iterdir())) == 1
-        eventually(lambda: primary._job.totals.batches == 2)
+        assert driverOf(standby) is None and len(list((tmp_path / "epochs").iterdir())) == 1
+        eventually(lambda: jobOf(primary).totals.batches == 2)
         (tmp_path / "epochs/0000000002").touch()
         with raises("DRIVER_FENCED"):
             primary.awaitTermination()

@@ -3,7 +3,7 @@
 pandas, Jinja and asyncio are not listed: PyArrow imports the first to make any array, and Dask and fsspec the others.
 """
 
-from dstream.core.clock import ManualClock
+from dstream.testing import ManualClock, setClock
 from tests.cli.support import dstream, write
 from tests.engine.support import START_MS, context, totals
 
@@ -41,7 +41,7 @@ def test_a_live_table_job_does_not_wait_for_its_first_tick(tmp_path):
         ssc.stop()
 
     with context(tmp_path) as ssc:
-        ssc._job.clock = clock
+        setClock(ssc, clock)
         totals(ssc, 1).changes().foreachBatch(first)
         ssc.start()
         assert ssc.awaitTerminationOrTimeout(200)

@@ -14,6 +14,7 @@ from dstream.core.settings import Settings
 from dstream.core.storage import Storage
 from dstream.core.task import BatchInfo, Task
 from dstream.state.cache import CACHE
+from dstream.testing import jobOf, setClock
 from tests.engine.support import Store, context, eventually, totals
 from tests.errors import raises
 
@@ -30,7 +31,7 @@ def test_a_commit_does_not_repeat_the_runs_of_idle_steps(monkeypatch):
             once.mapWithState(lambda key, values, state: (key, values), numPartitions=24).named(
                 "wide"
             ).count().foreachRDD(len_of)
-            ssc._job.on_open.append(lambda driver: setattr(driver.cleaner, "every", 1))
+            jobOf(ssc).on_open.append(lambda driver: setattr(driver.cleaner, "every", 1))
             for _ in range(batches):
                 sizes.append(len(store.files[f"store/ckpt/commits/{ssc.step().batch:010}"]))
         CACHE.clear()
@@ -71,12 +72,13 @@ def test_batches_go_on_while_cleaning_is_stuck_and_sinks_publish_at_once():
 
     store, stuck, go_on, both_copying = Store(fault), threading.Event(), threading.Event(), threading.Barrier(2)
     with context(CHECKPOINT, options=store.options, retain=1) as ssc:
-        ssc._job.clock, ssc._job.interval_ms = Clock(), 1
+        setClock(ssc, Clock())
+        jobOf(ssc).interval_ms = 1
         for name in "ab":
             ssc.tableStream([pa.table({name: [1]})] * 25).toFiles(f"sim://store/{name}", storageOptions=store.options)
         ssc.start()
         try:
-            eventually(lambda: stuck.is_set() and ssc._job.totals.batches == 25)
+            eventually(lambda: stuck.is_set() and jobOf(ssc).totals.batches == 25)
         finally:
             go_on.set()
 

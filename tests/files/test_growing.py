@@ -15,6 +15,7 @@ import pytest
 
 from dstream.connectors.files import waiting
 from dstream.driver.planning import BatchRequest, Trigger
+from dstream.testing import driverOf
 from tests.errors import raises
 
 SCHEMA = "n int, s varchar"
@@ -96,10 +97,10 @@ def test_a_live_job_does_not_wait_out_a_long_settle_time_but_looks_again(bench, 
     ssc.step()
     os.utime(bench.write("a", "one\ntwo"))
     tick = BatchRequest(Trigger.TICK, live=True)
-    assert ssc._job.driver.run(tick).rows_in == {"files-in": 1}
-    assert ssc._job.driver.run(tick) is None
+    assert driverOf(ssc).run(tick).rows_in == {"files-in": 1}
+    assert driverOf(ssc).run(tick) is None
     clock.monotonic = lambda: time.monotonic() + 3600
-    ssc._job.driver.run(tick)
+    driverOf(ssc).run(tick)
     assert bench.values() == ["one", "two"]
     assert "not read to its end" not in caplog.text
 

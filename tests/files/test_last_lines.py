@@ -9,6 +9,7 @@ import pytest
 from dstream import tumbling
 from dstream.connectors.files import waiting
 from dstream.driver.planning import BatchRequest, Trigger
+from dstream.testing import driverOf, openJob
 
 
 @pytest.fixture
@@ -21,8 +22,8 @@ def live(bench, monkeypatch):
 
     def run(seconds, step=1):
         for _ in range(0, seconds, step):
-            bench.ssc._job.open()
-            bench.ssc._job.driver.run(BatchRequest(Trigger.TICK, live=True))
+            openJob(bench.ssc)
+            driverOf(bench.ssc).run(BatchRequest(Trigger.TICK, live=True))
             passed[0] += step
 
     return run

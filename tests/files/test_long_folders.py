@@ -4,6 +4,7 @@ import json
 
 from dstream.connectors.files import ledger
 from dstream.connectors.files.line_reader import LineReader
+from dstream.testing import driverOf
 
 
 def test_a_growing_file_is_followed_while_its_entry_moves_into_the_store(bench, monkeypatch):
@@ -28,7 +29,7 @@ def test_no_task_holds_much_of_a_large_batch(bench):
         then=lambda rows: rows.mapArrow(lambda t: t[:1].set_column(0, "n", [[len(t)]]), "n bigint"),
     )
     assert sum(size for (size,) in sizes) == 5000 and max(sizes) <= (9 * 600 // 12,)
-    assert len(bench.ssc._job.driver.writer.log.numbers("commits")) == 1
+    assert len(driverOf(bench.ssc).writer.log.numbers("commits")) == 1
 
 
 def test_pieces_of_json_are_read_together_but_never_with_an_oversize_record(bench, monkeypatch):

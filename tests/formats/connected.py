@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dstream import Sink, tumbling
+from dstream.testing import openJob
 from tests.engine.support import START_MS, context
 
 ROOT = Path("/proc/self/cwd")
@@ -121,5 +122,5 @@ def make_topics(kafka):
 def running(kafka, first_batch, checkpoint="ckpt", **settings):
     with context(ROOT / checkpoint, now_ms=START_MS + 1000 * first_batch, **settings) as ssc:
         run = Run(ssc, kafka, "append" if checkpoint == "savepoint" else "fail")
-        ssc._job.open()
+        openJob(ssc)
         yield run

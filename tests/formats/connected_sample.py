@@ -14,6 +14,7 @@ from unittest import mock
 
 from dstream import BatchFailed, Checkpoint
 from dstream.checkpoint.records import FORMAT
+from dstream.testing import driverOf
 from tests.formats.connected import COMMITTED, ROOT, make_topics, running, write_files
 from tests.kafka.clusters import MockCluster
 
@@ -25,12 +26,12 @@ def write(path):
         make_topics(kafka := stack.enter_context(contextlib.closing(MockCluster())))
         write_files(0)
         run = stack.enter_context(running(kafka, 0, retain=2, retries=0, partitions=2))
-        run.ssc._job.driver.cleaner.every = 1
+        driverOf(run.ssc).cleaner.every = 1
         for batch in range(COMMITTED + 1):
             if batch == COMMITTED - 1:
                 Checkpoint(ROOT / "ckpt").savepoint(ROOT / "savepoint")
                 stack.enter_context(mock.patch("dstream.driver.driver.publish"))
-                stack.enter_context(mock.patch.object(run.ssc._job.driver.cleaner, "after"))
+                stack.enter_context(mock.patch.object(driverOf(run.ssc).cleaner, "after"))
             run.fails = batch == COMMITTED
             with contextlib.suppress(BatchFailed) if run.fails else contextlib.nullcontext():
                 run.step(batch)

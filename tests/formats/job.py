@@ -16,6 +16,7 @@ import pandas as pd
 import pyarrow as pa
 
 from dstream import Source, counted, session, sliding, trailing, tumbling
+from dstream.testing import openJob
 from tests.engine.support import START_MS, context
 
 ROOT = "memory://format-sample"
@@ -165,7 +166,7 @@ def running(first_batch, price, **settings):
     now_ms = START_MS + 1000 * first_batch
     with socket.create_server(("127.0.0.1", 0)) as server, context(f"{ROOT}/ckpt", now_ms=now_ms, **settings) as ssc:
         run = Run(ssc, server, price)
-        ssc._job.open()
+        openJob(ssc)
         with server.accept()[0] as sender:
             yield run, sender
 

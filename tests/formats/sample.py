@@ -13,6 +13,7 @@ from unittest import mock
 from dstream import BatchFailed
 from dstream.checkpoint.records import FORMAT
 from dstream.core.storage import Storage
+from dstream.testing import driverOf
 from tests.engine.support import eventually
 from tests.formats.job import COMMITTED, FILES, ROOT, clear, running
 
@@ -25,14 +26,14 @@ def write(path):
         stack.enter_context(mock.patch("dstream.checkpoint.pool._LEAST_BYTES", 1))
         stack.enter_context(mock.patch("dstream.graph.retained._TOGETHER", 2))
         run, sender = stack.enter_context(running(0, price=1, retain=2, retries=0, partitions=2))
-        run.ssc._job.driver.cleaner.every = 1
-        [socket] = [node.source for node, name in run.ssc._job.driver.names.items() if name == "socket"]
+        driverOf(run.ssc).cleaner.every = 1
+        [socket] = [node.source for node, name in driverOf(run.ssc).names.items() if name == "socket"]
         for batch in range(COMMITTED + 1):
             sender.sendall(b"line %d\n" % batch)
             eventually(lambda sent=7 * (batch + 1): socket._receiver.end == sent)
             if batch == COMMITTED - 1:
                 stack.enter_context(mock.patch.object(Storage, "publish"))
-                stack.enter_context(mock.patch.object(run.ssc._job.driver.cleaner, "after"))
+                stack.enter_context(mock.patch.object(driverOf(run.ssc).cleaner, "after"))
             run.fails = batch == COMMITTED
             with contextlib.suppress(BatchFailed) if run.fails else contextlib.nullcontext():
                 run.step(batch)

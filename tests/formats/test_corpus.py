@@ -12,6 +12,7 @@ from dstream import Checkpoint
 from dstream.checkpoint.records import FORMAT
 from dstream.sql import MACROS
 from dstream.state.cache import CACHE
+from dstream.testing import driverOf, openJob
 from tests.formats.archives import MACHINE_PATH, ROOT, members, restore
 from tests.formats.corpus import AISLES, COMMITTED, JOBS, QUERIES, QUOTES, SALES, running, spelled
 
@@ -65,8 +66,8 @@ def test_a_job_goes_on_with_every_step(archive, job):
         pytest.skip("format 2 knows a function by its bytecode, which differs between versions of Python")
     saved = set(Checkpoint(ROOT / "ckpt").steps()["name"])
     with running(job, COMMITTED, partitions=1) as run:
-        run.ssc._job.open()
-        driver = run.ssc._job.driver
+        openJob(run.ssc)
+        driver = driverOf(run.ssc)
         assert {driver.names[node] for node in driver.values} == saved
         rows, writes = run.finish()
     assert set(Checkpoint(ROOT / "ckpt").steps()["name"]) >= saved

@@ -49,7 +49,7 @@ class Shell:
     def run(self, *arguments, path="job.py", checkpoint="ckpt", **flags):
         """As `dstream run --until-idle`, which would take over this process's signals."""
         script.prepare(str(path), list(arguments), None)
-        earlier, launch.current = launch.current, launch.Launch(checkpoint=checkpoint, until_idle=True, **flags)
+        earlier, launch.current = launch.current, launch.LaunchOptions(checkpoint=checkpoint, until_idle=True, **flags)
         try:
             script.execute(str(path))
         finally:

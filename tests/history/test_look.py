@@ -13,8 +13,8 @@ import pyarrow as pa
 import pytest
 
 from dstream import Checkpoint, StreamingContext
-from dstream.core.clock import ManualClock
 from dstream.history.states import SavedState
+from dstream.testing import ManualClock, setClock
 from dstream.ui.frames import format_table
 from tests.errors import raises
 from tests.history.conftest import contents
@@ -22,7 +22,7 @@ from tests.history.conftest import contents
 
 def count_keys(frames):
     with StreamingContext(checkpoint="ckpt") as ssc:
-        ssc._job.clock = ManualClock(86_400_000)
+        setClock(ssc, ManualClock(86_400_000))
         ssc.tableStream(frames).groupBy("k").agg("count(*) AS n").named("counts").changes().toFiles("out")
         while ssc.step():
             pass

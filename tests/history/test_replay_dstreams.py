@@ -8,6 +8,7 @@ import dask
 import pytest
 
 from dstream import Checkpoint
+from dstream.testing import driverOf, openJob
 from tests.history.conftest import contents
 
 WORDS = """
@@ -83,9 +84,9 @@ def test_logged_input_is_replayed_with_no_connection(shell, retain, first):
         with dask.config.set({"dstream.retain": retain, "dstream.checkpoint": "ckpt"}):
             exec(Path("job.py").read_text(), job := {"__name__": "live"})
         with job["ssc"] as ssc:
-            ssc._job.open()
+            openJob(ssc)
             with server.accept()[0] as sender:
-                receiver = ssc._job.driver.graph.nodes[0].source._receiver
+                receiver = driverOf(ssc).graph.nodes[0].source._receiver
                 for number in range(12):
                     end = receiver.end
                     sender.sendall(b"line %d\n" % number)
@@ -137,7 +138,7 @@ def test_a_source_is_only_read_and_a_sink_is_left_alone(shell):
 
         ssc = StreamingContext()
         rows = TableStream(ssc, source.SourceNode("log", Log()), Shape(Log.schema)).select("n", "to_days(n::int) AS d")
-        ssc._job.add_output(sink.SinkNode("away", rows._node, Away()))
+        jobOf(ssc).add_output(sink.SinkNode("away", rows._node, Away()))
         ssc.start()
         ssc.awaitTermination()
     """)

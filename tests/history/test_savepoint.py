@@ -15,6 +15,7 @@ from dstream.connectors.databases.sink import DatabaseSink
 from dstream.connectors.files.sink.sink import FileSink
 from dstream.core.storage import Storage
 from dstream.history.savepoint import Copy
+from dstream.testing import openJob
 from tests.errors import raises
 from tests.history.conftest import contents
 
@@ -91,7 +92,7 @@ def test_output_that_the_old_job_owes_appears_once(shell, numbers, monkeypatch, 
         run("copy", "new")
     if old_job_goes_on:
         with job("ckpt") as ssc:
-            ssc._job.open()
+            openJob(ssc)
     run("copy", ifExists="append")
     assert totals("out") == [1, 11, 111]
 

@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 import pyarrow as pa
 
 from dstream import Checkpoint, DaskContext, StreamingContext
-from dstream.core.clock import ManualClock
+from dstream.testing import ManualClock, setClock
 
 ZERO = datetime(2024, 1, 1)
 NOW_MS = 1_750_000_000_000
@@ -19,7 +19,7 @@ def at(seconds):
 def context(checkpoint, master="local[2]", partitions=None, now_ms=NOW_MS, **conf):
     sc = DaskContext(master, conf={f"dstream.{key}": value for key, value in conf.items()})
     ssc = StreamingContext(sc, checkpoint=checkpoint, partitions=partitions)
-    ssc._job.clock = ManualClock(now_ms)
+    setClock(ssc, ManualClock(now_ms))
     return ssc
 
 

@@ -10,6 +10,7 @@ import pytest
 from dstream import JobError
 from dstream.operators.join import nodes
 from dstream.state.cache import CACHE
+from dstream.testing import setRunOptions
 from tests.errors import raises
 from tests.joins.scripts import NOW_MS, at, context
 
@@ -82,7 +83,7 @@ def test_a_reset_drops_a_planned_snapshot_that_makes_its_batch_fail(tmp_path):
 
     def run(resets):
         with context(tmp_path, retries=0) as ssc:
-            ssc._job._resets = resets
+            setRunOptions(ssc, reset=resets)
             orders = priced(ssc, versions.pop, 2, refresh=0, schema="item varchar, price varchar")
             view = orders.select("price::int AS price").toMemory()
             ssc.processAllAvailable()

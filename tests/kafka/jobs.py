@@ -6,7 +6,7 @@ import dask
 from confluent_kafka import TopicPartition
 
 from dstream import DaskContext, StreamingContext
-from dstream.core.clock import ManualClock
+from dstream.testing import ManualClock, setClock
 from tests.kafka.clusters import DEADLINE_S
 
 NOW_MS = 1_700_000_000_000
@@ -22,7 +22,7 @@ def job(checkpoint, master="local[2]", *, now_ms=NOW_MS, partitions=None, **sett
         try:
             with StreamingContext(sc, checkpoint=checkpoint, partitions=partitions) as ssc:
                 if now_ms is not None:
-                    ssc._job.clock = ManualClock(now_ms)
+                    setClock(ssc, ManualClock(now_ms))
                 yield ssc
         finally:
             sc.stop()

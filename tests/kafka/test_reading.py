@@ -10,7 +10,7 @@ from confluent_kafka import Producer, TopicPartition
 from dstream import Checkpoint
 from dstream.connectors.kafka import consumers, offsets
 from dstream.connectors.kafka.metadata import Extent
-from dstream.testing import checkSource
+from dstream.testing import checkSource, openJob
 from tests.errors import raises
 from tests.kafka.clusters import DEADLINE_S, eventually
 from tests.kafka.jobs import collect, job, leave_a_plan, read_on
@@ -143,7 +143,7 @@ def test_latest_is_fixed_as_the_job_first_starts(kafka, tmp_path, steps):
     kafka.send(topic, ["before"])
     with job(tmp_path) as ssc:
         collect(ssc.kafkaStream(kafka.servers, topic, "text", startingOffsets="latest").named("in"))
-        ssc._job.open()
+        openJob(ssc)
         for _ in range(steps):
             ssc.step()
     kafka.send(topic, ["while stopped"])

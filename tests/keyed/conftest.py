@@ -3,7 +3,7 @@
 import pytest
 
 from dstream import Checkpoint, DaskContext, StreamingContext
-from dstream.core.clock import ManualClock
+from dstream.testing import ManualClock, setClock
 
 START_MS = 1_700_000_040_000
 
@@ -13,7 +13,7 @@ def context(tmp_path):
     def make(master="local[2]", partitions=None, now_ms=START_MS, **settings):
         conf = {f"dstream.{key}": value for key, value in {"retries": 0, **settings}.items()}
         ssc = StreamingContext(DaskContext(master, conf=conf), 1, checkpoint=tmp_path / "ckpt", partitions=partitions)
-        ssc._job.clock = ManualClock(now_ms)
+        setClock(ssc, ManualClock(now_ms))
         return ssc
 
     return make

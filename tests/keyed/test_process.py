@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 from dstream import JobError, tumbling
-from dstream.core.clock import ManualClock
+from dstream.testing import ManualClock, setClock
 from tests.errors import raises
 from tests.keyed.conftest import START_MS, finished, tuples
 
@@ -158,7 +158,7 @@ def test_timers_that_keep_waking_each_other_do_not_keep_a_job_from_stopping(cont
         state.setTimer(ZERO) if state.clock == "batch" else None
 
     with context() as ssc:
-        ssc._job.clock = Racing(START_MS)
+        setClock(ssc, Racing(START_MS))
         saying(timed(ssc, [0, 1]), again, again).toMemory()
         for _ in range(4):
             ssc.step()

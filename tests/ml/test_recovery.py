@@ -12,7 +12,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from dstream import Checkpoint, StreamingContext, ml
-from dstream.testing import Simulation
+from dstream.testing import Simulation, driverOf
 from tests.errors import raises
 from tests.ml import cases
 from tests.ml.conftest import frames
@@ -96,7 +96,7 @@ def test_only_committed_models_are_shown(context):
     assert (seen, sum(model.latestModel().clusterWeights)) == ([2, 22, 22], 52)
     with context() as ssc:
         assert cases.numbers(kmeans(ssc).latestModel()) == cases.numbers(model.latestModel())
-        assert ssc._job.driver is None
+        assert driverOf(ssc) is None
 
 
 def test_the_model_outlives_a_temporary_checkpoint_and_a_pickle():

@@ -10,6 +10,7 @@ from sklearn.linear_model import LinearRegression, SGDClassifier, SGDRegressor
 
 from dstream import DaskContext, DStreamError, StreamingContext, sliding, tumbling
 from dstream.ml import FittedModel, StreamingEstimator
+from dstream.testing import jobOf
 from tests.engine.support import context
 from tests.errors import raises
 
@@ -334,4 +335,4 @@ def test_a_misspelled_setting_and_a_duration_in_the_wrong_place():
         StreamingContext("1s")
     sc = DaskContext("local[1]", conf={f"dstream.{remedy(setting.value).split()[1]}": 7})
     with StreamingContext(sc, **dict([re.search(r'(\w+)="(.*)"', remedy(order.value)).groups()])) as ssc:
-        assert (ssc._job.settings.retries, ssc._job.interval_ms) == (7, 1000)
+        assert (jobOf(ssc).settings.retries, jobOf(ssc).interval_ms) == (7, 1000)

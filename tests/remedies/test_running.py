@@ -59,7 +59,7 @@ def flags(monkeypatch):
     def give(text=""):
         words = shlex.split(text)
         assert set(words[::2]) <= {"--reset"}
-        monkeypatch.setattr(launch, "current", launch.Launch(resets=words[1::2]))
+        monkeypatch.setattr(launch, "current", launch.LaunchOptions(resets=words[1::2]))
 
     return give
 

@@ -12,6 +12,7 @@ from dstream import Checkpoint, tumbling
 from dstream.checkpoint.log import Log
 from dstream.core.storage import Storage
 from dstream.core.task import running
+from dstream.testing import jobOf
 from tests.simulation.world import CHECKPOINT
 
 SECOND_US = 1_000_000
@@ -124,7 +125,7 @@ class Lottery:
         recent = [(n, ticket, k) for n in numbers for ticket, at, k in tickets if n - 2 < at <= n]
         assert sorted((row["_batch"], row["ticket"], row["k"]) for row in published(files, "recent")) == sorted(recent)
         assert sum(open_checkpoint(files).state("held")["value"]) == len(tickets)
-        finished = [drawn.value for ssc, drawn in self.accumulators if ssc._job.ended.is_set()]
+        finished = [drawn.value for ssc, drawn in self.accumulators if jobOf(ssc).ended.is_set()]
         assert set(finished) == {len(tickets)}
 
 

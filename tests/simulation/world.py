@@ -15,9 +15,9 @@ from dataclasses import dataclass, field
 import fsspec
 
 from dstream import DaskContext, StreamingContext, Superseded, Unavailable
-from dstream.core.clock import ManualClock
 from dstream.core.task import batch_of
 from dstream.state.cache import CACHE
+from dstream.testing import ManualClock, jobOf, setClock, setRunOptions
 from tests.simulation.background import THREAD, Interleaved
 from tests.simulation.disk import Disk
 from tests.simulation.executor import CountedIds, Unreliable
@@ -173,10 +173,11 @@ class _Process:
         conf |= {"dstream.outage-timeout": 0 if self.impatient else "1h", "dstream.takeover-after": "6s"}
         sc = DaskContext(Unreliable(rng, world.ids, world.faults.twice, world.fired), conf=conf)
         ssc = StreamingContext(sc, checkpoint=CHECKPOINT, partitions=rng.randint(1, 3), storageOptions=options)
-        ssc._job.clock, ssc._job.background = world.clock, self.background
-        ssc._job.wants_standby = bool(world.faults.budget) and rng.random() < 0.3
-        world.fired["standby"] += ssc._job.wants_standby
-        ssc._job.on_open.append(lambda driver: setattr(driver.cleaner, "every", rng.choice([1, 1, 3])))
+        setClock(ssc, world.clock)
+        jobOf(ssc).background = self.background
+        setRunOptions(ssc, standby=bool(world.faults.budget) and rng.random() < 0.3)
+        world.fired["standby"] += jobOf(ssc).launch.standby
+        jobOf(ssc).on_open.append(lambda driver: setattr(driver.cleaner, "every", rng.choice([1, 1, 3])))
         world.job.build(ssc, options, rng)
         ssc.processAllAvailable(finish=True)
         ssc.stop()

@@ -8,8 +8,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from dstream import DaskContext, StreamingContext
-from dstream.core.clock import ManualClock
 from dstream.core.storage import Storage
+from dstream.testing import ManualClock, setClock
 
 START_MS = 1_700_000_040_000  # On a whole minute.
 
@@ -24,7 +24,7 @@ class Place:
     def context(self, checkpoint="ckpt", master="local[2]", partitions=None):
         sc = DaskContext(master, conf={"dstream.retries": 0})
         ssc = StreamingContext(sc, 1, checkpoint=self.scratch / checkpoint, partitions=partitions)
-        ssc._job.clock = ManualClock(START_MS)
+        setClock(ssc, ManualClock(START_MS))
         return ssc
 
     def job(self, batches, checkpoint="ckpt", master="local[2]", partitions=None, **options):

@@ -99,7 +99,7 @@ def test_a_union_follows_the_reset_of_one_of_its_parts(tmp_path, monkeypatch):
              q AS MATERIALIZED (SELECT count(*) AS n FROM b GROUP BY id)
         SELECT sum(n)::int AS total FROM (FROM p UNION ALL FROM q)"""
     for resets, total in (((), len(TABLES["a"]) + len(TABLES["b"])), (("q",), len(TABLES["a"]))):
-        monkeypatch.setattr(launch, "current", launch.Launch(resets=[*resets]))
+        monkeypatch.setattr(launch, "current", launch.LaunchOptions(resets=[*resets]))
         with oracle.context(tmp_path) as ssc:
             view = ssc.sql(text, **{name: ssc.tableStream([TABLES[name]]).named(name) for name in "ab"}).toMemory()
             ssc.processAllAvailable()

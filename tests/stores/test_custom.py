@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 
 from dstream import InputError, JobError, Sink, Source, StreamingContext, Unavailable
-from dstream.core.clock import ManualClock
+from dstream.testing import ManualClock, setClock
 from tests.errors import raises
 from tests.stores.places import context, run
 
@@ -46,7 +46,7 @@ class Kept(Sink):
 
 def drain(folder, source, master="local[2]"):
     with context(folder, master) as ssc:
-        ssc._job.clock = ManualClock(10**12)
+        setClock(ssc, ManualClock(10**12))
         view = ssc.sourceStream(source).toMemory()
         ssc.processAllAvailable()
         return view.toArrow()["n"].to_pylist()

@@ -14,7 +14,7 @@ import pytest
 
 from dstream import Checkpoint, OutputError, StreamingContext
 from dstream.connectors.databases.table import TargetTable
-from dstream.core.clock import ManualClock
+from dstream.testing import ManualClock, jobOf, setClock
 from tests.errors import raises
 from tests.stores import places, server
 from tests.stores.places import bag, context, run
@@ -149,7 +149,7 @@ def test_an_upsert_into_sqlite_costs_the_same_in_a_large_table(sqlite, tmp_path)
         with context(tmp_path / str(size)) as ssc:
             place.write(ssc.tableStream(tables).groupBy("a", "b").agg("count(*) AS n").where("n < 3"))
             ssc.step()
-            engine = ssc._job.outputs[0].sink._engine
+            engine = jobOf(ssc).outputs[0].sink._engine
             sqlalchemy.event.listen(
                 engine, "connect", lambda db, _: db.set_progress_handler(lambda: steps.append(1), 1)
             )
@@ -215,7 +215,7 @@ def test_a_password_reaches_no_file_log_error_or_task(postgres, tmp_path, caplog
     with context(tmp_path) as ssc:
         postgres.write(ssc.tableStream([pa.table({"k": [1]})]).groupBy("k").agg("count(*) AS n"))
         ssc.step()
-        seen = [ssc.explain().encode(), pickle.dumps(ssc._job.outputs[0].sink)]
+        seen = [ssc.explain().encode(), pickle.dumps(jobOf(ssc).outputs[0].sink)]
     wrong = places.Postgres(postgres.url.replace("Word", "Wrong"), postgres.schema)
     with pytest.raises(OutputError, match="password authentication failed") as refusal:
         run(tmp_path / "other", [{"n": [1]}], wrong.write)
@@ -274,7 +274,7 @@ class Outage(ManualClock):
 def test_an_outage_is_waited_out_at_the_start_and_later(postgres, postgres_server, tmp_path, caplog):
     clock = Outage(10**12, postgres_server)
     with context(tmp_path) as ssc:
-        ssc._job.clock = clock
+        setClock(ssc, clock)
         postgres.write(ssc.tableStream([pa.table({"n": [n]}) for n in range(2)]))
         for _ in range(2):
             clock.begin()

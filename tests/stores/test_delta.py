@@ -10,6 +10,7 @@ import pyarrow as pa
 import pytest
 import s3fs
 
+from dstream.testing import jobOf
 from tests.errors import raises
 from tests.stores.places import bag, context, run
 
@@ -126,7 +127,7 @@ def test_on_s3_only_workers_that_write_files_get_the_keys(delta_on_s3, client, t
         delta_on_s3.write(rows, "rows")
         delta_on_s3.write(rows.groupBy("k").agg("count(*) AS n"))
         ssc.step()
-        assert [b"testsecret" in pickle.dumps(node.sink) for node in ssc._job.outputs] == [True, False]
+        assert [b"testsecret" in pickle.dumps(node.sink) for node in jobOf(ssc).outputs] == [True, False]
     assert (len(delta_on_s3.read("rows")), delta_on_s3.read()) == (2, [{"k": 1, "n": 2}])
     assert not [path for path in tmp_path.rglob("*") if path.is_file() and b"testsecret" in path.read_bytes()]
 
@@ -149,7 +150,7 @@ def test_an_s3_server_that_is_away_is_an_outage(delta_on_s3, tmp_path):
 
     with context(tmp_path) as ssc:
         delta_on_s3.write(ssc.tableStream([], "n int"))
-    sink = ssc._job.outputs[0].sink
+    sink = jobOf(ssc).outputs[0].sink
     sink._options["aws_endpoint_url"] = f"http://127.0.0.1:{free_port()}"
     with raises("SERVICE_UNAVAILABLE"):
         sink.open("job", 0, resumed=False)

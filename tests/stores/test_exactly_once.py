@@ -13,6 +13,7 @@ import pytest
 from dstream import Superseded
 from dstream.connectors.transactional import TransactionalSink
 from dstream.graph.sink import SinkNode
+from dstream.testing import driverOf, openJob
 from tests.stores import faults, places
 from tests.stores.faults import at_point, build, check, table
 
@@ -65,7 +66,7 @@ def test_an_older_driver_waking_at_any_point_changes_nothing(place, tmp_path):
     for point in itertools.count():
         takeovers = []
         with ThreadPoolExecutor(1) as pool, contextlib.suppress(Superseded), build(tmp_path, place, tables) as older:
-            older._job.open()
+            openJob(older)
             tables.append(table(len(tables)))
             try:
                 with at_point(point, sleep):
@@ -86,12 +87,12 @@ def test_drivers_that_publish_one_batch_at_once_write_it_once(place, tmp_path, m
     contexts, tables = [], [table(0)]
     for _ in range(2):
         contexts.append(build(tmp_path, place, tables))
-        contexts[-1]._job.open()
-    sinks = [ssc._job.driver.graph.of_kind(SinkNode)[0] for ssc in contexts]
+        openJob(contexts[-1])
+    sinks = [driverOf(ssc).graph.of_kind(SinkNode)[0] for ssc in contexts]
     with monkeypatch.context() as patch:
         patch.setattr(sinks[1].sink, "publish", lambda *arguments: None)
         contexts[1].step()
-    driver, meeting, real = contexts[1]._job.driver, threading.Barrier(2), TransactionalSink.check_kept
+    driver, meeting, real = driverOf(contexts[1]), threading.Barrier(2), TransactionalSink.check_kept
 
     def check_kept(*arguments):
         with contextlib.suppress(threading.BrokenBarrierError):

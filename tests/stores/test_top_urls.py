@@ -8,6 +8,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from dstream.testing import setClock
 from tests.cli.support import EXAMPLES, dstream
 from tests.kafka.conftest import kafka  # noqa: F401
 from tests.stores import places
@@ -47,7 +48,7 @@ def test_after_restarts_a_rescale_and_an_outage(source, postgres, postgres_serve
 
     def start(partitions):
         ssc = context(tmp_path, partitions=partitions)
-        ssc._job.clock = clock
+        setClock(ssc, clock)
         if broker:
             stream = ssc.kafkaStream(broker.servers, topic, "json", EXAMPLE["POST"])
         else:

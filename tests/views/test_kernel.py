@@ -157,7 +157,9 @@ def test_an_old_traceback_is_out_of_date_once_its_cell_is_fixed(notebook, with_i
 
 
 def test_displays_are_out_of_date_while_the_cell_still_runs_and_do_not_keep_the_old_job(notebook):
-    notebook.run("job", JOB.format(options="") + "import gc, weakref; old = weakref.ref(ssc._job)")
+    notebook.run(
+        "job", JOB.format(options="") + "import gc, weakref, dstream.testing as t; old = weakref.ref(t.jobOf(ssc))"
+    )
     notebook.run("table", "display(view)")
     notebook.send("job", JOB.format(options="") + "print('waiting', flush=True); ssc.awaitTermination()")
     notebook.shows("job", "waiting")

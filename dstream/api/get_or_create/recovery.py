@@ -20,8 +20,9 @@ from dstream.api.get_or_create import saved_graph
 from dstream.api.get_or_create.closure_scan import Surroundings, checksums
 from dstream.checkpoint.graph_file import GRAPH, decode_graph, encode_graph
 from dstream.checkpoint.log import Log
-from dstream.core import codes, launch, pickles
+from dstream.core import codes, pickles
 from dstream.core.clock import Clock
+from dstream.core.launch import LaunchOptions
 from dstream.core.messages import log
 from dstream.core.settings import Settings
 from dstream.core.storage import Location, Storage
@@ -40,14 +41,14 @@ being_set_up: ContextVar[tuple[Location, Options] | None] = ContextVar("being_se
 
 
 def get_or_create(
-    kind: type["StreamingContext"], base: type, setup: Setup, path: Location, options: Options, flags: launch.Launch
+    kind: type["StreamingContext"], base: type, setup: Setup, path: Location, options: Options, launch: LaunchOptions
 ) -> "StreamingContext":
     """A `kind` of context from the saved graph, or else what `setup` returns, which must be a `base`."""
     require_callable(setup)
-    storage, around = Storage(flags.checkpoint or path, options), Surroundings(setup)
+    storage, around = Storage(launch.checkpoint or path, options), Surroundings(setup)
     token = being_set_up.set((path, options))
     try:
-        return _recover(kind, storage, around, flags) or _create(base, setup, storage, around)
+        return _recover(kind, storage, around, launch) or _create(base, setup, storage, around)
     finally:
         being_set_up.reset(token)
 
@@ -113,12 +114,12 @@ def _create(base: type, setup: Setup, storage: Storage, around: Surroundings) ->
 
 
 def _recover(
-    kind: type["StreamingContext"], storage: Storage, around: Surroundings, flags: launch.Launch
+    kind: type["StreamingContext"], storage: Storage, around: Surroundings, launch: LaunchOptions
 ) -> "StreamingContext | None":
-    retry_policy = RetryPolicy(Settings.load(), Clock(), threading.Event(), endless=flags.standby)
-    newest = Log.newest_readable if flags.replaying else Log.newest
+    retry_policy = RetryPolicy(Settings.load(), Clock(), threading.Event(), endless=launch.standby)
+    newest = Log.newest_readable if launch.replaying else Log.newest
     data = retry_policy.run("reading the checkpoint", lambda: newest(Log(storage)) and storage.find(GRAPH))
-    if flags.resets or not data:
+    if launch.resets or not data:
         return None
     if (parts := decode_graph(data)) is None:
         log.info("the saved graph is damaged or from an earlier release, so the job is set up again; its state is kept")

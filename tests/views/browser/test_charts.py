@@ -3,7 +3,7 @@
 import pandas as pd
 import pytest
 
-from dstream.core.clock import ManualClock
+from dstream.testing import ManualClock, setClock
 from tests.views.browser.support import await_status, await_text, charted
 
 pytestmark = pytest.mark.slow
@@ -14,7 +14,7 @@ def count_rows(ssc, *sizes):
 
 
 def test_lines_break_where_the_job_was_idle(tab, ssc, page):
-    clock = ssc._job.clock = ManualClock(1_700_000_000_000)
+    clock = setClock(ssc, ManualClock(1_700_000_000_000))
     count_rows(ssc, 5, 6, 7, 8, 9)
     for rest_ms in (1000, 600_000, 3000, 1000, 0):
         ssc.step()

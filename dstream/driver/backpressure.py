@@ -1,4 +1,4 @@
-"""How much input the next batch may take, over all its sources: what fits the interval, and the workers' memory."""
+"""Backpressure: the next batch takes, over all its sources, only what fits the interval and the workers' memory."""
 
 import statistics
 from collections import deque
@@ -10,7 +10,7 @@ from dstream.execution.executors import Executor
 _LIVE_FIRST_BYTES = 1 << 20
 _HEADROOM = 0.9
 _BULK_MS = 2000
-"""A job that is only working off what is there has no interval to keep, and short batches would slow it."""
+"""A job that is only draining a backlog has no interval to keep, and short batches would slow it."""
 
 EXPANSION = 8
 """How many times its size as input a task's data may take in memory, with the copies that its steps make."""
@@ -22,7 +22,7 @@ def task_memory(executor: Executor, partitions: int | None) -> int | None:
     return executor.memory and executor.memory * min(threads, partitions or threads)
 
 
-class Rate:
+class RateEstimator:
     """A batch is taken to cost a fixed time, which less input does not reduce, plus a time for each byte."""
 
     def __init__(self, settings: Settings, interval_ms: int) -> None:
