@@ -1,7 +1,7 @@
 # Each target sets up a virtual environment of its own, and needs only Python 3.11 or later.
 PYTHON ?= python3
 
-.PHONY: demo test test-slow lint clean
+.PHONY: demo test test-slow lint docs clean
 
 demo: .venv-demo/ready
 	rm -rf .demo
@@ -20,6 +20,9 @@ lint: .venv-lint/ready
 	.venv-lint/bin/mypy
 	.venv-lint/bin/lint-imports
 
+docs: .venv-docs/ready
+	.venv-docs/bin/mkdocs build --strict
+
 .PRECIOUS: .venv-%/ready
 .venv-%/ready: pyproject.toml
 	$(PYTHON) -m venv .venv-$*
@@ -27,4 +30,4 @@ lint: .venv-lint/ready
 	touch $@
 
 clean:
-	rm -rf .demo .venv-*
+	rm -rf .demo build .venv-*

@@ -61,6 +61,7 @@ nav:
       - design.md
   # The hooks put the generated pages first: the API, the command line and the settings.
   - Reference:
+      - errors.md
       - csv-and-json.md
       - benchmarks.md
       - CHANGELOG.md

@@ -40,7 +40,7 @@ def follow(page, folder):
         command = [sys.executable, "-c", RUN, page]
         reader = subprocess.Popen(command, cwd=folder, env=env, stdout=log, stderr=log, start_new_session=True)
         with contextlib.suppress(subprocess.TimeoutExpired):
-            reader.wait(timeout=300)
+            reader.wait(timeout=120)
         with contextlib.suppress(ProcessLookupError):
             os.killpg(reader.pid, signal.SIGKILL)
         status = reader.wait()

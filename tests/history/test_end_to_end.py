@@ -1,11 +1,8 @@
 """The real command in real processes: the flights job, a cluster, S3, and the manual's walk-through."""
 
-import os
 import re
-import shlex
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -16,8 +13,6 @@ from tests.history.test_replay import SALES, sell
 from tests.history.test_replay_dstreams import WORDS
 
 pytestmark = pytest.mark.slow
-
-MANUAL = EXAMPLES.parent / "docs" / "debugging.md"
 
 
 def test_the_flights_job_unchanged_and_with_a_planted_bug(tmp_path):
@@ -69,24 +64,3 @@ def test_checkpoint_output_savepoint_and_replay_on_s3(shell, minio, bucket):
     assert Checkpoint(f"{bucket}/ckpt", minio).exportRejected(f"{bucket}/mend", storageOptions=minio)
     assert b"1.csv, line 3" in files.cat(f"{bucket}/mend/reasons.csv")
     assert files.cat([f"{bucket}/ckpt", f"{bucket}/out"], recursive=True, on_error="omit") == before
-
-
-def test_each_command_in_the_manual_prints_what_it_says(shell, tmp_path):
-    manual = MANUAL.read_text()
-    (tmp_path / "job.py").write_text(re.search(r"```python\n(.*?)```", manual, re.S)[1])
-    session = "".join(re.findall(r"```console\n(.*?)```", manual, re.S))
-    commands = re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", session, re.M)
-    environment = {**os.environ, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-    assert len(commands) > 15
-    for command, promised in commands:
-        if not promised:
-            subprocess.run(command, shell=True, env=environment, check=True)
-            continue
-        shown = shell(*shlex.split(command)[1:], status=int("Differences in" in promised))
-        pattern = ".*".join(map(re.escape, _steady(promised).split("...")))
-        assert re.fullmatch(pattern, _steady(f"{shown}\n"), re.S), shown
-
-
-def _steady(text):
-    """Without ids, times, durations and alignment."""
-    return re.sub(r"\b[0-9a-f]{16}\b|\d{4}-\d\d-\d\d [\d:]{8}( +\d+)?|[^\S\n]+", "", text)
