@@ -29,16 +29,16 @@ from dstream.core.task import Task
 from dstream.execution.dataset import Dataset, Leaf
 from dstream.execution.formats import TABLES, materialize
 from dstream.expr.schemas import conform, parse_schema
-from dstream.graph.contracts import IS_DELETED, Request, RequiredColumns, Slice
+from dstream.graph.contracts import IS_DELETED, EngineSource, Request, RequiredColumns, Slice, SourcePartition
 from dstream.graph.rejects import reject
 from dstream.graph.source import ROWS_IN, SourceNode
-from dstream.graph.source_partitions import SOURCE_PARTITION, PartitionedSource, PartitionedSourceNode, SourcePartition
+from dstream.graph.source_partitions import SOURCE_PARTITION, PartitionedSourceNode
 
 _JSON_BYTES = 65_536
 _PARTITION = "_partition"
 
 
-class CustomSource(PartitionedSource):
+class CustomSource(EngineSource):
     """A position is `{"at": the user's}`, and a range lists the positions around and between its pieces.
 
     With partitions, a range has that list as `edges` beside its `partitions`, and a position says if it is `behind`.
@@ -74,14 +74,14 @@ class CustomSource(PartitionedSource):
         if request.stopping:
             return None
         source, start, batch = self._source, self._at(position) if position else self._first, request.task.batch
-        piece_bytes = min(batch.settings.task_bytes, request.max_bytes)
-        _call(source, "prepareBatch", copy.deepcopy(start), batch.time_ms, piece_bytes)
+        piece_bytes = batch.settings.task_bytes
+        most = max(1, request.max_bytes // piece_bytes)
+        _call(source, "prepareBatch", copy.deepcopy(start), batch.time_ms, request.max_bytes // most)
         if request.look or start not in self._before_latest:
             self._latest = _as_json(_call(source, "latest"), source, "latest")
         self._before_latest = [start]
         if start == self._latest:
             return None
-        most = request.max_bytes // piece_bytes
         cuts = _blamed(source, "split", lambda: self._cuts(start, most))
         edges = [_as_json(edge, source, "split") for edge in [start, *cuts, self._latest][: most + 1]]
         ordered = [*edges, self._latest]

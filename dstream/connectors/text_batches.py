@@ -74,10 +74,7 @@ class TextBatchSink(StagedSink):
         return [name for name in self.storage.list(folder) if not is_hidden(name)]
 
     def _claimant(self, folder: str) -> str:
-        try:
-            return self.storage.read(f"{folder}/{_CLAIM}").decode()
-        except FileNotFoundError:
-            return ""
+        return (self.storage.find(f"{folder}/{_CLAIM}") or b"").decode()
 
     def _create(self, name: str, data: bytes) -> None:
         with contextlib.suppress(FileExistsError):

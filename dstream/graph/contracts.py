@@ -69,6 +69,14 @@ class Slice:
     continues: bool = False
 
 
+class SourcePartition(NamedTuple):
+    """One partition in one batch. It is `behind` if the batch leaves some of its input unread."""
+
+    name: str
+    has_input: bool
+    behind: bool
+
+
 class EngineSource(Part):
     """Replayable input. A position, `None` at first, says what has been read; it and ranges are small JSON values."""
 
@@ -120,6 +128,10 @@ class EngineSource(Part):
 
     def files(self, position: Json) -> list[str]:
         """The checkpoint files that a position needs."""
+        return []
+
+    def source_partitions(self, range: Json) -> list[SourcePartition]:
+        """Of a source with a watermark per partition: every partition, with or without input in the range."""
         return []
 
     def waiting_since(self) -> int | None:

@@ -5,49 +5,29 @@ something only within one batch; what is saved is a partition's name.
 """
 
 import functools
-from abc import abstractmethod
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dstream.checkpoint.records import Json
 from dstream.core.columns import PREFIX
 from dstream.core.ordering import inputs_first
 from dstream.core.task import Task
 from dstream.execution.dataset import Dataset
 from dstream.execution.formats import materialize
 from dstream.graph.batch import Batch
-from dstream.graph.contracts import EngineSource
 from dstream.graph.nodes import Node, Transform
 from dstream.graph.source import SourceNode
 
 SOURCE_PARTITION = pa.field(f"{PREFIX}lane", pa.int64())
-"""Null for a row that came from a source without partitions."""
-
-
-class SourcePartition(NamedTuple):
-    """One partition in one batch. It is `behind` if the batch leaves some of its input unread."""
-
-    name: str
-    has_input: bool
-    behind: bool
-
-
-class PartitionedSource(EngineSource):
-    """Its tables have the column `SOURCE_PARTITION`, with each row's place in `source_partitions(range)`."""
-
-    @abstractmethod
-    def source_partitions(self, range: Json) -> list[SourcePartition]:
-        """Every partition, with or without input in the range."""
+"""Each row's place in its source's `source_partitions(range)`; null if that source has no partitions."""
 
 
 class PartitionedSourceNode(SourceNode):
     """Until a watermark is known to follow its partitions, the column is null, and costs no later step anything."""
 
-    source: PartitionedSource
     followed = False
 
     def first_number(self, batch: Batch) -> int:

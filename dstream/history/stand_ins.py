@@ -14,7 +14,7 @@ from dstream.core.storage import Storage
 from dstream.core.task import Task
 from dstream.execution.dataset import Dataset
 from dstream.expr.database import query, quote
-from dstream.graph.contracts import EngineSink, EngineSource, Request, RequiredColumns, Slice
+from dstream.graph.contracts import EngineSink, EngineSource, Request, RequiredColumns, Slice, SourcePartition
 from dstream.graph.digests import output_of
 from dstream.history.export import folder_name
 
@@ -38,8 +38,11 @@ class PastSource(EngineSource):
         self.position: Json = None
 
     def __getattr__(self, name: str) -> Any:
-        """What a kind of source adds to the contract, such as the source partitions of a range."""
+        """What a kind of source adds to the contract for its own node."""
         return getattr(vars(self).get("_real"), name)
+
+    def source_partitions(self, range: Json) -> list[SourcePartition]:
+        return self._real.source_partitions(range)
 
     def signature(self) -> Json:
         return self._real.signature()

@@ -40,9 +40,12 @@ def test_the_source_contract(kafka):
 
     def add(table):
         for partition in (0, 1):
-            kafka.send(topic, table.to_pylist()[partition::2], partition)
+            kafka.send(topic, [row for row in table.to_pylist() if row["id"] % 2 == partition], partition)
 
-    checkSource(lambda ssc: ssc.kafkaStream(kafka.servers, topic, "json", "id bigint, text varchar"), add=add)
+    def stream(ssc):
+        return ssc.kafkaStream(kafka.servers, topic, "json", "id bigint, text varchar")
+
+    checkSource(stream, add, addBad=lambda: kafka.send(topic, ["oops"], 1), partitions=2)
 
 
 def test_the_first_batch_is_capped_and_shared_by_backlog(kafka, tmp_path):

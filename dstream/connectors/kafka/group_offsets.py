@@ -21,7 +21,7 @@ class GroupOffsets:
         self._access, self._group, self._changed = access, group, threading.Condition()
         self._wanted: dict[str, list[int]] = {}
         self._closing = False
-        self._thread = threading.Thread(target=self._run, name="dstream-kafka-mirror", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="dstream-kafka-group-offsets", daemon=True)
         self._thread.start()
 
     def show(self, offsets: dict[str, list[int]]) -> None:

@@ -124,10 +124,8 @@ class Parser:
                 found[name] = _of_spans(block, [getattr(span, field) for span in spans], self._type(field))
             else:
                 found[name] = block["key" if field == "rawKey" else field].cast(self._type(field))
-        found[SOURCE_PARTITION.name], schema = (
-            _of_spans(block, [span.source_partition for span in spans], SOURCE_PARTITION.type),
-            self.schema,
-        )
+        schema, numbers = self.schema, [span.source_partition for span in spans]
+        found[SOURCE_PARTITION.name] = _of_spans(block, numbers, SOURCE_PARTITION.type)
         arrays = [found[f.name] if f.name in found else pa.nulls(block.num_rows, f.type) for f in schema]
         return pa.table(arrays, schema=schema)
 

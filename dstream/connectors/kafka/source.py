@@ -34,9 +34,9 @@ from dstream.execution.executors import Executor
 from dstream.execution.formats import ROWS, TABLES
 from dstream.expr.schemas import SchemaLike
 from dstream.graph.batch import Batch
-from dstream.graph.contracts import Request, RequiredColumns, Slice
+from dstream.graph.contracts import Request, RequiredColumns, Slice, SourcePartition
 from dstream.graph.graph import digest
-from dstream.graph.source_partitions import PartitionedSource, PartitionedSourceNode, SourcePartition
+from dstream.graph.source_partitions import PartitionedSourceNode
 
 _SIZES = "message sizes"
 _SAMPLE_PARTITIONS, _SAMPLE_OFFSETS = 8, 100
@@ -44,7 +44,7 @@ _REMEMBERED_MESSAGES = 1000
 _UNKNOWN_BYTES = 1000
 
 
-class KafkaSource(PartitionedSource, first_input.RecordSource):
+class KafkaSource(first_input.RecordSource):
     """Its position also says whether it is `behind`, and whether the last batch was `lossy`, by `acceptLossAt`."""
 
     schema: pa.Schema
