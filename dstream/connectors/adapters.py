@@ -172,9 +172,9 @@ class CustomSink(CheckpointSink):
         self.origin, self.default_name = _name(sink, custom.Sink, "toSink"), f"sink-{type(sink).__name__}"
         sink.key = key
         self._sink, self._settings = sink, _settings(sink)
-        self._stages, validates = _overrides(sink, custom.Sink.stage), _overrides(sink, custom.Sink.validateRows)
-        self._copy = copy.copy(sink) if self._stages or validates else None
-        self.screen = functools.partial(_validate, self._copy, self.default_name, key) if validates else None
+        self._copy = copy.copy(sink) if _overrides(sink, custom.Sink.stage) else None
+        validates = _overrides(sink, custom.Sink.validateRows)
+        self.screen = functools.partial(_validate, copy.copy(sink), self.default_name, key) if validates else None
 
     def __getstate__(self) -> dict[str, Any]:
         is_for_task = "name" in vars(self)  # `getOrCreate` saves the whole of it, before it is attached.
@@ -182,7 +182,7 @@ class CustomSink(CheckpointSink):
 
     def stage(self, rows: pa.Table, task: Task) -> Json:
         rows = rows.select(visible(rows.schema).names)
-        if not self._stages:
+        if self._copy is None:
             return super().stage(rows, task)
         receipt = _call(self._copy, "stage", rows, f"{task.batch.job}-{task.unique_name('').removesuffix('.')}")
         if isinstance(receipt, pa.Table):
@@ -257,7 +257,7 @@ def _read(
     source: custom.Source, schema: pa.Schema, used: pa.Schema, partitions: list[str] | None, task: Task, piece: Json
 ) -> pa.Table:
     task.origin = _describe(scrub(source.name), *piece)
-    token = custom.rejected_records.set(rejected := [])
+    token = custom.rejected_records.set(rejected := list[tuple[str | bytes, str]]())
     try:
         frame = _call(source, "read", *copy.deepcopy(piece), origin=task.origin)
     finally:
