@@ -284,7 +284,9 @@ def _partition_numbers(table: pa.Table, partitions: list[str]) -> pa.ChunkedArra
     numbers = pc.index_in(names, value_set=pa.array(partitions))
     if numbers.null_count:
         unknown = names.filter(numbers.is_null())[0].as_py()
-        raise JobError(f"{_PARTITION} holds {unknown!r}, and partitionOffsets names only {reprlib.repr(partitions)}.")
+        raise codes.INVALID_CONNECTOR(
+            f"{_PARTITION} holds {unknown!r}, and partitionOffsets names only {reprlib.repr(partitions)}."
+        )
     return numbers.cast(SOURCE_PARTITION.type)
 
 
