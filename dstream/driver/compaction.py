@@ -53,9 +53,7 @@ class Compactions:
             entry = self._entries.get(node)
             if entry and (waits or (entry.work and entry.work.done())):
                 del self._entries[node]
-                values[node] = self._adopt(
-                    entry.merge, entry.work or self._submit(entry.merge, batch), values[node], batch
-                )
+                values[node] = self._adopt(entry, values[node], batch)
             self._choose(node, values[node])
         return [entry.merge.id for entry in self._entries.values()]
 
@@ -88,8 +86,8 @@ class Compactions:
     def _submit(self, merge: Merge, batch: BatchInfo) -> BackgroundWork:
         return self._executor.submit(merge.run, batch, self._executor.ids)
 
-    @staticmethod
-    def _adopt(merge: Merge, work: BackgroundWork, value: Json, batch: BatchInfo) -> Json:
+    def _adopt(self, entry: _Entry, value: Json, batch: BatchInfo) -> Json:
+        merge, work = entry.merge, entry.work or self._submit(entry.merge, batch)
         try:
             written = work.result()
         except CheckpointError:

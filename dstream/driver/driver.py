@@ -182,7 +182,7 @@ class Driver:
                 with contextlib.suppress(Unavailable, StorageRefused):
                     self.writer.check()  # A newer driver's cleanup can cause any error here.
             if self._plan and isinstance(error, InputError | CheckpointError):
-                error.args = (f"{error}{plan_overrides.way_out(self._plan, error)}",)
+                error.args = (f"{error}{plan_overrides.replan_advice(self._plan, error)}",)
             raise
 
     def _attempt(self, request: BatchRequest) -> Progress | None:
@@ -204,7 +204,9 @@ class Driver:
         # 4. Commit. After a crash from here on, the batch has happened.
         retry_policy.doing = "compacting state, or committing"
         draft = self._make_commit(batch, outcome, started_ms)
-        if (commit := self._create(draft, batch)) is None:
+        try:
+            commit = self.writer.create_commit(draft, self.commit, batch.task())
+        except FileExistsError:  # By an older driver, or by a repeat of this very request.
             self.recover()
             return self._report(self.commit or draft)
         self.commit, self.values, self._plan, self._dropped = commit, outcome.values, None, {}
@@ -299,12 +301,6 @@ class Driver:
             clock=self.clock.save(),
             sinks=sink_history(self.graph, self.commit, self._launch),
         )
-
-    def _create(self, commit: Commit, batch: Batch) -> Commit | None:
-        try:
-            return self.writer.create_commit(commit, self.commit, batch.task())
-        except FileExistsError:  # By an older driver, or by a repeat of this very request.
-            return None
 
     def _publish(self, commit: Commit | None) -> None:
         if commit:

@@ -31,7 +31,7 @@ def resume(
     resets: Collection[str],
     replans: Collection[tuple[str, int]],
 ) -> tuple[Claims, Plan | None, dict[str, Json]]:
-    """How the job goes on from `commit` and the `plan` that follows it, as `amend` has that. It changes nothing."""
+    """The saved state that each step takes, the plan to run after `commit`, and the inputs dropped from it."""
     following, planned_resets = commit.batch + 1 if commit else 0, plan.resets if plan else []
     resets = [name for name in resets if name not in planned_resets]
     claims = claim(graph, commit, [*planned_resets, *resets])
@@ -44,19 +44,15 @@ def resume(
             )
     if plan is None:
         return claims, None, {}
-    return claims, *amend(plan, resets, [name for name, batch in replans if batch == following])
-
-
-def amend(plan: Plan, resets: Collection[str], replanned: Collection[str]) -> tuple[Plan, dict[str, Json]]:
-    """The plan to run, and the inputs that it has lost. What was planned for a reset step followed from its state."""
+    replanned = [name for name, batch in replans if batch == following]
     dropped = {
         name: {**planned, "replanned": name in replanned}
         for name, planned in plan.inputs.items()
-        if name in resets or name in replanned
+        if name in resets or name in replanned  # What was planned for a reset step followed from its state.
     }
     inputs = {name: planned for name, planned in plan.inputs.items() if name not in dropped}
     watermarks = {name: mark for name, mark in plan.watermarks.items() if name not in resets}
-    return dataclasses.replace(plan, inputs=inputs, watermarks=watermarks), dropped
+    return claims, dataclasses.replace(plan, inputs=inputs, watermarks=watermarks), dropped
 
 
 def check_replans(replans: Collection[tuple[str, int]], next_batch: int, dropped: Collection[str]) -> None:
@@ -81,7 +77,7 @@ def record_dropped(batch: Batch, dropped: Mapping[str, Json]) -> dict[str, list[
     return {reason: [file] for _, reason, file in task.notes}
 
 
-def way_out(plan: Plan, error: Exception) -> str:
+def replan_advice(plan: Plan, error: Exception) -> str:
     """A further line for an error that a planned batch cannot get past. Giving up input repairs no file of state."""
     names = list(plan.inputs)
     if isinstance(error, CheckpointError):

@@ -67,15 +67,19 @@ class RetryPolicy:
                 except Exception as error:
                     self._under_way = None
                     lost_ms += min(max(self._clock.now_ms() - began_ms, 0), _LONGEST_HANG_MS)
-                    if (away := as_outage(error)) is None:
+                    if (down := as_outage(error)) is None:
                         failures += 1
-                        self._retry_or_raise(what, error, failures, lost_ms, failure)
+                        if not failure or (isinstance(error, DStreamError) and not isinstance(error, UserCodeError)):
+                            raise
+                        if failures > self._settings.retries or self._must_stop(lost_ms):
+                            raise failure(failures, error) from error
+                        log.warning("%s failed, and will be tried again: %s", what, one_line(error))
                     else:
-                        self._wait_or_raise(what, away, lost_ms)
+                        self._wait_or_raise(what, down, lost_ms)
                         if told_ms is None or lost_ms - told_ms >= _REMIND_MS:
                             told_ms, left = lost_ms, format_seconds((self._settings.outage_ms - lost_ms) / 1000)
                             limit = "" if self._endless else f", for up to {left}"
-                            log.warning("%s is waiting%s: %s", what, limit, away)
+                            log.warning("%s is waiting%s: %s", what, limit, down)
                 self._clock.wait(wait_ms, threading.Event() if self._stop.is_set() else self._stop)
                 lost_ms, wait_ms = lost_ms + wait_ms, min(2 * wait_ms, _LONGEST_WAIT_MS)
         finally:
@@ -93,32 +97,14 @@ class RetryPolicy:
             why = self.waiting or f"it is {self.doing or 'still at work'}"
             log.warning("%s has taken %s so far: %s", what, format_seconds(seconds), why)
 
-    def _wait_or_raise(self, what: str, away: DStreamError, lost_ms: int) -> None:
-        self._outage, waited = str(away).partition("\n")[0], format_seconds(lost_ms / 1000)
-        remedy = self.advice
+    def _wait_or_raise(self, what: str, down: DStreamError, lost_ms: int) -> None:
+        self._outage, waited = str(down).partition("\n")[0], format_seconds(lost_ms / 1000)
         if self._must_stop(lost_ms):
-            raise codes.OUTAGE_TIMEOUT(
-                f"the job was stopped when {what} had waited for {waited}: {away}", remedy
-            ) from away
+            cause = f"the job was stopped when {what} had waited for {waited}: {down}"
+            raise codes.OUTAGE_TIMEOUT(cause, self.advice) from down
         if lost_ms >= self._settings.outage_ms and not self._endless:
-            setting = "The setting dstream.outage-timeout makes it wait longer."
-            raise codes.OUTAGE_TIMEOUT(
-                f"{what} gave up after waiting for {waited}: {away}", f"{remedy} {setting}"
-            ) from away
-
-    def _retry_or_raise(
-        self,
-        what: str,
-        error: Exception,
-        failures: int,
-        lost_ms: int,
-        failure: Callable[[int, Exception], Exception] | None,
-    ) -> None:
-        if failure is None or (isinstance(error, DStreamError) and not isinstance(error, UserCodeError)):
-            raise error
-        if failures > self._settings.retries or self._must_stop(lost_ms):
-            raise failure(failures, error) from error
-        log.warning("%s failed, and will be tried again: %s", what, one_line(error))
+            remedy = f"{self.advice} The setting dstream.outage-timeout makes it wait longer."
+            raise codes.OUTAGE_TIMEOUT(f"{what} gave up after waiting for {waited}: {down}", remedy) from down
 
     def _must_stop(self, lost_ms: int) -> bool:
         return self._stop.is_set() and lost_ms >= _STOPPING_MS
@@ -144,6 +130,6 @@ def as_outage(error: Exception) -> DStreamError | None:
     """`error`, if waiting may fix it. A task runs twice when a cluster loses workers, which is no fault of the job."""
     if isinstance(error, DStreamError):
         return error if isinstance(error, Unavailable | DivergedTask) else None
-    if (away := outage(error, "something that the job needs")) is not None:
-        away.__cause__ = error
-    return away
+    if (down := outage(error, "something that the job needs")) is not None:
+        down.__cause__ = error
+    return down
