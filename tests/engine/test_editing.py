@@ -5,7 +5,7 @@ import shutil
 import pyarrow as pa
 import pytest
 
-from dstream import Checkpoint, StateMismatch
+from dstream import Checkpoint
 from dstream.core import launch
 from dstream.state.cache import CACHE
 from tests.engine.support import as_totals, context, expected_totals, sales, totals
@@ -60,7 +60,7 @@ def test_a_step_keeps_its_state_when_a_filter_before_it_is_edited(tmp_path):
 
 def test_look_alike_steps_that_were_both_edited_are_not_guessed_at(tmp_path):
     run(tmp_path, lambda ssc: by_item(ssc, 2, "price < 1", "price >= 1"))
-    with pytest.raises(StateMismatch, match=r"cannot tell which step(.|\n)*\.named"):
+    with raises("AMBIGUOUS_STATE", r"cannot tell which step(.|\n)*\.named"):
         run(tmp_path, lambda ssc: by_item(ssc, 3, "price >= 2", "price < 2"))
 
 

@@ -16,12 +16,13 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from dstream import StateMismatch, StreamingContext
+from dstream import StreamingContext
 from dstream.checkpoint.log import Log
 from dstream.core import launch
 from dstream.core.storage import Storage
 from dstream.execution.functions import code_fingerprint
 from dstream.graph.names import record, traits_like
+from tests.errors import raises
 
 LINES = ["ERROR"] + ["INFO"] * 100
 COUNTS = {"ERROR": 1, "INFO": 100}
@@ -180,7 +181,7 @@ def from_elsewhere(levels):
 def test_a_place_in_a_loop_does_not_stand_for_the_value_at_that_place(tmp_path):
     for path, first in ((tmp_path / "reordered", ["ERROR", "INFO"]), (tmp_path / "added", ["ERROR"])):
         counts(path, first, from_elsewhere(first))
-        with pytest.raises(StateMismatch, match="cannot tell which step"):
+        with raises("AMBIGUOUS_STATE"):
             counts(path, ["INFO", "ERROR"], from_elsewhere(["INFO", "ERROR"]))
 
 
@@ -210,7 +211,7 @@ KEEPS = {
 @pytest.mark.parametrize("make", [by_password, Unreadable])
 def test_steps_that_cannot_be_told_apart_are_refused_until_named(tmp_path, make, keep):
     counts(tmp_path, ["ERROR", "INFO"], make, keep=keep)
-    with pytest.raises(StateMismatch, match="cannot tell which step") as refusal:
+    with raises("AMBIGUOUS_STATE") as refusal:
         counts(tmp_path, ["INFO", "ERROR"], make, keep=keep)
     names = dict(zip(["ERROR", "INFO"], re.findall(r'\.named\("(.*?)"\)', str(refusal.value)), strict=True))
     for levels in (["INFO", "ERROR"], ["ERROR", "INFO"]):
@@ -220,7 +221,7 @@ def test_steps_that_cannot_be_told_apart_are_refused_until_named(tmp_path, make,
 @pytest.mark.parametrize("keep", KEEPS.values(), ids=KEEPS)
 def test_a_step_that_replaces_its_twin_gets_its_state_only_by_name(tmp_path, keep):
     counts(tmp_path, ["ERROR", "INFO"], Wanted, keep=keep)
-    with pytest.raises(StateMismatch, match=r"number 1 of 2 .* with level='WARN'") as refusal:
+    with raises("AMBIGUOUS_STATE", r"number 1 of 2 .* with level='WARN'") as refusal:
         counts(tmp_path, ["WARN", "ERROR"], Wanted, keep=keep)
     [name] = re.findall(r'\.named\("(.*?)"\)', str(refusal.value))
     names = {"WARN": name, "ERROR": "errors"}
@@ -244,7 +245,7 @@ def test_the_order_of_dicts_that_differ_anyway_may_change(tmp_path):
 
 def test_a_refusal_tells_steps_apart_and_shows_no_secret(tmp_path):
     counts(tmp_path, ["ERROR", "INFO"], by_password)
-    with pytest.raises(StateMismatch, match=r"number 1 of 2 .*its own password.*number 2 of 2") as refusal:
+    with raises("AMBIGUOUS_STATE", r"number 1 of 2 .*its own password.*number 2 of 2") as refusal:
         counts(tmp_path, ["INFO", "ERROR"], by_password)
     assert "INFO" not in str(refusal.value)
 
@@ -262,7 +263,7 @@ def test_a_checkpoint_that_knows_only_bytecode(tmp_path, monkeypatch, keep):
         counts(tmp_path, ["ERROR", "INFO"], Wanted, keep=keep)
     assert counts(tmp_path / "plain", ["INFO", "ERROR"], FILTERS["a word called token"], keep=keep) == COUNTS
     assert counts(tmp_path / "sinks", ["INFO", "ERROR"], Wanted, keep=keep, sinks=True) == COUNTS
-    with pytest.raises(StateMismatch, match="cannot tell which step") as refusal:
+    with raises("AMBIGUOUS_STATE") as refusal:
         counts(tmp_path, ["INFO", "ERROR"], Wanted, keep=keep)
     names = dict(zip(["ERROR", "INFO"], re.findall(r'\.named\("(.*?)"\)', str(refusal.value)), strict=True))
     assert counts(tmp_path, ["INFO", "ERROR"], Wanted, names, keep) == COUNTS
@@ -282,7 +283,7 @@ def test_twins_that_come_before_do_not_lend_their_order(tmp_path):
             ssc.step()
 
     run(["ERROR", "INFO"])
-    with pytest.raises(StateMismatch, match="cannot tell which step"):
+    with raises("AMBIGUOUS_STATE"):
         run(["INFO", "ERROR"])
 
 

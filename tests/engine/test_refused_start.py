@@ -7,7 +7,7 @@ import sqlite3
 
 import pytest
 
-from dstream import Checkpoint, InputError, JobError, OutputError, StateMismatch
+from dstream import Checkpoint, InputError
 from dstream.connectors.frames import FrameSource
 from dstream.core import launch
 from dstream.testing import driverOf, jobOf, openJob, setRunOptions
@@ -72,23 +72,23 @@ def unreadable_source(ssc, folder, patch):
 
 
 @pytest.mark.parametrize(
-    ("edit", "error", "message"),
+    ("edit", "code", "message"),
     [
-        (other_aggregate, StateMismatch, 'step "takings"'),
-        (unknown_reset, JobError, "cannot reset"),
-        (unknown_replan, JobError, "cannot replan"),
-        (moved_sink, StateMismatch, "written batch 1"),
-        (foreign_output, OutputError, "did not write"),
-        (column_that_the_table_lacks, OutputError, "twice"),
-        (unreadable_source, InputError, "no such topic"),
+        (other_aggregate, "SINK_CHANGED", 'step "takings"'),
+        (unknown_reset, "STEP_NOT_FOUND", "cannot reset"),
+        (unknown_replan, "STEP_NOT_FOUND", "cannot replan"),
+        (moved_sink, "SINK_CHANGED", "written batch 1"),
+        (foreign_output, "OUTPUT_EXISTS", "did not write"),
+        (column_that_the_table_lacks, "INCOMPATIBLE_TARGET", "twice"),
+        (unreadable_source, "READ_FAILED", "no such topic"),
     ],
 )
-def test_a_refused_start_changes_nothing_and_the_running_driver_goes_on(tmp_path, monkeypatch, edit, error, message):
+def test_a_refused_start_changes_nothing_and_the_running_driver_goes_on(tmp_path, monkeypatch, edit, code, message):
     with context(tmp_path / "ckpt") as running:
         build(running, tmp_path)
         running.step(), running.step()
         before = contents(tmp_path / "ckpt")
-        with context(tmp_path / "ckpt") as edited, pytest.raises(error, match=message):
+        with context(tmp_path / "ckpt") as edited, raises(code, message):
             edit(edited, tmp_path, monkeypatch)
             edited.step()
         assert contents(tmp_path / "ckpt") == before

@@ -12,9 +12,10 @@ from pathlib import Path
 import cloudpickle
 import pytest
 
-from dstream import StateMismatch, StreamingContext
+from dstream import StreamingContext
 from dstream.core import pickles, saved_code, sources
 from tests.conftest import require_program
+from tests.errors import raises
 
 REPOSITORY = Path(__file__).parents[2]
 
@@ -210,7 +211,7 @@ def test_source_that_was_edited_after_its_import_is_not_saved(tmp_path, upgrade)
     assert sources.definition_of(function.__code__) is not None
     saved = pickles.dumps(function)
     upgrade()
-    with pytest.raises(StateMismatch, match="bytecode from Python"):
+    with raises("PYTHON_MISMATCH"):
         pickles.loads_saved(saved)
 
 
@@ -243,5 +244,5 @@ def test_a_refusal_names_what_holds_the_bytecode(tmp_path, monkeypatch, upgrade,
     step()
     monkeypatch.setattr(saved_code, "_is_native", lambda bytecode: False)
     upgrade()
-    with pytest.raises(StateMismatch, match=f"(?s){holder} holds the function <lambda>.*afresh"):
+    with raises("PYTHON_MISMATCH", f"(?s){holder} holds the function <lambda>.*afresh"):
         step()

@@ -10,7 +10,7 @@ import dask
 import pandas as pd
 import pytest
 
-from dstream import Checkpoint, OutputError, StreamingContext
+from dstream import Checkpoint, StreamingContext
 from dstream.connectors.databases.sink import DatabaseSink
 from dstream.connectors.files.sink.sink import FileSink
 from dstream.core.storage import Storage
@@ -110,7 +110,7 @@ def test_a_database_gets_the_last_batch_once(shell, monkeypatch, published):
                 patch.setattr(DatabaseSink, "publish", lambda *given: None)
             old.step()
             assert "may not have written this batch" in shell("savepoint", "ckpt", "copy")
-    with pytest.raises(OutputError, match="did not write"), StreamingContext(checkpoint="copy") as ssc:
+    with raises("OUTPUT_EXISTS"), StreamingContext(checkpoint="copy") as ssc:
         build(ssc)
         ssc.step()
     with StreamingContext(checkpoint="copy") as ssc:

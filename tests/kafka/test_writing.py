@@ -10,8 +10,9 @@ from confluent_kafka import KafkaError
 from dstream import Checkpoint
 from dstream.connectors.kafka import sink
 from dstream.connectors.kafka.metadata import MetadataClient
-from dstream.core.errors import JobError, OutputError, Superseded
+from dstream.core.errors import JobError, OutputError
 from dstream.testing import checkSink
+from tests.errors import raises
 from tests.kafka.jobs import job
 
 PRODUCE = 0
@@ -136,7 +137,7 @@ def test_an_older_driver_that_wakes_sends_no_more_of_its_batch(kafka, tmp_path, 
         return True
 
     monkeypatch.setattr(sink._Sender, "offer", pause)
-    with pytest.raises(Superseded), job(tmp_path) as older:
+    with raises("DRIVER_FENCED"), job(tmp_path) as older:
         counts(older, *batches).toKafka(kafka.servers, topic)
         older.processAllAvailable()
     assert len(pairs(kafka, topic)) == 1 + 3 * len(batches)
@@ -170,7 +171,7 @@ def test_an_update_that_is_too_large_stops_the_job_before_the_commit(kafka, tmp_
             wide.toKafka(kafka.servers, topic, options={"message.max.bytes": limit})
             ssc.step()
 
-    with pytest.raises(OutputError, match="can have 1,800 bytes of key and value, and key b'a' needs 2,025"):
+    with raises("WRITE_FAILED", "can have 1,800 bytes of key and value, and key b'a' needs 2,025"):
         run(2000)
     assert not list(tmp_path.glob("commits/*"))
     run(3000)
@@ -181,7 +182,7 @@ def test_the_topics_own_limits_count(kafka, master, tmp_path, monkeypatch):
     """The mock cluster has no topic settings, so they are given here."""
     topic, settings = kafka.topic(), {"max.message.bytes": "1200", "cleanup.policy": "compact,delete"}
     monkeypatch.setattr(MetadataClient, "settings", lambda self, topic: settings)
-    with job(tmp_path, master) as ssc, pytest.raises(OutputError, match="is compacted"):
+    with job(tmp_path, master) as ssc, raises("INCOMPATIBLE_TARGET", "is compacted"):
         ssc.tableStream(frames("a")).toKafka(kafka.servers, topic)
         ssc.step()
     with job(tmp_path, master) as ssc:
@@ -193,7 +194,7 @@ def test_the_topics_own_limits_count(kafka, master, tmp_path, monkeypatch):
 def test_a_refusal_after_the_commit_loses_nothing(mock, tmp_path):
     topic = mock.topic()
     mock.call("push_request_errors", PRODUCE, 1, KafkaError.TOPIC_AUTHORIZATION_FAILED)
-    for expected in (pytest.raises(OutputError, match="Topic authorization failed"), contextlib.nullcontext()):
+    for expected in (raises("WRITE_FAILED", "Topic authorization failed"), contextlib.nullcontext()):
         with job(tmp_path) as ssc, expected:
             ssc.tableStream(frames("a")).toKafka(mock.servers, topic, format="text")
             ssc.step()

@@ -7,7 +7,6 @@ from fractions import Fraction
 
 import pytest
 
-from dstream import JobError
 from tests.errors import raises
 from tests.keyed.conftest import START_MS, tuples
 
@@ -61,5 +60,5 @@ def test_a_new_rate_applies_from_the_next_row(context):
 
 @pytest.mark.parametrize("rate", [0, -1, True, "10", math.nan, math.inf])
 def test_a_rate_must_be_a_positive_number(ssc, rate):
-    with pytest.raises(JobError, match="rowsPerSecond"):
+    with raises("INVALID_ARGUMENT", "rowsPerSecond"):
         ssc.rateStream(rate)

@@ -11,6 +11,7 @@ from sklearn.linear_model import LinearRegression
 
 from dstream import BatchFailed
 from dstream.ml import FittedModel
+from tests.errors import raises
 from tests.keyed.conftest import finished
 
 OUTAGES = {
@@ -65,7 +66,7 @@ def test_an_outage_stops_a_batch_of_any_size_which_then_goes_on_whole(ssc, saved
     view = mapped(ssc, service, [7] * has_worked, range(rows)).toMemory()
     ssc.step()
     service.is_down = lambda: True
-    with pytest.raises(BatchFailed, match="no row is rejected"):
+    with raises("BATCH_FAILED", "no row is rejected", cause="USER_CODE_FAILED"):
         ssc.step()
     service.is_down = lambda: False
     ssc.step()
@@ -75,7 +76,7 @@ def test_an_outage_stops_a_batch_of_any_size_which_then_goes_on_whole(ssc, saved
 @pytest.mark.parametrize("outage", list(OUTAGES)[:4])
 def test_an_outage_stops_a_job_at_its_very_first_row(ssc, outage):
     (service := Service(OUTAGES[outage])).is_down = lambda: True
-    with pytest.raises(BatchFailed, match="no row is rejected"):
+    with raises("BATCH_FAILED", "no row is rejected", cause="USER_CODE_FAILED"):
         finished(mapped(ssc, service, [1]))
 
 
@@ -99,7 +100,7 @@ def test_rows_that_a_cache_answers_do_not_hide_an_outage(ssc):
             raise KeyError("no answer") from ConnectionResetError()
         return table
 
-    with pytest.raises(BatchFailed, match="not available"):
+    with raises("BATCH_FAILED", "not available", cause="USER_CODE_FAILED"):
         finished(mapped(ssc, cached, [0, 1]))
 
 
@@ -114,7 +115,7 @@ def test_bad_rows_that_are_alone_in_their_batch_are_rejected(ssc, saved, bad, ba
 
 @pytest.mark.parametrize(("bad", "rows"), [(RuntimeError, [-1]), (TimeoutError, [-1]), (ValueError, range(-1200, 0))])
 def test_the_printed_option_rejects_rows_that_look_like_an_outage(context, saved, bad, rows):
-    with context() as ssc, pytest.raises(BatchFailed) as raised:
+    with context() as ssc, raises("BATCH_FAILED", cause="USER_CODE_FAILED") as raised:
         finished(mapped(ssc, Service(bad=bad), rows))
     with context() as ssc:
         finished(mapped(ssc, Service(bad=bad), rows, onError=re.search('onError="(.*?)"', str(raised.value))[1]))
@@ -123,7 +124,7 @@ def test_the_printed_option_rejects_rows_that_look_like_an_outage(context, saved
 
 def test_an_outage_behind_a_model_stops_the_job(ssc):
     (service := Service(OUTAGES["refused"])).is_down = lambda: True
-    with pytest.raises(BatchFailed, match="no row is rejected"):
+    with raises("BATCH_FAILED", "no row is rejected", cause="USER_CODE_FAILED"):
         finished(FittedModel(service, features=["n"]).predictOn(numbers(ssc, [1, 2]), onError="reject"))
 
 

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pyarrow as pa
 import pytest
 
-from dstream import BatchFailed
+from tests.errors import raises
 from tests.keyed.test_row_errors import mapped, records
 
 ANSWERS = {"500": (500, "{}"), "401": (401, "{}"), "404": (404, "{}"), "page": (200, "<html>"), "JSON": (200, "{}")}
@@ -82,7 +82,7 @@ def test_an_outage_rejects_no_row(ssc, saved, service, lookup, outage):
     mapped(ssc, each(LOOKUPS[lookup](service.get)), [0, 1], [0, 3, 4, 5, 7]).toMemory()
     ssc.step()
     service.outage = ANSWERS[outage]
-    with pytest.raises(BatchFailed, match="no row is rejected"):
+    with raises("BATCH_FAILED", "no row is rejected"):
         ssc.step()
     assert records(saved) == []
 
@@ -91,7 +91,7 @@ def test_an_outage_rejects_no_row(ssc, saved, service, lookup, outage):
 def test_an_outage_in_the_first_batch_rejects_no_row(ssc, service, rows):
     service.outage = ANSWERS["JSON"]
     mapped(ssc, each(lambda n: service.get(n)["v"]), rows).toMemory()
-    with pytest.raises(BatchFailed, match="no row is rejected"):
+    with raises("BATCH_FAILED", "no row is rejected"):
         ssc.step()
 
 
@@ -111,5 +111,5 @@ def test_a_server_error_for_one_row_is_an_outage_even_if_only_the_message_says_s
         return table
 
     mapped(ssc, call, [1, -1]).toMemory()
-    with pytest.raises(BatchFailed, match="not available"):
+    with raises("BATCH_FAILED", "not available"):
         ssc.step()

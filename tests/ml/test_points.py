@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 import scipy.sparse
 
-from dstream import BatchFailed, Checkpoint, JobError, ml
+from dstream import Checkpoint, ml
 from dstream.execution.engine import Engine
 from dstream.ml import LabeledPoint, Vectors, centers
 from dstream.ml.points import Points
 from dstream.ml.validation import RowValidator
+from tests.errors import raises
 from tests.ml import cases
 
 GOOD = [LabeledPoint(1, [1, 2]), LabeledPoint(0, Vectors.sparse(2, {1: -1}))]
@@ -35,7 +36,7 @@ def test_a_bad_row_stops_the_job_and_leaves_the_model(context, why):
         (model := logistic()).trainOn(ssc.queueStream([GOOD, [*GOOD, BAD[why]]]))
         ssc.step()
         before = model.latestModel().weights
-        with pytest.raises(BatchFailed, match=f'(?s)cannot use .*{why}.*onError="reject"'):
+        with raises("BATCH_FAILED", f'(?s)cannot use .*{why}.*onError="reject"', cause="INVALID_FEATURES"):
             ssc.step()
     assert model.latestModel().weights == before
 
@@ -63,7 +64,7 @@ def test_divergence_is_named_and_not_committed(context, iterations, sign):
 
     with context() as ssc:
         model = train(ssc, 1)
-        with pytest.raises(BatchFailed, match=f"(?s)has diverged.*{sign}.*Lower stepSize") as failure:
+        with raises("BATCH_FAILED", f"(?s)has diverged.*{sign}.*Lower stepSize", cause="MODEL_DIVERGED") as failure:
             ssc.processAllAvailable()
     assert isinstance(failure.value.__cause__, ml.Diverged)
     assert model.latestModel().weights[0] == 1
@@ -159,21 +160,33 @@ def test_other_text_is_refused(text):
 
 
 @pytest.mark.parametrize(
-    ("said", "build"),
+    ("code", "said", "build"),
     [
-        ("decayFactor must be", lambda stream: ml.StreamingKMeans(decayFactor=2)),
-        ("timeUnit must be", lambda stream: ml.StreamingKMeans().setHalfLife(1, "days")),
-        ("halfLife must be", lambda stream: ml.StreamingKMeans().setHalfLife(0, "points")),
-        ("one dimension", lambda stream: ml.StreamingKMeans().setInitialCenters([[1], [1, 2]], [1, 1])),
-        ("needs a weight", lambda stream: ml.StreamingKMeans().setInitialCenters([[1], [2]], [1, -1])),
-        ("setRandomCenters first", lambda stream: ml.StreamingKMeans().trainOn(stream)),
-        ("setInitialWeights first", lambda stream: ml.StreamingLinearRegressionWithSGD().predictOn(stream)),
-        ("finite numbers", lambda stream: logistic().setInitialWeights([np.nan])),
-        ("miniBatchFraction must be", lambda stream: logistic(miniBatchFraction=0)),
-        ("stepSize must be", lambda stream: logistic().setStepSize("1")),
-        ("onError must be", lambda stream: logistic().trainOn(stream, onError="skip")),
+        ("INVALID_ARGUMENT", "decayFactor must be", lambda stream: ml.StreamingKMeans(decayFactor=2)),
+        ("INVALID_ARGUMENT", "timeUnit must be", lambda stream: ml.StreamingKMeans().setHalfLife(1, "days")),
+        ("INVALID_ARGUMENT", "halfLife must be", lambda stream: ml.StreamingKMeans().setHalfLife(0, "points")),
+        (
+            "INVALID_ARGUMENT",
+            "one dimension",
+            lambda stream: ml.StreamingKMeans().setInitialCenters([[1], [1, 2]], [1, 1]),
+        ),
+        (
+            "INVALID_ARGUMENT",
+            "needs a weight",
+            lambda stream: ml.StreamingKMeans().setInitialCenters([[1], [2]], [1, -1]),
+        ),
+        ("INVALID_MODEL", "setRandomCenters first", lambda stream: ml.StreamingKMeans().trainOn(stream)),
+        (
+            "INVALID_MODEL",
+            "setInitialWeights first",
+            lambda stream: ml.StreamingLinearRegressionWithSGD().predictOn(stream),
+        ),
+        ("INVALID_ARGUMENT", "finite numbers", lambda stream: logistic().setInitialWeights([np.nan])),
+        ("INVALID_ARGUMENT", "miniBatchFraction must be", lambda stream: logistic(miniBatchFraction=0)),
+        ("INVALID_ARGUMENT", "stepSize must be", lambda stream: logistic().setStepSize("1")),
+        ("INVALID_ARGUMENT", "onError must be", lambda stream: logistic().trainOn(stream, onError="skip")),
     ],
 )
-def test_what_cannot_work_is_refused_as_the_job_is_built(context, said, build):
-    with context() as ssc, pytest.raises(JobError, match=said):
+def test_what_cannot_work_is_refused_as_the_job_is_built(context, code, said, build):
+    with context() as ssc, raises(code, said):
         build(ssc.queueStream([[]]))

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from dstream import InputError, JobError, Sink, Source, StreamingContext, Unavailable
+from dstream import JobError, Sink, Source, StreamingContext, Unavailable
 from dstream.testing import ManualClock, setClock
 from tests.errors import raises
 from tests.stores.places import context, run
@@ -77,25 +77,29 @@ def test_an_error_is_blamed_on_the_class_and_method(method, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("members", "error", "message"),
+    ("members", "code", "message"),
     [
-        ({"name": ""}, JobError, "has no name"),
-        ({"schema": None}, JobError, "has no schema"),
-        ({"end": (1, 2)}, JobError, r"latest gave \(1, 2\), which a checkpoint cannot hold"),
-        ({"end": np.int64(3)}, JobError, "cannot hold"),
-        ({"split": lambda start, end: [3, 2]}, InputError, "do not go up"),
-        ({"read": lambda start, end: [1]}, InputError, "numbers from . to .: it must be a pandas or Arrow table"),
-        ({"read": lambda start, end: pa.table({"n": [1.5]})}, InputError, "holds double, not bigint"),
+        ({"name": ""}, "INVALID_CONNECTOR", "has no name"),
+        ({"schema": None}, "INVALID_CONNECTOR", "has no schema"),
+        ({"end": (1, 2)}, "INVALID_CONNECTOR", r"latest gave \(1, 2\), which a checkpoint cannot hold"),
+        ({"end": np.int64(3)}, "INVALID_CONNECTOR", "cannot hold"),
+        ({"split": lambda start, end: [3, 2]}, "INPUT_CHANGED", "do not go up"),
+        (
+            {"read": lambda start, end: [1]},
+            "SCHEMA_MISMATCH",
+            "numbers from . to .: it must be a pandas or Arrow table",
+        ),
+        ({"read": lambda start, end: pa.table({"n": [1.5]})}, "SCHEMA_MISMATCH", "holds double, not bigint"),
     ],
 )
-def test_mistakes_are_named(members, error, message, tmp_path):
-    with pytest.raises(error, match=message):
+def test_mistakes_are_named(members, code, message, tmp_path):
+    with raises(code, message):
         drain(tmp_path, Numbers(**members))
 
 
 def test_input_that_shrinks_stops_the_job(tmp_path):
     drain(tmp_path, Numbers(5))
-    with pytest.raises(InputError, match="read up to 5"):
+    with raises("INPUT_CHANGED", "read up to 5"):
         drain(tmp_path, Numbers(3))
 
 
@@ -112,9 +116,9 @@ def test_an_outage_is_waited_out(tmp_path):
 
 def test_only_an_object_of_the_right_kind_is_taken():
     with StreamingContext() as ssc:
-        with pytest.raises(JobError, match="not the class Numbers"):
+        with raises("INVALID_CONNECTOR", "not the class Numbers"):
             ssc.sourceStream(Numbers)
-        with pytest.raises(JobError, match=r"dstream\.Sink, not builtin"):
+        with raises("INVALID_CONNECTOR", r"dstream\.Sink, not builtin"):
             ssc.sourceStream(Numbers()).toSink(print)
         with pytest.raises(JobError, match="Kept cannot take a row back"):
             ssc.sourceStream(Numbers()).groupBy().agg("count(*)").toSink(Kept())

@@ -12,7 +12,7 @@ from decimal import Decimal
 import pyarrow as pa
 import pytest
 
-from dstream import Checkpoint, OutputError, StreamingContext
+from dstream import Checkpoint, StreamingContext
 from dstream.connectors.databases.table import TargetTable
 from dstream.testing import ManualClock, jobOf, setClock
 from tests.errors import raises
@@ -129,7 +129,7 @@ def test_a_users_constraint_stops_the_job_and_loses_nothing(database, gives_up, 
     database.sql("CREATE TABLE t (n bigint UNIQUE)")
     tables = [{"n": [1]}, {"n": [2, 1]}, {"n": [3]}]
     for _ in range(2):
-        with pytest.raises(OutputError, match=r"(?si)refused batch 1: .*unique.*--reset table-t"):
+        with raises("WRITE_FAILED", r"(?si)refused batch 1: .*unique.*--reset table-t"):
             run(tmp_path, tables, database.write)
     assert database.read() == [{"n": 1}]
     reset("table-t") if gives_up else database.sql("DELETE FROM t")
@@ -188,8 +188,8 @@ def test_an_upsert_into_postgres_never_scans_a_large_table(postgres, tmp_path, m
         ("postgresql:/me:hunter2@127.0.0.1/shop", "t", "INVALID_ARGUMENT", "cannot read"),
         ("host=127.0.0.1 password=hunter2", "t", "INVALID_ARGUMENT", "cannot read"),
         ("postgresql://me:hunter2@127.0.0.1/shop", "é" * 32, "INVALID_NAME", "63 bytes"),
-        (":memory:", "t", "INVALID_ARGUMENT", "is a file"),
-        ("sqlite://", "t", "INVALID_ARGUMENT", "is a file"),
+        (":memory:", "t", "INVALID_ARGUMENT", "to be a file"),
+        ("sqlite://", "t", "INVALID_ARGUMENT", "to be a file"),
         ("a.db", "", "INVALID_NAME", "as a name"),
         ("a.db", "DSTREAM_markers", "INVALID_NAME", "another table"),
         (7, "t", "INVALID_ARGUMENT", "not int"),
@@ -204,7 +204,7 @@ def test_bad_arguments_are_refused_when_the_job_is_built(url, name, code, messag
 
 def test_a_file_that_is_no_database_is_left_alone(sqlite, tmp_path):
     (tmp_path / "out.db").write_text("notes " * 100)
-    with pytest.raises(OutputError, match="not a database"):
+    with raises("WRITE_FAILED", "not a database"):
         run(tmp_path, [{"n": [1]}], sqlite.write)
     assert (tmp_path / "out.db").read_text() == "notes " * 100
 
@@ -217,7 +217,7 @@ def test_a_password_reaches_no_file_log_error_or_task(postgres, tmp_path, caplog
         ssc.step()
         seen = [ssc.explain().encode(), pickle.dumps(jobOf(ssc).outputs[0].sink)]
     wrong = places.Postgres(postgres.url.replace("Word", "Wrong"), postgres.schema)
-    with pytest.raises(OutputError, match="password authentication failed") as refusal:
+    with raises("WRITE_FAILED", "password authentication failed") as refusal:
         run(tmp_path / "other", [{"n": [1]}], wrong.write)
     seen += ["".join(traceback.format_exception(refusal.value)).encode(), caplog.text.encode()]
     seen += [path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()]

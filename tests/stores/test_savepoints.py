@@ -9,7 +9,7 @@ import pytest
 from dstream import Checkpoint
 from dstream.connectors.databases.sink import DatabaseSink
 from dstream.connectors.delta.sink import DeltaSink
-from dstream.core.errors import OutputError
+from tests.errors import raises
 from tests.history.conftest import shell  # noqa: F401
 from tests.stores import places
 from tests.stores.faults import build, check, table
@@ -29,7 +29,7 @@ def save(folder, batch=None):
 def test_a_savepoint_goes_on_in_the_same_tables_only_when_told_to(place, tmp_path):
     go(tmp_path, place, 2)
     copy = save(tmp_path)
-    with pytest.raises(OutputError, match="did not write"):
+    with raises("OUTPUT_EXISTS"):
         go(copy, place, 4)
     check(place, 2)
     go(copy, place, 4, ifExists="append")

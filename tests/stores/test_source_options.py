@@ -11,10 +11,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from dstream import BatchFailed, Checkpoint, InputError, JobError, Source, tumbling
+from dstream import Checkpoint, InputError, JobError, Source, tumbling
 from dstream.connectors.rate import Rate
 from dstream.testing import Simulation, checkSource
 from tests.cli.support import dstream
+from tests.errors import raises
 from tests.stores.places import context
 
 ON_BOTH = pytest.mark.parametrize("master", ["threads", pytest.param("cluster", marks=pytest.mark.slow)], indirect=True)
@@ -184,7 +185,7 @@ ssc.processAllAvailable()
 def test_a_source_can_gain_partitions_while_a_batch_is_pending(tmp_path):
     before = type("Shards", (HasOneWatermark,), {})
     Shards(tmp_path).add(pa.table({"id": [0, 1, 20, 21], "text": [None] * 4}))
-    with context(tmp_path) as ssc, pytest.raises(BatchFailed):
+    with context(tmp_path) as ssc, raises("BATCH_FAILED"):
         counted_by_second(ssc.sourceStream(before(tmp_path))).foreachBatch(lambda frame, batch: 1 / 0)
         ssc.processAllAvailable()
     with context(tmp_path) as ssc:
@@ -236,7 +237,7 @@ def test_a_rejected_record_is_kept_with_its_reason_and_counts_as_input(tmp_path)
         assert ssc.step().rows_in == {"source-Binary": 3}
     rejected = Checkpoint(tmp_path / "ckpt").rejected()
     assert rejected[["record", "detail"]].values.tolist() == [["caf\\xe9", "not UTF-8"], ["oops", "not JSON"]]
-    with pytest.raises(JobError, match="Call it in read"):
+    with raises("INVALID_CONNECTOR", "Call it in read"):
         Binary(tmp_path).read({}, {})
 
 

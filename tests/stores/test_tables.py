@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 import pyarrow as pa
 import pytest
 
-from dstream import Checkpoint, JobError, OutputError, session, tumbling
+from dstream import Checkpoint, JobError, session, tumbling
 from tests.cli.support import dstream, write
 from tests.errors import raises
 from tests.stores import places
@@ -106,7 +106,7 @@ def test_another_key_needs_a_reset(sqlite, tmp_path):
 
 def test_another_jobs_rows_stop_the_start(place, tmp_path):
     run(tmp_path / "a", [{"n": [1]}], place.write)
-    with pytest.raises(OutputError, match=r'(?s)did not write.*ifExists="append"'):
+    with raises("OUTPUT_EXISTS", r'(?s)did not write.*ifExists="append"'):
         run(tmp_path / "b", [{"n": [2]}], place.write)
     run(tmp_path / "b", [{"n": [2]}], lambda rows: place.write(rows, ifExists="append"))
     run(tmp_path / "a", [{"n": [1]}, {"n": [3]}], place.write)
@@ -128,7 +128,7 @@ def test_an_old_copy_of_the_checkpoint_stops_the_start(place, tmp_path):
     run(tmp_path / "new", tables[:1], place.write)
     shutil.copytree(tmp_path / "new", tmp_path / "old")
     run(tmp_path / "new", tables, place.write)
-    with pytest.raises(OutputError, match=r"up to batch 1, but the checkpoint would go on from batch 1"):
+    with raises("STALE_CHECKPOINT", r"up to batch 1, but the checkpoint would go on from batch 1"):
         run(tmp_path / "old", tables, place.write)
 
 
@@ -143,7 +143,7 @@ def test_a_table_that_has_lost_batches_stops_the_start_until_a_reset(place, tmp_
         shutil.rmtree(place.url)
     else:
         place.sql("DROP TABLE t")
-    with pytest.raises(OutputError, match=r"(?s)no longer has it.*--reset \w+-t") as refusal:
+    with raises("OUTPUT_MISSING", r"(?s)no longer has it.*--reset \w+-t") as refusal:
         run(tmp_path, tables, job)
     reset(str(refusal.value).partition("--reset ")[2])
     run(tmp_path, tables, job)
@@ -157,7 +157,7 @@ def test_a_database_restored_from_a_backup_is_noticed_while_running(sqlite, tmp_
         shutil.copy(sqlite.url, tmp_path / "backup")
         ssc.step()
         shutil.copy(tmp_path / "backup", sqlite.url)
-        with pytest.raises(OutputError, match="took batch 1 of this job, and no longer has it"):
+        with raises("OUTPUT_MISSING", "took batch 1 of this job, and no longer has it"):
             ssc.step()
 
 
