@@ -5,7 +5,7 @@ site_dir: build/site
 theme:
   name: material
   font: false
-  features: [navigation.tabs, navigation.footer, content.code.copy, search.highlight]
+  features: [navigation.tabs, navigation.footer, search.highlight]
   palette:
     - {media: "(prefers-color-scheme: light)", scheme: default}
     - {media: "(prefers-color-scheme: dark)", scheme: slate}
@@ -24,7 +24,7 @@ markdown_extensions:
 hooks: [tools/site_hooks.py]
 
 plugins:
-  - search
+  - search: {separator: '[\s\-,.()]+'}
   - mkdocstrings:
       handlers:
         python:
@@ -34,10 +34,9 @@ plugins:
             docstring_options: {warn_missing_types: false}
             filters: ["!^_"]
             inherited_members: true
-            members_order: source
-            merge_init_into_class: true
+            members_order: alphabetical
             separate_signature: true
-            line_length: 100
+            line_length: 72
             show_bases: false
             show_root_heading: true
             show_source: false

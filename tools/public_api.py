@@ -6,6 +6,8 @@ import sys
 MODULES = ("dstream", "dstream.ml", "dstream.testing")
 # A user is handed these by a method, and has no need to import them.
 RETURNED = ("GroupedStream", "MemoryView", "LookupTable", "KeyState")
+# A user never calls these classes, so their constructors are no part of the API.
+MADE_BY_DSTREAM = (*RETURNED, "TableStream", "DStream", "RDD", "Accumulator", "Broadcast", "Progress", "FittedModel")
 
 
 def public_api():

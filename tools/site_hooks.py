@@ -12,7 +12,7 @@ ROOT = Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT))
 
 from dstream.cli.main import _parser  # noqa: E402
-from tools.public_api import public_api  # noqa: E402
+from tools.public_api import MADE_BY_DSTREAM, public_api  # noqa: E402
 
 OWN_PAGE = (
     *("StreamingContext", "TableStream", "GroupedStream", "MemoryView", "LookupTable", "KeyState"),
@@ -34,8 +34,11 @@ def _api_pages():
             title = "Windows"
         else:
             title = SHARED_PAGE[module]
-        level = 1 if title == name else 2
-        options = f"{{heading_level: {level}, show_root_full_path: {module in SHARED_PAGE}}}"
+        options = {
+            "heading_level": 1 if title == name else 2,
+            "show_root_full_path": module in SHARED_PAGE,
+            "merge_init_into_class": name not in MADE_BY_DSTREAM,
+        }
         sections[title].append(f"::: {path}\n    options: {options}\n")
     return {title: ("" if title in OWN_PAGE else f"# {title}\n\n") + "\n".join(of) for title, of in sections.items()}
 
@@ -51,7 +54,7 @@ def _command_line():
 
 def _settings():
     introduction, _, settings = (ROOT / "conf/dstream.yaml").read_text().partition("dstream:\n")
-    text = "# Settings\n\n" + introduction.replace("# ", "")
+    text = "# Settings\n\nThis is [conf/dstream.yaml](../conf/dstream.yaml). " + introduction.replace("# ", "")
     for comment, name, default in re.findall(r"((?: +# .*\n)*) +([\w-]+): (.*)\n", settings):
         meaning = re.sub(r" +# ", "", comment) or "See the setting above.\n"
         text += f"\n## dstream.{name}\n\n{meaning}\nThe default is `{default}`.\n"
