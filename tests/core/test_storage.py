@@ -69,7 +69,7 @@ def test_a_relative_path_keeps_its_meaning_in_another_working_directory(tmp_path
     assert (tmp_path / "here" / "file").read_bytes() == b"x"
 
 
-@pytest.mark.parametrize(("given", "cause"), [((None,), "a path is"), (("out", "key"), "storageOptions is")])
+@pytest.mark.parametrize(("given", "cause"), [((None,), "a path is"), (("out", "key"), "storageOptions must be")])
 def test_arguments_of_the_wrong_type_are_named(given, cause):
     with raises("INVALID_ARGUMENT", cause):
         Storage(*given)

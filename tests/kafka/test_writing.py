@@ -215,7 +215,7 @@ def test_a_batch_larger_than_the_producers_queue_arrives_in_order(kafka, tmp_pat
 @pytest.mark.parametrize(
     ("arguments", "said"),
     [
-        ({"key": "n"}, r"updates its rows by \(k\)"),
+        ({"key": "n"}, r"upsert key is \(k\)"),
         ({"key": "nope"}, "nope"),
         ({"key": 3}, "a column's name"),
         ({"format": "csv"}, "no format 'csv'"),

@@ -72,7 +72,7 @@ class DeltaSink(TransactionalSink):
             self.rules = [*self._ranges, *found]
             if self.key == () and self._table.count() > 1:
                 raise codes.INCOMPATIBLE_TARGET(
-                    f"{self.origin} has several rows, and this stream is a total of one.", "Use another."
+                    f"{self.origin} has several rows, and this stream has one.", "Use another."
                 )
 
     def stage(self, rows: pa.Table, task: Task) -> Json:
@@ -113,9 +113,7 @@ class DeltaSink(TransactionalSink):
                     if self._table.version() == version:
                         raise
             else:
-                raise codes.SERVICE_UNAVAILABLE(
-                    f"{self.origin} is so busy that other writers came first {_MOST_RACES} times."
-                )
+                raise codes.SERVICE_UNAVAILABLE(f"{self.origin} had {_MOST_RACES} commit conflicts with other writers.")
         self.note_published(job, batch)
 
     def abort(self, job: str, is_aborted: Callable[[str], bool]) -> None:

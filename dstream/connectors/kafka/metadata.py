@@ -110,7 +110,7 @@ class MetadataClient:
                 raise self._unknown(topic)
             if error is not None and error.code() != kafka.KafkaError.LEADER_NOT_AVAILABLE:
                 raise codes.KAFKA_ACCESS_DENIED(
-                    f'{self._access} does not give access to topic "{topic}": {self._access.say(error)}'
+                    f'{self._access} denies access to topic "{topic}": {self._access.say(error)}'
                 )
             time.sleep(_POLL_S)
 
