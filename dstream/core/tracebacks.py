@@ -37,7 +37,7 @@ class _Masking(io.TextIOBase):
 def _masked(hook: Callable[..., object]) -> Callable[..., None]:
     @functools.wraps(hook)
     def report(*arguments: Any) -> None:
-        variables = secrets.environment().items()
+        variables = () if sys.is_finalizing() else secrets.environment().items()
         secrets.declare(options={name: value for name, value in variables if len(value) >= _SHORTEST})
         with _printing, contextlib.redirect_stderr(cast(TextIO, _Masking(sys.stderr))):
             hook(*arguments)

@@ -203,6 +203,52 @@ def test_generations_with_equal_content_all_count(logs, copies):
     assert logs.read() == "ok ok"
 
 
+@pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", 10))))
+def test_a_log_may_begin_with_all_of_an_earlier_generation(logs, seed):
+    rng, written = random.Random(seed), []
+    copies, compresses, path = rng.random() < 0.5, rng.random() < 0.5, logs.folder / rng.choice(["", "app.log"])
+    suffix = ".gz" * compresses
+    logs.put("app.log", "first\n"), logs.read(path=path)
+    for turn in range(6):
+        for number in reversed(range(1, turn + 1)):
+            logs.move(f"app.log.{number}{suffix}", f"app.log.{number + 1}{suffix}")
+        logs.tick(), (logs.copy if copies else logs.move)("app.log", "app.log.1"), logs.put("app.log", "")
+        if compresses:
+            logs.pack("app.log.1"), logs.remove("app.log.1")
+        lines = ["started", *(f"{turn}-{at}" for at in range(rng.choice([0, 0, 2])))] if turn < 5 else ["last"]
+        logs.tick(), logs.put("app.log", "".join(f"{line}\n" for line in lines)), written.extend(lines)
+        if rng.random() < 0.7:
+            logs.read(path=path)
+    assert sorted(logs.read(path=path).split()) == sorted(["first", *written])
+
+
+@pytest.mark.parametrize("path", ["app.log", "*.log"])
+@pytest.mark.parametrize("to", ["old/app.log.1", "app.log.May01"])
+def test_a_log_is_followed_out_of_its_path(logs, path, to):
+    logs.put("app.log", "a\n")
+    logs.read(path=logs.folder / path)
+    logs.add("app.log", "b\n"), logs.move("app.log", to), logs.put("app.log", "c\n")
+    assert sorted(logs.read(path=logs.folder / path).split()) == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize("to", ["2024/01/app.log", "2024-05-01-app.log", "app.log.May01.gz", "app.zip"])
+def test_an_archive_that_is_made_by_hand_is_not_read_again(logs, to):
+    logs.put("app.log", "a\n")
+    logs.read(), logs.add("app.log", "b\n"), (logs.folder / to).parent.mkdir(parents=True, exist_ok=True)
+    if (suffix := to.rpartition(".")[2]) in PACKERS:
+        logs.pack("app.log", to, suffix), logs.remove("app.log")
+    else:
+        logs.copy("app.log", to), logs.put("app.log", "")
+    assert logs.read() == "a b"
+
+
+def test_a_file_that_an_editor_saves_with_more_lines_and_a_backup_goes_on(logs):
+    logs.put("a.txt", "1\n2\n")
+    logs.read(), logs.tick()
+    logs.move("a.txt", "a.txt.bak"), logs.put("a.txt", "1\n2\n3\n")
+    assert logs.read() == "1 2 3"
+
+
 def test_a_hard_link_is_the_same_file(logs):
     logs.put("b", "x\n")
     os.link(logs.folder / "b", logs.folder / "a")
@@ -237,6 +283,8 @@ EDITS = {
     "same length": lambda lines: [*lines[: len(lines) // 2], "x" * 8, *lines[len(lines) // 2 + 1 :]],
     "same length and more": lambda lines: [*EDITS["same length"](lines), "more"],
     "line put before": lambda lines: ["new", *lines],
+    "oldest dropped": lambda lines: [*lines[len(lines) // 2 :], *(f"later {line}" for line in lines)],
+    "many put before": lambda lines: [*(f"earlier {line}" for line in lines), *lines],
     "cut short": lambda lines: lines[:2],
     "line endings": lambda lines: [f"{line}\r" for line in lines],
 }

@@ -28,7 +28,7 @@ SMALL_BYTES = 1 << 20
 
 _END_BYTES = 64 << 10
 _CHUNK_BYTES = 1 << 20
-_DAMAGE = (
+_DAMAGE: tuple[type[Exception], ...] = (
     *(EOFError, OSError, UnicodeError),
     *(zlib.error, zlib_ng.error, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowException),
 )

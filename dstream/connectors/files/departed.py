@@ -23,10 +23,11 @@ class Departed:
         self._clues: dict[str, list[Hashable]] = {}
         self._keys: defaultdict[Hashable, set[str]] = defaultdict(set)
 
-    def add(self, key: str, name: str, entry: Entry, *, replaced: bool = False) -> None:
-        """`replaced` says that another file has just taken its name."""
+    def add(self, key: str, name: str, entry: Entry, *, replaced: bool = False, truncated: bool = False) -> None:
+        """`replaced` says that its name has just got other content. If it was `truncated`, any file may be its copy."""
         self.discard(key)
         self.entries[key], self._clues[key] = entry, list(_clues_left(name, entry, replaced, key != name_of(key)))
+        self._clues[key] += ["truncated"] if truncated else []
         for clue in self._clues[key]:
             self._keys[clue].add(key)
 
@@ -55,7 +56,7 @@ def _clues_left(name: str, entry: Entry, replaced: bool, former: bool) -> Iterat
         yield "inode", entry.inode
     yield "mtime", entry.stamp, posixpath.basename(name) if entry.inode else ""
     if not is_compressed(name):
-        yield "uncompressed", kin.family
+        yield from [("uncompressed", kin.family), ("name", posixpath.splitext(name)[0])]
     if replaced or (former and kin.rotated):
         yield "replaced", kin.family
     elif former:
@@ -64,6 +65,9 @@ def _clues_left(name: str, entry: Entry, replaced: bool, former: bool) -> Iterat
 
 def _clues_shown(name: str, stat: Stat) -> Iterator[Hashable]:
     kin = kin_of(name)
+    yield "truncated"
+    if is_compressed(name):  # Such as app.log.May01.gz.
+        yield "uncompressed", posixpath.splitext(kin.plain)[0]
     plain = here_or_above(kin.plain) if is_compressed(name) else [name]
     for origin in (*plain, *here_or_above(kin.rotated), *here_or_above(kin.backup)):
         yield "name", origin

@@ -57,7 +57,8 @@ class Files:
             codes.INPUT_CHANGED,
             name,
             "has been edited in the part that was read, so some of its records would count twice.",
-            "Put the old content back. Or, to read all of it as new input, copy it to an unrelated name and delete it.",
+            "Put the old content back, or delete the file. To have all of it read as new input, first copy it to an "
+            "unrelated name.",
         )
 
     @contextlib.contextmanager
@@ -91,5 +92,5 @@ class Files:
     def _error(self, code: codes.Code[InputError], name: str, cause: str, remedy: str) -> InputError:
         return code(
             f"{self.watched.label(name)} {cause}",
-            f"{remedy} Or go on without the rest of this file: pass {self.watched.skip_option(name)}",
+            f"{remedy} Or leave out every file of this name from now on: pass {self.watched.skip_option(name)}",
         )

@@ -6,7 +6,7 @@ they still show where the others have been changed or cut off. All three are sav
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from zlib_ng.zlib_ng import crc32
@@ -59,18 +59,23 @@ def is_start_of(reader: Reader, entry: Entry) -> bool:
 
 
 def is_edit_of(reader: Reader, entry: Entry) -> bool:
-    """Whether half of the sampled records are still there, near the file's start or near where reading had got to.
+    """Whether half of the sampled records are still there, or a quarter if the file was more than a few lines.
 
     With no samples, as in an entry of format 2, any other content may be an edit.
     """
     content, samples = reader.content, _samples(entry)
+    needed = len(samples) / (4 if reader.grows and entry.offset > _SAMPLED_BYTES else 2)
+    missing = [sample for sample in samples if not _is_in_place(content, sample)]
+    parts: Iterable[Iterable[bytes]] = [] if reader.grows else [reader.first_rows(_SEARCHED_ROWS)]
     if reader.grows:
-        spans = {(0, SMALL_BYTES), (max(entry.offset - SMALL_BYTES, 0), entry.offset + SMALL_BYTES)}
-        present = {crc32(record) for span in spans for _, record in _records(content, *span)}
-    else:
-        present = set(map(crc32, reader.first_rows(_SEARCHED_ROWS)))
-    kept = sum(sample.crc in present or _is_in_place(content, sample) for sample in samples)
-    return 2 * kept >= len(samples) or is_start_of(reader, entry)
+        sizes, starts = {sample.size for sample in missing}, range(0, content.measure(), SMALL_BYTES)
+        chunks = (_BETWEEN_RECORDS.split(content.read(at, at + SMALL_BYTES + _SAMPLED_BYTES)) for at in starts)
+        parts = ([record for record in chunk if len(record) in sizes] for chunk in chunks)
+    for records in parts:
+        present = set(map(crc32, records))
+        if len(samples) - len(missing := [sample for sample in missing if sample.crc not in present]) >= needed:
+            return True
+    return len(samples) - len(missing) >= needed or is_start_of(reader, entry)
 
 
 def agree(one: Content, other: Content) -> bool:
@@ -107,7 +112,7 @@ def _is_in_place(content: Content, sample: Sample) -> bool:
     return sample.size > 0 and crc32(content.read(sample.start, sample.start + sample.size)) == sample.crc
 
 
-def _records(content: Content, low: int, high: int, start: int = 0, end: int = 0) -> Iterator[tuple[int, bytes]]:
+def _records(content: Content, low: int, high: int, start: int, end: int) -> Iterator[tuple[int, bytes]]:
     """The lines or JSON objects between two offsets. One that is cut off counts only at `start` or `end`, or alone."""
     parts, at = _BETWEEN_RECORDS.split(data := content.read(low, high)), low
     cut_first, cut_last = low != start, high != end and len(data) == high - low

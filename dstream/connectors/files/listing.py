@@ -10,7 +10,7 @@ import heapq
 import os
 import posixpath
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 from urllib.parse import unquote
@@ -32,6 +32,7 @@ _TEMPORARY = (
 _OBJECT_STORES = {"s3", "s3a", "gs", "gcs", "abfs", "az", "adl", "oss", "oci", "memory", "http", "https"}
 _WEB = ("http://", "https://")
 BESIDE = "../"
+_FIRST_WORD = re.compile("[._-]")
 _WILDCARD = re.compile(r"[*?]|\[.+\]")
 
 
@@ -55,13 +56,15 @@ class Stat(NamedTuple):
 class Listing:
     """The `files` that the path takes in, and those `outside` it whose names say that they were rotated from one.
 
-    `hidden` are the names that were passed over, and `logs` those that may belong to a table's log.
+    `hidden` are the names that were passed over, and `logs` those that may belong to a table's log. The glob leaves
+    out the folders in `unentered`, but logs may be rotated into them.
     """
 
     files: dict[str, Stat] = field(default_factory=dict)
     outside: dict[str, Stat] = field(default_factory=dict)
     hidden: list[str] = field(default_factory=list)
     logs: list[str] = field(default_factory=list)
+    unentered: list[str] = field(default_factory=list)
 
 
 class Watched:
@@ -116,11 +119,22 @@ class Watched:
         with self.storage.guard():
             found = self._walk() if self.storage.local else self._find()
         if self._pattern:
-            listed, found.files = found.files, {}
+            folders = {posixpath.dirname(name) for name in found.files}
+            below = [folder for folder in found.unentered if posixpath.dirname(folder[:-1]) in folders]
+            listed, found.files = found.files | dict(self._alike(below, found.files)), {}
             for name, stat in listed.items():
                 if self._matches(name):
                     found.files[name] = stat
-                elif any(self._matches(own) for own in (*here_or_above(kin_of(name).family), kin_of(name).plain)):
+                elif any(
+                    map(
+                        self._matches,
+                        [
+                            *here_or_above(kin_of(name).family),
+                            posixpath.splitext(kin_of(name).plain)[0],
+                            kin_of(name).plain,
+                        ],
+                    )
+                ):
                     found.outside[name] = stat
         if checkpoint and checkpoint.url.startswith(f"{self.storage.url}/"):
             own = f"{checkpoint.url[len(self.storage.url) + 1 :]}/"
@@ -182,16 +196,26 @@ class Watched:
 
     def _walk_beside(self, root: str) -> Listing:
         """A file that is watched alone, and what has been rotated from it."""
-        found, (folder, own), stem = Listing(), os.path.split(root), self.title.partition(".")[0]
-        names = [""]
-        with contextlib.suppress(FileNotFoundError, PermissionError):
-            alike = (name for name in os.listdir(folder) if name.startswith(stem) and name != own)
-            names += [BESIDE + name for name in alike if own in kin_of(name) and not _is_hidden(name)]
-        for name in names:
-            with contextlib.suppress(FileNotFoundError):
-                if os.path.isfile(self.path(name)):
-                    (found.outside if name else found.files)[name] = self.stat(name)
+        found, (folder, own) = Listing(), os.path.split(root)
+        with contextlib.suppress(FileNotFoundError):
+            found.files |= {"": self.stat("")} if os.path.isfile(root) else {}
+        with contextlib.suppress(FileNotFoundError, PermissionError), os.scandir(folder) as entries:
+            folders = [f"{BESIDE}{entry.name}/" for entry in entries if entry.is_dir() and not _is_hidden(entry.name)]
+            for name, stat in self._alike([BESIDE, *folders], [own]):
+                base = posixpath.basename(name)
+                if base != own and (own in kin_of(base) or base.startswith(own)):
+                    found.outside[name] = stat
         return found
+
+    def _alike(self, folders: Iterable[str], names: Iterable[str]) -> Iterator[tuple[str, Stat]]:
+        """The files right in these folders whose names begin with the same word as one of these."""
+        words = {_FIRST_WORD.split(posixpath.basename(name), 1)[0] for name in names}
+        for folder in folders:
+            with contextlib.suppress(FileNotFoundError, PermissionError), os.scandir(self.path(folder)) as entries:
+                for entry in entries:
+                    if _FIRST_WORD.split(entry.name, 1)[0] in words and entry.is_file() and not _is_hidden(entry.name):
+                        with contextlib.suppress(FileNotFoundError):
+                            yield folder + entry.name, Stat.of(entry.stat())
 
     def _enter(self, top: str, found: Listing, links: list[str], entered: set[str]) -> None:
         folders, files = [(top, os.path.realpath(self.storage.path(top)))], found.files
@@ -208,7 +232,7 @@ class Watched:
                     if _is_hidden_folder(name) if is_folder else _is_hidden(name):
                         found.hidden.append(folder + name)
                     elif is_folder and not self._may_hold(folder, name):
-                        continue
+                        found.unentered.append(f"{folder}{name}/")
                     elif entry.is_symlink():
                         heapq.heappush(links, folder + name)
                     elif is_folder:

@@ -1,5 +1,6 @@
 """Streams that cannot seek, kept where they stopped, so that a file's next range goes on from the one before it."""
 
+import atexit
 import threading
 from collections.abc import Hashable
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ class OpenStreams:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._idle: list[_Idle] = []
+        atexit.register(self._idle.clear)  # A stream cannot be closed once Python has unloaded its library.
 
     def take(self, identity: Hashable, start: int) -> Any:
         """The stream that is nearest before `start`, if there is one."""

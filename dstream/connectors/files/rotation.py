@@ -63,6 +63,11 @@ def is_compressed(name: str) -> bool:
     return kin_of(name).plain != name
 
 
+def is_shifted(name: str) -> bool:
+    """Whether it is a name, such as `app.log.2.gz`, that each rotation gives to another file."""
+    return re.search(r"\.\d{1,3}$", kin_of(name).plain) is not None
+
+
 def is_rotated_from(name: str, origin: str) -> bool:
     """Whether a name is one that a copy of `origin` may be given."""
     kin = kin_of(name)

@@ -2,9 +2,10 @@
 
 A file that has changed, or is new, is the first of these that fits:
 
-1. The file that had its name before, if it still begins with what was read of that.
+1. The very file that had its name before, if it still begins with what was read of that.
 2. A copy of a file that is still there, as during a rotation. Only the original is read.
-3. A file that has left its name. Its inode or its name must speak for that, and its content must agree.
+3. A file that has left its name, or whose place it has taken. Its inode or its name must speak for that, and its
+   content must agree. Of several, it is the one that was read furthest, since one log may begin with all of another.
 4. An edit of the file that had its name, which stops the job.
 5. New.
 """
@@ -25,7 +26,15 @@ from dstream.connectors.files.files import Files
 from dstream.connectors.files.ledger import Entry
 from dstream.connectors.files.listing import BESIDE, Listing, Stat
 from dstream.connectors.files.reader import Reader
-from dstream.connectors.files.rotation import SUFFIXES, Kin, here_or_above, is_compressed, is_rotated_from, kin_of
+from dstream.connectors.files.rotation import (
+    SUFFIXES,
+    Kin,
+    here_or_above,
+    is_compressed,
+    is_rotated_from,
+    is_shifted,
+    kin_of,
+)
 from dstream.connectors.files.waiting import Waiting
 from dstream.core.messages import count, log
 from dstream.graph.contracts import Request
@@ -165,7 +174,7 @@ class _Look:
         self._each(self._stay, sorted(names & self.entries.keys()))
         # Of two files with equal content, the older is the earlier generation.
         left = sorted(names - self._judged, key=lambda name: (self.listed[name].stamp, name))
-        for step in (self._copy, self._renamed, self._rotated, self._new):
+        for step in (self._copy, self._renamed, self._rotated, self._copied_short, self._new):
             self._each(step, [name for name in left if self.listed[name].size])
         for name in left:
             if not self.listed[name].size and name not in self.found.moves:
@@ -197,12 +206,18 @@ class _Look:
 
     def _stay(self, name: str) -> None:
         stat, entry, reader = self.listed[name], self.entries[name], self._open(name)
-        if entry.is_of(stat) or identity.is_stored_as(reader, entry):
+        if entry.inode:
+            is_same = (entry.inode, entry.birth) == (stat.inode, self.tracker.watched.birth(name))
+        else:
+            is_same = not self._kin(name).rotated
+        if entry.is_of(stat) or (is_same and identity.is_stored_as(reader, entry)):
             self._go_on(name, reader, entry)
         else:
             self._replaced[name] = entry
             self.tracker.edits.forget(name)
-            self.tracker.departed.add(name, self._short(name), entry, replaced=True)
+            self.tracker.departed.add(
+                name, self._short(name), entry, replaced=True, truncated=is_same and stat.inode > 0
+            )
 
     def _copy(self, name: str) -> None:
         stat = self.listed[name]
@@ -219,12 +234,14 @@ class _Look:
                 ranks = [(-n, is_compressed(each), each) for n, each in ((own_length, name), (length, original))]
                 if not entry and name in self.listing.files and ranks[0] < ranks[1]:
                     continue
-            elif own_length > length or not self._may_be_copied(stat, original, own_length == length):
+            elif own_length > length or not self._may_be_copied(name, original, own_length == length):
                 continue
             self._judged.add(name)
             self.found.again |= own_length > length and original in self.found.files
             # One that can still grow gets no entry, since both would then be followed.
-            if is_twin and copy.content.compressed and entry and entry.offset >= min(length, own_length):
+            # Nor does one whose original is about to go, since that one's entry then moves to it.
+            is_lasting = own_length > length or time.time() - self.tracker.watched.birth(name) / 1e9 > _COPY_S
+            if is_twin and is_lasting and copy.content.compressed and entry and entry.offset >= min(length, own_length):
                 self._go_on(name, copy, entry._replace(offset=min(entry.offset, own_length)), repacked=True)
             elif is_sure and not (is_twin and copy.content.compressed):
                 self.tracker.copies[name] = stat, original, before
@@ -251,9 +268,9 @@ class _Look:
         """Whether a file outside the path is read, or is about to be."""
         return bool(self._entry(name) or self._was_rotated_out(name))
 
-    def _may_be_copied(self, stat: Stat, original: str, same_length: bool) -> bool:
+    def _may_be_copied(self, name: str, original: str, same_length: bool) -> bool:
         """Not if it is older than the original, or if that has been written since and has not grown."""
-        if not stat.inode:
+        if not (stat := self.listed[name]).inode or self._kin(name).backup:
             return True
         is_rewritten = same_length and int(self.listed[original].stamp) > int(stat.stamp)
         return int(stat.stamp) >= self.tracker.watched.birth(original) and not is_rewritten
@@ -266,20 +283,21 @@ class _Look:
                     continue
                 if identity.holds(reader := self._open(name), entry):
                     return self._move(key, name, reader, entry)
-                if identity.is_edit_of(reader, entry):
+                if key != name and identity.is_edit_of(reader, entry):
                     self._stop(name)
         return None
 
     def _rotated(self, name: str) -> None:
-        stat = self.listed[name]
-        if not (candidates := self._candidates(name, stat._replace(inode=-stat.inode))):  # No inode is negative.
-            return None
         reader = self._open(name)
-        for key, entry in candidates:
-            if identity.holds(reader, entry):
+        for key, entry in self._by_name(name):
+            if (key == name or not _is_older(self.listed[name], entry)) and identity.holds(reader, entry):
                 return self._move(key, name, reader, entry)
-        for key, entry in candidates:
-            # Lines that come between a copy and the truncation may have been read, though the copy lacks them.
+        return None
+
+    def _copied_short(self, name: str) -> None:
+        """Lines that come between a copy and the truncation may have been read, though the copy lacks them."""
+        stat, reader = self.listed[name], self._open(name)
+        for key, entry in self._by_name(name):
             origin = self._short(ledger.name_of(key))
             if is_rotated_from(self._short(name), origin) and identity.is_start_of(reader, entry):
                 if self.tracker.watched.stat(name) != stat:
@@ -288,25 +306,28 @@ class _Look:
                     return self._move(key, name, reader, entry._replace(offset=reader.content.measure()))
         return None
 
+    def _by_name(self, name: str) -> list[tuple[str, Entry]]:
+        stat = self.listed[name]
+        return self._candidates(name, stat._replace(inode=-stat.inode))  # No inode is negative.
+
     def _new(self, name: str) -> None:
         stat = self.listed[name]
         if self._kin(name).rotated and stat.inode and (self._doubts or not self._has_held_still(name)):
             raise Changed
         if entry := self._replaced.get(name):
             reader, moved_to = self._open(name), self._moved_to.get(name)
-            if moved_to is None and identity.holds(reader, entry):  # It has been compressed again.
-                return self._go_on(name, reader, entry, repacked=True)
-            if (moved_to is None or self._kin(moved_to).backup) and identity.is_edit_of(reader, entry):
+            may_be_edit = self._kin(moved_to).backup if moved_to is not None else not is_shifted(name)
+            if may_be_edit and identity.is_edit_of(reader, entry):
                 self._stop(name)
             if moved_to is None:
                 self.found.moves |= {ledger.former(name, entry): entry, name: None}
-                if entry.offset < entry.length:
-                    log.warning("%s was replaced before it was read to its end", self.tracker.watched.label(name))
+                if entry.offset < entry.length or entry.grown:
+                    lost = "%s has been replaced, and the old file is not found. Its last lines may not have been read"
+                    log.warning(lost, self.tracker.watched.label(name))
         if name in self.listing.files or self._was_rotated_out(name):
             self.found.files[name] = stat, None
         elif name not in self.found.moves:
             self.tracker.rest(name, stat)
-        return None
 
     def _has_held_still(self, name: str) -> bool:
         """Whether no generation of its log was renamed during the listing, which could show one under two names."""
@@ -328,11 +349,11 @@ class _Look:
         return is_compressed(name) or all(int(log.stamp) >= stamp or not log.size for log in logs)
 
     def _candidates(self, name: str, stat: Stat) -> list[tuple[str, Entry]]:
-        """Those that were read furthest come first."""
+        """First the one with its mtime, which compression keeps, and then those that were read furthest."""
         departed = self.tracker.departed
         keys = (key for key in departed.candidates(self._short(name), stat) if key not in self._moved_to)
-        pairs = ((key, departed.entries[key]) for key in keys if ledger.name_of(key) != name)
-        return sorted(pairs, key=lambda pair: (-pair[1].offset, pair[1].batch, pair[0]))
+        pairs = ((key, departed.entries[key]) for key in keys if key == name or ledger.name_of(key) != name)
+        return sorted(pairs, key=lambda p: (p[1].stamp != str(stat.stamp), -p[1].offset, p[1].batch, p[0]))
 
     def _move(self, key: str, name: str, reader: Reader, entry: Entry) -> None:
         whole, moves = self.tracker.departed.entries[key], self.found.moves
@@ -401,3 +422,10 @@ class _Look:
 
     def _kin(self, name: str) -> Kin:
         return kin_of(self._short(name))
+
+
+def _is_older(stat: Stat, entry: Entry) -> bool:
+    """Whether a file was last written before the entry's was. Some programs keep only the seconds of an mtime."""
+    if not (stat.inode and entry.inode):
+        return False
+    return int(stat.stamp) + (0 if int(stat.stamp) % 10**9 else 10**9) < int(entry.stamp)
