@@ -14,8 +14,7 @@ from dstream.api.dstreams.stream import DStream
 from dstream.api.get_or_create.recovery import Setup, being_set_up, get_or_create, require_callable
 from dstream.api.listener import Listeners, StreamingListener
 from dstream.api.lookup_table import LookupTable
-from dstream.api.tables.base import Shape
-from dstream.api.tables.stream import TableStream
+from dstream.api.table import TableStream, plan_of
 from dstream.connectors.adapters import CustomSource
 from dstream.connectors.custom import Source
 from dstream.connectors.files.files import Files
@@ -47,6 +46,8 @@ from dstream.graph.batch import Batch
 from dstream.graph.nodes import Node, Transform
 from dstream.graph.source import SourceNode
 from dstream.operators.python.nodes import Combined
+from dstream.planner.lower import lower
+from dstream.planner.nodes import Scan
 from dstream.rdd.conf import StorageLevel
 from dstream.rdd.context import DaskContext
 from dstream.rdd.rdd import RDD
@@ -416,9 +417,13 @@ class StreamingContext:
         >>> testing.rows(ssc.sql("SELECT item, count(*) AS n FROM sales GROUP BY item", sales=sales))
         [{'item': 'tea', 'n': 2}]
         """
-        from dstream.api.tables.query_steps import planned  # Jobs without SQL start sooner.
+        from dstream.sql.compiler import plan_query  # Jobs without SQL start sooner.
 
-        return planned(self, query, streamsAndTables)
+        inputs = {name: functools.partial(plan_of, self, v, f"sql's {name}") for name, v in streamsAndTables.items()}
+        plan, names = plan_query(query, inputs)
+        for node, name in names.items():
+            lower(node).node.give_name(name)
+        return TableStream(self, plan)
 
     # Sources of DStreams
 
@@ -649,7 +654,7 @@ class StreamingContext:
         return serving.serve(self._job, address)
 
     def _table(self, node: Node, schema: pa.Schema) -> TableStream:
-        return TableStream(self, node, Shape(schema))
+        return TableStream(self, Scan(node, schema))
 
     def _dstream(self, node: SourceNode) -> DStream[Any]:
         self._listeners.streams.append(node)

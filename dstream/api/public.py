@@ -3,7 +3,7 @@
 from dstream.api.context import StreamingContext
 from dstream.api.dstreams.stream import DStream
 from dstream.api.listener import StreamingListener
-from dstream.api.tables.stream import TableStream
+from dstream.api.table import TableStream
 from dstream.connectors.custom import Sink, Source
 from dstream.core.errors import (
     BatchFailed,

@@ -1,7 +1,7 @@
 """A job's graph, and the stages of one of its batches, as text. No input is read and none of the user's code runs."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from dstream.checkpoint.records import Plan
@@ -18,6 +18,8 @@ from dstream.graph.batch import Batch
 from dstream.graph.graph import Graph
 from dstream.graph.nodes import Node, Transform
 from dstream.graph.source import SourceNode
+from dstream.planner.explain import plan_lines
+from dstream.planner.nodes import PlanNode
 
 
 class PlanText(str):
@@ -27,13 +29,17 @@ class PlanText(str):
         return str(self)
 
 
-def explain(graph: Graph, names: dict[Node, str], engine: Engine, settings: Settings) -> PlanText:
-    """The steps, parents first, then the stages of a batch that is large enough to be split."""
+def explain(
+    graph: Graph, plans: Mapping[Node, PlanNode], names: dict[Node, str], engine: Engine, settings: Settings
+) -> PlanText:
+    """The logical plan, if there are tables; the steps; and the stages of a batch that is large enough to be split."""
     numbers = {node: number for number, node in enumerate(graph.nodes, 1)}
-    lines = ["Steps"]
+    logical = plan_lines([plans[node] for node in graph.nodes if node in plans])
+    lines = [*(["Logical plan", *(f"  {line}" for line in logical), ""] if logical else []), "Steps"]
     for node, number in numbers.items():
         parents = ", ".join(str(numbers[parent]) for parent in node.parents)
         facts = [f'{node.role} "{names[node]}"'] if node in names else []
+        facts += [f"keeps {node.keeps}"] if node.keeps else []
         facts += [f"every {format_us(node.period_ms * 1000)}"] if node.period_ms else []
         if isinstance(node, SourceNode) and (columns := graph.required_columns[node]) is not None:
             facts.append(f"parses {', '.join(sorted(columns)) or 'no column'}")

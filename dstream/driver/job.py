@@ -43,6 +43,7 @@ from dstream.graph.names import claim
 from dstream.graph.nodes import Node
 from dstream.graph.observer import Observer
 from dstream.graph.stateful import Stateful, manifest_of
+from dstream.planner.nodes import PlanNode
 from dstream.state.layout import EVENT_DUE
 from dstream.state.store import Store
 
@@ -81,6 +82,7 @@ class Job:
         self.clock = Clock()
         self.background: Background | None = None
         self.outputs: list[Node] = []
+        self.plans: dict[Node, PlanNode] = {}
         self.totals, self._storage_check = Totals(), SharedStorageCheck(engine.executor)
         self.observers: list[Observer] = [self.totals]
         self.on_open: list[Callable[[Driver], None]] = []
@@ -172,7 +174,9 @@ class Job:
     def explain(self) -> str:
         """The graph and its stages."""
         graph = Graph(self.outputs)
-        return explain(graph, claim(graph, self.newest_commit(), self.launch.resets).names, self.engine, self.settings)
+        return explain(
+            graph, self.plans, claim(graph, self.newest_commit(), self.launch.resets).names, self.engine, self.settings
+        )
 
     def check_sinks(self) -> None:
         """Refuse a checkpoint that seems to be another job's, before anything is written to it."""

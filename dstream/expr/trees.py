@@ -3,7 +3,8 @@
 import functools
 from collections.abc import Mapping
 
-from dstream.expr.calls import reference, rewrite
+from dstream.expr.calls import bare, reference, rewrite
+from dstream.expr.database import quote
 from dstream.expr.syntax import Expression, Tree, parse_one, walk
 
 _FLIPPED = {"<": ">", "<=": ">=", "=": "=", ">=": "<=", ">": "<"}
@@ -24,6 +25,11 @@ def filled(sql: str, /, **parts: Tree) -> Tree:
     '((a + b) * 2)'
     """
     return rewrite(_parsed(sql), lambda node: parts.get(column_of(node) or ""))
+
+
+def expression(tree: Tree, alias: str = "") -> Expression:
+    """A tree as an item of a select list."""
+    return Expression(f"{bare(tree)} AS {quote(alias)}" if alias else bare(tree), {**tree, "alias": alias})
 
 
 def cast(tree: Tree, kind: str) -> Tree:

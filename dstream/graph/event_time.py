@@ -78,21 +78,20 @@ class EventTime(Transform):
 
     A time that the clock has yet to reach is kept as `ahead`, with when it is `due` to count.
     With `by_partition`, the key `lanes` has those for each source and partition, and the slowest decides.
-    `zoned` says that the column is a `timestamptz`, as the bounds of windows over it then are.
     """
 
     role = "watermark"
     disposable = True  # Each stateful step saves the watermark that it has reached.
 
     def __init__(
-        self, parent: Node, column: str, delay_us: int, idle_ms: int | None, zoned: bool, by_partition: bool = False
+        self, parent: Node, column: str, delay_us: int, idle_ms: int | None, by_partition: bool = False
     ) -> None:
         fingerprint = given(column, delay=delay_us, idleAfter=idle_ms)
         super().__init__(
             f"withWatermark({column}, {format_us(delay_us)})", [parent], self._stamp, fingerprint=fingerprint
         )
         self.default_name, self.column, self.delay_us, self.idle_ms = f"watermark-{column}", column, delay_us, idle_ms
-        self.zoned, self._said_held, self._said_ahead = zoned, False, False
+        self._said_held = self._said_ahead = False
         self._rows = self._rows_ahead = 0
         self._marks: dict[int, int] = {}
         self._by_partition, self._others = sources_at(parent, by_partition)

@@ -23,6 +23,9 @@ class Node:
     role: str | None = None
     """For a node that is saved in commits, its kind there."""
 
+    keeps: str | None = None
+    """For a node with state, what that holds, as `explain()` says it."""
+
     default_name = ""
     origin: str | None = None
     disposable = False

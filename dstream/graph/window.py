@@ -35,6 +35,7 @@ class WindowNode(Node):
     def __init__(self, parent: Node, length_ms: int, period_ms: int, *, deltas: bool = False) -> None:
         length, slide = format_us(length_ms * 1000), format_us(period_ms * 1000)
         super().__init__(f"window({length}, {slide})", [parent], period_ms)
+        self.keeps = f"the batches of the last {length}"
         self.default_name, self.length_ms, self.deltas = f"window-{length}", length_ms, deltas
 
     def compute(self, batch: Batch, *inputs: Dataset | None) -> Dataset | None:

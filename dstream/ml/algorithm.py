@@ -238,6 +238,8 @@ class Binding:
 class ModelNode(Stateful):
     """The step that saves a model. One that has learned nothing yet has nothing to lose, and so fits any edit."""
 
+    keeps = "the model"
+
     def __init__(self, binding: Binding, learning: Node) -> None:
         super().__init__(binding.owner._label, [learning], SaveModel(binding.owner._learner()))
         self._binding = binding

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from dstream.api.tables.stream import TableStream
+from dstream.api.table import TableStream
 from dstream.checkpoint.records import Json
 from dstream.core import codes, pickles
 from dstream.core.extras import need
@@ -33,6 +33,7 @@ from dstream.ml.learning import Learner, SavedModel
 from dstream.ml.pipelines import is_fitted, is_stock, learns, parameters_of, steps_of, takes_one_column
 from dstream.ml.scoring import Answer, Load, require_table, scored
 from dstream.ml.validation import rejects
+from dstream.planner.nodes import Export
 
 _LONGEST_SHOWN = 60
 _CHOSEN = "not at their defaults"
@@ -119,7 +120,8 @@ class StreamingEstimator(Algorithm):
             return rows.map(label, usable)
 
         required = None if rejecting else frozenset(names)
-        self._bind(stream._job).train_on(Transform(label, [stream._node], compute, needs=lambda *_: required))
+        plan = Export(stream._plan, lambda rows: Transform(label, [rows], compute, needs=lambda *_: required), label)
+        self._bind(stream._job).train_on(stream._export(plan))
 
     def predictOn(
         self,

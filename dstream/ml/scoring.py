@@ -9,21 +9,23 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from dstream.api.tables.stream import TableStream
+from dstream.api.table import TableStream
 from dstream.core import codes
 from dstream.core.errors import blame
 from dstream.core.task import Task
 from dstream.execution.dataset import Dataset
 from dstream.execution.formats import materialize
 from dstream.execution.functions import given
-from dstream.expr.schemas import canonical, check_names, parse_schema
+from dstream.expr.schemas import canonical, parse_schema
 from dstream.graph.batch import Batch
 from dstream.graph.contracts import RequiredColumns
-from dstream.graph.nodes import Transform
+from dstream.graph.nodes import Node, Transform
 from dstream.ml.columns import Columns, as_column
 from dstream.operators.mapping import Function, Mapping
 from dstream.operators.results import Results
 from dstream.operators.row_errors import Rejecting
+from dstream.planner.nodes import Predict
+from dstream.planner.validate import require_appending
 
 Load = Callable[[Task], Any]
 """In a task: the model, or `None` if there is none yet."""
@@ -69,18 +71,18 @@ def scored(
         raise codes.DUPLICATE_COLUMN(
             f"{label} would add the column {answer.field.name}, which is there.", 'Pass output="NAME".'
         )
-    check_names([answer.field.name])
-    schema = stream._shape.schema.insert(len(stream.columns), answer.field)
-
-    def compute(batch: Batch, rows: Dataset) -> Dataset:
-        return rows.map(label, functools.partial(_score, label, model(batch), features, answer, schema, rejecting))
 
     def needs(required: RequiredColumns, side: int) -> RequiredColumns:
         return None if required is None or rejecting else required - {answer.field.name} | read
 
-    fingerprint = given(f"{label} {features} {answer.method}", model=which)
-    step = Transform(label, [stream._node], compute, fingerprint=fingerprint, needs=needs)
-    return stream._derive(step, dataclasses.replace(stream._shape, schema=schema))
+    def build(parent: Node, schema: pa.Schema) -> Node:
+        def compute(batch: Batch, rows: Dataset) -> Dataset:
+            return rows.map(label, functools.partial(_score, label, model(batch), features, answer, schema, rejecting))
+
+        fingerprint = given(f"{label} {features} {answer.method}", model=which)
+        return Transform(label, [parent], compute, fingerprint=fingerprint, needs=needs)
+
+    return stream._then(Predict(stream._plan, answer.field, build, label))
 
 
 def require_table(stream: object, method: str) -> TableStream:
@@ -89,7 +91,7 @@ def require_table(stream: object, method: str) -> TableStream:
         raise codes.INVALID_ARGUMENT(
             f"{method} needs a TableStream, not {type(stream).__name__}.", "A DStream has toTable(schema)."
         )
-    stream._require_appending(method)
+    require_appending(stream._plan, method)
     return stream
 
 

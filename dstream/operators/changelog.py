@@ -16,6 +16,7 @@ import pyarrow as pa
 from dstream.core.columns import DELETED, PAIR, key_column, visible
 from dstream.core.hashing import Indices, hashable, with_hash
 from dstream.core.matching import Mask, group_rows, same_keys
+from dstream.core.task import Task
 from dstream.execution.formats import materialize
 from dstream.expr.database import query
 
@@ -33,25 +34,33 @@ def key_columns(schema: pa.Schema) -> list[str]:
     return [name for name in map(key_column, range(len(schema))) if name in schema.names]
 
 
-def united_schema(left: pa.Schema, right: pa.Schema) -> pa.Schema:
+def united_schema(left: pa.Schema, right: pa.Schema) -> tuple[pa.Schema, bool]:
     """That of two updating streams as one. Its key is a row's side, then the left key, then the right key.
 
-    Long keys of the same types share their columns, which would otherwise double at each union of a stream's branches.
+    Long keys of the same types share their columns, as the second result says, or they would double at each union.
     """
-    shown = pa.unify_schemas([visible(left), visible(right)], promote_options="permissive")
     ours, theirs = ([side.field(name).type for name in key_columns(side)] for side in (left, right))
-    keys = ours if ours == theirs and len(ours) > _MOST_KEYS_APART else [*ours, *theirs]
-    return updating_schema(shown, [pa.bool_(), *keys])
+    shares = ours == theirs and len(ours) > _MOST_KEYS_APART
+    return updating_schema(visible(left), [pa.bool_(), *ours, *([] if shares else theirs)]), shares
 
 
-def as_side(united: pa.Schema, is_right: bool, rows: pa.Table) -> pa.Table:
+def as_side(united: pa.Schema, is_right: bool, task: Task, index: int, data: Any) -> pa.Table:
     """One side's rows under `united_schema`, with nulls for the other side's key."""
+    rows = materialize(data)
     own, places = key_columns(rows.schema), key_columns(united)
     first = len(places) - len(own) if is_right else 1
     columns = {name: rows[name] for name in rows.column_names if name not in own}
     columns |= {places[0]: pa.repeat(is_right, rows.num_rows)}
     columns |= {place: rows[name] for place, name in zip(places[first:], own, strict=False)}
     return pa.table([columns.get(name, pa.nulls(rows.num_rows)) for name in united.names], united.names).cast(united)
+
+
+def as_log(schema: pa.Schema, task: Task, index: int, data: Any) -> pa.Table:
+    """The rows of `changes()`: each that has changed, with the batch's number and whether it is deleted."""
+    rows = materialize(data)
+    rows = consolidate(rows) if PAIR in rows.column_names else rows.append_column(DELETED, pa.repeat(False, len(rows)))
+    columns = [*(rows[name] for name in schema.names[:-2]), pa.repeat(task.batch.number, rows.num_rows), rows[DELETED]]
+    return pa.table(columns, schema=schema)
 
 
 def concat_pairs(parts: Sequence[Any]) -> pa.Table:

@@ -7,23 +7,17 @@ from typing import Any
 
 import pyarrow as pa
 
-from dstream.core.columns import PAIR, hidden, visible
-from dstream.core.errors import JobError
+from dstream.core import codes
+from dstream.core.columns import hidden, visible
 from dstream.core.task import Task
 from dstream.expr.database import SqlError, describe, query, quote
 from dstream.expr.pipeline import ROWS, then
-from dstream.expr.schemas import check_names, format_schema
-from dstream.expr.syntax import Expression, is_aggregate, walk
+from dstream.expr.schemas import format_schema
+from dstream.expr.syntax import Expression
 from dstream.graph.contracts import RequiredColumns
 
 _LOSSY_TYPE = re.compile(r"\b(UHUGEINT|BIGNUM|BIT|VARIANT|TIME WITH TIME ZONE)(?=$|[,)\[])|\bUNION(?=\()")
 """Arrow has no such type, and would get another value or DuckDB's own bytes."""
-
-FINAL = 'aggregate over a window, with emit="final", so that each row comes once.'
-FINAL_OR_CHANGES = (
-    f"For a log with every version of each row, which is wrong to sum or count, call changes() first. Or {FINAL}"
-)
-"""The remedy for a step that takes each row alone, and only from an appending stream."""
 
 
 @dataclass(frozen=True)
@@ -46,33 +40,36 @@ class Projection:
 
 def filtering(schema: pa.Schema, condition: Expression, label: str) -> Projection:
     """Keep the rows for which `condition` is true."""
-    _check(schema, [condition], label)
-    if condition.alias or bind(schema, [condition], label).types not in ([pa.bool_()], [pa.null()]):
-        raise JobError(f"{label} needs a condition that is true or false.", 'For example: "price > 10".')
     sql = f"SELECT * FROM {ROWS} WHERE {condition.hiding(hidden(schema))}"
     _describe(sql, schema, label)
     columns = visible(schema).names
     return Projection(label, sql, schema, columns_read([condition], columns), frozenset(columns))
 
 
-def selecting(schema: pa.Schema, items: Sequence[Expression], label: str) -> Projection:
-    """Replace the visible columns by `items`."""
-    _check(schema, items, label)
-    output, carried = bind(schema, items, label), hidden(schema)
-    check_names([*output.names])
-    _check_types(schema, items, label)
+def selecting(schema: pa.Schema, items: Sequence[Expression], output: pa.Schema, label: str) -> Projection:
+    """Replace the visible columns by `items`, which give the columns `output`."""
+    carried, columns = hidden(schema), visible(schema).names
     listed = ", ".join([*(item.hiding(carried) for item in items), *map(quote, carried)])
     sql, result = f"SELECT {listed} FROM {ROWS}", pa.schema([*output, *map(schema.field, carried)])
     if _describe(sql, schema, label).types != result.types:
-        raise JobError(f"{label} has a COLUMNS pattern that is too broad.", "List the columns, or use COLUMNS(*).")
-    columns = visible(schema).names
-    plain = [item for item in items if (item.column and not item.alias) or item.is_plain_star]
-    passed = columns_read(plain, columns) & set(output.names)
+        raise codes.INVALID_EXPRESSION(
+            f"{label} has a COLUMNS pattern that is too broad.", "List the columns, or use COLUMNS(*)."
+        )
+    plain, passed = [item for item in items if _is_plain(item)], passed_through(items, visible(schema), output)
     replacements = [part for item in plain if item.has_star for part in item.tree["replace_list"]]
     computed = [item for item in items if item not in plain] + [Expression("", part["value"]) for part in replacements]
     return Projection(
         label, sql, result, columns_read(computed, columns) | (columns_read(plain, columns) - passed), passed
     )
+
+
+def passed_through(items: Sequence[Expression], given: pa.Schema, output: pa.Schema) -> frozenset[str]:
+    """The columns that a select list hands on under their own names."""
+    return columns_read([item for item in items if _is_plain(item)], given.names) & set(output.names)
+
+
+def _is_plain(item: Expression) -> bool:
+    return bool(item.column and not item.alias) or item.is_plain_star
 
 
 def bind(schema: pa.Schema, items: Sequence[Expression], label: str) -> pa.Schema:
@@ -84,28 +81,17 @@ def _describe(sql: str, schema: pa.Schema, label: str) -> pa.Schema:
     try:
         return describe(sql, **{ROWS: schema})
     except SqlError as error:
-        raise JobError(f"{label}: {error}", f"The columns are: {format_schema(visible(schema))}") from None
+        raise codes.INVALID_EXPRESSION(
+            f"{label}: {error}", f"The columns are: {format_schema(visible(schema))}"
+        ) from None
 
 
-def _check(schema: pa.Schema, items: Sequence[Expression], label: str) -> None:
-    for item in items:
-        if any(map(is_aggregate, walk(item.tree))):
-            raise JobError(
-                f"{label} has an aggregate, which would cover only the rows that share a batch.",
-                "Use groupBy(...).agg(...), with no keys for a total.",
-            )
-        if PAIR in schema.names and (item.varies or item.makes_rows):
-            raise JobError(
-                f"{label} cannot follow an updating stream, where a key must give one row, the same at any time.",
-                FINAL_OR_CHANGES,
-            )
-
-
-def _check_types(schema: pa.Schema, items: Sequence[Expression], label: str) -> None:
+def check_types(schema: pa.Schema, items: Sequence[Expression], label: str) -> None:
+    """Refuse items of a type that Arrow lacks."""
     sql = f"SELECT column_name, column_type FROM (DESCRIBE SELECT {', '.join(item.sql for item in items)} FROM {ROWS})"
     for name, kind in zip(*query(sql, **{ROWS: visible(schema).empty_table()}).to_pydict().values(), strict=True):
         if lossy := _LOSSY_TYPE.search(kind):
-            raise JobError(
+            raise codes.UNSUPPORTED_TYPE(
                 f"{label} gives {name} the type {lossy[0].lower()}, which a stream cannot hold without loss.",
                 "Cast it to another type, such as varchar.",
             )

@@ -30,6 +30,11 @@ class Timing:
         return self.low == self.high
 
     @property
+    def is_event_time(self) -> bool:
+        """Whether the value is the event time itself."""
+        return self == Timing(0, 0) or self.nanoseconds
+
+    @property
     def closing(self) -> TumblingWindow | None:
         """The window whose end is the end of all rows with one value, if there is one."""
         return self.window or (SAME_WINDOW if self.closed and self.is_exact else None)

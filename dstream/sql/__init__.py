@@ -1,4 +1,4 @@
-"""From the text of a query to the steps of a stream. `MACROS` teaches plain DuckDB the window functions."""
+"""From the text of a query to a logical plan. `MACROS` teaches plain DuckDB the window functions."""
 
 from dstream.sql.macros import MACROS
 

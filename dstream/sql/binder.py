@@ -7,11 +7,13 @@ from collections.abc import Callable, Mapping, Sequence
 
 import pyarrow as pa
 
+from dstream.core import codes
 from dstream.core.columns import PREFIX
+from dstream.core.errors import JobError
 from dstream.expr.calls import bare, reference, rewrite
 from dstream.expr.syntax import Tree, is_aggregate, walk
 from dstream.expr.trees import column_of, filled
-from dstream.sql.errors import UnsupportedQuery, unsupported
+from dstream.sql.errors import unsupported
 from dstream.sql.relations import Column, Relation
 
 _CLOCKS = {
@@ -24,7 +26,7 @@ _CLOCKS = {
 _NAMES_FIELDS = frozenset(["struct_pack", "struct_insert", "struct_update", "union_value"])
 
 
-class UnknownName(UnsupportedQuery):
+class UnknownName(JobError):
     """A name is not in scope."""
 
 
@@ -106,7 +108,8 @@ class Names:
             return self._outer._value(path, {}, frozenset())
         if len(path) == 1 and (first in self._aliases or first in _CLOCKS):
             return self._aliases.get(first) or filled(_CLOCKS[first])
-        raise UnknownName(f"sql refuses the name {'.'.join(path)}: it is not a column here.", "Name a column instead.")
+        cause = f"sql refuses the name {'.'.join(path)}: it is not a column here."
+        raise UnknownName(cause, "Name a column instead.", code=codes.UNSUPPORTED_QUERY.name)
 
 
 def output_name(item: Tree, names: Names) -> str:

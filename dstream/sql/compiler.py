@@ -1,36 +1,42 @@
 """A whole query: its inputs, CTEs and set operations, and the last check that its columns are DuckDB's."""
 
-from collections.abc import Mapping, Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Mapping, Sequence
 
-import pyarrow as pa
-
-from dstream.core.errors import JobError
+from dstream.core import codes
+from dstream.core.columns import PREFIX
 from dstream.expr.calls import bare, reference
 from dstream.expr.database import SqlError, literal
 from dstream.expr.queries import column_types
 from dstream.expr.schemas import check_names, format_schema
 from dstream.expr.syntax import Tree, select_node
 from dstream.expr.trees import cast, columns_in, filled
-from dstream.operators.timing import Timing
-from dstream.sql.errors import unsupported, within
-from dstream.sql.flow import Flow, Lookup
+from dstream.planner import nodes
+from dstream.planner.nodes import PlanNode, Values
+from dstream.planner.validate import checked
+from dstream.sql.errors import translating, unsupported, within
 from dstream.sql.grouping import distinct
 from dstream.sql.macros import macros_for
 from dstream.sql.relations import Column, Relation, name_for, told_apart
 from dstream.sql.selects import Select
 from dstream.sql.sources import FromClause
 from dstream.sql.subqueries import Subqueries
-from dstream.sql.tables import StaticTable, StaticTables, subquery
-from dstream.sql.validator import ValidatedQuery
-
-Input: TypeAlias = Flow | pa.Table | Lookup
+from dstream.sql.tables import StaticTables, subquery
+from dstream.sql.validator import ValidatedQuery, folded, validate
 
 
-def compile_query(
-    text: str, validated: ValidatedQuery, inputs: Mapping[str, Input]
-) -> tuple[Flow, Mapping[str, Timing]]:
-    """The stream that a vetted query gives, and how its columns follow event time."""
+def plan_query(text: str, inputs: Mapping[str, Callable[[], PlanNode]]) -> tuple[PlanNode, dict[PlanNode, str]]:
+    """The plan of a query over those of its inputs that it reads, and the names that it gives to stateful nodes."""
+    by_name = {folded(name): read for name, read in inputs.items()}
+    if len(by_name) < len(inputs) or any(name.startswith(PREFIX) for name in by_name):
+        raise codes.INVALID_NAME(f"sql was given names that differ only in letter case, or begin with {PREFIX}.")
+    with translating(text):
+        validated = validate(text, by_name)
+        return _compile(text, validated, {name: by_name[name]() for name in sorted(validated.inputs)})
+
+
+def _compile(
+    text: str, validated: ValidatedQuery, inputs: Mapping[str, PlanNode]
+) -> tuple[PlanNode, dict[PlanNode, str]]:
     schemas = {name: given.schema for name, given in inputs.items()}
     try:
         names, kinds = zip(
@@ -38,17 +44,17 @@ def compile_query(
         )
     except SqlError as error:
         if "query_table" in str(error):
-            raise JobError(
+            raise codes.INVALID_EXPRESSION(
                 "sql: a window function's first argument is also the name of a table or a column to its left.",
                 "Put it in single quotes, as in tumble('clicks', t, INTERVAL 10 SECOND).",
             ) from None
         if validated.windows and "'date_trunc(" in str(error) and "date_trunc" not in text.lower():  # The macros' own.
-            raise JobError(
+            raise codes.INVALID_EXPRESSION(
                 "sql: a window function's second argument is not a timestamp or a date.",
                 "Give the stream's event time. To make one of text or a number, cast it before withWatermark.",
             ) from None
         listed = "; ".join(f"{name}({format_schema(schema)})" for name, schema in schemas.items())
-        raise JobError(f"sql: {error}", f"The columns are: {listed}") from None
+        raise codes.INVALID_EXPRESSION(f"sql: {error}", f"The columns are: {listed}") from None
     check_names(shown := told_apart(names))
     compiler = _Compiler(validated, inputs)
     if compiler.tables.suffice(validated.root):
@@ -64,21 +70,21 @@ def compile_query(
             "List the columns, and cast those that differ.",
         )
     with within("SELECT"):
-        result = result.projected(dict(zip(shown, values, strict=True)))
-        return result.flow, result.timings
+        return nodes.Query(result.projected(dict(zip(shown, values, strict=True))).stream), compiler.names
 
 
 class _Compiler:
     """A CTE is compiled once, when it is first read, so all who read it share its steps and its state."""
 
-    def __init__(self, validated: ValidatedQuery, inputs: Mapping[str, Input]) -> None:
+    def __init__(self, validated: ValidatedQuery, inputs: Mapping[str, PlanNode]) -> None:
         self._ctes, self._inputs = validated.ctes, inputs
         self.tables = StaticTables(
-            validated, {name: given for name, given in inputs.items() if isinstance(given, pa.Table)}
+            validated, {name: given.rows for name, given in inputs.items() if isinstance(given, Values)}
         )
         self.subqueries = Subqueries(
             self.tables, lambda item: FromClause(self, select_node(from_table=item)).read().columns
         )
+        self.names: dict[PlanNode, str] = {}
         self._compiled: dict[tuple[str, ...], Relation] = {}
 
     def query(self, node: Tree, outer: Sequence[Tree] = ()) -> Relation:
@@ -107,8 +113,7 @@ class _Compiler:
 
     def named(self, name: str, outer: Sequence[Tree] = ()) -> Relation:
         if name not in self._ctes:
-            given = self._inputs[name]
-            return Relation.of(StaticTable(given) if isinstance(given, pa.Table) else given)
+            return Relation.of(self._inputs[name])
         label, entry = self._ctes[name]
         node, aliases = entry["value"]["query_node"], entry["value"]["aliases"]
         ranks = {item["alias"].lower() for item in node.get("select_list", ()) if item["class"] == "WINDOW"}
@@ -117,8 +122,17 @@ class _Compiler:
             found = self.query(node, outer)
             self._compiled[key] = found.aliased("", aliases[: len(found.columns)])
             if entry["value"]["materialized"] == "CTE_MATERIALIZE_ALWAYS" and found.is_stream:
-                found.flow.named(label)
+                self._name(found.stream, label)
         return self._compiled[key]
+
+    def _name(self, node: PlanNode, name: str) -> None:
+        """Name the query's latest node that keeps state, if this one follows any."""
+        while node not in self._inputs.values() and not isinstance(node, nodes.Union):
+            is_join = isinstance(node, nodes.Join) and node.has_table
+            if not (is_join or isinstance(node, nodes.Filter | nodes.Project | nodes.Watermark)):
+                self.names.setdefault(node, name)
+                return
+            node = node.inputs[0]
 
 
 def _union(parts: list[Relation], by_name: bool) -> Relation:
@@ -126,8 +140,6 @@ def _union(parts: list[Relation], by_name: bool) -> Relation:
         raise unsupported(
             "UNION", "one of its parts reads no stream", "ssc.tableStream([table]) makes a stream of a table."
         )
-    if len({part.flow.updates for part in parts}) > 1:
-        raise unsupported("UNION", "only some of its parts update their rows", "Unite first, and aggregate after.")
     places = [
         {column.name.lower() if by_name else at: column for at, column in enumerate(part.columns)} for part in parts
     ]
@@ -141,13 +153,12 @@ def _union(parts: list[Relation], by_name: bool) -> Relation:
         part.projected({n: v if was == k else cast(v, k) for n, v, was, k in zip(names, own, old, kinds, strict=True)})
         for part, own, old in zip(parts, values, found, strict=True)
     ]
-    rows = _united([part.flow for part in parts])
-    timings = {name: own for name, own in parts[0].timings.items() if all(p.timings.get(name) == own for p in parts)}
+    rows = _united([part.stream for part in parts])
     columns = [Column("", column.name, reference(name)) for name, column in zip(names, first.values(), strict=True)]
-    return Relation(rows, columns, timings, parts[0].casts)
+    return Relation(rows, columns, parts[0].casts)
 
 
-def _united(flows: list[Flow]) -> Flow:
+def _united(parts: list[PlanNode]) -> PlanNode:
     """In halves, so that many parts make a shallow graph."""
-    half = len(flows) // 2
-    return _united(flows[:half]).union(_united(flows[half:])) if half else flows[0]
+    half = len(parts) // 2
+    return checked(nodes.Union(_united(parts[:half]), _united(parts[half:]))) if half else parts[0]

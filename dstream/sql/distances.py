@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dstream.expr.syntax import Tree
 from dstream.expr.trees import filled, function_of, readings
 from dstream.operators.aggregate.grids import DAY_US
-from dstream.sql.times import interval, unit_of
+from dstream.planner.times import interval, unit_of
 
 _UNITS_US = {"millisecond": 1_000, "second": 1_000_000, "minute": 60_000_000, "hour": 3_600_000_000, "day": DAY_US}
 _EPOCHS_US = {"epoch": 1_000_000, "epoch_ms": 1_000, "epoch_us": 1}

@@ -4,24 +4,27 @@ import contextlib
 import re
 from collections.abc import Iterator, Sequence
 
+from dstream.core import codes
 from dstream.core.errors import JobError
 from dstream.expr.database import CLOCK_WORDS, SqlError
 from dstream.expr.syntax import Tree, walk
 from dstream.expr.trees import function_of
 
+_REFUSES = "sql refuses"
 _OTHER_DIALECTS = re.compile(
     r"\b(descriptor|window|session_window|(tumble|hop|session)_(start|end))\s*\(|\bby\s+(tumble|hop|session)\s*\(",
     re.IGNORECASE,
 )
 
 
-class UnsupportedQuery(JobError):
-    """The query is valid SQL, and a stream cannot keep its answer right."""
+def unsupported(clause: str, cause: str, remedy: str) -> JobError:
+    """The error for a query that is valid SQL, and whose answer a stream cannot keep right."""
+    return codes.UNSUPPORTED_QUERY(f"{_REFUSES} {clause}: {cause}.", remedy)
 
 
-def unsupported(clause: str, cause: str, remedy: str) -> UnsupportedQuery:
-    """The error to raise."""
-    return UnsupportedQuery(f"sql refuses {clause}: {cause}.", remedy)
+def is_refusal(error: Exception) -> bool:
+    """Whether an error already names its clause."""
+    return str(error).startswith(_REFUSES)
 
 
 def refuse_clock(clause: str, trees: Sequence[Tree]) -> None:
@@ -39,10 +42,11 @@ def within(clause: str) -> Iterator[None]:
     """Name the clause in what the steps of a stream, or DuckDB, refuse."""
     try:
         yield
-    except UnsupportedQuery:
-        raise
     except (JobError, SqlError) as error:
-        raise UnsupportedQuery(f"sql refuses {clause}: {error}") from None
+        if is_refusal(error):
+            raise
+        code = error.code if isinstance(error, JobError) else codes.UNSUPPORTED_QUERY.name
+        raise JobError(f"{_REFUSES} {clause}: {error}", code=code) from None
 
 
 @contextlib.contextmanager
@@ -51,9 +55,9 @@ def translating(text: str) -> Iterator[None]:
     try:
         yield
     except JobError as error:
-        if isinstance(error, UnsupportedQuery) or not (isinstance(text, str) and _OTHER_DIALECTS.search(text)):
+        if is_refusal(error) or not (isinstance(text, str) and _OTHER_DIALECTS.search(text)):
             raise
-        raise JobError(
+        raise codes.PARSE_ERROR(
             str(error),
             "Windows go in FROM: tumble(s, t, size), hop(s, t, size, every) or session(s, t, gap, key). "
             "Then GROUP BY window_start.",

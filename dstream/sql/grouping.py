@@ -5,31 +5,19 @@ from collections.abc import Mapping, Sequence
 from dstream.core.columns import PREFIX
 from dstream.core.hashing import hashable
 from dstream.expr.calls import bare, reference, rewrite
-from dstream.expr.database import quote
 from dstream.expr.schemas import sql_type
 from dstream.expr.syntax import Tree, is_aggregate, walk
 from dstream.expr.trees import cast, column_of, columns_in, filled
 from dstream.operators.aggregate.results import WINDOW_END, WINDOW_START
-from dstream.operators.timing import SAME_WINDOW, extent, result_timings
+from dstream.operators.grouping import bind_keys
+from dstream.operators.timing import SAME_WINDOW, extent
 from dstream.operators.windows import TumblingWindow, Window
+from dstream.planner import nodes
+from dstream.planner.validate import checked, minds_arrival
 from dstream.sql.errors import refuse_clock, unsupported
 from dstream.sql.relations import UNMADE, Relation, casts_for, fresh, name_for
 from dstream.sql.subqueries import Subqueries
 from dstream.sql.windows import with_clock
-
-_BY_ARRIVAL = frozenset(
-    [
-        "first",
-        "last",
-        "list",
-        "array_agg",
-        "string_agg",
-        "group_concat",
-        "listagg",
-        "json_group_array",
-        "json_group_object",
-    ]
-)
 
 
 def grouped(
@@ -39,13 +27,13 @@ def grouped(
     by_text = {bare(key): key for key in sorted(keys, key=bare)}
     calls = {bare(node): node for node in walk(list(trees)) if is_aggregate(node)} or {"": filled("count(*)")}
     for text, call in calls.items():
-        if call["function_name"] in _BY_ARRIVAL and not call["order_bys"]["orders"]:
+        if minds_arrival(call):
             raise unsupported(text, "it depends on the order of the rows", "Give it one, as in list(x ORDER BY t).")
     refuse_clock("an aggregate", list(calls.values()))
     refuse_clock("GROUP BY", [key for key in keys if columns_in(key)])
     source, values = subqueries.attached(source, [*by_text.values(), *calls.values()])
     values, arguments = values[: len(by_text)], values[len(by_text) :]
-    if not (source.pending or source.flow.updates or closing_window(source, values)):
+    if not (source.pending or source.updates or closing_window(source, values)):
         source, values = with_clock(source, values, lambda timing: timing.window is not None)
     window, bounds = _window(source, dict(zip(by_text, values, strict=True)))
     plain = {text: value for text, value in zip(by_text, values, strict=True) if text not in bounds}
@@ -56,12 +44,14 @@ def grouped(
     for (text, value), kind in zip(items.items(), types, strict=True):
         taken.append(name := fresh(name_for(value), taken))
         made[text], kinds[name] = reference(name), kind
-        sql = source.sql(cast(value, kind) if kind == "HUGEINT" and text in calls else value)
-        listed.append(f"{sql} AS {quote(name)}")
-    rows = source.flow.aggregate(listed[: len(plain)], window, listed[len(plain) :])
+        listed.append(source.item(cast(value, kind) if kind == "HUGEINT" and text in calls else value, name))
+    by, results = listed[: len(plain)], listed[len(plain) :]
+    label = f"groupBy({', '.join([*(key.text for key in by), *([window.text] if window else [])])})"
+    bound, label = bind_keys(source.stream.schema, by, label), f"{label}.agg({', '.join(r.text for r in results)})"
+    rows = checked(nodes.Aggregate(source.stream, bound, window, results, window is None, label))
     for text, (value, kind) in bounds.items():
         made[text] = value if kind == sql_type(rows.schema.field(WINDOW_END).type) else cast(value, kind)
-    result = Relation(rows, (), result_timings(window), casts_for(rows.schema, kinds))
+    result = Relation(rows, (), casts_for(rows.schema, kinds))
     parts = {**by_text, **calls}
     return result, substituted(trees, list(parts.values()), [made[text] for text in parts], "GROUP BY")
 
@@ -70,9 +60,9 @@ def distinct(source: Relation, trees: Sequence[Tree], subqueries: Subqueries) ->
     """One of each of the stream's rows, and `trees` as expressions of those."""
     columns = [reference(name) for name in source.names]
     can_group = all(map(hashable, source.rows.schema.types))
-    if source.flow.updates or (can_group and closing_window(source, columns)):
+    if source.updates or (can_group and closing_window(source, columns)):
         return grouped(source, columns, trees, subqueries)
-    return source.but(rows=source.flow.distinct(source.names)), list(trees)
+    return source.then(nodes.Distinct(source.stream, source.names)), list(trees)
 
 
 def closing_window(source: Relation, keys: Sequence[Tree]) -> TumblingWindow | None:

@@ -15,12 +15,14 @@ from dstream.expr.database import SqlError, quote
 from dstream.expr.queries import column_types
 from dstream.expr.syntax import Tree
 from dstream.expr.trees import cast, column_of, columns_in, conjunction, filled, readings, renamed, varies
-from dstream.operators.timing import Timing
+from dstream.operators.join.spec import JoinSpec, KeyPairs
+from dstream.planner import nodes
+from dstream.planner.nodes import Lookup, Values
+from dstream.planner.validate import checked
 from dstream.sql.distances import bounds_in
 from dstream.sql.errors import unsupported
-from dstream.sql.flow import Lookup, Match
 from dstream.sql.relations import UNMADE, Column, Relation, fresh
-from dstream.sql.tables import StaticTable, run
+from dstream.sql.tables import run
 
 _RIGHT = f"{PREFIX}right "
 _SIGNED = frozenset(["TINYINT", "SMALLINT", "INTEGER", "BIGINT"])
@@ -59,7 +61,7 @@ def joined(
     """The join, which shows `columns`, tagged as the conditions are. With a table, the stream's columns all stay."""
     for condition in filter(varies, conditions):
         raise unsupported(f"ON {_shown(condition)}", "its value would depend on the batch", "Compare columns instead.")
-    if isinstance(left.rows, StaticTable) and isinstance(right.rows, StaticTable):
+    if isinstance(left.rows, Values) and isinstance(right.rows, Values):
         return _of_tables(left, right, how, conditions, columns, as_of)
     if right.is_stream and not left.is_stream and how in ("inner", "right") and not as_of:
         swap = {_RIGHT + name: name for name in right.names} | {name: _RIGHT + name for name in left.names}
@@ -121,19 +123,23 @@ class _Plan:
         left, ours = left.storing([key for key, _ in pairs], read if right.is_stream else None)
         right, theirs = _stored(right, [*(key for _, key in pairs), *[filled("true")] * is_inner_as_of], wanted)
         if how == "semi" and right.is_stream and not bounds:  # A left row would read every repeat that ever came.
-            right = right.but(rows=right.flow.distinct(right.names))
+            right = right.then(nodes.Distinct(right.stream, right.names))
         wanted |= columns_in(*theirs[len(pairs) :])
         names = _right_names([*self.left.names, *left.names], sorted(wanted))
         tags = {_RIGHT + old: new for old, new in names.items()}
         casts = {**left.casts, **{names[old]: kind for old, kind in right.casts.items() if old in names}}
-        test = left.but(casts=casts).sql(renamed(conjunction(tests), tags)) if tests else None
+        test = left.but(casts=casts).item(renamed(conjunction(tests), tags)) if tests else None
         on = [(str(column_of(our)), str(column_of(their))) for our, their in zip(ours, theirs, strict=False)]
-        other = right.rows.rows if isinstance(right.rows, StaticTable) else right.rows
-        rows = left.flow.join(other, Match("left" if as_of else how, on, names, test, bounds, lag_us))
-        timings = left.timings if as_of or not right.is_stream else _timings(left, right, how, bounds, names)
+        ours_rows, step = left.stream, "asofJoin" if as_of else "join"
+        spec = JoinSpec(step, ours_rows.schema, right.rows.schema, KeyPairs(on), "left" if as_of else how, names, test)
+        rows = checked(
+            nodes.Join(ours_rows, right.rows, spec, bounds)
+            if lag_us is None
+            else nodes.AsofJoin(ours_rows, right.rows, spec, None, lag_us)
+        )
         shown = [dataclasses.replace(column, value=renamed(column.value, tags)) for column in columns]
         casts = {name: kind for name, kind in casts.items() if name in rows.schema.names}
-        result = Relation(rows, shown, timings, casts, left.pending)
+        result = Relation(rows, shown, casts, left.pending)
         return result.where([renamed(theirs[-1], names)]) if is_inner_as_of else result
 
     def _key(self, ours: Tree, theirs: Tree) -> bool:
@@ -187,7 +193,7 @@ def _check_sides(left: Relation, right: Relation, how: str, as_of: bool) -> None
             "it must be an inner or a left join of two streams",
             "Give a table's rows a start and an end with lead(), and join ON the time between them.",
         )
-    if not left.is_stream or (not right.is_stream and how in ("right", "full")):
+    if not left.is_stream:
         raise unsupported(
             f"{how.upper()} JOIN",
             "it would keep or drop a table's rows by what the stream may yet bring",
@@ -196,24 +202,18 @@ def _check_sides(left: Relation, right: Relation, how: str, as_of: bool) -> None
     for pending in filter(None, (left.pending, right.pending)):
         if right.is_stream or pending.keys is not None:
             raise pending.misuse("its rows are joined before they are grouped")
-    if any(side.flow.updates for side in (left, right) if side.is_stream) and not isinstance(right.rows, StaticTable):
-        raise unsupported(
-            "JOIN",
-            "a side updates its rows, and such a stream can be joined only with a table that never changes",
-            "Join before GROUP BY or LIMIT, or group by a window too.",
-        )
 
 
 def _of_tables(
     left: Relation, right: Relation, how: str, conditions: Sequence[Tree], columns: Sequence[Column], as_of: bool
 ) -> Relation:
-    assert isinstance(left.rows, StaticTable) and isinstance(right.rows, StaticTable)
+    assert isinstance(left.rows, Values) and isinstance(right.rows, Values)
     names = _right_names(left.names, right.names)
     tags = {_RIGHT + old: new for old, new in names.items()}
     both = left.but(casts={**left.casts, **{names[old]: kind for old, kind in right.casts.items()}})
-    on = both.sql(renamed(conjunction([*conditions] or [filled("true")]), tags))
+    on = both.item(renamed(conjunction([*conditions] or [filled("true")]), tags)).text
     sql = f"FROM l {'ASOF ' * as_of}{how} JOIN r AS r({', '.join(map(quote, names.values()))}) ON {on}"
-    rows = StaticTable(run(sql, {"l": left.rows.rows, "r": right.rows.rows}))
+    rows = Values(run(sql, {"l": left.rows.rows, "r": right.rows.rows}))
     return both.but(rows=rows, columns=[dataclasses.replace(c, value=renamed(c.value, tags)) for c in columns])
 
 
@@ -228,18 +228,6 @@ def _right_names(left: Sequence[str], right: Sequence[str]) -> dict[str, str]:
     for name in right:
         names[name] = fresh(f"{name}_right" if name.lower() in taken else name, [*left, *names.values()])
     return names
-
-
-def _timings(
-    left: Relation, right: Relation, how: str, bounds: tuple[int, int] | None, names: dict[str, str]
-) -> dict[str, Timing]:
-    """A pair has the left row's event time, or in a right join the right row's. A column that may be null has none."""
-    theirs = {names[name]: timing for name, timing in right.timings.items() if name in names}
-    if bounds is None or how in ("right", "full"):
-        return theirs if how == "right" else {}
-    if bounds != (0, 0):
-        theirs = {name: Timing(timing.low + bounds[0], timing.high + bounds[1]) for name, timing in theirs.items()}
-    return {**left.timings, **(theirs if how == "inner" else {})}
 
 
 def _sides(tree: Tree) -> set[bool]:

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 
 from dstream.core.hashing import hashable
 from dstream.expr.calls import bare, reference, rewrite
-from dstream.expr.database import quote
 from dstream.expr.syntax import Tree, walk
-from dstream.expr.trees import cast, column_of, columns_in, filled, function_of, readings, whole_number
-from dstream.operators.timing import SAME_WINDOW, result_timings
+from dstream.expr.trees import cast, column_of, columns_in, expression, filled, function_of, readings, whole_number
+from dstream.operators.grouping import Key, bind_keys
+from dstream.planner import nodes
 from dstream.sql.errors import refuse_clock, unsupported
 from dstream.sql.grouping import closing_window
 from dstream.sql.relations import Relation, casts_for, fresh, name_for
@@ -63,16 +63,25 @@ def top(
 ) -> tuple[Relation, Tree]:
     """The first `n` rows of each group with the columns to `keep`, and their place. An order is a value and a way."""
     per = sorted(per, key=bare)
-    is_any = not orders and n <= 1 and per and not source.flow.updates
+    is_any = not orders and n <= 1 and per and not source.updates
     values = [value for value, _ in orders] or ([] if is_any else [filled("1")])
     source, stored = source.storing([*values, *per], keep)
     keys = list(dict.fromkeys(str(column_of(key)) for key in stored[len(values) :]))
     if is_any:
-        return source.but(rows=source.flow.distinct(keys)), cast(filled("1"), "BIGINT")
-    ways = [_WAYS[way["type"]] + " NULLS FIRST" * ("FIRST" in way["null_order"]) for _, way in orders] or ["ASC"]
-    by = [f"{source.sql(value)} {way}" for value, way in zip(stored, ways, strict=False)]
-    rank = fresh("rank", source.names)
-    return source.but(rows=source.flow.top(max(n, 1), by, keys, rank), timings={}), reference(rank)
+        return source.then(nodes.Distinct(source.stream, keys)), cast(filled("1"), "BIGINT")
+    ways = [(_WAYS[way["type"]], "FIRST" in way["null_order"]) for _, way in orders] or [("ASC", False)]
+    ranked = [(source.item(value), *way) for value, way in zip(stored, ways, strict=False)]
+    by = ", ".join(f"{item.text} {way}{' NULLS FIRST' * is_first}" for item, way, is_first in ranked)
+    n, rank = max(n, 1), fresh("rank", source.names)
+    label = f"top({n}, by={by}{''.join(f', per={key}' for key in keys)})"
+    order = [(item, f"{way} NULLS {'FIRST' if is_first else 'LAST'}") for item, way, is_first in ranked]
+    # With one row a group, the group alone tells the rows apart, so a sink that upserts does not need the place.
+    node = nodes.TopN(source.stream, n, order, _keys(source, keys, label), rank, label, rank_in_key=n > 1)
+    return source.then(node), reference(rank)
+
+
+def _keys(source: Relation, names: Sequence[str], label: str) -> list[Key]:
+    return bind_keys(source.stream.schema, [expression(reference(name)) for name in names], label)
 
 
 def _by_window(source: Relation, shared: list[Tree], calls: list[Tree], keep: set[str]) -> tuple[Relation, list[Tree]]:
@@ -85,9 +94,7 @@ def _by_window(source: Relation, shared: list[Tree], calls: list[Tree], keep: se
     for call in calls:
         taken.append(fresh(name_for(call), taken))
     kinds = dict(zip(taken[len(source.names) :], source.kinds(*calls), strict=True))
-    listed = [f"{source.sql(call)} AS {quote(name)}" for call, name in zip(calls, kinds, strict=True)]
-    rows, timings = source.flow.over(window, keys, listed), source.timings
-    if window != SAME_WINDOW:  # The rows now have their window's event time.
-        timings = {name: result_timings(window)[old.bound] for name, old in timings.items() if old.window == window}
-    casts = {**source.casts, **casts_for(rows.schema, kinds)}
-    return source.but(rows=rows, timings=timings, casts=casts), [reference(name) for name in kinds]
+    listed = [source.item(call, name) for call, name in zip(calls, kinds, strict=True)]
+    label = f"over({', '.join([*keys, window.text])}: {', '.join(item.text for item in listed)})"
+    result = source.then(nodes.Over(source.stream, window, _keys(source, keys, label), listed, label))
+    return result.but(casts={**source.casts, **casts_for(result.rows.schema, kinds)}), [*map(reference, kinds)]

@@ -15,21 +15,24 @@ from typing import Any, Self
 import pyarrow as pa
 
 from dstream.core.columns import PREFIX
+from dstream.core.errors import JobError
 from dstream.expr.calls import bare, reference, rewrite
 from dstream.expr.database import quote
 from dstream.expr.pipeline import ROWS
 from dstream.expr.queries import column_types
 from dstream.expr.schemas import check_names, sql_type
-from dstream.expr.syntax import Tree
-from dstream.expr.trees import cast, column_of, columns_in, conjunction, varies
+from dstream.expr.syntax import Expression, Tree
+from dstream.expr.trees import cast, column_of, columns_in, conjunction, expression, varies
 from dstream.graph.graph import digest
 from dstream.operators.aggregate.results import WINDOW_END, WINDOW_START
 from dstream.operators.timing import Timing
 from dstream.operators.windows import Window
-from dstream.sql.errors import UnsupportedQuery, unsupported
-from dstream.sql.flow import Flow, Lookup
-from dstream.sql.tables import StaticTable
-from dstream.sql.times import timing_of
+from dstream.planner import nodes
+from dstream.planner.nodes import Lookup, PlanNode, Values
+from dstream.planner.times import timing_of
+from dstream.planner.validate import checked
+from dstream.sql.errors import unsupported
+from dstream.sql.tables import run
 
 UNMADE = {f"{PREFIX}{bound}": bound for bound in (WINDOW_START, WINDOW_END)}
 """Stand-ins for the bounds of a pending window, which no row has until the rows are grouped."""
@@ -57,7 +60,7 @@ class PendingWindow:
     kind: str
     keys: tuple[Tree, ...] | None = None
 
-    def misuse(self, cause: str) -> UnsupportedQuery:
+    def misuse(self, cause: str) -> JobError:
         """The error for a query that does anything else with it."""
         return unsupported(
             f"{self.function}()",
@@ -70,19 +73,17 @@ class PendingWindow:
 class Relation:
     """`casts` has the SQL type of each of the stream's columns whose Arrow type stands in for it."""
 
-    rows: Flow | StaticTable | Lookup
+    rows: PlanNode
     columns: Sequence[Column] = ()
-    timings: Mapping[str, Timing] = field(default_factory=dict)
     casts: Mapping[str, str] = field(default_factory=dict)
     pending: PendingWindow | None = None
 
     @classmethod
-    def of(cls, rows: Flow | StaticTable | Lookup, kinds: Sequence[str] = ()) -> Self:
+    def of(cls, rows: PlanNode, kinds: Sequence[str] = ()) -> Self:
         """All of the columns, under their own names. `kinds` are their SQL types, if those may differ."""
         check_names(rows.schema.names)
         columns = [Column("", name, reference(name)) for name in rows.schema.names]
-        timings = {} if isinstance(rows, StaticTable | Lookup) else rows.timings
-        return cls(rows, columns, timings, casts_for(rows.schema, dict(zip(rows.schema.names, kinds, strict=False))))
+        return cls(rows, columns, casts_for(rows.schema, dict(zip(rows.schema.names, kinds, strict=False))))
 
     @functools.cached_property
     def names(self) -> list[str]:
@@ -92,12 +93,17 @@ class Relation:
     @property
     def is_stream(self) -> bool:
         """Whether the rows are a stream's, and not a table's."""
-        return not isinstance(self.rows, StaticTable | Lookup)
+        return not isinstance(self.rows, Values | Lookup)
 
     @property
-    def flow(self) -> Flow:
-        """The stream."""
-        if isinstance(self.rows, StaticTable | Lookup):
+    def updates(self) -> bool:
+        """Whether the stream retracts rows."""
+        return self.stream.properties.updates
+
+    @property
+    def stream(self) -> PlanNode:
+        """The rows, which must be a stream's."""
+        if isinstance(self.rows, Values | Lookup):
             raise unsupported(
                 "a query of an ssc.table()",
                 "a table that is loaded again can only be joined, as it is, with a stream",
@@ -109,21 +115,25 @@ class Relation:
         """A copy with changes."""
         return dataclasses.replace(self, **changes)
 
+    def then(self, node: PlanNode, **changes: Any) -> Self:
+        """A copy with the rows of this node."""
+        return self.but(rows=checked(node), **changes)
+
     def typed(self, tree: Tree) -> Tree:
         """An expression in which each column has its SQL type."""
         if self.pending and columns_in(tree) & set(UNMADE):
             raise self.pending.misuse("its bounds are used before they are grouped by")
         return rewrite(tree, lambda node: cast(node, kind) if (kind := self.casts.get(column_of(node) or "")) else None)
 
-    def sql(self, tree: Tree) -> str:
-        """That as text."""
-        return bare(self.typed(tree))
+    def item(self, tree: Tree, alias: str = "") -> Expression:
+        """That as a plan's node takes it."""
+        return expression(self.typed(tree), alias)
 
     def kinds(self, *trees: Tree) -> list[str]:
         """The SQL type of each expression."""
         schema, kinds = self.rows.schema, []
         plain = [column_of(tree) in schema.names for tree in trees]
-        if computed := tuple(self.sql(tree) for tree, is_plain in zip(trees, plain, strict=True) if not is_plain):
+        if computed := tuple(self.item(tree).text for tree, is_plain in zip(trees, plain, strict=True) if not is_plain):
             kinds = list(_kinds(schema, computed))
         if len(kinds) != len(computed):
             raise unsupported("unnest() of a struct", "it gives several columns", "Write name.* or name.field instead.")
@@ -132,7 +142,7 @@ class Relation:
 
     def timing(self, tree: Tree) -> Timing | None:
         """How an expression follows event time, if it is known to."""
-        return timing_of(tree, self.timings, self.rows.schema)
+        return timing_of(tree, self.rows.properties.all_timings, self.rows.schema)
 
     def where(self, conditions: list[Tree]) -> Self:
         """The rows that meet all of the conditions."""
@@ -140,7 +150,10 @@ class Relation:
             return self
         test = conjunction(conditions)
         is_boolean = test["class"] in ("COMPARISON", "CONJUNCTION") or self.kinds(test) == ["BOOLEAN"]
-        return self.but(rows=self._steps.where(self.sql(test if is_boolean else cast(test, "BOOLEAN"))))
+        condition = self.item(test if is_boolean else cast(test, "BOOLEAN"))
+        if isinstance(self.rows, Values):
+            return self.but(rows=Values(run(f"SELECT * FROM {ROWS} WHERE {condition.text}", {ROWS: self.rows.rows})))
+        return self.then(nodes.Filter(self.stream, condition, f"where({condition.text})"))
 
     def storing(self, trees: Sequence[Tree], keep: Collection[str] | None = None) -> tuple[Self, list[Tree]]:
         """Make each expression a column, and drop the others unless they are to `keep`, as all are by default.
@@ -162,17 +175,22 @@ class Relation:
 
     def projected(self, items: Mapping[str, Tree]) -> Self:
         """A stream of exactly these columns."""
-        same = [column_of(tree) == name for name, tree in items.items()]
-        if all(same) and list(items) == self.names:
+        if list(items) == self.names and all(column_of(tree) == name for name, tree in items.items()):
             return self
         kinds = dict(zip(items, self.kinds(*items.values()), strict=True))
-        texts = [
-            quote(plain) if (plain := column_of(tree)) in self.names else self.sql(tree) for tree in items.values()
-        ]
-        listed = zip(texts, items, same, strict=True)
-        rows = self._steps.select([text if is_same else f"{text} AS {quote(name)}" for text, name, is_same in listed])
-        timings = {name: timing for name, tree in items.items() if (timing := self.timing(tree))}
-        return self.but(rows=rows, timings=timings, casts=casts_for(rows.schema, kinds))
+        listed = [self._selected(tree, name) for name, tree in items.items()]
+        text, rows = ", ".join(item.text for item in listed), self.rows
+        if isinstance(rows, Values):
+            rows = Values(run(f"SELECT {text} FROM {ROWS}", {ROWS: rows.rows}))
+        else:
+            rows = checked(nodes.Project(self.stream, listed, f"select({text})", finds_times=True))
+        return self.but(rows=rows, casts=casts_for(rows.schema, kinds))
+
+    def _selected(self, tree: Tree, name: str) -> Expression:
+        if (plain := column_of(tree)) not in self.names:
+            return self.item(tree, name)
+        alias = "" if plain == name else name
+        return Expression(f"{quote(plain)}{alias and f' AS {quote(alias)}'}", {**tree, "alias": alias})
 
     def has(self, tree: Tree) -> bool:
         """Whether the stream has all that an expression reads."""
@@ -183,10 +201,6 @@ class Relation:
         given = [*names, *(column.name for column in self.columns[len(names) :])]
         pairs = zip(told_apart(given), self.columns, strict=True)
         return self.but(columns=[Column(table, name, column.value) for name, column in pairs])
-
-    @property
-    def _steps(self) -> Flow | StaticTable:
-        return self.rows if isinstance(self.rows, StaticTable) else self.flow
 
 
 def name_for(tree: Tree) -> str:

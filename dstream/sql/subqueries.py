@@ -10,13 +10,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from dstream.core.columns import PREFIX
+from dstream.core.errors import JobError
 from dstream.expr.calls import has, reference, rewrite
 from dstream.expr.database import SqlError, literal
 from dstream.expr.syntax import Tree, parse_query, select_node, unparse_query, walk
 from dstream.expr.trees import cast, conjunction, conjuncts, filled, function_of, readings
 from dstream.graph.graph import digest
 from dstream.sql.binder import Names
-from dstream.sql.errors import UnsupportedQuery, unsupported
+from dstream.sql.errors import unsupported
 from dstream.sql.joins import joined, key_type, tagged
 from dstream.sql.relations import Column, Relation
 from dstream.sql.tables import StaticTables, subquery
@@ -170,7 +171,7 @@ def _replaced(call: Tree, value: Tree, node: Tree) -> Tree | None:
     return value if {**node, "alias": ""} == call else None
 
 
-def _too_tied() -> UnsupportedQuery:
+def _too_tied() -> JobError:
     return unsupported(
         "a correlated subquery",
         "it can use the stream's row only in equalities of its WHERE, between values of like types",

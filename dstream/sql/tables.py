@@ -1,43 +1,21 @@
 """The parts of a query that read no stream. DuckDB runs each once, as the job is built, so any SQL will do there."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 import pyarrow as pa
 
 from dstream.expr.calls import bare
 from dstream.expr.database import CLOCK_WORDS, query
-from dstream.expr.pipeline import ROWS
 from dstream.expr.queries import column_types
 from dstream.expr.syntax import Tree, select_node, unparse_query, walk
 from dstream.expr.trees import column_of, varies
+from dstream.planner.nodes import Values
 from dstream.sql.errors import unsupported
 from dstream.sql.macros import macros_for
 from dstream.sql.validator import ValidatedQuery, parts_of
 
 MOST_NEW_ROWS = 10_000_000
 """How many rows such a part may give, beyond those that it reads."""
-
-
-@dataclass(frozen=True)
-class StaticTable:
-    """Rows that are known in full, with the two steps that a join takes on either of its sides."""
-
-    rows: pa.Table
-    updates = False
-
-    @property
-    def schema(self) -> pa.Schema:
-        """Its columns."""
-        return self.rows.schema
-
-    def where(self, condition: str) -> "StaticTable":
-        """The rows that meet the condition."""
-        return StaticTable(query(f"SELECT * FROM {ROWS} WHERE {condition}", **{ROWS: self.rows}))
-
-    def select(self, items: Sequence[str]) -> "StaticTable":
-        """Other columns."""
-        return StaticTable(run(f"SELECT {', '.join(items)} FROM {ROWS}", {ROWS: self.rows}))
 
 
 def run(sql: str, tables: Mapping[str, pa.Table], macros: str = "") -> pa.Table:
@@ -68,7 +46,7 @@ class StaticTables:
         whole, macros, tables = self._whole(node)
         return column_types(unparse_query(whole), macros, **{name: table.schema for name, table in tables.items()})
 
-    def evaluate(self, node: Tree) -> tuple[StaticTable, list[str]]:
+    def evaluate(self, node: Tree) -> tuple[Values, list[str]]:
         """A query's rows, and the SQL types of its columns."""
         whole, macros, tables = self._whole(node)
         clocks = [part for part in walk(whole) if (column_of(part) or "").lower() in _KEYWORDS]
@@ -79,7 +57,7 @@ class StaticTables:
                 "it would be worked out only once, as the job is built",
                 "Move it to the select list that reads the stream.",
             )
-        return StaticTable(run(unparse_query(whole), tables, macros)), [kind for _, kind in self.types(node)]
+        return Values(run(unparse_query(whole), tables, macros)), [kind for _, kind in self.types(node)]
 
     def _whole(self, node: Tree) -> tuple[Tree, str, dict[str, pa.Table]]:
         reads = self._validated.reads(node)

@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from dstream.core import codes
 from dstream.core.columns import PREFIX
 from dstream.core.errors import JobError
 from dstream.expr.calls import reference
@@ -84,11 +85,13 @@ class ValidatedQuery:
 def validate(text: str, inputs: Collection[str]) -> ValidatedQuery:
     """Parse and check a query over `inputs`, whose names are `folded`."""
     if not isinstance(text, str):
-        raise JobError(f"sql takes a query's text, not {type(text).__name__}.", 'For example: "SELECT * FROM clicks".')
+        raise codes.INVALID_ARGUMENT(
+            f"sql takes a query's text, not {type(text).__name__}.", 'For example: "SELECT * FROM clicks".'
+        )
     if len(text) > MOST_CHARACTERS:
         raise _too_large(f"has over {MOST_CHARACTERS:,} characters")
     if "\0" in text:
-        raise JobError("sql cannot parse the query: it holds a NUL character.", "Write chr(0).")
+        raise codes.PARSE_ERROR("sql cannot parse the query: it holds a NUL character.", "Write chr(0).")
     vetter = _Vetter()
     vetter.found.root = parse_query(text, "sql")
     levels, parts = vetter.visit(vetter.found.root, {name: name for name in inputs}, {}, 0)
@@ -189,7 +192,7 @@ class _Vetter:
 
     def _find(self, given: str, tables: Mapping[str, str]) -> str:
         if (name := tables.get(folded(given))) is None:
-            raise JobError(
+            raise codes.TABLE_NOT_FOUND(
                 f"sql finds no stream, table or CTE named {given!r}.",
                 f"Pass it by name, as in ssc.sql(query, clicks=stream). The names are: {', '.join(tables) or 'none'}",
             )

@@ -7,13 +7,15 @@ import pyarrow as pa
 
 from dstream.expr.calls import bare, reference, rewrite
 from dstream.expr.syntax import Tree
-from dstream.expr.trees import cast, filled, function_of
+from dstream.expr.trees import cast, expression, filled, function_of
 from dstream.operators.aggregate.results import WINDOW_END, WINDOW_START
 from dstream.operators.timing import Timing
 from dstream.operators.windows import session, sliding
+from dstream.planner import nodes
+from dstream.planner.times import interval, timing_of
+from dstream.planner.validate import checked, require_appending
 from dstream.sql.errors import unsupported
 from dstream.sql.relations import UNMADE, Column, PendingWindow, Relation, fresh
-from dstream.sql.times import interval, timing_of
 
 _NOW = ("now", "get_current_timestamp", "transaction_timestamp")
 _ZONED = "TIMESTAMP WITH TIME ZONE"
@@ -21,8 +23,7 @@ _ZONED = "TIMESTAMP WITH TIME ZONE"
 
 def windowed(source: Relation, function: str, arguments: list[Tree]) -> Relation:
     """The source with the bounds of its windows. `arguments` are bound, and begin with the time."""
-    if source.flow.updates:
-        raise unsupported(f"{function}()", "its stream updates its rows", "Take windows first, and aggregate those.")
+    require_appending(source.stream, "a window", "Take windows first, and aggregate those.")
     time, size, *rest = arguments
     source, [time] = with_clock(source, [time], lambda timing: True)
     [kind] = source.kinds(time)
@@ -65,7 +66,9 @@ def with_clock(source: Relation, trees: list[Tree], suits: Callable[[Timing], bo
     timings, schema = {name: Timing(0, 0)}, pa.schema([(name, pa.timestamp("us", "UTC"))])
     if not any((timing := timing_of(tree, timings, schema)) and suits(timing) for tree in changed):
         return source, trees
-    return source.but(rows=source.flow.by_clock(name), timings=timings), changed
+    columns = [*(expression(reference(old)) for old in source.names), expression(filled("now()"), name)]
+    clocked = checked(nodes.Project(source.stream, columns, f"withColumn({name}, now())"))
+    return source.then(nodes.Watermark(clocked, name, 0, 1)), changed
 
 
 def _length(function: str, tree: Tree, *, in_months: bool = False) -> timedelta:

@@ -17,7 +17,7 @@ import pyarrow as pa
 
 from dstream.api.context import StreamingContext
 from dstream.api.dstreams.stream import DStream
-from dstream.api.tables.stream import TableStream
+from dstream.api.table import TableStream
 from dstream.checkpoint.records import Json
 from dstream.core import codes, pickles
 from dstream.core.clock import ManualClock
@@ -135,7 +135,7 @@ class Simulation:
         storage = ssc._job.storage = _MortalStorage(self.checkpoint, self._crashes_here)
         stream = self._build(ssc)
         ssc._job.storage, ssc._job.clock = storage, self._clock  # The job may have named a checkpoint of its own.
-        if isinstance(stream, TableStream) and stream._shape.updates:
+        if isinstance(stream, TableStream) and stream._plan.properties.updates:
             stream = stream.changes().select("* EXCLUDE (_batch)")
         if isinstance(stream, DStream | TableStream):
             ssc._job.add_output(SinkNode("watch", stream._node, self._watch))

@@ -93,7 +93,7 @@ def test_frames_may_be_in_different_time_zones():
 def test_a_key_is_followed_through_a_select_only_while_it_is_untouched(items, key):
     with context() as ssc:
         totals = ssc.tableStream([pa.table({"k": ["a"]})]).groupBy("k").agg("count(*) AS n")
-        assert totals.select(*items)._shape.key == (key,)
+        assert totals.select(*items)._plan.properties.key == (key,)
 
 
 def test_windows_chain_through_a_function(tmp_path):

@@ -154,7 +154,7 @@ REFUSED = {
     "needs event time": lambda t: t.groupBy(window=tumbling("1s")),
     "takes its window by name": lambda t: t.groupBy("k", tumbling("1s")),
     r"from tumbling\(\)": lambda t: t.groupBy("k", window="10s"),
-    "cannot take a row back": lambda t: t.groupBy("k").agg("count(*)").groupBy("k"),
+    "an updating input": lambda t: t.groupBy("k").agg("count(*)").groupBy("k", window=counted(2)),
     r"cannot group by \[k\], which is varchar\[\]": lambda t: t.groupBy("[k]"),
     "a collation in the key": lambda t: t.groupBy("k COLLATE nocase"),
     "an aggregate or": lambda t: t.groupBy("sum(v)"),

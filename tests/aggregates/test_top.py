@@ -80,6 +80,6 @@ def test_an_updating_stream_knows_which_columns_identify_its_rows():
     with context() as ssc:
         rows = ssc.tableStream([timed(1)]).withWatermark("t", 0)
         grouped = rows.groupBy("upper(k) AS big", window=tumbling("1s"))
-        assert grouped.agg("count(*)")._shape.key == ()
-        assert grouped.agg("count(*)", emit="updates")._shape.key == ("window_start", "big")
-        assert rows.top(1, by="id", per=["K", "id % 2"])._shape.key == ("k", None, "rank")
+        assert grouped.agg("count(*)")._plan.properties.key is None
+        assert grouped.agg("count(*)", emit="updates")._plan.properties.key == ("window_start", "big")
+        assert rows.top(1, by="id", per=["K", "id % 2"])._plan.properties.key == ("k", None, "rank")

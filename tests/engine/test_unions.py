@@ -6,6 +6,7 @@ import random
 import pyarrow as pa
 import pytest
 
+from dstream.planner.lower import lower
 from tests.engine.support import context
 
 LEVELS = 12
@@ -81,7 +82,7 @@ def test_updating_rows_may_move_between_the_branches(tmp_path, levels):
         text = split_and_unite_in_sql("SELECT k, count(*) AS v FROM s GROUP BY k", range(levels))
         rows = ssc.sql(f"{text} FROM t{levels}", s=ssc.tableStream([pa.table({"k": keys}) for keys in batches]))
         view = rows.toMemory()
-        assert most_tasks(ssc) == 2 and len(rows._shape.schema) < 200
+        assert most_tasks(ssc) == 2 and len(lower(rows._plan).schema) < 200
         for keys in batches:
             ssc.step()
             counts.update(keys)

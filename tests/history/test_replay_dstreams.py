@@ -109,7 +109,6 @@ def test_a_source_is_only_read_and_a_sink_is_left_alone(shell):
         from dstream.execution.dataset import Leaf
         from dstream.execution.formats import TABLES
         from dstream.graph import contracts, sink, source
-        from dstream.api.tables.base import Shape
 
         def spy(cls):
             for name in "attach open begin plan advance committed stage publish clean close".split():
@@ -137,7 +136,7 @@ def test_a_source_is_only_read_and_a_sink_is_left_alone(shell):
             stage = publish = lambda *arguments: 1
 
         ssc = StreamingContext()
-        rows = TableStream(ssc, source.SourceNode("log", Log()), Shape(Log.schema)).select("n", "to_days(n::int) AS d")
+        rows = ssc._table(source.SourceNode("log", Log()), Log.schema).select("n", "to_days(n::int) AS d")
         jobOf(ssc).add_output(sink.SinkNode("away", rows._node, Away()))
         ssc.start()
         ssc.awaitTermination()

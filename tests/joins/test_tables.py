@@ -129,8 +129,3 @@ def test_the_table_is_not_sent_with_each_batch(tmp_path, client, monkeypatch):
 def test_what_cannot_work_is_refused_when_the_job_is_built(tmp_path, table, options, message):
     with context(tmp_path) as ssc, pytest.raises(JobError, match=message):
         ssc.tableStream([], "k bigint, v bigint").join(pa.table(table), **{"on": "k", **options})
-
-
-def test_an_updating_stream_is_refused(tmp_path):
-    with context(tmp_path) as ssc, pytest.raises(JobError, match="Join before aggregating"):
-        ssc.tableStream([], "k bigint").groupBy("k").agg("count(*)").join(pa.table({"k": [1]}), "k")

@@ -40,29 +40,23 @@ def apply(stream, printed, **names):
 # The mistake, what the remedy says, and the job that follows it, given the pattern's group. The stream `s` has ROWS
 # three times. Last, a column of the result and its values.
 CASES = {
-    "a total of totals": (
-        lambda s: counts(s).groupBy(),
-        r"(ssc\.sql\(.*?t=stream\))",
-        lambda s, call: eval(call, {"ssc": s._ssc, "stream": counts(s)}),
+    "windows of windows that update": (
+        lambda s: counts(timed(s), emit="updates").groupBy(window=tumbling("1d")),
+        "Take windows first, and (aggregate) those",
+        lambda s, _: counts(timed(s), emit="updates").groupBy().agg("sum(n) AS total"),
         {"total": [3]},
     ),
-    "a total of windows": (
-        lambda s: counts(timed(s), emit="updates").groupBy(),
+    "a union of windows that update": (
+        lambda s: counts(timed(s), emit="updates").union(counts(timed(s), emit="updates")),
         'emit="(final)"',
-        lambda s, emit: counts(timed(s), emit=emit).groupBy().agg("sum(n) AS total"),
-        {"total": [3]},
+        lambda s, emit: counts(timed(s), emit=emit).union(counts(timed(s), emit=emit)),
+        {"n": [3, 3]},
     ),
-    "a union of totals": (
-        lambda s: counts(s).union(counts(s)),
-        "(UNION ALL) in ssc.sql",
-        lambda s, union: s._ssc.sql(f"SELECT sum(n) AS n FROM (FROM a {union} FROM b)", a=counts(s), b=counts(s)),
-        {"n": [6]},
-    ),
-    "a join of totals": (
-        lambda s: counts(s).join(NAMES, on="k"),
-        "(JOIN) in ssc.sql",
-        lambda s, join: s._ssc.sql(f"SELECT name, n FROM a {join} b USING (k)", a=counts(s), b=NAMES),
-        {"name": ["Ann"], "n": [3]},
+    "the first of totals": (
+        lambda s: counts(s).dropDuplicates("n"),
+        r"call (dropDuplicates\(\))",
+        lambda s, call: apply(counts(s).select("n"), call),
+        {"n": [3]},
     ),
     "a function of totals": (
         lambda s: counts(s).mapArrow(lambda table: table),
@@ -174,15 +168,15 @@ CASES = {
     ),
     "a full join with a table": (
         lambda s: s.join(NAMES, on="k", how="full"),
-        'or how="(.*)"',
+        "an inner, (left), semi",
         lambda s, how: s.join(NAMES, on="k", how=how),
         {"name": ["Ann"] * 3},
     ),
-    "one watermark in a union": (
-        lambda s: timed(s).union(s),
-        "or only the union()",
-        lambda s, _: timed(s.union(s)),
-        {"n": [1] * 6},
+    "a join of streams with no bound": (
+        lambda s: s.join(s, on="k"),
+        'pass within="(.*)"',
+        lambda s, within: s.join(s, on="k", within=within),
+        {"n": [1] * 9},
     ),
     "a type with no Arrow type": (
         lambda s: s.select("n::bignum AS b"),
@@ -272,9 +266,7 @@ def test_a_stream_that_follows_the_remedy_gives_the_right_rows(tmp_path, case):
 @pytest.mark.parametrize(
     "step",
     [
-        lambda rows, other: rows.groupBy(),
-        lambda rows, other: rows.union(rows),
-        lambda rows, other: rows.join(NAMES, on="k"),
+        lambda rows, other: rows.groupBy(window=tumbling("1m")),
         lambda rows, other: other.join(rows, on="k", within="1m"),
         lambda rows, other: other.asofJoin(rows, on="k", within="1m"),
         lambda rows, other: rows.dropDuplicates("k"),
@@ -282,7 +274,7 @@ def test_a_stream_that_follows_the_remedy_gives_the_right_rows(tmp_path, case):
     ],
 )
 def test_a_step_that_combines_rows_is_never_sent_to_a_changelog(tmp_path, step):
-    with context(tmp_path) as ssc, pytest.raises(DStreamError, match="cannot take a row back") as raised:
+    with context(tmp_path) as ssc, raises("UPDATING_INPUT_UNSUPPORTED") as raised:
         step(counts(rows := ssc.tableStream([ROWS])), timed(rows))
     assert "changes()" not in str(raised.value)
 

@@ -10,7 +10,7 @@ from collections import Counter
 
 import duckdb
 
-from dstream.sql.errors import UnsupportedQuery
+from dstream.sql.errors import is_refusal
 from tests.sql.comparing import STREAMS, compare, inputs, one_shot
 from tests.sql.generating import generate
 
@@ -38,9 +38,9 @@ def trial(seed, steps=None):
     with tempfile.TemporaryDirectory() as folder:
         try:
             result = compare(text, tables, seed, folder)
-        except UnsupportedQuery as error:
-            return "refused: " + re.match(r"sql refuses (OVER|the name|.*?(?=: ))", str(error))[1]
         except Exception as error:
+            if is_refusal(error):
+                return "refused: " + re.match(r"sql refuses (OVER|the name|.*?(?=: ))", str(error))[1]
             error.add_note(f"seed {seed}: {text}")
             raise
         if steps is not None:

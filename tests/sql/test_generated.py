@@ -6,7 +6,8 @@ import re
 import pytest
 
 from dstream.operators.aggregate import retracting
-from dstream.sql import joins, ranking, subqueries, times
+from dstream.planner import nodes, times
+from dstream.sql import joins, ranking, subqueries
 from tests import oracle
 from tests.sql.fuzz import case, trial
 
@@ -22,18 +23,16 @@ def _altered(owner, name, change):
     return owner, name, lambda *arguments: change(original(*arguments))
 
 
-def _narrowed(match):
-    return dataclasses.replace(match, bounds=match.bounds and (match.bounds[0] + 1, match.bounds[1]))
+def _narrowed(node):
+    if isinstance(node, nodes.Join) and node.bounds:
+        return dataclasses.replace(node, bounds=(node.bounds[0] + 1, node.bounds[1]))
+    return node
 
 
 # What is patched, what a query must hold to meet the fault, and a seed from which one is soon found.
 FAULTS = {
-    "a join misses its lower bound": (_altered(joins, "Match", _narrowed), r"BETWEEN \S+ \+ INTERVAL", 666),
-    "a join skips its tests": (
-        _altered(joins, "Match", lambda match: dataclasses.replace(match, condition=None)),
-        "JOIN",
-        31,
-    ),
+    "a join misses its lower bound": (_altered(joins, "checked", _narrowed), r"BETWEEN \S+ \+ INTERVAL", 666),
+    "a join skips its tests": ((joins, "JoinSpec", lambda *given, real=joins.JoinSpec: real(*given[:-1])), "JOIN", 31),
     "as-of > is read as >=": (_altered(joins._Plan, "_lag", lambda lag: lag // 2 * 2), r"ASOF.*\.t > ", 808),
     "IN forgets nulls": ((subqueries, "_IN", "coalesce(found, false)"), r"IN \(SELECT . FROM (many|dim)", 107),
     "buckets begin at the epoch": (

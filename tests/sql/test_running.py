@@ -11,6 +11,7 @@ import pytest
 from dstream import Checkpoint, sliding
 from dstream.core import launch
 from dstream.operators.join import condition
+from dstream.planner.validate import upsert_key
 from tests import oracle
 from tests.errors import raises
 from tests.sql.comparing import compare, inputs, one_shot
@@ -214,8 +215,11 @@ def test_a_keyed_sink_finds_the_keys_under_their_aliases(tmp_path):
     with oracle.context() as ssc:
         text = "SELECT count(*) n, upper(k) AS name, row_number() OVER (PARTITION BY name ORDER BY v) AS place FROM a"
         rows = ssc.tableStream([TABLES["a"]])
-        assert ssc.sql(f"{text} GROUP BY name, v QUALIFY place < 3", a=rows)._key("sink") == ("name", "place")
-        assert ssc.sql("SELECT k AS name, max(v) FROM a GROUP BY 1", a=rows)._key("sink") == ("name",)
+        assert upsert_key(ssc.sql(f"{text} GROUP BY name, v QUALIFY place < 3", a=rows)._plan, "sink") == (
+            "name",
+            "place",
+        )
+        assert upsert_key(ssc.sql("SELECT k AS name, max(v) FROM a GROUP BY 1", a=rows)._plan, "sink") == ("name",)
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,7 @@ from typing import Any
 
 from dstream.api.dstreams.base import DStreamBase, Function, describe
 from dstream.api.dstreams.calls import call, takes_time
-from dstream.api.tables.base import Shape
-from dstream.api.tables.stream import TableStream
+from dstream.api.table import TableStream
 from dstream.connectors.text_batches import TextBatchSink
 from dstream.core.settings import whole
 from dstream.core.storage import Location
@@ -86,7 +85,7 @@ class Outputs(DStreamBase):
                 return from_partitions("toTable", TABLES, [columns.empty_table()])
             return dataset.map("toTable", convert, TABLES)
 
-        return TableStream(self._ssc, Transform(label, [self._node], compute), Shape(columns))
+        return self._ssc._table(Transform(label, [self._node], compute), columns)
 
     def _call_back(self, label: str, fn: Function, timed: bool) -> None:
         sc = self._sc

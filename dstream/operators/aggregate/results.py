@@ -21,6 +21,14 @@ WINDOW_START, WINDOW_END = "window_start", "window_end"
 _VALUES_PER_QUERY = 1 << 20
 
 
+def result_schema(spec: AggregateSpec, bounds: pa.DataType | None) -> pa.Schema:
+    """The columns that users see, whichever operator keeps the state."""
+    numbers = [(name, pa.int64()) for name in (SLOT, HIGH, LOW, START, END)]
+    saved = [(name, kind) for name, (_, kind) in spec.saved.items()]
+    state = pa.schema([*((key.column, key.field.type) for key in spec.keys), *numbers, *saved])
+    return AggregateResults(spec, state, bounds).schema
+
+
 class AggregateResults:
     """`state` is the schema of summaries and values. `bounds` is the type of a window's start and end, if any."""
 

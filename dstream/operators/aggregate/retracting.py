@@ -12,7 +12,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dstream.checkpoint.records import Json
-from dstream.core import codes
 from dstream.core.columns import DELETED, visible
 from dstream.core.errors import blame
 from dstream.core.hashing import with_hash
@@ -44,11 +43,7 @@ _OTHER_FORM = "has saved state from rows that were worked out or filtered in ano
 def retracting_aggregate(
     schema: pa.Schema, keys: Sequence[Key], items: Sequence[Expression], label: str, form: str | None
 ) -> "InvertibleAggregate | RecomputedAggregate":
-    """The cheaper operator for `items`, each of which is one named call. `form` is as for `Top`."""
-    for item in (item for item in (*items, *(key.expression for key in keys)) if item.varies):
-        raise codes.NONDETERMINISTIC_EXPRESSION(
-            f"{label} cannot use {item.text}, which would change while its row does not."
-        )
+    """The cheaper operator for `items`, each of which is one named call. `form` is as for `TopN`."""
     nets = [_net(schema, item, label) for item in items]
     if None in nets or _RETRACTED in map(str.lower, schema.names):
         return RecomputedAggregate(schema, keys, items, label, form)

@@ -13,7 +13,7 @@ from dstream.core.errors import blame
 from dstream.core.hashing import Indices
 from dstream.core.matching import Mask, expand
 from dstream.expr.database import SqlError, query
-from dstream.expr.syntax import parse_one
+from dstream.expr.syntax import Expression
 
 _PAIRS_PER_QUERY, _BYTES_PER_QUERY = 1 << 20, 32 << 20
 _NONE = np.zeros(0, np.int64)
@@ -25,9 +25,11 @@ _BY_SORTING = "SET SESSION nested_loop_join_threshold = 0; SET SESSION merge_joi
 class Condition:
     """`lefts` are the left columns that it reads, and `rights` has its name for each right column that it reads."""
 
-    def __init__(self, step: str, sql: str, lefts: Sequence[str], rights: Mapping[str, str]) -> None:
-        expression = parse_one(sql, step)
-        self._label, self._sql = f"{step} if {sql}", f"SELECT {_PAIR} FROM pairs WHERE {expression.sql} ORDER BY 1"
+    def __init__(self, step: str, expression: Expression, lefts: Sequence[str], rights: Mapping[str, str]) -> None:
+        self._label, self._sql = (
+            f"{step} if {expression.text}",
+            f"SELECT {_PAIR} FROM pairs WHERE {expression.sql} ORDER BY 1",
+        )
         self._join = f"FROM lefts JOIN rights ON {expression.sql}"
         self.lefts = sorted(expression.mentions(lefts))
         self.rights = {column: name for column, name in rights.items() if expression.mentions([name])}

@@ -13,7 +13,7 @@ from dstream.execution.dataset import Dataset
 from dstream.execution.engine import Scope
 from dstream.execution.functions import given
 from dstream.graph.batch import Batch
-from dstream.graph.contracts import Request, RequiredColumns, Source, Watermark
+from dstream.graph.contracts import EngineSource, Request, RequiredColumns, Watermark
 from dstream.graph.nodes import Node
 from dstream.graph.source import SourceNode
 from dstream.operators.join.spec import LEFT, RIGHT, JoinSpec
@@ -76,7 +76,7 @@ class LookupNode(SourceNode):
 
     disposable = True  # It can be loaded again.
 
-    def __init__(self, label: str, source: Source, fingerprint: str) -> None:
+    def __init__(self, label: str, source: EngineSource, fingerprint: str) -> None:
         super().__init__(label, source)
         self.fingerprint = fingerprint
         self._unplanned: dict[int, Json] = {}

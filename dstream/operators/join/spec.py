@@ -16,6 +16,7 @@ from dstream.core.hashing import hashable
 from dstream.core.matching import Mask
 from dstream.expr.database import describe, query
 from dstream.expr.schemas import check_names, find_column, sql_type
+from dstream.expr.syntax import Expression
 from dstream.operators.join.condition import Condition
 
 On: TypeAlias = str | Sequence[str] | Mapping[str, str]
@@ -48,7 +49,7 @@ class JoinSpec:
         on: On | KeyPairs,
         how: str,
         suffix: str | Mapping[str, str],
-        condition: str | None = None,
+        condition: Expression | None = None,
     ) -> None:
         self.how = _parse_how(how)
         self.sides = left, right = visible(left), visible(right)
@@ -72,7 +73,7 @@ class JoinSpec:
         )
         keys = ", ".join(ours if ours in self.merged else f"{ours} = {theirs}" for ours, theirs in pairs)
         self.label = f"{step}({keys}{'' if self.how == 'inner' or step != 'join' else f', {self.how}'})"
-        self.label += f" if {condition}" if condition else ""
+        self.label += f" if {condition.text}" if condition else ""
 
     @property
     def gives_pairs(self) -> bool:

@@ -6,7 +6,6 @@ import pyarrow as pa
 
 from dstream.checkpoint.records import Json
 from dstream.core.columns import EARLIEST, TIME
-from dstream.core.errors import JobError
 from dstream.core.matching import column
 from dstream.core.task import Task
 from dstream.execution.formats import materialize
@@ -24,11 +23,6 @@ class UnboundedJoin(IntervalJoin):
     """
 
     def __init__(self, spec: JoinSpec) -> None:
-        if spec.how not in ("inner", "semi"):
-            raise JobError(
-                f"a {spec.how} join with no bound in time can never say that a row has no partner.",
-                "Bound the event time of each side by the other's, or use an inner join.",
-            )
         super().__init__(spec, 0, 0)
         self.schema = spec.schema
 

@@ -35,6 +35,7 @@ class KeyedState(Stateful):
     """
 
     operator: PythonState
+    keeps = "a value for each key, until its function or its TTL drops it"
 
     def __init__(
         self,

@@ -1,1 +1,0 @@
-"""`TableStream`, with a file for each group of its methods."""

@@ -1,0 +1,465 @@
+"""The nodes of a logical plan. Each is frozen parameters, from which its properties are derived once.
+
+A `label` is the step as its user wrote it. Saved state is recognised by labels, so their spelling never changes.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import pyarrow as pa
+
+from dstream.core.columns import TIME, visible
+from dstream.core.durations import format_us
+from dstream.expr.database import describe, quote_all
+from dstream.expr.pipeline import ROWS
+from dstream.expr.syntax import Expression
+from dstream.graph.contracts import EngineSink
+from dstream.graph.nodes import Node
+from dstream.operators import windows
+from dstream.operators.aggregate.plan import AggregateSpec
+from dstream.operators.aggregate.results import WINDOW_END, WINDOW_START, result_schema
+from dstream.operators.grouping import Key
+from dstream.operators.join.nodes import LookupNode
+from dstream.operators.join.spec import JoinSpec
+from dstream.operators.join.stream_base import format_bounds
+from dstream.operators.mapping import Function
+from dstream.operators.projection import bind, passed_through
+from dstream.operators.results import Results
+from dstream.operators.row_errors import Rejecting
+from dstream.operators.timing import SAME_WINDOW, Timing, result_timings
+from dstream.planner.properties import Properties
+from dstream.planner.times import timing_of
+
+
+class PlanNode:
+    """Nodes are told apart by identity, so that a stream with several readers is computed, and saved, once."""
+
+    label: Any
+
+    @property
+    def inputs(self) -> tuple["PlanNode", ...]:
+        """The nodes that it reads."""
+        return tuple(value for value in vars(self).values() if isinstance(value, PlanNode))
+
+    @cached_property
+    def properties(self) -> Properties:
+        """Those of its output."""
+        return self.derive(*(node.properties for node in self.inputs))
+
+    @property
+    def schema(self) -> pa.Schema:
+        """Its columns."""
+        return self.properties.schema
+
+    def derive(self, *given: Properties) -> Properties:
+        """Its properties, from those of its inputs."""
+        return given[0]
+
+
+@dataclass(frozen=True, eq=False)
+class Scan(PlanNode):
+    """A source, or a DStream that has been turned into a table."""
+
+    node: Node
+    columns: pa.Schema
+
+    @property
+    def label(self) -> str:
+        return self.node.label
+
+    def derive(self, *given: Properties) -> Properties:
+        return Properties(visible(self.columns))
+
+
+@dataclass(frozen=True, eq=False)
+class Lookup(Scan):
+    """A table that is loaded again from time to time. Only a join can read it."""
+
+    node: LookupNode
+
+
+@dataclass(frozen=True, eq=False)
+class Values(PlanNode):
+    """A table that never changes. Only a join can read it."""
+
+    rows: pa.Table
+    label = "table"
+
+    def derive(self, *given: Properties) -> Properties:
+        return Properties(self.rows.schema)
+
+
+@dataclass(frozen=True, eq=False)
+class Filter(PlanNode):
+    """The rows that meet a condition."""
+
+    input: PlanNode
+    condition: Expression
+    label: str
+
+
+@dataclass(frozen=True, eq=False)
+class Project(PlanNode):
+    """Other columns. With `finds_times`, one such as `time_bucket(...)` is known to follow event time."""
+
+    input: PlanNode
+    items: Sequence[Expression]
+    label: str
+    finds_times: bool = False
+
+    def derive(self, *given: Properties) -> Properties:
+        [before] = given
+        schema = bind(before.schema, self.items, self.label)
+        timings = {new: timing for old, timing in before.timings.items() if (new := self._follow(old, schema))}
+        if self.finds_times:
+            found = (timing_of(item.tree, before.all_timings, before.schema) for item in self.items)
+            timings = {name: timing for name, timing in zip(schema.names, found, strict=True) if timing}
+        return replace(
+            before,
+            schema=schema,
+            key=before.key and tuple(self._follow(column, schema) for column in before.key),
+            time_column=self._follow(before.time_column, schema),
+            window_columns=frozenset(filter(None, (self._follow(column, schema) for column in before.window_columns))),
+            timings=timings,
+        )
+
+    def _follow(self, column: str | None, schema: pa.Schema) -> str | None:
+        """The output column that is the input's `column`, untouched."""
+        if column is None:
+            return None
+        for item in self.items:
+            if item.column and item.column.lower() == column.lower():
+                return item.alias or column
+        stars = [item.tree for item in self.items if item.is_plain_star and not item.tree["qualified_exclude_list"]]
+        changed = ([*star["exclude_list"], *(part["key"] for part in star["replace_list"])] for star in stars)
+        starred = any(column.lower() not in map(str.lower, names) for names in changed)
+        return column if starred and column in passed_through(self.items, self.input.schema, schema) else None
+
+
+@dataclass(frozen=True, eq=False)
+class Query(PlanNode):
+    """The result of `ssc.sql`, in which any column that equals event time counts as that."""
+
+    input: PlanNode
+    label = "sql"
+
+    def derive(self, *given: Properties) -> Properties:
+        [rows], timings = given, given[0].all_timings
+        times = (name for name in rows.schema.names if (own := timings.get(name)) and own.is_event_time)
+        closed = {name for name, timing in timings.items() if timing.closed and timing.is_exact}
+        return replace(
+            rows, time_column=next(times, None), window_columns=rows.window_columns | closed, timings=timings
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Watermark(PlanNode):
+    """Takes a column as event time."""
+
+    input: PlanNode
+    column: str
+    delay_us: int
+    idle_ms: int | None
+
+    @property
+    def label(self) -> str:
+        return f"withWatermark({self.column}, {format_us(self.delay_us)})"
+
+    def derive(self, *given: Properties) -> Properties:
+        zoned = getattr(given[0].schema.field(self.column).type, "tz", None) is not None
+        return Properties(given[0].schema, timed=True, zoned=zoned, time_column=self.column)
+
+
+@dataclass(frozen=True, eq=False)
+class Changes(PlanNode):
+    """A stream's changelog, as an appending stream."""
+
+    input: PlanNode
+    label = "changes"
+
+    def derive(self, *given: Properties) -> Properties:
+        return Properties(pa.schema([*given[0].schema, ("_batch", pa.int64()), ("_deleted", pa.bool_())]))
+
+
+@dataclass(frozen=True, eq=False)
+class Union(PlanNode):
+    """Columns are matched by name. It has event time only if both sides do. Updating sides lose their keys."""
+
+    left: PlanNode
+    right: PlanNode
+    label = "union"
+
+    def derive(self, *given: Properties) -> Properties:
+        left, right = given
+        names = quote_all(left.schema.names)
+        schema = describe(f"SELECT {names} FROM l UNION ALL SELECT {names} FROM r", l=left.schema, r=right.schema)
+        if left.updates:
+            return Properties(schema, key=(None,))
+        return Properties(
+            schema,
+            timed=left.timed and right.timed,
+            zoned=left.zoned or right.zoned,
+            time_column=left.time_column if left.time_column == right.time_column else None,
+            timings={name: own for name, own in left.all_timings.items() if right.all_timings.get(name) == own},
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Aggregate(PlanNode):
+    """A row for each group: its window's bounds, its keys, then the `items`. `updates` is the output mode."""
+
+    input: PlanNode
+    keys: Sequence[Key]
+    window: windows.Window | None
+    items: Sequence[Expression]
+    updates: bool
+    label: str
+
+    @cached_property
+    def spec(self) -> AggregateSpec:
+        """What its aggregates need."""
+        given = self.input.properties
+        return self.spec_over(given.schema.append(pa.field(TIME, pa.int64())) if given.timed else given.schema)
+
+    def spec_over(self, schema: pa.Schema) -> AggregateSpec:
+        """The same, for rows with other hidden columns."""
+        # Where groups overlap or merge, a value that is new to one may be known to another.
+        tallies = self.updates and not isinstance(self.window, windows.SlidingWindow | windows.SessionWindow)
+        return AggregateSpec(schema, self.keys, self.items, self.label, tallies=tallies)
+
+    @property
+    def bounds(self) -> pa.DataType | None:
+        """The type of its windows' start and end, if they have them."""
+        if self.window is None or isinstance(self.window, windows.TrailingWindow):
+            return None
+        is_counted = isinstance(self.window, windows.CountedWindow)
+        return pa.int64() if is_counted else pa.timestamp("us", "UTC" if self.input.properties.zoned else None)
+
+    def derive(self, *given: Properties) -> Properties:
+        closes = self.bounds is not None and pa.types.is_timestamp(self.bounds)
+        fixed = [WINDOW_START, WINDOW_END] if closes else []
+        if isinstance(self.window, windows.SessionWindow):  # Its end moves while it is open, and its event time too.
+            fixed = [] if self.updates else [WINDOW_END]
+        key = (*([] if self.bounds is None else [WINDOW_START]), *(key.field.name for key in self.keys))
+        return Properties(
+            result_schema(self.spec, self.bounds),
+            key=key if self.updates else None,
+            snapshots=self.bounds is None,
+            timed=closes,
+            zoned=given[0].zoned,
+            window_columns=frozenset(fixed),
+            timings={} if self.updates else result_timings(self.window),
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Distinct(PlanNode):
+    """The first row for each value of `columns`; with `within_us`, of those that are so near in event time."""
+
+    input: PlanNode
+    columns: Sequence[str]
+    within_us: int | None = None
+
+    @property
+    def label(self) -> str:
+        return f"dropDuplicates({', '.join(sorted(self.columns))})"  # Their order means nothing, so it may be edited.
+
+    def derive(self, *given: Properties) -> Properties:
+        [rows] = given
+        return Properties(rows.schema, key=tuple(rows.schema.names)) if rows.updates else rows
+
+
+@dataclass(frozen=True, eq=False)
+class TopN(PlanNode):
+    """The first `n` rows of each group, by `orders` of a value and a direction, with their places in `rank`."""
+
+    input: PlanNode
+    n: int
+    orders: Sequence[tuple[Expression, str]]
+    per: Sequence[Key]
+    rank: str
+    label: str
+    rank_in_key: bool = True
+
+    @property
+    def expires(self) -> bool:
+        """Whether each group is a window, which is forgotten once it closes."""
+        return any(key.expression.column in self.input.properties.window_columns for key in self.per)
+
+    def derive(self, *given: Properties) -> Properties:
+        schema = given[0].schema
+        key = [key.expression.column if key.expression.column in schema.names else None for key in self.per]
+        key += [self.rank] if self.rank_in_key else []
+        return Properties(schema.append(pa.field(self.rank, pa.int64())), tuple(key), snapshots=not self.expires)
+
+
+@dataclass(frozen=True, eq=False)
+class Over(PlanNode):
+    """Adds calls with `OVER`, each partitioned by the window and by `keys` at least."""
+
+    input: PlanNode
+    window: windows.TumblingWindow
+    keys: Sequence[Key]
+    calls: Sequence[Expression]
+    label: str
+
+    def derive(self, *given: Properties) -> Properties:
+        [rows], timings = given, given[0].all_timings
+        if self.window != SAME_WINDOW:  # The rows now have their window's event time.
+            bounds = result_timings(self.window)
+            timings = {name: bounds[old.bound] for name, old in timings.items() if old.window == self.window}
+        schema = describe(f"SELECT *, {', '.join(call.text for call in self.calls)} FROM {ROWS}", **{ROWS: rows.schema})
+        return Properties(schema, timed=True, zoned=rows.zoned, timings=timings)
+
+
+@dataclass(frozen=True, eq=False)
+class Join(PlanNode):
+    """Between streams, `bounds` are those of the right event time minus the left; without them, any times match."""
+
+    left: PlanNode
+    right: PlanNode
+    spec: JoinSpec
+    bounds: tuple[int, int] | None = None
+
+    @property
+    def has_table(self) -> bool:
+        """Whether its right side is a table, and not a stream."""
+        return isinstance(self.right, Values | Lookup)
+
+    @property
+    def label(self) -> str:
+        reach = f" within {format_bounds(*self.bounds)}" if self.bounds else " at any time, keeping every row"
+        return self.spec.label + ("" if self.has_table else reach)
+
+    def derive(self, *given: Properties) -> Properties:
+        """A pair has the left row's event time, or in a right join the right row's. A nullable column has no timing."""
+        (left, right), spec = given, self.spec
+        if self.has_table:
+            return replace(left, schema=spec.schema)
+        if self.bounds is None:
+            return Properties(spec.schema)
+        theirs = {spec.renamed[name]: own for name, own in right.all_timings.items() if name in spec.renamed}
+        time_column, timings = left.time_column, left.all_timings
+        if spec.how == "right":
+            shown = spec.renamed | {other: own for own, other in spec.merged.items()}
+            time_column, timings = shown.get(right.time_column or ""), theirs
+        elif spec.how == "full":
+            time_column, timings = None, {}
+        elif spec.how == "inner":
+            low, high = self.bounds
+            shifted = {name: Timing(own.low + low, own.high + high) for name, own in theirs.items()}
+            timings = {**timings, **(shifted if low or high else theirs)}
+        return Properties(spec.schema, None, True, True, left.zoned or right.zoned, time_column, timings=timings)
+
+
+@dataclass(frozen=True, eq=False)
+class AsofJoin(PlanNode):
+    """Gives each left row the latest right row that is at least `lag_us` older, and at most `within_us`."""
+
+    left: PlanNode
+    right: PlanNode
+    spec: JoinSpec
+    within_us: int | None
+    lag_us: int = 0
+
+    @property
+    def label(self) -> str:
+        return f"{self.spec.label} {'at any age' if self.within_us is None else f'within {format_us(self.within_us)}'}"
+
+    def derive(self, *given: Properties) -> Properties:
+        left, right = given
+        return replace(left, schema=self.spec.schema, zoned=left.zoned or right.zoned, window_columns=frozenset())
+
+
+@dataclass(frozen=True, eq=False)
+class Map(PlanNode):
+    """The rows that a user's function makes of any share of its input. Its `columns` may have been `inferred`."""
+
+    input: PlanNode
+    function: Function
+    columns: pa.Schema
+    inferred: bool
+    rejecting: Rejecting | None
+
+    @property
+    def label(self) -> str:
+        return self.function.label
+
+    @cached_property
+    def results(self) -> Results:
+        """Event time carries on through the column that holds it, or through a window's end."""
+        given = self.input.properties
+        by_window = WINDOW_END in given.window_columns
+        return Results.of(self.columns, WINDOW_END, 1) if by_window else Results.of(self.columns, given.time_column)
+
+    def derive(self, *given: Properties) -> Properties:
+        return _of_results(self.results, given[0])
+
+
+@dataclass(frozen=True, eq=False)
+class Process(PlanNode):
+    """The rows that a user's processor makes of each key's rows, state and timers."""
+
+    input: PlanNode
+    keys: Sequence[str]
+    processor: Any
+    columns: pa.Schema
+    ttl_us: int | None
+    label: str
+
+    @cached_property
+    def results(self) -> Results:
+        """Event time carries on through the column that holds it."""
+        return Results.of(self.columns, self.input.properties.time_column)
+
+    def derive(self, *given: Properties) -> Properties:
+        return _of_results(self.results, given[0])
+
+
+@dataclass(frozen=True, eq=False)
+class Predict(PlanNode):
+    """Adds a model's answer. `build(parent, schema)` makes the step, whose output has that schema."""
+
+    input: PlanNode
+    column: pa.Field
+    build: Callable[[Node, pa.Schema], Node]
+    label: str
+
+    def derive(self, *given: Properties) -> Properties:
+        return replace(given[0], schema=given[0].schema.append(self.column))
+
+
+@dataclass(frozen=True, eq=False)
+class Write(PlanNode):
+    """Output to a sink, after `screen` has rejected the rows that it cannot take. It may wait for `every_ms`."""
+
+    input: PlanNode
+    sink: EngineSink
+    label: str
+    screen: Callable[..., Any] | None = None
+    every_ms: int | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class View(PlanNode):
+    """Keeps a stream's rows for the driver to read."""
+
+    input: PlanNode
+    max_rows: int | None
+    label = "toMemory"
+
+
+@dataclass(frozen=True, eq=False)
+class Export(PlanNode):
+    """Hands appended rows to a callback, a DStream or a model. `build(parent)` makes that step."""
+
+    input: PlanNode
+    build: Callable[[Node], Node]
+    label: str
+
+
+def _of_results(results: Results, given: Properties) -> Properties:
+    time_column = None if results.before_us else results.time_column
+    return Properties(results.columns, timed=bool(results.time_column), zoned=given.zoned, time_column=time_column)

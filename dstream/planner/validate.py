@@ -1,0 +1,210 @@
+"""Everything that a plan may not combine, stated once. A node is checked as it is built, on the line that builds it."""
+
+import re
+from collections.abc import Sequence
+from typing import TypeVar
+
+import pyarrow as pa
+
+from dstream.core import codes
+from dstream.expr.database import SqlError, query, quote_all
+from dstream.expr.schemas import check_names, format_schema, sql_type
+from dstream.expr.syntax import Expression, Tree, is_aggregate, walk
+from dstream.graph.contracts import IS_DELETED
+from dstream.operators import windows
+from dstream.operators.grouping import bind_orders
+from dstream.operators.join.spec import RIGHT
+from dstream.operators.projection import bind, check_types
+from dstream.planner import nodes
+from dstream.planner.nodes import PlanNode
+
+N = TypeVar("N", bound=PlanNode)
+
+_FINAL = 'aggregate over a window, with emit="final", so that each row comes once.'
+_FIRST = f"Do that before aggregating. Or {_FINAL}"
+_CHANGES = (
+    f"For a log with every version of each row, which is wrong to sum or count, call changes() first. Or {_FINAL}"
+)
+"""Only for a step that takes each row alone. One that combines rows would count every version."""
+
+_MOST_TOP = 10**9
+_BY_ARRIVAL = re.compile("first|last|list|array_agg|string_agg|group_concat|listagg|json_group_array|json_group_object")
+
+
+def checked(node: N) -> N:
+    """The node, unless it cannot be run or would give a wrong answer."""
+    match node:
+        case nodes.Filter(given, condition, label):
+            _check_row_wise(given, [condition], label)
+            if condition.alias or bind(given.schema, [condition], label).types not in ([pa.bool_()], [pa.null()]):
+                raise codes.TYPE_MISMATCH(
+                    f"{label} needs a condition that is true or false.", 'For example: "price > 10".'
+                )
+        case nodes.Project(given, items, label):
+            _check_row_wise(given, items, label)
+            check_names(node.schema.names)
+            check_types(given.schema, items, label)
+        case nodes.Watermark(given, column):
+            require_appending(given, "withWatermark")
+            if not (pa.types.is_timestamp(kind := given.schema.field(column).type) or pa.types.is_date32(kind)):
+                raise codes.TYPE_MISMATCH(
+                    f"withWatermark needs a timestamp or a date, and {column} is {sql_type(kind).lower()}.",
+                    f'Make one first, with withColumn("t", "epoch_ms({column}::bigint)") or "{column}::timestamptz".',
+                )
+        case nodes.Changes() | nodes.Predict():
+            check_names(node.schema.names)
+        case nodes.Union():
+            _check_union(node)
+        case nodes.Aggregate():
+            _check_aggregate(node)
+        case nodes.Distinct(given, columns, within_us):
+            if within_us is not None or len(columns) < len(given.schema):
+                remedy = "For distinct values, select() the columns and call dropDuplicates() with no argument. "
+                require_appending(
+                    given, "keeping the first row to arrive", f"{remedy}For one row of each key, use top(1)."
+                )
+            if within_us is not None:
+                require_time(given, "dropDuplicates with within")
+        case nodes.TopN(given, n, orders, per, rank, label):
+            if n > _MOST_TOP:
+                raise codes.INVALID_ARGUMENT(f"top's n can be up to {_MOST_TOP:,}, not {n:,}.")
+            check_names([rank])
+            bind_orders(given.schema, orders, per, label)
+        case nodes.Join() | nodes.AsofJoin():
+            _check_join(node)
+        case nodes.Map(given) | nodes.Process(given) | nodes.Export(given):
+            # A retraction would need the function to give exactly one row for a row, and the same one as before.
+            require_appending(given, node.label.partition("(")[0])
+    _ = node.properties  # What cannot be bound fails here.
+    return node
+
+
+def require_appending(node: PlanNode, step: str, remedy: str | None = None) -> None:
+    """Refuse an updating input. The remedy is for a step that takes each row alone, unless one is given."""
+    if node.properties.updates:
+        remedy = remedy or (_FIRST if step == "trainOn" else _CHANGES)
+        raise codes.UPDATING_INPUT_UNSUPPORTED(f"{step} does not support an updating input (retractions).", remedy)
+
+
+def require_time(node: PlanNode, step: str) -> None:
+    """Refuse an input with no watermark."""
+    if not node.properties.timed:
+        raise codes.MISSING_WATERMARK(f"{step} needs event time.", 'Call withWatermark("time_column", "10s") first.')
+
+
+def check_window(node: PlanNode, window: windows.Window | None) -> None:
+    """Refuse an input whose rows cannot be put in this window."""
+    if window is not None:
+        require_appending(node, window.text, "Take windows first, and aggregate those.")
+        if not isinstance(window, windows.CountedWindow):
+            require_time(node, window.text)
+
+
+def minds_arrival(node: Tree) -> bool:
+    """Whether an expression is an aggregate whose value depends on the order in which rows come."""
+    return is_aggregate(node) and bool(_BY_ARRIVAL.fullmatch(node["function_name"])) and not node["order_bys"]["orders"]
+
+
+def upsert_key(node: PlanNode, step: str) -> tuple[str, ...] | None:
+    """The columns by which a sink finds a row, or `None` if the stream appends. A total has none, and one row."""
+    if (parts := node.properties.key) is None:
+        return None
+    key = tuple(name for name in parts if name is not None)
+    if len(set(key)) < len(parts):
+        raise codes.MISSING_UPSERT_KEY(
+            f"{step} finds a row by its key, and a part of this stream's key is dropped, changed or not a column.",
+            "Keep the keys, window_start, and top's rank and per as plain columns; they may be renamed. "
+            "In SQL, a top's rank is the row_number() of QUALIFY. Or append changes(), for a log of every version.",
+        )
+    if IS_DELETED in map(str.lower, node.schema.names):
+        raise codes.DUPLICATE_COLUMN(
+            f"{step} marks deleted rows in a column named {IS_DELETED}.", "Rename the stream's own."
+        )
+    return key
+
+
+def _check_row_wise(given: PlanNode, items: Sequence[Expression], label: str) -> None:
+    for item in items:
+        if any(map(is_aggregate, walk(item.tree))):
+            raise codes.INVALID_EXPRESSION(
+                f"{label} has an aggregate, which would cover only the rows that share a batch.",
+                "Use groupBy(...).agg(...), with no keys for a total.",
+            )
+        if given.properties.updates and (item.varies or item.makes_rows):
+            raise codes.UPDATING_INPUT_UNSUPPORTED(
+                f"{label} cannot follow an updating stream, where a key must give one row, the same at any time.",
+                _CHANGES,
+            )
+
+
+def _check_union(node: nodes.Union) -> None:
+    left, right = node.left.properties, node.right.properties
+    if left.updates != right.updates:
+        raise codes.INCOMPATIBLE_UNION("union has one updating stream and one that appends.", _FIRST)
+    if left.updates and not (left.snapshots and right.snapshots):
+        raise codes.INCOMPATIBLE_UNION(
+            "a side of the union updates rows within windows, and cannot give them all again after an edit.", _FIRST
+        )
+    both = f"The streams have ({format_schema(left.schema)}) and ({format_schema(right.schema)})."
+    theirs = {field.name.lower(): field.type for field in right.schema}
+    if {name.lower() for name in left.schema.names} != set(theirs):
+        raise codes.INCOMPATIBLE_UNION("union needs the same columns in both streams.", both)
+    for field in left.schema:  # SQL's own UNION would turn numbers into text.
+        kinds = [kind for kind in (field.type, theirs[field.name.lower()]) if not pa.types.is_null(kind)]
+        if len(set(map(pa.types.is_string, kinds))) > 1:
+            raise codes.INCOMPATIBLE_UNION(f"union has {field.name} as text in only one stream.", both)
+    try:
+        _ = node.properties
+    except SqlError as error:
+        raise codes.INCOMPATIBLE_UNION(f"union: {error}", both) from None
+
+
+def _check_aggregate(node: nodes.Aggregate) -> None:
+    check_window(node.input, node.window)
+    if node.updates and node.spec.varies:
+        raise codes.NONDETERMINISTIC_EXPRESSION(
+            f"{node.label} has a result that would change while its group does not, and this stream updates.",
+            "Work that out after changes().",
+        )
+    for item in (*node.items, *(key.expression for key in node.keys)) if node.input.properties.updates else ():
+        if item.varies:
+            cause = f"{node.label} cannot use {item.text}, which would change while its row does not."
+            raise codes.NONDETERMINISTIC_EXPRESSION(cause)
+        if any(map(minds_arrival, walk(item.tree))):
+            raise codes.NONDETERMINISTIC_EXPRESSION(
+                f"{item.text} depends on the order of rows, and those of an updating input have none.",
+                "Give it one, as in list(x ORDER BY t).",
+            )
+
+
+def _check_join(node: nodes.Join | nodes.AsofJoin) -> None:
+    spec, step = node.spec, "asofJoin" if isinstance(node, nodes.AsofJoin) else "a join of two streams"
+    if isinstance(node, nodes.Join) and node.has_table:
+        if spec.keeps_unmatched(RIGHT):
+            raise codes.UNSUPPORTED_JOIN(
+                f"a {spec.how} join can never say that a table's row has no partner, as the stream may yet bring one.",
+                "Put the stream on the left of an inner, left, semi or anti join.",
+            )
+        if not isinstance(node.right, nodes.Values):
+            require_appending(node.left, "a join with ssc.table()", f"Join a table that never changes. {_FIRST}")
+        elif node.left.properties.updates and spec.gives_pairs and _has_repeated_key(node.right.rows, spec.on[RIGHT]):
+            raise codes.UNSUPPORTED_JOIN(
+                "the stream updates its rows, each by its key, and the table has several rows that one could match.",
+                "Join before aggregating, or give the table one row for each key.",
+            )
+        return
+    is_unbounded = isinstance(node, nodes.Join) and node.bounds is None
+    for side, given in (("left", node.left), ("right", node.right)):
+        require_appending(given, step, _FIRST)
+        if not is_unbounded:
+            require_time(given, f"the {side} side of {step}")
+    if is_unbounded and spec.how not in ("inner", "semi"):
+        raise codes.UNSUPPORTED_JOIN(
+            f"a stream-stream {spec.how} join needs a time bound, or it could never say that a row has no partner.",
+            "Bound the event time of each side by the other's, or use an inner join.",
+        )
+
+
+def _has_repeated_key(table: pa.Table, key: Sequence[str]) -> bool:
+    present = " AND ".join(f"{quote_all([name])} IS NOT NULL" for name in key)
+    return bool(query(f"SELECT 1 FROM t WHERE {present} GROUP BY {quote_all(key)} HAVING count(*) > 1", t=table))
