@@ -15,12 +15,14 @@ from dstream.cli.reporting import report
 from dstream.core import codes, launch
 from dstream.core.clock import Clock
 from dstream.core.errors import JobError, Unavailable
+from dstream.core.messages import log
 from dstream.core.settings import Settings
 from dstream.driver.job import Job
 from dstream.driver.retry import RetryPolicy
 from dstream.execution.executors import Executor
-from dstream.ui.page.server import report_on_pages
+from dstream.ui.page.server import Page, report_on_pages
 from dstream.ui.progress_line import ProgressLine
+from dstream.ui.watch import Watch
 
 
 class _Explained(BaseException):
@@ -56,9 +58,8 @@ def run(options: argparse.Namespace) -> int:
 
     with contextlib.ExitStack() as stack:
         if options.ui:
-            from dstream.cli.page import serve
-
-            stack.enter_context(serve(options.ui, jobs))
+            page = stack.enter_context(Page(options.ui, lambda: Watch.of(*jobs)))
+            log.info("the page is at %s", page.url)
         master = options.scheduler
         if options.workers:
             from dstream.cli.local_cluster import local_cluster
@@ -129,7 +130,7 @@ def _connect_with_retries(standby: bool, settings: Settings, connect: Callable[[
         try:
             return connect()
         except JobError as error:
-            cause = error.__cause__  # Dask calls it fatal when TLS fails, which no wait would mend.
+            cause = error.__cause__  # Dask calls it fatal when TLS fails, which no wait would fix.
             if isinstance(cause, OSError) and type(cause).__name__ != "FatalCommClosedError":
                 raise codes.CLUSTER_UNAVAILABLE(str(error)) from cause
             raise
