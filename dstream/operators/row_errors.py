@@ -35,8 +35,12 @@ _AWAY_STATUSES = {408, 429, *range(500, 600)}
 _AWAY_TEXT = re.compile(r"(?i)\b(?:http|status|code)\D{0,12}5\d\d\b|\b5\d\d (?:server|internal|bad|service|gateway)")
 _AWAY_CLASSES = {"gaierror", "Timeout", "TimeoutException", "OperationalError", "InterfaceError"}
 _ROW_STATUSES = {400, 404, 410, 422}
-_IO_MODULES = ("ssl", "subprocess", "concurrent.futures", "multiprocessing")
-"""Besides a socket, the ways to make a request or have another thread or process make it."""
+_SOCKET_CALLS = {"connect", "connect_ex", "send", "sendall", "sendmsg", "sendto", "recv", "recv_into"}
+_WAITS = {"SSLSocket.read", "Popen.__init__", "Future.result", "ApplyResult.get"}
+"""The other ways to wait for an answer: over TLS, or through another process or thread."""
+
+_PROBE_ROWS = 64
+"""Arrow converts a larger frame in threads, which would pass for a request."""
 
 _MOST_STEPS = 256
 
@@ -135,7 +139,7 @@ class _Search:
 
     def _notice_io(self, frame: FrameType, event: str, called: Any) -> None:
         on_socket = event == "c_call" and isinstance(getattr(called, "__self__", None), socket.SocketType)
-        if on_socket or (event == "call" and str(frame.f_globals.get("__name__")).startswith(_IO_MODULES)):
+        if (on_socket and called.__name__ in _SOCKET_CALLS) or frame.f_code.co_qualname in _WAITS:
             self._did_io = True
             sys.setprofile(None)
 
@@ -166,7 +170,8 @@ class _Search:
             return True
         remote = [self._remote[detail] for detail in self.errors.values() if detail in self._remote]
         is_refused = row is not None and len(remote) == 1 and _ROW_STATUSES & _statuses(*_chain(remote[0]))
-        if remote and not is_refused and not any(map(self._reaches_service, self._good_spans)):
+        probes = (rows.slice(at, _PROBE_ROWS) for rows in self._good_spans for at in range(0, len(rows), _PROBE_ROWS))
+        if remote and not is_refused and not any(map(self._reaches_service, probes)):
             self._last_error = remote[-1]
             self._stop("it fails after a request, and no other row shows that the service works")
         return row is not None

@@ -4,6 +4,7 @@ import functools
 import http.client
 import http.server
 import json
+import socket
 import threading
 import urllib.error
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +13,7 @@ import pyarrow as pa
 import pytest
 
 from tests.errors import raises
-from tests.keyed.test_row_errors import mapped, records
+from tests.keyed.test_row_errors import mapped, numbers, records
 
 ANSWERS = {"500": (500, "{}"), "401": (401, "{}"), "404": (404, "{}"), "page": (200, "<html>"), "JSON": (200, "{}")}
 
@@ -113,3 +114,24 @@ def test_a_server_error_for_one_row_is_an_outage_even_if_only_the_message_says_s
     mapped(ssc, call, [1, -1]).toMemory()
     with raises("BATCH_FAILED", "not available"):
         ssc.step()
+
+
+def test_converting_many_rows_does_not_pass_for_a_request(ssc, service):
+    def call(frame):
+        each(lambda n: n < 0 and service.get(n)["v"])(pa.table({"n": frame.n.to_numpy()}))
+        return frame.assign(text=frame.n.map(str).astype(object))
+
+    numbers(ssc, [*range(2000), -1]).mapPandas(call, "n bigint, text varchar", onError="reject").toMemory()
+    with raises("BATCH_FAILED", match="no other row shows"):
+        ssc.step()
+
+
+def test_cleaning_up_a_socket_or_a_pool_is_no_request(ssc, saved):
+    def call(n):
+        socket.socket().close()
+        ThreadPoolExecutor(1).shutdown()
+        return 1 // n
+
+    mapped(ssc, each(lambda n: n or call(n)), [1, 0]).toMemory()
+    ssc.step()
+    assert records(saved) == [0]

@@ -139,7 +139,7 @@ class _GraphPickler(pickles.DataPickler, pickles.CodePickler):
 
     def persistent_id(self, value: Any) -> list[str] | Way | None:
         if isinstance(value, str | bytes) and (names := self._reader.variables_in(value)):
-            raise Private(f"it holds the value of the environment variable {names[0]}")
+            raise Private(f"it holds the value of the environment variable or argument {names[0]}")
         if isinstance(value, Handle):
             if value not in self._ways:
                 self._ways[value] = way_to(value, self._outside)
