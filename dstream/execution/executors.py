@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import dask.threaded
+import dask.local
 
 from dstream.core.ids import Ids
 from dstream.execution.call_sites import CallSite
@@ -20,6 +20,8 @@ Check = Callable[[], str | None]
 
 
 BackgroundWork = concurrent.futures.Future[Any]
+
+_DRAIN_SECONDS = 10
 
 
 class Worker(NamedTuple):
@@ -167,7 +169,18 @@ class Threads(Executor):
     def run(
         self, graph: TaskGraph, fetch: Sequence[TaskKey], persist: Sequence[TaskKey]
     ) -> tuple[list[Result], list[Any]]:
-        results = list(dask.threaded.get(graph, [*fetch, *persist], pool=self._pool))
+        running: set[concurrent.futures.Future[Any]] = set()
+
+        def submit(*call: Any) -> concurrent.futures.Future[Any]:
+            running.add(future := self._pool.submit(*call))
+            future.add_done_callback(running.discard)
+            return future
+
+        try:
+            results = list(dask.local.get_async(submit, self.threads, graph, [*fetch, *persist]))
+        except Exception:  # The other tasks would go on writing files. One that hangs must not hide the error.
+            concurrent.futures.wait(running.copy(), _DRAIN_SECONDS)
+            raise
         return results[: len(fetch)], results[len(fetch) :]
 
     def submit(self, fn: Callable[..., Any], *args: Any) -> BackgroundWork:

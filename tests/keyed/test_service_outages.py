@@ -122,7 +122,7 @@ def test_converting_many_rows_does_not_pass_for_a_request(ssc, service):
         return frame.assign(text=frame.n.map(str).astype(object))
 
     numbers(ssc, [*range(2000), -1]).mapPandas(call, "n bigint, text varchar", onError="reject").toMemory()
-    with raises("BATCH_FAILED", match="no other row shows"):
+    with raises("BATCH_FAILED", "no other row shows"):
         ssc.step()
 
 
