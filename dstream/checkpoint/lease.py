@@ -9,6 +9,8 @@ from typing import NamedTuple
 from dstream.checkpoint.log import EPOCHS, LEASES, Log, entry
 from dstream.checkpoint.records import decode
 from dstream.checkpoint.writer import Writer
+from dstream.core import codes
+from dstream.core.errors import CheckpointError
 
 _RELEASED = b"released"
 
@@ -56,5 +58,10 @@ def look(log: Log, before: Sighting | None) -> Sighting:
     else:
         epoch = max(log.numbers(EPOCHS), default=0)
         data = storage.find(entry(EPOCHS, epoch))
-        quiet_ms = decode(data, f"{storage.url}/{entry(EPOCHS, epoch)}")["quiet_ms"] if data else 0
+        try:
+            quiet_ms = decode(data, f"{storage.url}/{entry(EPOCHS, epoch)}")["quiet_ms"] if data else 0
+        except CheckpointError as error:
+            if error.code != codes.CHECKPOINT_CORRUPT.name:
+                raise
+            quiet_ms = 0  # Fencing needs only the file's name, and a standby has a time-out of its own.
     return Sighting(epoch, quiet_ms, storage.find(entry(LEASES, epoch)))

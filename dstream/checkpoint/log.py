@@ -2,12 +2,12 @@
 
 import contextlib
 import dataclasses
-import shlex
 
 from dstream.checkpoint import pool
 from dstream.checkpoint.records import Commit, Json, Plan, Saved, decode
 from dstream.core import codes
 from dstream.core.errors import CheckpointError
+from dstream.core.messages import savepoint_remedy
 from dstream.core.storage import Storage
 from dstream.core.task import FILES, batch_of
 
@@ -76,12 +76,7 @@ class Log:
             if (earlier := self._last_readable()) is None:
                 way_on = "No earlier batch can be read, so without a copy the job needs a new checkpoint and output."
             else:
-                way_on = (
-                    f"Or go on from batch {earlier.batch}, which --batch {earlier.batch} can still show: "
-                    f"dstream savepoint {shlex.quote(self.storage.url)} NEW --batch {earlier.batch}\n"
-                    f"  Then run the job with the checkpoint NEW and new output. That gets the batches from "
-                    f"{earlier.batch + 1} on, which the old output may hold too."
-                )
+                way_on = savepoint_remedy(self.storage.url, earlier.batch)
             raise CheckpointError(f"{error}\n  {way_on}", code=error.code) from None
 
     def newest_readable(self) -> Commit | None:

@@ -1,6 +1,7 @@
 """The `dstream` logger. It writes to standard error unless the program has set up logging to a console itself."""
 
 import logging
+import shlex
 import sys
 from datetime import UTC, datetime, timedelta
 
@@ -37,6 +38,16 @@ def count(number: int, noun: str) -> str:
     ('1 row', '1,200 rows', '2 batches')
     """
     return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('ch') else 's'}"
+
+
+def savepoint_remedy(url: str, batch: int) -> str:
+    """The way on from a damaged checkpoint, by a batch that is whole."""
+    return (
+        f"Or go on from batch {batch}, which --batch {batch} can still show: "
+        f"dstream savepoint {shlex.quote(url)} NEW --batch {batch}\n"
+        f"  Then run the job with the checkpoint NEW and new output. That gets the batches from {batch + 1} on, "
+        "which the old output may hold too."
+    )
 
 
 def format_time(us: int) -> str:

@@ -19,8 +19,9 @@ import pyarrow as pa
 
 from dstream.core import codes
 from dstream.core.errors import CheckpointError, one_line
+from dstream.core.messages import savepoint_remedy
 from dstream.core.outages import limit_remedy, outage
-from dstream.core.task import FILES, BatchInfo, Task, running
+from dstream.core.task import FILES, BatchInfo, Task, batch_of, running
 from dstream.state.pages import Resident, checksum
 
 _MAX_FILES = 2048
@@ -176,6 +177,7 @@ def _damaged(batch: BatchInfo, name: str, fault: str) -> CheckpointError:
             f"the checkpoint at {batch.storage.url} was removed while the job ran, and {name} with it.",
             "Restore it from a copy, or start afresh. Give the job a checkpoint where nothing deletes old files.",
         )
-    return codes.CHECKPOINT_CORRUPT(
-        f"the checkpoint at {batch.storage.url} is damaged: {name} {fault}.", "Restore that file from a copy."
-    )
+    remedy = "Restore that file from a copy."
+    if written_in := batch_of(name):
+        remedy += f"\n  {savepoint_remedy(batch.storage.url, written_in - 1)} That batch must still be retained."
+    return codes.CHECKPOINT_CORRUPT(f"the checkpoint at {batch.storage.url} is damaged: {name} {fault}.", remedy)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from dstream import Checkpoint
+from dstream import Checkpoint, DStreamError
 from tests.engine.support import as_totals, context, expected_totals, totals
 from tests.errors import raises
 
@@ -79,6 +79,25 @@ def test_the_way_on_from_a_damaged_commit_works(ran):
     feed(ran, 5)
     with raises("CHECKPOINT_CORRUPT", "commits/0000000004 is damaged") as stopped:
         ran.run()
+    ran(*shlex.split(re.search(r"dstream (savepoint .*)", str(stopped.value))[1]))
+    ran.run("new-out", checkpoint="NEW")
+    assert sorted(pd.read_parquet("new-out")["total"]) == [11111, 111111]
+
+
+def test_a_damaged_epoch_file_stops_nothing(ran):
+    flip(max(Path("ckpt/epochs").iterdir()))
+    feed(ran, 5)
+    ran.run()
+    assert total("ckpt") == 111111
+
+
+def test_the_way_on_from_a_damaged_state_file_works(ran):
+    for path in Path("ckpt/files").glob("0000000004-*.arrow"):
+        flip(path)
+    feed(ran, 5)
+    Path("ckpt").rename("moved")  # This process has the whole files in its cache.
+    with pytest.raises(DStreamError, match="is damaged") as stopped:
+        ran.run(checkpoint="moved")
     ran(*shlex.split(re.search(r"dstream (savepoint .*)", str(stopped.value))[1]))
     ran.run("new-out", checkpoint="NEW")
     assert sorted(pd.read_parquet("new-out")["total"]) == [11111, 111111]
