@@ -6,7 +6,9 @@ import linecache
 import os
 import re
 import site
+import sys
 import sysconfig
+import zlib
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -38,6 +40,13 @@ def text_of(file: str) -> str:
     """A source file or a notebook's cell; empty if Python has not kept it."""
     linecache.checkcache(file)
     return "".join(linecache.getlines(file))
+
+
+def script() -> list[str]:
+    """The file name and checksum of the job's script. A notebook has none, nor has a job that another program runs."""
+    file = getattr(sys.modules["__main__"], "__file__", None)
+    text = "" if is_library(file) else text_of(str(file))
+    return [os.path.basename(str(file)), f"{zlib.crc32(text.encode()):08x}"] if text else []
 
 
 def words_of(file: str) -> frozenset[str]:

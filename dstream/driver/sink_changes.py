@@ -2,7 +2,7 @@
 
 Input that has been read is not read again, so a sink never gets the batches that ran without it. Sinks are known by
 their destinations. A commit's `sinks` has the batch at which those last `changed`, and for each one that is `gone`,
-the first batch that it missed.
+the first batch that it missed. A job with no sink is known by its `script` and its `callbacks`.
 """
 
 import contextlib
@@ -15,7 +15,7 @@ from dstream.core.errors import StateMismatch
 from dstream.core.launch import LaunchOptions
 from dstream.graph.graph import Graph
 from dstream.graph.names import claim
-from dstream.graph.sink import SinkNode
+from dstream.graph.sink import Callback, SinkNode
 
 _REPLAYED = {"changed": -1, "gone": {}, "replayed": True}
 """A replay's sinks are stand-ins, so any job may go on from its checkpoint."""
@@ -47,6 +47,12 @@ def check_sinks(graph: Graph, commit: Commit | None, resets: Collection[str], la
             f"{_incompatibility(graph, commit, resets)}",
             f"If this is another job, give it a checkpoint of its own. If its output has moved on purpose, {confirm}",
         )
+    if not commit.author and _is_another_job(graph, history):
+        raise codes.SINK_CHANGED(
+            f"this job keeps none of the checkpoint's outputs: up to batch {commit.batch}, {history['script'][0]} ran "
+            f"{' and '.join(history['callbacks'])}, which would miss the input that this run takes.",
+            f"If this is another job, give it a checkpoint of its own. If it is the same job, {confirm}",
+        )
     for origin in sorted(now & set(history["gone"])):
         first = history["gone"][origin]
         missed = f"batch {first}" if first == commit.batch else f"batches {first} to {commit.batch}"
@@ -60,13 +66,30 @@ def sink_history(graph: Graph, previous: Commit | None, launch: LaunchOptions) -
     """What the commit after `previous` saves as `sinks`."""
     if launch.replaying:
         return _REPLAYED
+    now, callbacks = _destinations(graph), _callbacks(graph)
+    job = {"script": graph.script, "callbacks": callbacks} if graph.script and callbacks and not now else {}
     if previous is None:
-        return None
-    now, then, batch = _destinations(graph), set(_saved(previous).values()), previous.batch + 1
-    if now == then:
+        return {"changed": -1, "gone": {}, **job} if job else None
+    then, history, batch = set(_saved(previous).values()), _history(previous), previous.batch + 1
+    if now == then and all(history.get(key) == job.get(key) for key in ("script", "callbacks")):
         return previous.sinks
-    gone = _history(previous)["gone"] | dict.fromkeys(sorted(then), batch)
-    return {"changed": batch, "gone": {origin: first for origin, first in gone.items() if origin not in now}}
+    gone = history["gone"] | dict.fromkeys(sorted(then), batch)
+    return {"changed": batch, "gone": {origin: first for origin, first in gone.items() if origin not in now}, **job}
+
+
+def _is_another_job(graph: Graph, history: Json) -> bool:
+    """No callback is left, and neither an edit of the script nor a new name for it explains that."""
+    if not graph.script or "script" not in history or set(history["callbacks"]) & set(_callbacks(graph)):
+        return False
+    (name, checksum), (old_name, old_checksum) = graph.script, history["script"]
+    if name != old_name:
+        return checksum != old_checksum
+    return checksum == old_checksum and all(f" at {name}:" in label for label in history["callbacks"])
+
+
+def _callbacks(graph: Graph) -> list[str]:
+    """Each label has the function's name, file and line. Printing loses nothing by missing a batch."""
+    return sorted({node.label for node in graph.of_kind(Callback) if node.label.startswith("foreach")})
 
 
 def _incompatibility(graph: Graph, commit: Commit, resets: Collection[str]) -> str:

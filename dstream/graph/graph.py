@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from dstream.core.ordering import inputs_first
+from dstream.core.sources import script
 from dstream.execution.call_sites import made_by
 from dstream.execution.dataset import Dataset
 from dstream.execution.functions import legacy_of
@@ -23,7 +24,7 @@ class Graph:
     """`sources` and `lineages` say, for each node, what it reads and what has been done to that on the way."""
 
     def __init__(self, outputs: Sequence[Node]) -> None:
-        self.outputs = list(outputs)
+        self.outputs, self.script = list(outputs), script()
         self.nodes = inputs_first(outputs, lambda node: node.parents)
         self.sources: dict[Node, frozenset[SourceNode]] = {}
         for node in self.nodes:
