@@ -32,10 +32,11 @@ _SKEW_US = 1_800_000_000
 """Rows that are further ahead of the clock than this suggest a wrong clock or time zone."""
 
 _DAY_US = 86_400_000_000
+_US_PER_UNIT = {"s": 10**6, "ms": 1000, "us": 1, "ns": 0}
 _YEAR_ONE_US = -62_135_596_800_000_000
 
 
-class _Pace(NamedTuple):
+class _InputTime(NamedTuple):
     """The greatest time that counts for an input, and when it last had a backlog or a row from the past.
 
     `ahead` is the greatest time that has come ahead of the clock since. From `due` on, it counts up to the clock.
@@ -47,12 +48,12 @@ class _Pace(NamedTuple):
     due: int = LATEST
 
     @classmethod
-    def of(cls, saved: Json) -> "_Pace":
+    def of(cls, saved: Json) -> "_InputTime":
         pending = (saved["ahead"], saved["due"]) if "due" in saved else ()
         return cls(saved["seen"], saved["active_ms"], *pending)
 
-    def after(self, times: Sequence[int], time_ms: int, *, backlog: bool, active: bool = False) -> "_Pace":
-        """The pace after a batch with these `times`. A `backlog` may hold rows that say how far the input has got."""
+    def after(self, times: Sequence[int], time_ms: int, *, backlog: bool, active: bool = False) -> "_InputTime":
+        """The same after a batch with these `times`. A `backlog` may hold rows that say how far the input has got."""
         now = time_ms * 1000
         known = [time for time in (self.seen, *times) if time is not None and time <= now + _DAY_US]
         seen, early = max((time for time in known if time <= now), default=None), [time for time in known if time > now]
@@ -65,12 +66,12 @@ class _Pace(NamedTuple):
             ahead, due = max(ahead, *early), min(due, min(early) + lag)
         if due <= now and not backlog:
             seen = min(ahead, now)
-        return _Pace(seen, active_ms) if seen == ahead else _Pace(seen, active_ms, ahead, due)
+        return _InputTime(seen, active_ms) if seen == ahead else _InputTime(seen, active_ms, ahead, due)
 
 
-def _paces(saved: Json, source: str, time_ms: int) -> dict[str, _Pace]:
-    """A source that has had no range since this step began counts as one lane without rows."""
-    return {name: _Pace(*pace) for name, pace in saved.get("lanes", {}).get(source, {"": (None, time_ms)}).items()}
+def _input_times(saved: Json, source: str, time_ms: int) -> dict[str, _InputTime]:
+    """A source that has had no range since this step began counts as one partition without rows."""
+    return {name: _InputTime(*own) for name, own in saved.get("lanes", {}).get(source, {"": (None, time_ms)}).items()}
 
 
 class EventTime(Transform):
@@ -87,11 +88,10 @@ class EventTime(Transform):
         self, parent: Node, column: str, delay_us: int, idle_ms: int | None, by_partition: bool = False
     ) -> None:
         fingerprint = given(column, delay=delay_us, idleAfter=idle_ms)
-        super().__init__(
-            f"withWatermark({column}, {format_us(delay_us)})", [parent], self._stamp, fingerprint=fingerprint
-        )
+        label = f"withWatermark({column}, {format_us(delay_us)})"
+        super().__init__(label, [parent], self._stamp, fingerprint=fingerprint)
         self.default_name, self.column, self.delay_us, self.idle_ms = f"watermark-{column}", column, delay_us, idle_ms
-        self._said_held = self._said_ahead = False
+        self._logged_idle = self._logged_ahead = False
         self._rows = self._rows_ahead = 0
         self._marks: dict[int, int] = {}
         self._by_partition, self._others = sources_at(parent, by_partition)
@@ -114,19 +114,16 @@ class EventTime(Transform):
         # Sources are not asked for their backlog in a flush, so it may be in the middle of one.
         if saved is None or flushing or any(taken.continues for taken in others):
             return saved["watermark"] if saved else EARLIEST
-        inputs = [(_Pace.of(saved), bool(others))] if self._others else []
+        inputs = [(_InputTime.of(saved), bool(others))] if self._others else []
         for node in self._by_partition:
-            paces = _paces(saved, draft.names[node], saved["time_ms"])
+            by_name = _input_times(saved, draft.names[node], saved["time_ms"])
             if node in slices:
-                source_partitions = node.source.source_partitions(slices[node].range)
-                inputs += [
-                    (paces.get(source_partition.name, _Pace(None, time_ms)), source_partition.has_input)
-                    for source_partition in source_partitions
-                ]
+                parts = node.source.source_partitions(slices[node].range)
+                inputs += [(by_name.get(part.name, _InputTime(None, time_ms)), part.has_input) for part in parts]
             else:
-                inputs += [(pace, False) for pace in paces.values()]
+                inputs += [(own, False) for own in by_name.values()]
         last_ms = saved["time_ms"]
-        least = min(self._reach(pace, has_input, last_ms, max(time_ms, last_ms)) for pace, has_input in inputs)
+        least = min(self._reach(own, has_input, last_ms, max(time_ms, last_ms)) for own, has_input in inputs)
         return max(saved["watermark"], least)
 
     @staticmethod
@@ -143,64 +140,56 @@ class EventTime(Transform):
     def save(self, batch: Batch, scope: Scope) -> Json:
         saved = batch.values.get(self) or {"seen": None, "active_ms": batch.time_ms}
         seen: dict[int | None, list[int]] = {}
-        for source_partition, time in scope.notes(_SEEN).get(batch.names[self], []):
-            seen.setdefault(source_partition, []).append(time)
-        self._say_ahead(scope.notes(_AHEAD).get(batch.names[self], []))
+        for part, time in scope.notes(_SEEN).get(batch.names[self], []):
+            seen.setdefault(part, []).append(time)
+        self._log_ahead(scope.notes(_AHEAD).get(batch.names[self], []))
         backlog = any(entry["backlog"] for node in self._others if (entry := node.planned(batch)))
-        pace = _Pace.of(saved).after(seen.get(None, []), batch.time_ms, backlog=backlog)
-        source_partitions = {
-            batch.names[node]: self._save_partitions(node, batch, saved, seen) for node in self._by_partition
-        }
-        value = {"watermark": self.watermark(batch).start, **pace._asdict(), "time_ms": batch.time_ms}
-        return {**value, "lanes": source_partitions} if source_partitions else value
+        own = _InputTime.of(saved).after(seen.get(None, []), batch.time_ms, backlog=backlog)
+        parts = {batch.names[node]: self._save_partitions(node, batch, saved, seen) for node in self._by_partition}
+        value = {"watermark": self.watermark(batch).start, **own._asdict(), "time_ms": batch.time_ms}
+        return {**value, "lanes": parts} if parts else value
 
     def _save_partitions(
         self, node: PartitionedSourceNode, batch: Batch, saved: Json, seen: Mapping[int | None, list[int]]
     ) -> Json:
-        paces = _paces(saved, batch.names[node], batch.time_ms)
+        by_name = _input_times(saved, batch.names[node], batch.time_ms)
         if entry := node.planned(batch):
-            source_partitions = node.source.source_partitions(entry["range"])
-            paces = {
-                source_partition.name: paces.get(source_partition.name, _Pace(None, batch.time_ms)).after(
-                    seen.get(n, []), batch.time_ms, backlog=source_partition.behind, active=source_partition.behind
+            parts = node.source.source_partitions(entry["range"])
+            by_name = {
+                part.name: by_name.get(part.name, _InputTime(None, batch.time_ms)).after(
+                    seen.get(n, []), batch.time_ms, backlog=part.behind, active=part.behind
                 )
-                for n, source_partition in enumerate(source_partitions, node.first_number(batch))
+                for n, part in enumerate(parts, node.first_number(batch))
             }
-            if seen and self.idle_ms is None and not self._said_held:
-                self._say_held(
-                    [
-                        source_partition.name
-                        for source_partition in source_partitions
-                        if paces[source_partition.name].seen is None and not source_partition.behind
-                    ]
-                )
-        return {name: list(pace) for name, pace in paces.items()}
+            if seen and self.idle_ms is None and not self._logged_idle:
+                self._log_idle([part.name for part in parts if by_name[part.name].seen is None and not part.behind])
+        return {name: list(own) for name, own in by_name.items()}
 
-    def _say_held(self, empty: list[str]) -> None:
+    def _log_idle(self, empty: list[str]) -> None:
         if empty:
-            self._said_held = True
+            self._logged_idle = True
             log.info(
                 "%s waits for a first row from %s%s. If a partition can stay quiet, pass idleAfter=...",
                 *(self.label, empty[0], f" and {len(empty) - 1:,} more" if empty[1:] else ""),
             )
 
-    def _say_ahead(self, counts: Sequence[tuple[int, int]]) -> None:
+    def _log_ahead(self, counts: Sequence[tuple[int, int]]) -> None:
         self._rows += sum(rows for rows, _ in counts)
         self._rows_ahead += sum(ahead for _, ahead in counts)
-        if 2 * self._rows_ahead > self._rows and not self._said_ahead:
-            self._said_ahead = True
+        if 2 * self._rows_ahead > self._rows and not self._logged_ahead:
+            self._logged_ahead = True
             log.warning(
                 "%s: %s of %s so far are over %s ahead of the clock, so their windows wait for it. Times without a "
                 'zone are read as UTC. If these are local times, tell the source, as in timezone="Asia/Tokyo"',
                 *(self.label, f"{self._rows_ahead:,}", count(self._rows, "row"), format_us(_SKEW_US)),
             )
 
-    def _reach(self, pace: _Pace, has_input: bool, last_ms: int, time_ms: int) -> int:
+    def _reach(self, own: _InputTime, has_input: bool, last_ms: int, time_ms: int) -> int:
         """How far one input lets the watermark go."""
         # New input may hold rows for this step, so it is known to have been quiet only until the last batch.
         quiet_until_ms = last_ms if has_input else time_ms
-        greatest = pace.seen if has_input or time_ms * 1000 < pace.due else pace.ahead
-        if self.idle_ms is not None and quiet_until_ms - pace.active_ms >= self.idle_ms:
+        greatest = own.seen if has_input or time_ms * 1000 < own.due else own.ahead
+        if self.idle_ms is not None and quiet_until_ms - own.active_ms >= self.idle_ms:
             return quiet_until_ms * 1000 - self.delay_us
         return EARLIEST if greatest is None else min(greatest, quiet_until_ms * 1000) - self.delay_us
 
@@ -211,9 +200,7 @@ class EventTime(Transform):
 
 def to_microseconds(times: pa.ChunkedArray) -> pa.ChunkedArray:
     """Timestamps or dates as int64 microseconds, rounded down. Infinite or absurd ones are clamped."""
-    per_unit = (
-        _DAY_US if pa.types.is_date32(times.type) else {"s": 10**6, "ms": 1000, "us": 1, "ns": 0}[times.type.unit]
-    )
+    per_unit = _DAY_US if pa.types.is_date32(times.type) else _US_PER_UNIT[times.type.unit]
     counts = times.cast(pa.int32()).cast(pa.int64()) if per_unit == _DAY_US else times.cast(pa.int64())
     if not per_unit:
         whole = pc.divide(counts, 1000)
@@ -241,13 +228,13 @@ def _stamp(name: str, column: str, clock_us: int, task: Task, index: int, data: 
         reject_rows(task, "future", name, ahead, table.filter(future))
         table = table.filter(pc.invert(pc.or_(timeless, future)))
         greatest = pc.max(table[TIME]).as_py()
-    source_partitions = [SOURCE_PARTITION.name] if SOURCE_PARTITION.name in table.column_names else []
-    if source_partitions or is_ahead:
-        times = table.select([TIME, *source_partitions]).append_column(_AHEAD, pc.greater(table[TIME], now))
-        groups = times.group_by([_AHEAD, *source_partitions], use_threads=False)
+    parts = [SOURCE_PARTITION.name] if SOURCE_PARTITION.name in table.column_names else []
+    if parts or is_ahead:
+        times = table.select([TIME, *parts]).append_column(_AHEAD, pc.greater(table[TIME], now))
+        groups = times.group_by([_AHEAD, *parts], use_threads=False)
         for group in groups.aggregate([(TIME, "min"), (TIME, "max")]).to_pylist():
             for end in ("min", "max"):
                 task.note(_SEEN, name, (group.get(SOURCE_PARTITION.name), group[f"{TIME}_{end}"]))
     elif table.num_rows:
         task.note(_SEEN, name, (None, greatest))
-    return table.drop_columns(source_partitions) if source_partitions else table
+    return table.drop_columns(parts) if parts else table
