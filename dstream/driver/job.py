@@ -11,7 +11,7 @@ import shutil
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import pyarrow as pa
@@ -147,12 +147,6 @@ class Job:
         saved = Log(self.storage)
         newest = saved.newest_readable if self.launch.replaying else saved.newest
         return self.with_retries("reading the checkpoint", newest)
-
-    _newest = newest_commit
-
-    @property
-    def _resets(self) -> Collection[str]:
-        return self.launch.resets
 
     def saved_steps(self) -> dict[str, Saved]:
         """The steps of the newest commit, for what must be known while the job is still being built."""

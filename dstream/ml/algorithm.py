@@ -209,9 +209,9 @@ class Binding:
 
     def _in_checkpoint(self) -> Json:
         """The job has not opened, and may be only partly built, so no other step's state is judged."""
-        commit = self.job._newest()
+        commit = self.job.newest_commit()
         name = commit and counterparts(Graph(self.job.outputs), commit).get(self.node)
-        if not commit or not name or name in self.job._resets:
+        if not commit or not name or name in self.job.launch.resets:
             return None
         saved = claim(Graph([self.node]), dataclasses.replace(commit, steps={name: commit.steps[name]})).saved
         return saved[self.node].value if self.node in saved else None

@@ -34,11 +34,20 @@ Rows = list[Any]
 
 
 class Simulation:
-    """Runs `build(ssc)` a batch at a time. It returns the stream to watch, or `None`, and is called at each restart.
+    """Runs a job a batch at a time, on a manual clock. `published` has the rows of each step; a table's are dicts.
 
-    `published` has the rows of each step; a table's are dicts. `points` counts the moments at which the job could have
-    crashed: before and after each change to the checkpoint. At number `crashAt`, it does, and is started again.
+    `points` counts the moments at which the job could have crashed: before and after each change to the checkpoint.
 
+    Args:
+        build: Builds the job in the given context, at each start. It returns the stream to watch, or `None`.
+        batchDuration: The batch interval.
+        start: The first batch's time, in UTC if it has no zone. The default is now.
+        master: Where the job runs, as for `DaskContext`.
+        partitions: As for `StreamingContext`.
+        checkpoint: A checkpoint that is kept. By default it is temporary.
+        crashAt: The point at which the job crashes, and is started again.
+
+    >>> from dstream.testing import Simulation
     >>> with Simulation(lambda ssc: ssc.queueStream([[1], [2]]).window(2)) as run:
     ...     run.step(), run.restart(), run.step()
     ([1], None, [1, 2])
@@ -80,7 +89,12 @@ class Simulation:
         return self._collect()
 
     def restart(self, build: Callable[[StreamingContext], Any] | None = None, partitions: int | None = None) -> None:
-        """Stop gracefully. The next step runs in a new context, with the edited job or parallelism if one is given."""
+        """Stop gracefully. The next step runs in a new context.
+
+        Args:
+            build: The edited job, if it changes.
+            partitions: The new parallelism, if it changes.
+        """
         if self._ssc is not None:
             self._surviving(lambda ssc: ssc.stop())
         self._ssc, self._build, self._partitions = None, build or self._build, partitions or self._partitions
@@ -164,11 +178,17 @@ def simulate(
     finish: bool = False,
     **options: Any,
 ) -> Simulation:
-    """Run `job(*streams)`, with a stream for each input: a list of batches, which are lists of rows or tables.
+    """Run a job over given batches, and return the `Simulation`, whose `published` has the rows of each step.
 
-    It takes `steps` steps, by default as many as the longest input has batches, and restarts after those in
-    `restartAfter`, counted from 0. With `finish`, one more closes every window. `options` are `Simulation`'s.
+    Args:
+        job: Takes a stream for each input, and returns the stream to watch.
+        *inputs: Each is a list of batches. Lists of rows make a `DStream`, and tables a `TableStream`.
+        steps: How many intervals pass. By default, as many as the longest input has batches.
+        restartAfter: The steps, counted from 0, after which the job is restarted.
+        finish: Add a last step that closes every window.
+        **options: Those of `Simulation`.
 
+    >>> from dstream.testing import simulate
     >>> def total(numbers):
     ...     return numbers.map(lambda n: (0, n)).updateStateByKey(lambda new, old: sum(new) + (old or 0))
     >>> run = simulate(total, [[4], [], [1, 2]], crashAt=9)
@@ -196,8 +216,12 @@ def simulate(
 def checkRecovery(job: Callable[..., Any], *inputs: Sequence[Any], **options: Any) -> list[Rows]:
     """Assert that no restart, and no crash at any point, changes what `simulate` publishes; and return that.
 
-    The order of rows within a step is ignored.
+    Args:
+        job: As for `simulate`. The order of its rows within a step is ignored.
+        *inputs: As for `simulate`.
+        **options: Those of `simulate`, except `checkpoint`.
 
+    >>> from dstream.testing import checkRecovery
     >>> checkRecovery(lambda numbers: numbers.countByWindow(2, 1), [[7], [8]])
     [[1], [2]]
     """

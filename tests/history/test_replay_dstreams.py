@@ -109,6 +109,7 @@ def test_a_source_is_only_read_and_a_sink_is_left_alone(shell):
         from dstream.execution.dataset import Leaf
         from dstream.execution.formats import TABLES
         from dstream.graph import contracts, sink, source
+        from dstream.testing import jobOf
 
         def spy(cls):
             for name in "attach open begin plan advance committed stage publish clean close".split():
