@@ -370,7 +370,8 @@ class TableStream:
         """
         if isinstance(sink, Sink) and not sink.upserts:
             require_appending(self._plan, type(sink).__name__)
-        self._output(nodes.Write(self._plan, CustomSink(sink, upsert_key(self._plan, "toSink")), "toSink"))
+        adapted = CustomSink(sink, upsert_key(self._plan, "toSink"))
+        self._output(nodes.Write(self._plan, adapted, "toSink", adapted.screen))
 
     def toMemory(self, maxRows: int | None = None) -> MemoryView:
         """A view of every row of an appending stream, or of the current rows of an updating one.

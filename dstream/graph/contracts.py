@@ -276,6 +276,3 @@ class Operator(Part):
         By default, the columns that are not hidden.
         """
         return None
-
-
-Source, Sink = EngineSource, EngineSink

@@ -291,7 +291,7 @@ def _compare_counts(got: int, wanted: int, subject: str) -> None:
         raise AssertionError(f"{subject} {count(got, 'row')}, and should have {wanted}")
 
 
-def _table(rows: list[Row]) -> pa.Table:
+def _table(rows: Iterable[Row]) -> pa.Table:
     return pa.table(list(zip(*rows, strict=True)), schema=_SCHEMA)
 
 

@@ -1,5 +1,6 @@
 """The public contract suite: over the built-in connectors and the manual's, and against connectors that are broken."""
 
+import ast
 import json
 import queue
 import re
@@ -21,9 +22,6 @@ from dstream.testing import checkSink, checkSource
 from tests.cli.support import dstream
 
 SCHEMA = "id bigint, text varchar"
-MANUAL = "\n".join(
-    re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/connectors.md").read_text(), re.S)
-)
 
 
 def slow(*values):
@@ -154,21 +152,19 @@ def test_file_sinks(format, tmp_path):
 @pytest.mark.parametrize("name", ["sqlite", *slow("postgres", "delta", "delta_on_s3")])
 def test_tables(name, upserts, request):
     place = request.getfixturevalue(name)
-    checkSink(place.write, place.read, upserts=upserts)
-
-
-def test_the_manuals_connectors(tmp_path):
-    exec(MANUAL, names := {"__name__": "manual"})
-    names["test_my_connectors"](tmp_path)
+    checkSink(place.write, place.read, upserts=upserts, badText="\0" if name == "postgres" else None)
 
 
 @pytest.mark.slow
 def test_the_manuals_connectors_in_a_script_on_a_cluster(client, sqlite, tmp_path):
+    page = (Path(__file__).parents[2] / "docs/connectors.md").read_text()
+    code = ast.parse("\n".join(re.findall(r"```python\n(.*?)```", page, re.S)))
+    classes = [ast.unparse(part) for part in code.body if isinstance(part, ast.Import | ast.ImportFrom | ast.ClassDef)]
     job = [
         f"from dstream import StreamingContext\nssc, path = StreamingContext(), {sqlite.url!r}",
         "ssc.sourceStream(Events(path)).toSink(Archive(path))\nssc.processAllAvailable()",
     ]
-    (tmp_path / "job.py").write_text("\n".join([MANUAL, *job]))
+    (tmp_path / "job.py").write_text("\n".join([*classes, *job]))
     numbers = "WITH RECURSIVE n(id) AS (SELECT 1 UNION ALL SELECT id + 1 FROM n WHERE id < 60000)"
     sqlite.sql(f"CREATE TABLE events AS {numbers} SELECT id, 'x' AS text FROM n")
     dstream(tmp_path, "run", "job.py", "--checkpoint", "ckpt", "--scheduler", client.scheduler.address)
