@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
+from dstream.core import codes
 from dstream.core.columns import key_column, visible
-from dstream.core.errors import JobError
 from dstream.core.hashing import Indices, hashable
 from dstream.expr.calls import bare, has, respell
 from dstream.expr.database import literal, quote
@@ -39,13 +39,13 @@ def bind_keys(schema: pa.Schema, items: Sequence[Expression], label: str) -> lis
     for item in items:
         require_scalar(item, label)
         if has(item.tree, "COLLATE") or any(map(is_aggregate, walk(item.tree))):
-            raise JobError(
+            raise codes.INVALID_EXPRESSION(
                 f"{label} cannot have an aggregate or a collation in the key {item.text!r}.",
                 "Group by a plain value, such as lower(name).",
             )
         [field] = canonical(bind(schema, [item], label))
         if not hashable(field.type):
-            raise JobError(
+            raise codes.UNSUPPORTED_TYPE(
                 f"{label} cannot group by {item.text}, which is {sql_type(field.type).lower()}.",
                 f"Group by its parts, or by its text: ({bare(item.tree)})::varchar",
             )
@@ -60,11 +60,13 @@ def bind_orders(schema: pa.Schema, orders: Sequence[tuple[Expression, str]], key
     """Check what rows are ranked by, within groups of `keys`, and return it as an ORDER BY list."""
     items, columns = [item for item, _ in orders], visible(schema).names
     if not items or not all(item.mentions(columns) and not any(map(is_aggregate, walk(item.tree))) for item in items):
-        raise JobError(f"{label} must rank by columns, or by expressions of one row.", "Aggregate first, with agg().")
+        raise codes.INVALID_EXPRESSION(
+            f"{label} must rank by columns, or by expressions of one row.", "Aggregate first, with agg()."
+        )
     for item in [*items, *(key.expression for key in keys)]:
         require_scalar(item, label)
         if item.varies:
-            raise JobError(
+            raise codes.NONDETERMINISTIC_EXPRESSION(
                 f"{label} cannot use {item.text}, which would change while its row does not.",
                 "Make it a column first, with withColumn().",
             )
@@ -80,7 +82,7 @@ def default_step_name(kind: str, keys: Sequence[Key], window: str | None = None)
 def require_scalar(item: Expression, label: str) -> None:
     """Refuse what would not give one value for each row."""
     if has(item.tree, "STAR", "POSITIONAL_REFERENCE") or item.makes_rows:
-        raise JobError(
+        raise codes.INVALID_EXPRESSION(
             f"{label} needs one value from named columns, and {item.text!r} may give more.",
             "Name each column, and do any unnest in a select() of its own.",
         )

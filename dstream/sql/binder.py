@@ -29,6 +29,8 @@ _NAMES_FIELDS = frozenset(["struct_pack", "struct_insert", "struct_update", "uni
 class UnknownName(JobError):
     """A name is not in scope."""
 
+    code = "COLUMN_NOT_FOUND"
+
 
 class Names:
     """A name is a column, or else one of `aliases`, or else a name of the `outer` query.

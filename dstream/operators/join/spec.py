@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 import pyarrow as pa
 
+from dstream.core import codes
 from dstream.core.columns import visible
 from dstream.core.errors import JobError
 from dstream.core.hashing import hashable
@@ -101,7 +102,7 @@ class JoinSpec:
         if self.how == "right" or field.type == other:
             return other
         if not any(alike(field.type) and alike(other) for alike in (pa.types.is_integer, pa.types.is_floating)):
-            raise JobError(
+            raise codes.TYPE_MISMATCH(
                 f"a full join shows both keys named {field.name} in one column, "
                 f"but one is {sql_type(field.type).lower()} and the other {sql_type(other).lower()}.",
                 "Give them one type with withColumn, or different names.",
@@ -121,7 +122,7 @@ def complete(keys: pa.Table) -> Mask:
 def _parse_how(how: str) -> str:
     plain = str(how).lower().replace("_", "")
     if (kind := _SPELLINGS.get(plain, plain)) not in KINDS:
-        raise JobError(f"how={how!r} is not a kind of join.", f"The kinds are: {', '.join(KINDS)}")
+        raise codes.INVALID_ARGUMENT(f"how={how!r} is not a kind of join.", f"The kinds are: {', '.join(KINDS)}")
     return kind
 
 
@@ -129,7 +130,7 @@ def parse_on(step: str, left: pa.Schema, right: pa.Schema, on: On) -> list[tuple
     """The pairs of a left and a right column that `on` names."""
     names = [on] if isinstance(on, str) else on
     if not isinstance(names, Sequence | Mapping) or not names:
-        raise JobError(
+        raise codes.INVALID_ARGUMENT(
             f"{step} needs the columns to match on, not {on!r}.",
             'For example: on="id", on=["id", "day"], or on={"left_name": "right_name"}.',
         )
@@ -147,7 +148,7 @@ def _rename(step: str, left: Sequence[str], right: Sequence[str], suffix: str) -
         check_names([*left, *renamed.values()])
     except JobError:
         clashes = ", ".join(name for name in right if name.lower() in taken)
-        raise JobError(
+        raise codes.DUPLICATE_COLUMN(
             f"{step} has {clashes} on both sides, and adding {suffix!r} to the right side's gives a name in use.",
             'Pass another suffix="...", or rename a column first.',
         ) from None
@@ -158,13 +159,13 @@ def _key_type(step: str, left: pa.Field, right: pa.Field) -> pa.DataType:
     """Always the left key's type, so that a table is converted once, and the stream never."""
     for field in (left, right):
         if not hashable(field.type):
-            raise JobError(
+            raise codes.UNSUPPORTED_TYPE(
                 f"{step} cannot match on {field.name}, which is {sql_type(field.type).lower()}.",
                 "Match on its parts, or on its text.",
             )
     typed = not (pa.types.is_null(left.type) or pa.types.is_null(right.type))
     if typed and _family(left.type) != _family(right.type):
-        raise JobError(
+        raise codes.TYPE_MISMATCH(
             f"{step} cannot match {left.name} ({sql_type(left.type).lower()}) "
             f"with {right.name} ({sql_type(right.type).lower()}).",
             f'Give them one type, as in withColumn("{left.name}", "{left.name}::{sql_type(right.type).lower()}").',
