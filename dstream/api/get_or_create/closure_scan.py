@@ -19,7 +19,7 @@ from dstream.graph.captured import CaptureReader, Privacy, Value, bound_values, 
 _PLAIN = (int, float, str, bytes, type(None), os.PathLike)
 
 
-class Surroundings:
+class ClosureScan:
     """Found by following the names in the set-up function, and in the job's own functions that it names.
 
     `objects` are known by paths that are the same in each run of one program. `version` changes with that code,

@@ -1,7 +1,7 @@
 """Objects through which a program looks at its job, such as models, and how a saved graph finds them again.
 
 A recovered job must use the program's own: with a copy, the program would look at an object that nothing updates.
-So the graph holds the way to each, and what set-up has assigned to it. One that has no such way is refused.
+So the graph holds the path to each, and what set-up has assigned to it. One that has no such path is refused.
 """
 
 import sys
@@ -21,8 +21,8 @@ class Handle:
     _assigned_by_set_up: frozenset[str] = frozenset()
 
 
-class Way(NamedTuple):
-    """The path of one of set-up's surroundings or the name of a module, and then keys, indexes and attributes."""
+class HandlePath(NamedTuple):
+    """The path of an object in set-up's closure or the name of a module, and then keys, indexes and attributes."""
 
     keys: tuple[Any, ...]
     kind: type[Handle]
@@ -39,11 +39,11 @@ class Way(NamedTuple):
         return found
 
 
-def way_to(handle: Handle, outside: Mapping[str, Any]) -> Way | None:
-    """`outside` is what set-up can see and has not changed. What it has made itself needs no way, and is copied."""
+def path_to(handle: Handle, outside: Mapping[str, Any]) -> HandlePath | None:
+    """`outside` is what set-up can see and has not changed. What it has made itself needs no path, and is copied."""
     for roots in (outside,) if handle._made_by_set_up else (outside, _modules()):
         for keys in _search(handle, roots):
-            return Way(keys, type(handle), {name: vars(handle)[name] for name in handle._assigned_by_set_up})
+            return HandlePath(keys, type(handle), {name: vars(handle)[name] for name in handle._assigned_by_set_up})
     if handle._made_by_set_up:
         return None
     raise codes.NOT_SERIALIZABLE(

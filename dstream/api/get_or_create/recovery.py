@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dstream.api.get_or_create import saved_graph
-from dstream.api.get_or_create.closure_scan import Surroundings, checksums
+from dstream.api.get_or_create.closure_scan import ClosureScan, checksums
 from dstream.checkpoint.graph_file import GRAPH, decode_graph, encode_graph
 from dstream.checkpoint.log import Log
 from dstream.core import codes, pickles
@@ -45,17 +45,17 @@ def get_or_create(
 ) -> "StreamingContext":
     """A `kind` of context from the saved graph, or else what `setup` returns, which must be a `base`."""
     require_callable(setup)
-    storage, around = Storage(launch.checkpoint or path, options), Surroundings(setup)
+    storage, scan = Storage(launch.checkpoint or path, options), ClosureScan(setup)
     token = being_set_up.set((path, options))
     try:
-        return _recover(kind, storage, around, launch) or _create(base, setup, storage, around)
+        return _recover(kind, storage, scan, launch) or _create(base, setup, storage, scan)
     finally:
         being_set_up.reset(token)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Arguments:
-    """How to make the context again. `sc` is a path among the surroundings, `""` for the active one, or `None`."""
+    """How to make the context again. `sc` is a path in the closure scan, `""` for the active one, or `None`."""
 
     sc: str | None
     master: Any
@@ -67,17 +67,17 @@ class _Arguments:
     partitions: int | None
 
 
-def _create(base: type, setup: Setup, storage: Storage, around: Surroundings) -> "StreamingContext":
-    active, before = list(DaskContext._active), saved_graph.snapshot(around.objects)
+def _create(base: type, setup: Setup, storage: Storage, scan: ClosureScan) -> "StreamingContext":
+    active, before = list(DaskContext._active), saved_graph.snapshot(scan.objects)
     ssc = setup()
     if not isinstance(ssc, base):
         raise codes.INVALID_ARGUMENT(f"the set-up function must return its StreamingContext, not {type(ssc).__name__}.")
     if ssc._job.driver is not None:
         raise codes.INVALID_STATE("the set-up function must not start the job.", "Start what getOrCreate returns.")
     ssc._job.storage = storage
-    after = saved_graph.snapshot(around.objects)
-    outside = {path: value for path, value in around.objects.items() if before[path] == after[path]}
-    paths = {id(value): path for path, value in around.objects.items()}
+    after = saved_graph.snapshot(scan.objects)
+    outside = {path: value for path, value in scan.objects.items() if before[path] == after[path]}
+    paths = {id(value): path for path, value in scan.objects.items()}
     master, app_name, conf = ssc._sc._arguments
     sc_path = paths.get(id(ssc._sc), "" if ssc._sc in active else None)
     if sc_path is None and not isinstance(master, str | None) and id(master) not in paths:
@@ -95,9 +95,9 @@ def _create(base: type, setup: Setup, storage: Storage, around: Surroundings) ->
         ssc._job.interval_ms,
         ssc._partitions,
     )
-    program = {"version": _version(around), "sources": checksums(around.modules | pickles.job_modules())}
+    program = {"version": _version(scan), "sources": checksums(scan.modules | pickles.job_modules())}
     try:
-        graph = saved_graph.dump(ssc, outside, around, {"master": arguments.master, "name": app_name, **conf})
+        graph = saved_graph.dump(ssc, outside, scan, {"master": arguments.master, "name": app_name, **conf})
         data = encode_graph(program, pickle.dumps((arguments, graph)))
     except saved_graph.Private as why:
         log.info("getOrCreate saves no graph that could hold a secret, so this job is set up at each start: %s", why)
@@ -114,7 +114,7 @@ def _create(base: type, setup: Setup, storage: Storage, around: Surroundings) ->
 
 
 def _recover(
-    kind: type["StreamingContext"], storage: Storage, around: Surroundings, launch: LaunchOptions
+    kind: type["StreamingContext"], storage: Storage, scan: ClosureScan, launch: LaunchOptions
 ) -> "StreamingContext | None":
     retry_policy = RetryPolicy(Settings.load(), Clock(), threading.Event(), endless=launch.standby)
     newest = Log.newest_readable if launch.replaying else Log.newest
@@ -125,18 +125,18 @@ def _recover(
         log.info("the saved graph is damaged or from an earlier release, so the job is set up again; its state is kept")
         return None
     program, pickled = parts
-    if program["version"] != _version(around) or program["sources"] != checksums(program["sources"]):
+    if program["version"] != _version(scan) or program["sources"] != checksums(program["sources"]):
         log.info("the job's source or arguments have changed, or dstream has, so it is set up again; its state is kept")
         return None
     saved, graph = pickle.loads(pickled)
     if saved.sc is not None:
-        sc = around.objects[saved.sc] if saved.sc else DaskContext.getOrCreate()
+        sc = scan.objects[saved.sc] if saved.sc else DaskContext.getOrCreate()
     else:
-        sc = DaskContext(around.objects.get(saved.master_path, saved.master), saved.app_name, saved.conf)
+        sc = DaskContext(scan.objects.get(saved.master_path, saved.master), saved.app_name, saved.conf)
     ssc = kind(sc, f"{saved.interval_ms}ms", partitions=saved.partitions)
     ssc._owns_sc = saved.owns_sc
     try:
-        saved_graph.load(graph, ssc, around.objects)
+        saved_graph.load(graph, ssc, scan.objects)
     except Exception as error:
         ssc.stop(stopSparkContext=saved.sc is None)
         raise codes.GRAPH_UNREADABLE(
@@ -146,9 +146,9 @@ def _recover(
     return ssc
 
 
-def _version(around: Surroundings) -> str:
+def _version(scan: ClosureScan) -> str:
     """Pickled code fits only the code that made it, and two builds of dstream may bear one version."""
-    return " ".join([around.version, _own_checksum(), importlib.metadata.version("cloudpickle")])
+    return " ".join([scan.version, _own_checksum(), importlib.metadata.version("cloudpickle")])
 
 
 @functools.cache

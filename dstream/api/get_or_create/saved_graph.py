@@ -20,8 +20,8 @@ from typing import TYPE_CHECKING, Any
 from fsspec import AbstractFileSystem
 
 from dstream.api.dstreams.base import DStreamBase
-from dstream.api.get_or_create.closure_scan import Surroundings, is_private
-from dstream.api.get_or_create.handles import Handle, Way, way_to
+from dstream.api.get_or_create.closure_scan import ClosureScan, is_private
+from dstream.api.get_or_create.handles import Handle, HandlePath, path_to
 from dstream.core import codes, pickles
 from dstream.core.errors import JobError
 from dstream.core.secrets import is_secret_name
@@ -62,11 +62,9 @@ def snapshot(objects: Mapping[str, Any]) -> dict[str, bytes | None]:
     return {path: content(value) for path, value in objects.items()}
 
 
-def dump(
-    ssc: "StreamingContext", outside: Mapping[str, Any], around: Surroundings, settings: Mapping[str, Any]
-) -> bytes:
+def dump(ssc: "StreamingContext", outside: Mapping[str, Any], scan: ClosureScan, settings: Mapping[str, Any]) -> bytes:
     """Pickle what set-up has added to a context, unless it is `Private`."""
-    for path in around.private:
+    for path in scan.private:
         raise Private(f"{re.split('[.:]', path)[-1]} is not spelled out in the program")
     _check_settings(settings)
     job, buffer = ssc._job, io.BytesIO()
@@ -80,7 +78,7 @@ def dump(
         "settings": settings,  # Only to be checked with the rest.
     }
     try:
-        (pickler := _GraphPickler(buffer, ssc, outside, around)).dump(graph)
+        (pickler := _GraphPickler(buffer, ssc, outside, scan)).dump(graph)
     except (JobError, Private):
         raise
     except Exception as error:
@@ -126,24 +124,24 @@ class _ContentPickler(pickles.DataPickler):
 
 class _GraphPickler(pickles.DataPickler, pickles.CodePickler):
     def __init__(
-        self, file: io.BytesIO, ssc: "StreamingContext", outside: Mapping[str, Any], around: Surroundings
+        self, file: io.BytesIO, ssc: "StreamingContext", outside: Mapping[str, Any], scan: ClosureScan
     ) -> None:
         super().__init__(file)
         self._engine, self._outside = ssc._job.engine, outside
         self.holders: list[Any] = []
-        self._ways: dict[Handle, Way | None] = {}
+        self._handle_paths: dict[Handle, HandlePath | None] = {}
         self._paths: dict[int, list[str]] = {}
         for path, value in _references(ssc, outside).items():
             self._paths.setdefault(id(value), []).append(path)
-        self._reader = around.reader(skip=lambda value: id(value) in self._paths or isinstance(value, _READ_APART))
+        self._reader = scan.reader(skip=lambda value: id(value) in self._paths or isinstance(value, _READ_APART))
 
-    def persistent_id(self, value: Any) -> list[str] | Way | None:
+    def persistent_id(self, value: Any) -> list[str] | HandlePath | None:
         if isinstance(value, str | bytes) and (names := self._reader.variables_in(value)):
             raise Private(f"it holds the value of the environment variable or argument {names[0]}")
         if isinstance(value, Handle):
-            if value not in self._ways:
-                self._ways[value] = way_to(value, self._outside)
-            return self._ways[value]
+            if value not in self._handle_paths:
+                self._handle_paths[value] = path_to(value, self._outside)
+            return self._handle_paths[value]
         return None if value is None else self._paths.get(id(value))
 
     def reducer_override(self, value: Any) -> Any:
@@ -167,8 +165,8 @@ class _GraphUnpickler(pickle.Unpickler):
         super().__init__(io.BytesIO(data))
         self._references = references
 
-    def persistent_load(self, paths: list[str] | Way) -> Any:
-        if isinstance(paths, Way):
+    def persistent_load(self, paths: list[str] | HandlePath) -> Any:
+        if isinstance(paths, HandlePath):
             return paths.follow(self._references)
         for path in paths:
             if path in self._references:
