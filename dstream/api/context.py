@@ -8,9 +8,7 @@ from typing import Any, ClassVar, Self
 
 import pyarrow as pa
 
-from dstream.api.dstreams.base import describe, nodes_of
-from dstream.api.dstreams.calls import transformed
-from dstream.api.dstreams.stream import DStream
+from dstream.api.dstream import DStream, nodes_of
 from dstream.api.get_or_create.recovery import Setup, being_set_up, get_or_create, require_callable
 from dstream.api.listener import Listeners, StreamingListener
 from dstream.api.lookup_table import LookupTable
@@ -45,6 +43,7 @@ from dstream.expr.schemas import SchemaLike, parse_schema
 from dstream.graph.batch import Batch
 from dstream.graph.nodes import Node, Transform
 from dstream.graph.source import SourceNode
+from dstream.operators.python.calls import describe, transformed
 from dstream.operators.python.nodes import Combined
 from dstream.planner.lower import lower
 from dstream.planner.nodes import Scan

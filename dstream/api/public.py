@@ -1,7 +1,7 @@
 """The public names, which `dstream` itself gives out."""
 
 from dstream.api.context import StreamingContext
-from dstream.api.dstreams.stream import DStream
+from dstream.api.dstream import DStream
 from dstream.api.listener import StreamingListener
 from dstream.api.table import TableStream
 from dstream.connectors.custom import Sink, Source

@@ -45,7 +45,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from dstream.api.context import StreamingContext
-    from dstream.api.dstreams.stream import DStream
+    from dstream.api.dstream import DStream
 
 
 class TableStream:
@@ -419,7 +419,7 @@ class TableStream:
         >>> batches(stream(word=["a"], n=[1]).toDStream())
         [[Row(word='a', n=1)]]
         """
-        from dstream.api.dstreams.stream import DStream  # It imports this class, for `toTable`.
+        from dstream.api.dstream import DStream  # It imports this class, for `toTable`.
 
         build = functools.partial(table_callbacks.as_records, self.columns, self._job.interval_ms)
         return DStream(self._ssc, self._export(nodes.Export(self._plan, build, "toDStream")))

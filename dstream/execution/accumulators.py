@@ -34,11 +34,20 @@ class AccumulatorParam(Generic[T]):
     """How to add values of a type of your own."""
 
     def zero(self, value: T) -> T:
-        """The value that adds nothing, shaped like `value`."""
+        """The value that adds nothing, shaped like `value`.
+
+        Args:
+            value: The accumulator's initial value.
+        """
         raise NotImplementedError
 
     def addInPlace(self, value1: T, value2: T) -> T:
-        """Return the sum. It may be `value1`, changed."""
+        """Return the sum. It may be `value1`, changed.
+
+        Args:
+            value1: A total.
+            value2: Another total, or a term that was passed to `add`.
+        """
         raise NotImplementedError
 
 
@@ -51,7 +60,7 @@ class _Addition(AccumulatorParam[Any]):
 
 
 class Accumulator(Generic[T]):
-    """A total that tasks add to with `add` or `+=`, and that only the driver reads."""
+    """A total that tasks add to with `add` or `+=`, and that only the driver reads. `sc.accumulator` makes one."""
 
     _made_in_batch = False
 
@@ -71,7 +80,11 @@ class Accumulator(Generic[T]):
         self._value = value
 
     def add(self, term: T) -> None:
-        """Add `term` to the total."""
+        """Add `term` to the total.
+
+        Args:
+            term: What to add.
+        """
         task = running.get()
         if task is None:
             self._value = self.accum_param.addInPlace(self._value, term)

@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 class Broadcast(Generic[T]):
-    """Made by `sc.broadcast`."""
+    """A read-only value that each worker receives once. `sc.broadcast` makes one, and has an example."""
 
     def __init__(self, broadcast_value: BroadcastValue[T]) -> None:
         self._broadcast_value: BroadcastValue[T] | None = broadcast_value
@@ -21,13 +21,21 @@ class Broadcast(Generic[T]):
         return self._live().value
 
     def unpersist(self, blocking: bool = False) -> None:
-        """Free the workers' copies. The value is sent again if it is used again."""
+        """Free the workers' copies. The value is sent again if it is used again.
+
+        Args:
+            blocking: Ignored.
+        """
         if running.get() is not None:
             raise RuntimeError("A broadcast can be unpersisted or destroyed only on the driver.")
         self._live().withdraw()
 
     def destroy(self, blocking: bool = False) -> None:
-        """Free every copy. The broadcast cannot be used again."""
+        """Free every copy. The broadcast cannot be used again.
+
+        Args:
+            blocking: Ignored.
+        """
         self.unpersist()
         self._broadcast_value = None
 

@@ -28,7 +28,7 @@ from dstream.execution.accumulators import Accumulator
 from dstream.execution.broadcast import Broadcast
 from dstream.execution.dataset import Leaf
 from dstream.execution.functions import code_digest
-from dstream.rdd.base import RDDBase
+from dstream.rdd.rdd import RDD
 
 _JOB_PACKAGES = tuple(f"dstream.{name}." for name in ("api", "ui", "driver", "rdd", "execution"))
 _MOST_VALUES = 50_000
@@ -221,7 +221,7 @@ class CaptureReader:
             return "broadcast", {"value": value.value}
         if isinstance(value, Accumulator):  # Its total changes, and its id follows from the order of making.
             return "accumulator", {}
-        if isinstance(value, RDDBase) and isinstance(value._dataset, Leaf):
+        if isinstance(value, RDD) and isinstance(value._dataset, Leaf):
             return "rdd", list(value._dataset.parts)
         if type(value).__module__.startswith(_JOB_PACKAGES) or _is_model(value):
             raise TypeError("it leads to the whole job")

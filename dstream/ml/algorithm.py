@@ -13,7 +13,7 @@ from typing import Any, Self
 
 import pyarrow as pa
 
-from dstream.api.dstreams.stream import DStream
+from dstream.api.dstream import DStream
 from dstream.api.get_or_create.handles import Handle
 from dstream.api.get_or_create.recovery import being_set_up
 from dstream.checkpoint.records import Json

@@ -1,1 +1,1 @@
-"""PySpark's `RDD` on datasets of Python rows, with a file for each group of methods."""
+"""PySpark's `RDD` and its context, on datasets of Python rows."""

@@ -8,6 +8,10 @@ from typing import Any, ClassVar, Self
 class SparkConf:
     """Text settings for a `DaskContext`. Keys that mean nothing without a JVM are kept, and have no effect.
 
+    Args:
+        loadDefaults: Ignored.
+
+    >>> from dstream import SparkConf
     >>> SparkConf().setAppName("clicks").set("dstream.retries", 5).getAll()
     [('spark.app.name', 'clicks'), ('dstream.retries', '5')]
     """
@@ -16,43 +20,80 @@ class SparkConf:
         self._values: dict[str, str] = {}
 
     def set(self, key: str, value: Any) -> Self:
-        """Set `key` to the text of `value`."""
+        """Set a key.
+
+        Args:
+            key: The key, such as `"dstream.retries"`.
+            value: The value, which is kept as text.
+        """
         self._values[key] = str(value)
         return self
 
     def setIfMissing(self, key: str, value: Any) -> Self:
-        """Set `key` unless it has a value."""
+        """Set `key` unless it has a value.
+
+        Args:
+            key: The key, such as `"dstream.retries"`.
+            value: The value, which is kept as text.
+        """
         return self if key in self._values else self.set(key, value)
 
     def setAll(self, pairs: Iterable[tuple[str, Any]]) -> Self:
-        """Set several keys."""
+        """Set several keys.
+
+        Args:
+            pairs: `(key, value)` pairs.
+        """
         for key, value in pairs:
             self.set(key, value)
         return self
 
     def setMaster(self, value: str) -> Self:
-        """Say where tasks run: `local[N]` or a Dask scheduler's address."""
+        """Say where tasks run.
+
+        Args:
+            value: `"local[N]"` for N threads, or a Dask scheduler's address.
+        """
         return self.set("spark.master", value)
 
     def setAppName(self, value: str) -> Self:
-        """Name the job."""
+        """Name the job.
+
+        Args:
+            value: The name.
+        """
         return self.set("spark.app.name", value)
 
     def setSparkHome(self, value: str) -> Self:
-        """Record `spark.home`."""
+        """Record `spark.home`.
+
+        Args:
+            value: A path, which has no effect.
+        """
         return self.set("spark.home", value)
 
     def setExecutorEnv(
         self, key: str | None = None, value: str | None = None, pairs: Iterable[tuple[str, str]] | None = None
     ) -> Self:
-        """Record one variable, or several, under `spark.executorEnv`. Workers' environments are left alone."""
+        """Record one variable, or several, under `spark.executorEnv`. Workers' environments are left alone.
+
+        Args:
+            key: A variable's name.
+            value: Its value.
+            pairs: `(name, value)` pairs, in place of `key` and `value`.
+        """
         if (key is None) == (pairs is None):
             raise RuntimeError("setExecutorEnv takes either a key and a value, or pairs.")
         given = [(key, value)] if pairs is None else pairs
         return self.setAll((f"spark.executorEnv.{name}", text) for name, text in given)
 
     def get(self, key: str, defaultValue: str | None = None) -> str | None:
-        """The value of `key`, or else the default."""
+        """The value of a key.
+
+        Args:
+            key: The key, such as `"dstream.retries"`.
+            defaultValue: What to return if the key is not set.
+        """
         return self._values.get(key, defaultValue)
 
     def getAll(self) -> list[tuple[str, str]]:
@@ -60,7 +101,11 @@ class SparkConf:
         return list(self._values.items())
 
     def contains(self, key: str) -> bool:
-        """Whether `key` is set."""
+        """Whether `key` is set.
+
+        Args:
+            key: The key, such as `"dstream.retries"`.
+        """
         return key in self._values
 
     def toDebugString(self) -> str:
@@ -70,8 +115,16 @@ class SparkConf:
 
 @dataclass(frozen=True)
 class StorageLevel:
-    """What `persist` is asked for. Every level but `NONE` holds pickled partitions in the workers' memory.
+    """What `persist` is asked for. Every level but `NONE` caches pickled partitions in the workers' memory.
 
+    Args:
+        useDisk: Whether the level's name says disk.
+        useMemory: Whether it says memory.
+        useOffHeap: Whether it says off-heap memory.
+        deserialized: Whether it says deserialized.
+        replication: How many replicas it says. Only one copy is kept.
+
+    >>> from dstream import StorageLevel
     >>> print(StorageLevel.MEMORY_AND_DISK)
     Disk Memory Serialized 1x Replicated
     """

@@ -1,5 +1,6 @@
 """`DaskContext`: where a program meets its threads or its cluster."""
 
+import functools
 import getpass
 import importlib
 import importlib.metadata
@@ -19,34 +20,42 @@ from dstream.core.settings import Settings, whole
 from dstream.core.storage import Location, Storage, redact
 from dstream.execution.accumulators import Accumulator, AccumulatorParam
 from dstream.execution.broadcast import Broadcast
-from dstream.execution.dataset import Dataset
+from dstream.execution.dataset import Dataset, union
 from dstream.execution.engine import Engine
 from dstream.execution.masters import connect
+from dstream.rdd import actions, persistence, placement, reading
 from dstream.rdd.conf import SparkConf
 from dstream.rdd.external import left_out
-from dstream.rdd.inputs import Inputs
-from dstream.rdd.persistence import Persistence
-from dstream.rdd.rdd import RDD
-from dstream.rdd.reading import Options
+from dstream.rdd.partitions import union_of
+from dstream.rdd.rdd import RDD, checked
+from dstream.rdd.reading import File, Options
 
 T = TypeVar("T")
 
 Conf = SparkConf | Mapping[str, Any] | None
 
 _LOG_LEVELS = {"ALL": 1, "TRACE": 5, "DEBUG": 10, "INFO": 20, "WARN": 30, "ERROR": 40, "FATAL": 50, "OFF": 51}
+_READ = "Use textFile, pickleFile or binaryFiles, or ssc.fileStream for CSV, JSON and Parquet."
 _SHIP = "Read the file on the driver and use sc.broadcast, or put it where all workers can open it."
 _CANCEL = "Use ssc.stop(), or interrupt the action."
 _WATCH = "Use a StreamingListener, or Dask's dashboard."
 
 
-class DaskContext(Inputs):
-    """Stands where `SparkContext` does.
+class DaskContext:
+    """A connection to threads or a Dask cluster, which makes RDDs. It stands where PySpark's `SparkContext` does.
 
-    `master` is `"local[N]"` for threads, a scheduler's address, or a `distributed.Client`. By default it is the active
-    client, or else threads. The `dstream.*` keys of `conf` are settings.
+    Files are listed when their RDD is first used, not when it is made.
 
-    >>> with DaskContext("local[3]", "squares") as context:
-    ...     context.range(4).map(lambda x: x * x).sum(), context.defaultParallelism
+    Args:
+        master: `"local[N]"` for N threads, a scheduler's address, or a `distributed.Client`. The default is the active
+            client, or else threads.
+        appName: The job's name.
+        conf: A `SparkConf` or a dictionary. Its `dstream.*` keys are settings.
+        pyFiles: Files to pass to `addPyFile`.
+
+    >>> from dstream import DaskContext
+    >>> with DaskContext("local[3]", "squares") as sc:
+    ...     sc.range(4).map(lambda x: x * x).sum(), sc.defaultParallelism
     (14, 3)
     """
 
@@ -74,7 +83,7 @@ class DaskContext(Inputs):
         self.applicationId = f"dstream-{uuid.uuid4().hex[:12]}"
         self._conf = {**given, "spark.master": self.master, "spark.app.name": self.appName}
         self._checkpoints: tuple[str, Options] | None = None
-        self._marked: weakref.WeakSet[Persistence] = weakref.WeakSet()
+        self._marked: weakref.WeakSet[RDD] = weakref.WeakSet()
         self._properties = threading.local()
         self._stopped = False
         for path in pyFiles or ():
@@ -85,8 +94,8 @@ class DaskContext(Inputs):
     def getOrCreate(cls, conf: Conf = None) -> "DaskContext":
         """The newest context that has not been stopped, or else a new one.
 
-        >>> DaskContext.getOrCreate() is sc
-        True
+        Args:
+            conf: The configuration of a new context.
         """
         with cls._lock:
             return cls._active[-1] if cls._active else cls(conf=conf)
@@ -106,6 +115,11 @@ class DaskContext(Inputs):
         return self._parallelism or self.engine.executor.threads
 
     @property
+    def defaultMinPartitions(self) -> int:
+        """How many partitions files are cut into, at least."""
+        return min(self.defaultParallelism, 2)
+
+    @property
     def version(self) -> str:
         """The version of dstream."""
         return importlib.metadata.version("dask-dstream")
@@ -120,18 +134,124 @@ class DaskContext(Inputs):
         return getpass.getuser()
 
     def getConf(self) -> SparkConf:
-        """A copy of the configuration.
-
-        >>> sc.getConf().get("spark.master")
-        'local[2]'
-        """
+        """A copy of the configuration."""
         return SparkConf().setAll(self._conf.items())
+
+    def parallelize(self, c: Iterable[Any], numSlices: int | None = None) -> RDD:
+        """An RDD of a copy of a collection.
+
+        Args:
+            c: The rows.
+            numSlices: How many partitions to make. The default is `defaultParallelism`.
+        """
+        num_partitions = self.defaultParallelism if numSlices is None else whole(int(numSlices), "numSlices")
+        return RDD(placement.sliced(c, num_partitions), self)
+
+    def range(self, start: int, end: int | None = None, step: int = 1, numSlices: int | None = None) -> RDD:
+        """Python's `range`, made on the workers.
+
+        Args:
+            start: The first number; or, if there is no `end`, the end of a range that starts at 0.
+            end: The end, which is not included.
+            step: The difference between neighbours.
+            numSlices: How many partitions to make. The default is `defaultParallelism`.
+        """
+        return self.parallelize(range(0, start, step) if end is None else range(start, end, step), numSlices)
+
+    def emptyRDD(self) -> RDD:
+        """An RDD with no partitions."""
+        return RDD(union([], "emptyRDD"), self)
+
+    def union(self, rdds: Iterable[RDD]) -> RDD:
+        """The rows of all `rdds`, in order.
+
+        Args:
+            rdds: The RDDs.
+        """
+        return RDD(union_of(map(checked, rdds)), self)
+
+    def textFile(
+        self,
+        name: Location,
+        minPartitions: int | None = None,
+        use_unicode: bool = True,
+        *,
+        storageOptions: Options = None,
+    ) -> RDD:
+        """An RDD of the lines of files. Compressed files are unpacked.
+
+        Args:
+            name: Files, folders or globs, as paths or URLs separated by commas.
+            minPartitions: The least number of partitions to aim for.
+            use_unicode: Whether to decode the text as UTF-8. If not, it is given as bytes.
+            storageOptions: Options for the fsspec file system, such as credentials.
+        """
+        least = minPartitions or self.defaultMinPartitions
+        return self._files(name, storageOptions, lambda files: reading.text_files(files, least, use_unicode))
+
+    def wholeTextFiles(
+        self,
+        path: Location,
+        minPartitions: int | None = None,
+        use_unicode: bool = True,
+        *,
+        storageOptions: Options = None,
+    ) -> RDD:
+        """A `(url, text)` pair for each file.
+
+        Args:
+            path: Files, folders or globs, as paths or URLs separated by commas.
+            minPartitions: The least number of partitions to aim for.
+            use_unicode: Whether to decode the text as UTF-8. If not, it is given as bytes.
+            storageOptions: Options for the fsspec file system, such as credentials.
+        """
+        least, read = minPartitions or self.defaultMinPartitions, functools.partial(reading.whole_text, use_unicode)
+        return self._files(
+            path, storageOptions, lambda files: reading.whole_files("wholeTextFiles", files, least, read)
+        )
+
+    def binaryFiles(self, path: Location, minPartitions: int | None = None, *, storageOptions: Options = None) -> RDD:
+        """A `(url, bytes)` pair for each file, as it is stored.
+
+        Args:
+            path: Files, folders or globs, as paths or URLs separated by commas.
+            minPartitions: The least number of partitions to aim for.
+            storageOptions: Options for the fsspec file system, such as credentials.
+        """
+        least, read = max(minPartitions or 0, self.defaultParallelism), lambda file: file.read(0, file.size)
+        return self._files(path, storageOptions, lambda files: reading.whole_files("binaryFiles", files, least, read))
+
+    def binaryRecords(self, path: Location, recordLength: int, *, storageOptions: Options = None) -> RDD:
+        """A row for each `recordLength` bytes of each file.
+
+        Args:
+            path: Files, folders or globs, as paths or URLs separated by commas.
+            recordLength: The size of a record in bytes.
+            storageOptions: Options for the fsspec file system, such as credentials.
+        """
+        length = whole(recordLength, "recordLength")
+        return self._files(path, storageOptions, lambda files: reading.record_files(files, length))
+
+    def pickleFile(self, name: Location, minPartitions: int | None = None, *, storageOptions: Options = None) -> RDD:
+        """What `saveAsPickleFile` wrote, in the same partitions. Unpickling runs code, so read only files you trust.
+
+        Args:
+            name: Files, folders or globs, as paths or URLs separated by commas.
+            minPartitions: Ignored.
+            storageOptions: Options for the fsspec file system, such as credentials.
+        """
+        return self._files(name, storageOptions, functools.partial(reading.pickle_files, "pickleFile"))
 
     def broadcast(self, value: T) -> Broadcast[T]:
         """Wrap a copy of `value`, which each worker receives once.
 
-        >>> names = sc.broadcast({1: "one"})
-        >>> sc.parallelize([1]).map(lambda n: names.value[n]).collect()
+        Args:
+            value: Anything that can be pickled.
+
+        >>> from dstream import DaskContext
+        >>> with DaskContext("local[2]") as sc:
+        ...     names = sc.broadcast({1: "one"})
+        ...     sc.parallelize([1]).map(lambda n: names.value[n]).collect()
         ['one']
         """
         return Broadcast(self.engine.broadcast_value(pickles.loads(pickles.dumps(value))))
@@ -139,11 +259,18 @@ class DaskContext(Inputs):
     def accumulator(
         self, value: T, accum_param: AccumulatorParam[T] | None = None, *, name: str | None = None
     ) -> Accumulator[T]:
-        """A total that tasks add to. A stream's checkpoint saves it, under `name` if it has one.
+        """Make a total that tasks add to and the driver reads. A stream's checkpoint saves it.
 
-        >>> blanks = sc.accumulator(0, name="blanks")
-        >>> sc.parallelize(["", "a", ""]).foreach(lambda line: blanks.add(not line))
-        >>> blanks.value
+        Args:
+            value: The initial total.
+            accum_param: How to add values. It is needed for anything but numbers.
+            name: The name that it is saved under, so that it keeps its total however the job is edited.
+
+        >>> from dstream import DaskContext
+        >>> with DaskContext("local[2]") as sc:
+        ...     blanks = sc.accumulator(0, name="blanks")
+        ...     sc.parallelize(["", "a", ""]).foreach(lambda line: blanks.add(not line))
+        ...     blanks.value
         2
         """
         return self.engine.accumulators.create(value, accum_param, name, sys._getframe(1))
@@ -155,20 +282,28 @@ class DaskContext(Inputs):
         partitions: Iterable[int] | None = None,
         allowLocal: bool = False,
     ) -> list[Any]:
-        """The items of `partitionFunc(rows)` for some partitions, by default all.
+        """The items that `partitionFunc` returns for some partitions, as one list.
 
-        >>> sc.runJob(sc.range(6, numSlices=3), lambda rows: [sum(rows)], [2, 0])
-        [9, 1]
+        Args:
+            rdd: The RDD to compute.
+            partitionFunc: Takes an iterator over a partition's rows and returns an iterable.
+            partitions: The indexes of the partitions. The default is all of them.
+            allowLocal: Ignored.
         """
         every = range(rdd.getNumPartitions())
         wanted = list(every if partitions is None else partitions)
         if missing := [index for index in wanted if index not in every]:
             raise JobError(f"there is no partition {missing[0]!r} in an RDD of {len(every)}.")
-        with rdd._shuffled_once():
+        with actions.shuffled_once(rdd):
             return rdd.mapPartitions(partitionFunc)._rows(wanted)
 
     def setCheckpointDir(self, dirName: Location, *, storageOptions: Options = None) -> None:
-        """Say where `RDD.checkpoint` writes. All workers must be able to reach it."""
+        """Say where `RDD.checkpoint` writes. All workers must be able to reach it.
+
+        Args:
+            dirName: A folder, as a path or URL.
+            storageOptions: Options for the fsspec file system, such as credentials.
+        """
         storage = Storage(dirName, storageOptions)
         base = storage.url if storage.local else os.fspath(dirName).rstrip("/")
         self._checkpoints = f"{base}/{self.applicationId}", storageOptions
@@ -178,13 +313,21 @@ class DaskContext(Inputs):
         return redact(self._checkpoints[0]) if self._checkpoints else None
 
     def setLogLevel(self, logLevel: str) -> None:
-        """Set the level of the `dstream` logger, by one of Spark's names for it."""
+        """Set the level of the `dstream` logger.
+
+        Args:
+            logLevel: One of `ALL`, `TRACE`, `DEBUG`, `INFO`, `WARN`, `ERROR`, `FATAL` and `OFF`.
+        """
         if (level := _LOG_LEVELS.get(logLevel.upper())) is None:
             raise JobError(f"{logLevel!r} is not a log level.", f"Use one of: {', '.join(_LOG_LEVELS)}")
         logging.getLogger("dstream").setLevel(level)
 
     def addPyFile(self, path: Location) -> None:
-        """Make a local `.py` or `.zip` file importable, here and on the workers."""
+        """Make a local `.py` or `.zip` file importable, here and on the workers.
+
+        Args:
+            path: The file's path on the driver.
+        """
         path = os.path.abspath(path)
         if not os.path.isfile(path):
             raise JobError(f"addPyFile found no file at {path}.")
@@ -194,22 +337,46 @@ class DaskContext(Inputs):
             self._client.upload_file(path)
 
     def setLocalProperty(self, key: str, value: str | None) -> None:
-        """Keep a value for this thread. It has no effect on scheduling."""
+        """Keep a value for this thread. It has no effect on scheduling.
+
+        Args:
+            key: The property's name.
+            value: The property's value.
+        """
         vars(self._properties)[key] = value
 
     def getLocalProperty(self, key: str) -> str | None:
-        """What this thread has set."""
+        """What this thread has set.
+
+        Args:
+            key: The property's name.
+        """
         return vars(self._properties).get(key)
 
     def setJobDescription(self, value: str | None) -> None:
-        """Set the local property `spark.job.description`."""
+        """Set the local property `spark.job.description`.
+
+        Args:
+            value: The property's value.
+        """
         self.setLocalProperty("spark.job.description", value)
 
     def setJobGroup(self, groupId: str, description: str, interruptOnCancel: bool = False) -> None:
-        """Set the local property `spark.jobGroup.id`, and the description."""
+        """Set the local property `spark.jobGroup.id`, and the description.
+
+        Args:
+            groupId: The group's name.
+            description: The value of `spark.job.description`.
+            interruptOnCancel: Ignored.
+        """
         self.setLocalProperty("spark.jobGroup.id", groupId)
         self.setJobDescription(description)
 
+    sequenceFile = left_out("sequenceFile", "Hadoop", _READ)
+    hadoopFile = left_out("hadoopFile", "Hadoop", _READ)
+    hadoopRDD = left_out("hadoopRDD", "Hadoop", _READ)
+    newAPIHadoopFile = left_out("newAPIHadoopFile", "Hadoop", _READ)
+    newAPIHadoopRDD = left_out("newAPIHadoopRDD", "Hadoop", _READ)
     addFile = left_out("addFile", "Spark's file server", _SHIP)
     addArchive = left_out("addArchive", "Spark's file server", _SHIP)
     cancelAllJobs = left_out("cancelAllJobs", "Spark's scheduler", _CANCEL)
@@ -229,6 +396,10 @@ class DaskContext(Inputs):
     def __reduce__(self) -> NoReturn:
         raise RuntimeError("A DaskContext can be used only on the driver, not inside a function that runs on workers.")
 
+    def _files(self, paths: Location, options: Options, read: Callable[[list[File]], Dataset]) -> RDD:
+        shown = ",".join(map(redact, os.fspath(paths).split(",")))
+        return RDD(lambda: read(reading.list_files(paths, options)), self).setName(shown)
+
     def _collect(self, dataset: Dataset, partitions: Iterable[int] | None) -> list[Any]:
         """Run an action, then take the checkpoints that were waiting for it."""
         if self._stopped:
@@ -237,7 +408,7 @@ class DaskContext(Inputs):
         for rdd in list(self._marked):
             if rdd in self._marked and (rdd._dataset.held or not rdd._dataset.num_partitions):
                 self._marked.discard(rdd)
-                rdd._cut_lineage()
+                persistence.cut_lineage(rdd)
         return results
 
 

@@ -35,6 +35,11 @@ def mapped(task: Task, step: str, index: int, rows: Rows, fn: Function) -> Rows:
     return Chain.of(task, rows).then(RowStep(Kind.MAP, step, fn))
 
 
+def indexed(task: Task, step: str, index: int, rows: Rows, fn: Function) -> Rows:
+    """The rows of `fn(index, iterator of rows)`."""
+    return call(task, step, fn, index, iter(rows))
+
+
 def filtered(task: Task, step: str, index: int, rows: Rows, fn: Function) -> Rows:
     """The rows for which `fn` is true."""
     return Chain.of(task, rows).then(RowStep(Kind.FILTER, step, fn))

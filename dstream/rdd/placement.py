@@ -23,7 +23,7 @@ BY_PORTABLE_HASH = "portable"
 """The partitioner of pairs that the default `partitionFunc` has placed. State is placed otherwise, `BY_HASH`."""
 
 UNKNOWN = "unknown"
-"""The partitioner of pairs that were placed somehow. No step trusts it, but unions keep their width, as in PySpark."""
+"""The partitioner of pairs that were placed somehow. No step trusts it, but unions do not widen, as in PySpark."""
 
 _SLICED_TOGETHER = 1024
 _PARTITIONED_TOGETHER = 10
@@ -37,6 +37,10 @@ def portable_hash(x: Any) -> int:
 
     Whole numbers and `None` hash as in PySpark, since jobs use them to choose a partition.
 
+    Args:
+        x: The key.
+
+    >>> from dstream import portable_hash
     >>> portable_hash(7), portable_hash(None), portable_hash((1, None)) == portable_hash((1.0, None))
     (7, 0, True)
     """
@@ -64,7 +68,7 @@ def coalesced(dataset: Dataset, num_partitions: int) -> Dataset:
 
 
 def partitioned(dataset: Dataset, num_partitions: int) -> Dataset:
-    """Deal blocks of rows in turn to `num_partitions` partitions."""
+    """Distribute blocks of rows round-robin to `num_partitions` partitions."""
 
     def split(task: Task, index: int, data: Iterable[Any]) -> list[list[Any]]:
         rows = list(data)

@@ -1,18 +1,1000 @@
-"""`RDD`, put together from its groups of methods."""
+"""`RDD`: PySpark's interface to a dataset of Python rows. The modules beside this one have its algorithms."""
 
-from dstream.rdd.external import External
-from dstream.rdd.joins import JoinSteps
-from dstream.rdd.partitions import PartitionSteps
-from dstream.rdd.persistence import Persistence
-from dstream.rdd.sampling import Sampling
-from dstream.rdd.sorting import Sorting
-from dstream.rdd.statistics import Statistics
+import functools
+import heapq
+import itertools
+import operator
+import shlex
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from types import GenericAlias
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from dstream.core.settings import whole
+from dstream.core.storage import Location, Storage
+from dstream.core.task import Task
+from dstream.execution.dataset import Dataset
+from dstream.execution.functions import step_name
+from dstream.rdd import (
+    actions,
+    external,
+    joins,
+    keyed,
+    loops,
+    partitions,
+    persistence,
+    placement,
+    reductions,
+    sampling,
+    sorting,
+    summaries,
+    writing,
+)
+from dstream.rdd.conf import StorageLevel
+from dstream.rdd.external import left_out
+from dstream.rdd.joins import NO_MATCH
+from dstream.rdd.loops import Function
+from dstream.rdd.pipeline import Piped
+from dstream.rdd.placement import portable_hash
+from dstream.rdd.reading import Options
+from dstream.rdd.summaries import BoundedFloat, StatCounter
+
+if TYPE_CHECKING:
+    from dstream.rdd.context import DaskContext
+
+_WRITE = "Use saveAsTextFile or saveAsPickleFile, or write each partition yourself with foreachPartition."
+
+_ids = itertools.count()
 
 
-class RDD(JoinSteps, Sorting, Statistics, Sampling, External, PartitionSteps, Persistence):
+class RDD:
     """An immutable, partitioned collection of Python objects, computed only when an action asks for it.
 
-    >>> words = sc.parallelize(["to be", "or not to be"]).flatMap(str.split)
-    >>> words.map(lambda word: (word, 1)).reduceByKey(lambda a, b: a + b).sortByKey().take(2)
+    A `DaskContext` makes RDDs, and a `DStream` has one for each batch. Methods that work by key need rows that are
+    `(key, value)` pairs. Their `numPartitions` defaults to `spark.default.parallelism`, or else to the input's.
+
+    >>> from dstream import DaskContext
+    >>> with DaskContext("local[2]") as sc:
+    ...     words = sc.parallelize(["to be", "or not to be"]).flatMap(str.split)
+    ...     words.map(lambda word: (word, 1)).reduceByKey(lambda a, b: a + b).sortByKey().take(2)
     [('be', 2), ('not', 1)]
     """
+
+    __class_getitem__ = classmethod(GenericAlias)  # type: ignore[var-annotated]
+
+    is_cached = False
+    is_checkpointed = False
+    """Whether `checkpoint` has been called. `isCheckpointed` says whether it has happened."""
+
+    def __init__(self, dataset: Dataset | Callable[[], Dataset], ctx: "DaskContext") -> None:
+        self.ctx = ctx
+        self._built = dataset if isinstance(dataset, Dataset) else None
+        self._recipe = None if isinstance(dataset, Dataset) else dataset
+        self._id = next(_ids)
+        self._name: str | None = None
+        self._level, self._is_local, self._is_cut = StorageLevel.NONE, False, False
+        self._folder: Storage | None = None
+
+    @property
+    def context(self) -> "DaskContext":
+        """The context that made this RDD."""
+        return self.ctx
+
+    @property
+    def partitioner(self) -> placement.Partitioner | None:
+        """How the pairs are partitioned by key, or `None`. Call it with a key to get that key's partition."""
+        return placement.partitioner_of(self._dataset)
+
+    def id(self) -> int:
+        """A number that no other RDD has."""
+        return self._id
+
+    def name(self) -> str | None:
+        """The name given by `setName`, or the path that was read."""
+        return self._name
+
+    def setName(self, name: str) -> "RDD":
+        """Name this RDD, for `repr` and `toDebugString`.
+
+        Args:
+            name: The name.
+        """
+        self._name = name
+        return self
+
+    def getNumPartitions(self) -> int:
+        """How many partitions there are."""
+        return self._pending()[0].num_partitions
+
+    def toDebugString(self) -> bytes:
+        """The stages that an action would run, as bytes, which is what PySpark gives."""
+        return "\n".join([f"({self.getNumPartitions()}) {self!r}", *self.ctx.engine.explain([self._dataset])]).encode()
+
+    def __repr__(self) -> str:
+        return f"{self._name} RDD[{self._id}]" if self._name else f"RDD[{self._id}]"
+
+    def __reduce__(self) -> NoReturn:
+        raise RuntimeError(
+            "An RDD cannot be used inside a function that runs on workers. Collect and broadcast it, or use a join."
+        )
+
+    # Transformations of each row or partition
+
+    def map(self, f: Function, preservesPartitioning: bool = False) -> "RDD":
+        """Apply `f` to each row.
+
+        Args:
+            f: Takes a row and returns the new row.
+            preservesPartitioning: Whether `f` leaves every key as it is, which can save a later shuffle.
+        """
+        return self._pipe("map", loops.mapped, f, keeps_keys=preservesPartitioning)
+
+    def flatMap(self, f: Function, preservesPartitioning: bool = False) -> "RDD":
+        """Replace each row by the items of `f(row)`.
+
+        Args:
+            f: Takes a row and returns an iterable of rows.
+            preservesPartitioning: Whether `f` leaves every key as it is, which can save a later shuffle.
+        """
+        return self._pipe("flatMap", loops.flattened, f, keeps_keys=preservesPartitioning)
+
+    def filter(self, f: Function) -> "RDD":
+        """Keep the rows for which `f` is true.
+
+        Args:
+            f: Takes a row and returns whether to keep it.
+        """
+        return self._pipe("filter", loops.filtered, f, keeps_keys=True)
+
+    def mapPartitions(self, f: Function, preservesPartitioning: bool = False) -> "RDD":
+        """Replace each partition by the rows that `f` makes of it.
+
+        Args:
+            f: Takes an iterator over a partition's rows and returns an iterable of rows.
+            preservesPartitioning: Whether `f` leaves every key as it is, which can save a later shuffle.
+
+        >>> from dstream import DaskContext
+        >>> with DaskContext("local[2]") as sc:
+        ...     sc.range(4, numSlices=2).mapPartitions(lambda rows: [sum(rows)]).collect()
+        [1, 5]
+        """
+        return self._whole("mapPartitions", lambda rows, fn: fn(rows), f, keeps_keys=preservesPartitioning)
+
+    def mapPartitionsWithIndex(self, f: Function, preservesPartitioning: bool = False) -> "RDD":
+        """Like `mapPartitions`, and `f` is also given the partition's index.
+
+        Args:
+            f: Takes a partition's index and an iterator over its rows, and returns an iterable of rows.
+            preservesPartitioning: Whether `f` leaves every key as it is, which can save a later shuffle.
+        """
+        return self._pipe("mapPartitionsWithIndex", loops.indexed, f, keeps_keys=preservesPartitioning)
+
+    def mapPartitionsWithSplit(self, f: Function, preservesPartitioning: bool = False) -> "RDD":
+        """A deprecated name for `mapPartitionsWithIndex`.
+
+        Args:
+            f: Takes a partition's index and an iterator over its rows, and returns an iterable of rows.
+            preservesPartitioning: Whether `f` leaves every key as it is, which can save a later shuffle.
+        """
+        warnings.warn("Use mapPartitionsWithIndex instead of mapPartitionsWithSplit.", FutureWarning, stacklevel=2)
+        return self.mapPartitionsWithIndex(f, preservesPartitioning)
+
+    def glom(self) -> "RDD":
+        """Turn each partition into one row, a list."""
+        return self._whole("glom", lambda rows: [list(rows)])
+
+    def keyBy(self, f: Function) -> "RDD":
+        """Pair each row with the key `f(row)`.
+
+        Args:
+            f: Takes a row and returns its key.
+        """
+        return self._pipe("keyBy", loops.keyed, f)
+
+    def keys(self) -> "RDD":
+        """The first item of each row."""
+        return self._own("keys", loops.mapped, operator.itemgetter(0))
+
+    def values(self) -> "RDD":
+        """The second item of each row."""
+        return self._own("values", loops.mapped, operator.itemgetter(1))
+
+    def mapValues(self, f: Function) -> "RDD":
+        """Apply `f` to each pair's value. Keys stay in their partitions.
+
+        Args:
+            f: Takes a value and returns the new value.
+        """
+        return self._pipe("mapValues", loops.values_mapped, f, keeps_keys=True)
+
+    def flatMapValues(self, f: Function) -> "RDD":
+        """Pair each key with every item of `f(value)`. Keys stay in their partitions.
+
+        Args:
+            f: Takes a value and returns an iterable of values.
+        """
+        return self._pipe("flatMapValues", loops.values_flattened, f, keeps_keys=True)
+
+    # Unions, zips and repartitioning
+
+    def union(self, other: "RDD") -> "RDD":
+        """The rows of this RDD, then those of `other`.
+
+        Args:
+            other: The other RDD.
+        """
+        return self._wrap(partitions.union_of([self, checked(other)]))
+
+    def __add__(self, other: "RDD") -> "RDD":
+        return self.union(other)
+
+    def repartition(self, numPartitions: int) -> "RDD":
+        """Shuffle the rows round-robin, ten at a time, into new partitions.
+
+        Args:
+            numPartitions: How many partitions the result has.
+        """
+        return self.coalesce(numPartitions, shuffle=True)
+
+    def coalesce(self, numPartitions: int, shuffle: bool = False) -> "RDD":
+        """Join neighbouring partitions, without a shuffle.
+
+        Args:
+            numPartitions: The most partitions that the result may have.
+            shuffle: Whether to shuffle the rows as `repartition` does, which can also add partitions.
+        """
+        rearrange = placement.partitioned if shuffle else placement.coalesced
+        return self._wrap(rearrange(self._dataset, whole(numPartitions, "numPartitions")))
+
+    def cartesian(self, other: "RDD") -> "RDD":
+        """Every pair of a row of this RDD and a row of `other`.
+
+        Args:
+            other: The other RDD.
+        """
+        return partitions.cartesian(self, checked(other))
+
+    def zip(self, other: "RDD") -> "RDD":
+        """Pair the rows by position. Both RDDs need as many partitions, and as many rows in each.
+
+        Args:
+            other: The other RDD.
+        """
+        return partitions.zipped(self, checked(other))
+
+    def zipWithIndex(self) -> "RDD":
+        """Pair each row with its position. Unless there is one partition, this counts the rows at once."""
+        sizes = self._summaries("zipWithIndex", partitions.size) if self.getNumPartitions() > 1 else []
+        starts = [0, *itertools.accumulate(sizes)]
+        return self._pipe("zipWithIndex", lambda task, step, index, rows: zip(rows, itertools.count(starts[index])))
+
+    def zipWithUniqueId(self) -> "RDD":
+        """Pair each row with a number of its own, without counting: partition `i` of `n` gives `i`, `i + n`, ..."""
+        stride = self.getNumPartitions()
+        return self._pipe("zipWithUniqueId", lambda task, step, index, rows: zip(rows, itertools.count(index, stride)))
+
+    # Aggregations by key
+
+    def partitionBy(self, numPartitions: int | None, partitionFunc: Function = portable_hash) -> "RDD":
+        """Shuffle the pairs so that those with equal keys are in one partition.
+
+        Args:
+            numPartitions: How many partitions the result has.
+            partitionFunc: Returns a whole number for a key. That number modulo `numPartitions` is the key's partition.
+        """
+        return keyed.partition_by(self, numPartitions, partitionFunc)
+
+    def combineByKey(
+        self,
+        createCombiner: Function,
+        mergeValue: Function,
+        mergeCombiners: Function,
+        numPartitions: int | None = None,
+        partitionFunc: Function = portable_hash,
+    ) -> "RDD":
+        """Combine each key's values into a total, which may have another type.
+
+        Args:
+            createCombiner: Makes a total from a key's first value in a partition.
+            mergeValue: Takes a total and a value, and returns the new total.
+            mergeCombiners: Merges two totals into one.
+            numPartitions: How many partitions the result has.
+            partitionFunc: Returns a whole number for a key. That number modulo `numPartitions` is the key's partition.
+
+        >>> from dstream import DaskContext
+        >>> with DaskContext("local[2]") as sc:
+        ...     pairs = sc.parallelize([("a", 1), ("a", 2), ("a", 3)])
+        ...     pairs.combineByKey(str, lambda text, n: text + str(n), str.__add__).collect()
+        [('a', '123')]
+        """
+        return keyed.combine(
+            self, "combineByKey", createCombiner, mergeValue, mergeCombiners, numPartitions, partitionFunc
+        )
+
+    def reduceByKey(
+        self, func: Function, numPartitions: int | None = None, partitionFunc: Function = portable_hash
+    ) -> "RDD":
+        """Merge each key's values into one. Each partition is combined before the shuffle.
+
+        Args:
+            func: Merges two values into one. It must be associative.
+            numPartitions: How many partitions the result has.
+            partitionFunc: Returns a whole number for a key. That number modulo `numPartitions` is the key's partition.
+        """
+        return keyed.combine(self, "reduceByKey", None, func, func, numPartitions, partitionFunc)
+
+    def aggregateByKey(
+        self,
+        zeroValue: Any,
+        seqFunc: Function,
+        combFunc: Function,
+        numPartitions: int | None = None,
+        partitionFunc: Function = portable_hash,
+    ) -> "RDD":
+        """Fold each key's values into a copy of `zeroValue`.
+
+        Args:
+            zeroValue: The total to start from. It is used many times, so merging it in must change nothing.
+            seqFunc: Takes a total and a value, and returns the new total.
+            combFunc: Merges two totals into one.
+            numPartitions: How many partitions the result has.
+            partitionFunc: Returns a whole number for a key. That number modulo `numPartitions` is the key's partition.
+        """
+        start = keyed.starter(zeroValue, seqFunc)
+        return keyed.combine(self, "aggregateByKey", start, seqFunc, combFunc, numPartitions, partitionFunc)
+
+    def foldByKey(
+        self, zeroValue: Any, func: Function, numPartitions: int | None = None, partitionFunc: Function = portable_hash
+    ) -> "RDD":
+        """`aggregateByKey` with one function for both jobs.
+
+        Args:
+            zeroValue: The total to start from. It is used many times, so merging it in must change nothing.
+            func: Merges two values into one. It must be associative.
+            numPartitions: How many partitions the result has.
+            partitionFunc: Returns a whole number for a key. That number modulo `numPartitions` is the key's partition.
+        """
+        return keyed.combine(
+            self, "foldByKey", keyed.starter(zeroValue, func), func, func, numPartitions, partitionFunc
+        )
+
+    def groupByKey(self, numPartitions: int | None = None, partitionFunc: Function = portable_hash) -> "RDD":
+        """Gather each key's values.
+
+        Args:
+            numPartitions: How many partitions the result has.
+            partitionFunc: Returns a whole number for a key. That number modulo `numPartitions` is the key's partition.
+        """
+        return keyed.group(self, "groupByKey", numPartitions, partitionFunc, loops.values_mapped, keyed.ResultIterable)
+
+    def groupBy(self, f: Function, numPartitions: int | None = None, partitionFunc: Function = portable_hash) -> "RDD":
+        """Gather the rows that have the same `f(row)`.
+
+        Args:
+            f: Takes a row and returns its key.
+            numPartitions: How many partitions the result has.
+            partitionFunc: Returns a whole number for a key. That number modulo `numPartitions` is the key's partition.
+        """
+        return self._pipe("groupBy", loops.keyed, f).groupByKey(numPartitions, partitionFunc)
+
+    def distinct(self, numPartitions: int | None = None) -> "RDD":
+        """One of each set of equal rows.
+
+        Args:
+            numPartitions: How many partitions the result has.
+        """
+        return keyed.distinct(self, numPartitions)
+
+    # Joins and set operations
+
+    def join(self, other: "RDD", numPartitions: int | None = None) -> "RDD":
+        """`(key, (left, right))` for every two pairs with equal keys.
+
+        Args:
+            other: The other RDD.
+            numPartitions: How many partitions the result has.
+
+        >>> from dstream import DaskContext
+        >>> with DaskContext("local[2]") as sc:
+        ...     sc.parallelize([("a", 1), ("b", 2)]).join(sc.parallelize([("a", "x")])).collect()
+        [('a', (1, 'x'))]
+        """
+        return self._join("join", [other], numPartitions, itertools.product)
+
+    def leftOuterJoin(self, other: "RDD", numPartitions: int | None = None) -> "RDD":
+        """`join`, with `None` on the right for keys that `other` lacks.
+
+        Args:
+            other: The other RDD.
+            numPartitions: How many partitions the result has.
+        """
+        return self._join("leftOuterJoin", [other], numPartitions, lambda a, b: itertools.product(a, b or NO_MATCH))
+
+    def rightOuterJoin(self, other: "RDD", numPartitions: int | None = None) -> "RDD":
+        """`join`, with `None` on the left for keys that this RDD lacks.
+
+        Args:
+            other: The other RDD.
+            numPartitions: How many partitions the result has.
+        """
+        return self._join("rightOuterJoin", [other], numPartitions, lambda a, b: itertools.product(a or NO_MATCH, b))
+
+    def fullOuterJoin(self, other: "RDD", numPartitions: int | None = None) -> "RDD":
+        """`join`, with `None` on whichever side lacks the key.
+
+        Args:
+            other: The other RDD.
+            numPartitions: How many partitions the result has.
+        """
+        return self._join(
+            "fullOuterJoin", [other], numPartitions, lambda a, b: itertools.product(a or NO_MATCH, b or NO_MATCH)
+        )
+
+    def cogroup(self, other: "RDD", numPartitions: int | None = None) -> "RDD":
+        """For each key of either RDD, its values in each.
+
+        Args:
+            other: The other RDD.
+            numPartitions: How many partitions the result has.
+
+        >>> from dstream import DaskContext
+        >>> with DaskContext("local[2]") as sc:
+        ...     sc.parallelize([("a", 1), ("a", 2)]).cogroup(sc.emptyRDD()).collect()
+        [('a', (ResultIterable([1, 2]), ResultIterable([])))]
+        """
+        return self._join("cogroup", [other], numPartitions, joins.cogrouped)
+
+    def groupWith(self, other: "RDD", *others: "RDD") -> "RDD":
+        """`cogroup` for any number of RDDs.
+
+        Args:
+            other: The other RDD.
+            *others: Any further RDDs.
+        """
+        return self._join("groupWith", [other, *others], None, joins.cogrouped)
+
+    def subtractByKey(self, other: "RDD", numPartitions: int | None = None) -> "RDD":
+        """The pairs whose keys `other` lacks.
+
+        Args:
+            other: The other RDD.
+            numPartitions: How many partitions the result has.
+        """
+        return self._join("subtractByKey", [other], numPartitions, lambda ours, theirs: () if theirs else ours)
+
+    def subtract(self, other: "RDD", numPartitions: int | None = None) -> "RDD":
+        """The rows that `other` lacks, repeats included.
+
+        Args:
+            other: The other RDD.
+            numPartitions: How many partitions the result has.
+        """
+        left, right = joins.as_keys("subtract", self), joins.as_keys("subtract", checked(other))
+        return left.subtractByKey(right, numPartitions).keys()
+
+    def intersection(self, other: "RDD") -> "RDD":
+        """The rows that both RDDs have, once each.
+
+        Args:
+            other: The other RDD.
+        """
+        left, right = joins.as_keys("intersection", self), joins.as_keys("intersection", checked(other))
+        return left._join("intersection", [right], None, lambda a, b: a[:1] if b else ()).keys()
+
+    # Sorting
+
+    def sortByKey(
+        self, ascending: bool = True, numPartitions: int | None = None, keyfunc: Function = sorting.identity
+    ) -> "RDD":
+        """Order the pairs by key. For more than one partition, this reads the RDD at once to sample it.
+
+        Args:
+            ascending: Whether the least comes first.
+            numPartitions: How many partitions the result has.
+            keyfunc: Takes a key and returns what to sort by.
+        """
+        return sorting.sort_by_key(self, ascending, numPartitions, keyfunc)
+
+    def sortBy(self, keyfunc: Function, ascending: bool = True, numPartitions: int | None = None) -> "RDD":
+        """Order the rows by `keyfunc(row)`.
+
+        Args:
+            keyfunc: Takes a row and returns what to sort by.
+            ascending: Whether the least comes first.
+            numPartitions: How many partitions the result has.
+        """
+        return self._pipe("sortBy", loops.keyed, keyfunc).sortByKey(ascending, numPartitions).values()
+
+    def repartitionAndSortWithinPartitions(
+        self,
+        numPartitions: int | None = None,
+        partitionFunc: Function = portable_hash,
+        ascending: bool = True,
+        keyfunc: Function = sorting.identity,
+    ) -> "RDD":
+        """`partitionBy`, then order each partition by `keyfunc(key)`.
+
+        Args:
+            numPartitions: How many partitions the result has.
+            partitionFunc: Returns a whole number for a key. That number modulo `numPartitions` is the key's partition.
+            ascending: Whether the least comes first.
+            keyfunc: Takes a key and returns what to sort by.
+        """
+        placed = self.partitionBy(numPartitions, partitionFunc)
+        return sorting.sort_partitions(placed, "repartitionAndSortWithinPartitions", ascending, keyfunc)
+
+    # Sampling
+
+    def sample(self, withReplacement: bool, fraction: float, seed: int | None = None) -> "RDD":
+        """A random sample of the rows.
+
+        Args:
+            withReplacement: Whether a row can be drawn more than once.
+            fraction: The probability of keeping a row; with replacement, how often it is drawn on average.
+            seed: Makes the draws repeatable. By default they differ from run to run.
+        """
+        return sampling.sample(self, withReplacement, fraction, seed)
+
+    def sampleByKey(self, withReplacement: bool, fractions: Mapping[Any, float], seed: int | None = None) -> "RDD":
+        """`sample`, with a fraction for each key.
+
+        Args:
+            withReplacement: Whether a row can be drawn more than once.
+            fractions: The fraction for each key.
+            seed: Makes the draws repeatable. By default they differ from run to run.
+        """
+        return sampling.sample_by_key(self, withReplacement, fractions, seed)
+
+    def randomSplit(self, weights: Sequence[float], seed: int | None = None) -> list["RDD"]:
+        """An RDD for each weight. Every row is in exactly one of them.
+
+        Args:
+            weights: The relative sizes of the RDDs.
+            seed: Makes the draws repeatable. By default they differ from run to run.
+        """
+        return sampling.random_split(self, weights, seed)
+
+    def takeSample(self, withReplacement: bool, num: int, seed: int | None = None) -> list[Any]:
+        """A list of random rows, in random order. Without replacement, it has at most all of them.
+
+        Args:
+            withReplacement: Whether a row can be drawn more than once.
+            num: How many rows to return.
+            seed: Makes the draws repeatable. By default they differ from run to run.
+        """
+        return sampling.take_sample(self, withReplacement, num, seed)
+
+    # Actions
+
+    def collect(self) -> list[Any]:
+        """All rows, in order."""
+        return self._rows()
+
+    def collectAsMap(self) -> dict[Any, Any]:
+        """The pairs as a dictionary, in which a key's last value wins."""
+        return dict(self._rows())
+
+    def toLocalIterator(self, prefetchPartitions: bool = False) -> Iterator[Any]:
+        """Iterate over the rows, with one partition on the driver at a time.
+
+        Args:
+            prefetchPartitions: Whether to fetch two partitions at a time.
+        """
+        return actions.iterate(self, prefetchPartitions)
+
+    def take(self, num: int) -> list[Any]:
+        """The first `num` rows. It reads the first partition, then more and more of them while rows are missing.
+
+        Args:
+            num: How many rows to return.
+        """
+        return actions.take(self, num)
+
+    def first(self) -> Any:
+        """The first row."""
+        if not (rows := self.take(1)):
+            raise ValueError("RDD is empty")
+        return rows[0]
+
+    def isEmpty(self) -> bool:
+        """Whether there are no rows."""
+        return not self._own("isEmpty", loops.mapped, lambda row: None).take(1)
+
+    def top(self, num: int, key: Function | None = None) -> list[Any]:
+        """The `num` greatest rows, greatest first.
+
+        Args:
+            num: How many rows to return.
+            key: Takes a row and returns what to compare. By default, rows themselves are compared.
+        """
+        return actions.best(self, "top", heapq.nlargest, num, key)
+
+    def takeOrdered(self, num: int, key: Function | None = None) -> list[Any]:
+        """The `num` least rows, least first.
+
+        Args:
+            num: How many rows to return.
+            key: Takes a row and returns what to compare. By default, rows themselves are compared.
+        """
+        if num < 0:
+            raise ValueError(f"takeOrdered cannot take a negative number of rows: {num}.")
+        return actions.best(self, "takeOrdered", heapq.nsmallest, num, key) if num else []
+
+    def lookup(self, key: Any) -> list[Any]:
+        """The values of `key`. If the RDD is partitioned by key, only one partition is read.
+
+        Args:
+            key: The key to find.
+        """
+        return actions.lookup(self, key)
+
+    def count(self) -> int:
+        """How many rows there are."""
+        return sum(self._summaries("count", partitions.size))
+
+    def countByValue(self) -> dict[Any, int]:
+        """How often each row occurs."""
+        return actions.count_by_value(self)
+
+    def countByKey(self) -> dict[Any, int]:
+        """How many pairs each key has."""
+        return self.keys().countByValue()
+
+    def foreach(self, f: Function) -> None:
+        """Call `f` on each row, on the workers. A task that is retried calls it again.
+
+        Args:
+            f: Takes a row.
+        """
+        self._pipe("foreach", actions.visit, f)._rows()
+
+    def foreachPartition(self, f: Function) -> None:
+        """Call `f` on each partition, on the workers. A task that is retried calls it again.
+
+        Args:
+            f: Takes an iterator over a partition's rows. A generator function is run to its end.
+        """
+        self._summaries("foreachPartition", lambda rows, fn: actions.exhaust(fn(rows)), f)
+
+    # Reductions
+
+    def reduce(self, f: Function) -> Any:
+        """Merge all rows into one. An empty RDD raises `ValueError`.
+
+        Args:
+            f: Merges two rows into one. It must be associative.
+        """
+        return reductions.merged("reduce", f, self._pipe("reduce", loops.folded, f)._rows())
+
+    def treeReduce(self, f: Function, depth: int = 2) -> Any:
+        """Like `reduce`, but partitions' results are merged on the workers, in no particular order.
+
+        Args:
+            f: Merges two rows into one. It must be associative.
+            depth: About how many rounds of merging there are.
+        """
+        return reductions.merged(
+            "treeReduce", f, reductions.tree_merge(self._pipe("treeReduce", loops.folded, f), f, depth)
+        )
+
+    def fold(self, zeroValue: Any, op: Function) -> Any:
+        """`aggregate` with one function for both jobs.
+
+        Args:
+            zeroValue: The total to start from. It is used many times, so merging it in must change nothing.
+            op: Merges two rows into one. It must be associative.
+        """
+        return reductions.aggregate(self, "fold", keyed.copier(zeroValue), op, op)
+
+    def aggregate(self, zeroValue: Any, seqOp: Function, combOp: Function) -> Any:
+        """Fold each partition into a copy of `zeroValue` with `seqOp`, then those into another with `combOp`.
+
+        Args:
+            zeroValue: The total to start from. It is used many times, so merging it in must change nothing.
+            seqOp: Takes a total and a row, and returns the new total.
+            combOp: Merges two totals into one.
+
+        >>> from dstream import DaskContext
+        >>> with DaskContext("local[2]") as sc:
+        ...     sc.parallelize(["ab", "c"]).aggregate(0, lambda n, text: n + len(text), lambda a, b: a + b)
+        3
+        """
+        return reductions.aggregate(self, "aggregate", keyed.copier(zeroValue), seqOp, combOp)
+
+    def treeAggregate(self, zeroValue: Any, seqOp: Function, combOp: Function, depth: int = 2) -> Any:
+        """`aggregate`, merging as `treeReduce` does.
+
+        Args:
+            zeroValue: The total to start from. It is used many times, so merging it in must change nothing.
+            seqOp: Takes a total and a row, and returns the new total.
+            combOp: Merges two totals into one.
+            depth: About how many rounds of merging there are.
+        """
+        totals = reductions.tree_merge(
+            self._pipe("treeAggregate", loops.folded, seqOp, keyed.copier(zeroValue)), combOp, depth
+        )
+        return functools.reduce(combOp, totals) if totals else zeroValue
+
+    def reduceByKeyLocally(self, func: Function) -> dict[Any, Any]:
+        """`reduceByKey`, finished on the driver as a dictionary.
+
+        Args:
+            func: Merges two values into one. It must be associative.
+        """
+        return reductions.reduce_by_key(self, func)
+
+    def max(self, key: Function | None = None) -> Any:
+        """The greatest row; of equals, the first.
+
+        Args:
+            key: Takes a row and returns what to compare. By default, rows themselves are compared.
+        """
+        return reductions.extreme(self, max, key)
+
+    def min(self, key: Function | None = None) -> Any:
+        """The least row; of equals, the first.
+
+        Args:
+            key: Takes a row and returns what to compare. By default, rows themselves are compared.
+        """
+        return reductions.extreme(self, min, key)
+
+    def sum(self) -> Any:
+        """The sum of the rows."""
+        return sum(self._summaries("sum", sum))
+
+    # Statistics
+
+    def stats(self) -> StatCounter:
+        """The count, mean, spread and range, in one pass."""
+        counters = self._own("stats", loops.folded, StatCounter.merge, StatCounter)._rows()
+        return functools.reduce(StatCounter.mergeStats, counters, StatCounter())
+
+    def mean(self) -> float:
+        """The mean."""
+        return self.stats().mean()
+
+    def variance(self) -> float:
+        """The variance, dividing by the count."""
+        return self.stats().variance()
+
+    def sampleVariance(self) -> float:
+        """The variance, dividing by one less than the count."""
+        return self.stats().sampleVariance()
+
+    def stdev(self) -> float:
+        """The standard deviation: the square root of `variance`."""
+        return self.stats().stdev()
+
+    def sampleStdev(self) -> float:
+        """The square root of `sampleVariance`."""
+        return self.stats().sampleStdev()
+
+    def histogram(self, buckets: int | Sequence[Any]) -> tuple[Sequence[Any], list[int]]:
+        """The bucket edges, and how many rows fall in each bucket. `None` and NaN are skipped.
+
+        Args:
+            buckets: A list of sorted edges, or how many equal buckets to make.
+
+        >>> from dstream import DaskContext
+        >>> with DaskContext("local[2]") as sc:
+        ...     sc.parallelize([0, 1, 9, 10, None]).histogram(2)
+        ([0, 5, 10], [2, 2])
+        """
+        return summaries.histogram(self, buckets)
+
+    def countApprox(self, timeout: int, confidence: float = 0.95) -> int:
+        """The exact count, however long it takes.
+
+        Args:
+            timeout: Ignored.
+            confidence: Ignored.
+        """
+        return self.count()
+
+    def sumApprox(self, timeout: int, confidence: float = 0.95) -> BoundedFloat:
+        """The exact sum, however long it takes.
+
+        Args:
+            timeout: Ignored.
+            confidence: Ignored.
+        """
+        return BoundedFloat(self.sum())
+
+    def meanApprox(self, timeout: int, confidence: float = 0.95) -> BoundedFloat:
+        """The exact mean, however long it takes.
+
+        Args:
+            timeout: Ignored.
+            confidence: Ignored.
+        """
+        return BoundedFloat(self.map(float).mean())
+
+    def countApproxDistinct(self, relativeSD: float = 0.05) -> int:
+        """About how many distinct rows there are, without a shuffle. Below 1,024 it is exact.
+
+        Args:
+            relativeSD: The standard error to aim for, as a fraction of the count.
+        """
+        return summaries.count_distinct(self, relativeSD)
+
+    # Writing files
+
+    def saveAsTextFile(
+        self, path: Location, compressionCodecClass: str | None = None, *, storageOptions: Options = None
+    ) -> None:
+        """Write a new folder with a file for each partition, and a line for each row.
+
+        Args:
+            path: The folder, as a path or URL. It must not exist.
+            compressionCodecClass: `"GzipCodec"` or `"BZip2Codec"`, with or without Hadoop's package name.
+            storageOptions: Options for the fsspec file system, such as credentials.
+
+        >>> from dstream import DaskContext
+        >>> with DaskContext("local[2]") as sc:
+        ...     sc.parallelize([1, "b"]).saveAsTextFile("out", "GzipCodec")
+        ...     sc.textFile("out").collect()
+        ['1', 'b']
+        """
+        writing.save_text(self, path, compressionCodecClass, storageOptions)
+
+    def saveAsPickleFile(self, path: Location, batchSize: int = 10, *, storageOptions: Options = None) -> None:
+        """Write a new folder that `sc.pickleFile` reads, with one pickle for each partition.
+
+        Args:
+            path: The folder, as a path or URL. It must not exist.
+            batchSize: Ignored.
+            storageOptions: Options for the fsspec file system, such as credentials.
+        """
+        writing.save(self, "saveAsPickleFile", Storage(path, storageOptions), writing.as_pickle)
+
+    # Caching and checkpointing
+
+    def cache(self) -> "RDD":
+        """Compute each partition at most once from now on."""
+        return self.persist()
+
+    def persist(self, storageLevel: StorageLevel = StorageLevel.MEMORY_ONLY) -> "RDD":
+        """Like `cache`, with a storage level.
+
+        Args:
+            storageLevel: The level that `getStorageLevel` reports. Every level but `NONE` caches in memory.
+        """
+        persistence.persist(self, storageLevel)
+        return self
+
+    def unpersist(self, blocking: bool = False) -> "RDD":
+        """Free the cached partitions, unless a checkpoint needs them.
+
+        Args:
+            blocking: Ignored.
+        """
+        persistence.unpersist(self, blocking)
+        return self
+
+    def getStorageLevel(self) -> StorageLevel:
+        """The level that was asked for."""
+        return self._level
+
+    def checkpoint(self) -> None:
+        """After the next action, write this RDD under `sc.setCheckpointDir`'s folder and drop its lineage."""
+        persistence.checkpoint(self)
+
+    def localCheckpoint(self) -> None:
+        """`checkpoint` without files: the cached partitions take the place of the lineage."""
+        persistence.local_checkpoint(self)
+
+    def isCheckpointed(self) -> bool:
+        """Whether a checkpoint of either kind has been taken."""
+        return self._is_cut
+
+    def isLocallyCheckpointed(self) -> bool:
+        """Whether `localCheckpoint` has been called."""
+        return self._is_local
+
+    def getCheckpointFile(self) -> str | None:
+        """The folder that `checkpoint` has written, if it has."""
+        return self._folder.url if self._folder and self._is_cut else None
+
+    def cleanShuffleDependencies(self, blocking: bool = False) -> None:
+        """Nothing to do: a shuffle's data is freed when its action ends.
+
+        Args:
+            blocking: Ignored.
+        """
+
+    # Other programs, and methods that need Spark
+
+    def pipe(self, command: str, env: Mapping[str, str] | None = None, checkCode: bool = False) -> "RDD":
+        """Feed each partition's rows, as lines, to a program. The lines that it prints are the new rows.
+
+        Args:
+            command: The program and its arguments. No shell is involved.
+            env: All the environment variables that the program gets.
+            checkCode: Whether to fail if the program's exit status is not zero.
+        """
+        words, variables = shlex.split(command), dict(env or {})
+        return self._whole(
+            f"pipe({words[0] if words else ''})", lambda rows: external.pipe(words, variables, checkCode, rows)
+        )
+
+    def collectWithJobGroup(self, groupId: str, description: str, interruptOnCancel: bool = False) -> list[Any]:
+        """`collect`. There are no job groups to cancel.
+
+        Args:
+            groupId: Ignored.
+            description: Ignored.
+            interruptOnCancel: Ignored.
+        """
+        return self.collect()
+
+    def getResourceProfile(self) -> None:
+        """Always `None`."""
+
+    saveAsHadoopFile = left_out("saveAsHadoopFile", "Hadoop", _WRITE)
+    saveAsHadoopDataset = left_out("saveAsHadoopDataset", "Hadoop", _WRITE)
+    saveAsNewAPIHadoopFile = left_out("saveAsNewAPIHadoopFile", "Hadoop", _WRITE)
+    saveAsNewAPIHadoopDataset = left_out("saveAsNewAPIHadoopDataset", "Hadoop", _WRITE)
+    saveAsSequenceFile = left_out("saveAsSequenceFile", "Hadoop", _WRITE)
+    toDF = left_out("toDF", "Spark SQL", "Use stream.toTable(schema), or pandas.DataFrame(rdd.collect()).")
+    barrier = left_out("barrier", "Spark's scheduler", "Use mapPartitions, or distributed.Client.run for all workers.")
+    withResources = left_out("withResources", "Spark's scheduler", "Use Dask workers that have what the job needs.")
+
+    # What the methods above, and the functions that they call, build on
+
+    @property
+    def _dataset(self) -> Dataset:
+        if self._built is None:
+            assert self._recipe is not None
+            self._built = self._recipe()
+        return self._built
+
+    def _unbuilt(self) -> Callable[[], Dataset] | None:
+        """The recipe, unless later steps must read this very dataset, because it is persisted."""
+        return self._recipe if self._built is None or self._built.held is None else None
+
+    def _pending(self) -> tuple[Dataset, list[Piped]]:
+        """The nearest dataset that must be shared, and the narrow steps from there to here."""
+        rdd, steps = self, []
+        while isinstance(step := rdd._unbuilt(), Piped):
+            steps.append(step)
+            rdd = step.parent
+        return rdd._dataset, steps[::-1]
+
+    def _wrap(self, dataset: Dataset | Callable[[], Dataset]) -> "RDD":
+        return RDD(dataset, self.ctx)
+
+    def _pipe(self, method: str, loop: Function, *functions: Any, keeps_keys: bool = False) -> "RDD":
+        """Add a narrow step, which is named after the first of the user's `functions`."""
+        name = step_name(method, functions[0]) if functions and functions[0] is not None else method
+        return self._wrap(Piped(self, name, loop, functions, keeps_keys))
+
+    def _own(self, method: str, loop: Function, *functions: Function, keeps_keys: bool = False) -> "RDD":
+        """Add a narrow step whose functions are ours, and so are left out of its name."""
+        return self._pipe(method, lambda *args: loop(*args, *functions), keeps_keys=keeps_keys)
+
+    def _whole(self, method: str, fn: Function, *functions: Any, keeps_keys: bool = False) -> "RDD":
+        """Add a step whose rows are `fn(rows, *functions)`."""
+
+        def loop(task: Task, step: str, index: int, rows: Iterable[Any], *given: Any) -> Iterable[Any]:
+            return loops.call(task, step, fn, iter(rows), *given)
+
+        return self._pipe(method, loop, *functions, keeps_keys=keeps_keys)
+
+    def _summaries(self, method: str, fn: Function, *functions: Any) -> list[Any]:
+        """Run `fn(rows, *functions)` on each partition, and return the results in order."""
+        return self._whole(method, lambda *args: [fn(*args)], *functions)._rows()
+
+    def _rows(self, partitions: Iterable[int] | None = None) -> list[Any]:
+        """Compute some partitions, by default all, and return their rows."""
+        return actions.compute(self, partitions)
+
+    def _join(self, method: str, others: Sequence["RDD"], num_partitions: int | None, emit: Function) -> "RDD":
+        return joins.match(method, [self, *map(checked, others)], num_partitions, emit)
+
+
+def checked(rdd: object) -> RDD:
+    """Refuse anything but an RDD."""
+    if not isinstance(rdd, RDD):
+        raise TypeError(f"an RDD is needed here, not {type(rdd).__name__}. Make one with sc.parallelize.")
+    return rdd

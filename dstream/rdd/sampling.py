@@ -9,13 +9,15 @@ import secrets
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from random import Random
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any
 
 from dstream.core.errors import JobError
 from dstream.core.task import Task
 from dstream.rdd import loops
-from dstream.rdd.actions import Actions
-from dstream.rdd.base import Function
+from dstream.rdd.loops import Function
+
+if TYPE_CHECKING:
+    from dstream.rdd.rdd import RDD
 
 _LARGEST_SAMPLE = sys.maxsize - int(10 * math.sqrt(sys.maxsize))
 _SHORTFALL_ODDS = 0.00005
@@ -25,77 +27,61 @@ class NegativeFraction(JobError, AssertionError):
     """PySpark raises `ValueError` for this in one method, and `AssertionError` in another."""
 
 
-class Sampling(Actions):
-    """Samples and splits."""
+def sample(rdd: "RDD", with_replacement: bool, fraction: float, seed: int | None) -> "RDD":
+    """Draw each row with the same probability."""
+    _check([fraction])
+    return _drawn(rdd, "sample", seed, lambda random, row: _copies(random, with_replacement, fraction))
 
-    def sample(self, withReplacement: bool, fraction: float, seed: int | None = None) -> Self:
-        """Keep each row with the odds `fraction`; with replacement, that many times on average.
 
-        >>> sc.range(10, numSlices=1).sample(False, 0.4, seed=7).collect()
-        [0, 2, 4, 9]
-        """
-        _check([fraction])
-        return self._drawn("sample", seed, lambda random, row: _copies(random, withReplacement, fraction))
+def sample_by_key(rdd: "RDD", with_replacement: bool, fractions: Mapping[Any, float], seed: int | None) -> "RDD":
+    """Draw each pair with the probability of its key."""
+    _check(fractions.values())
+    return _drawn(rdd, "sampleByKey", seed, lambda random, row: _copies(random, with_replacement, fractions[row[0]]))
 
-    def sampleByKey(self, withReplacement: bool, fractions: Mapping[Any, float], seed: int | None = None) -> Self:
-        """`sample`, with a fraction for each key.
 
-        >>> sc.parallelize([("a", 1), ("b", 2)]).sampleByKey(False, {"a": 1.0, "b": 0.0}).collect()
-        [('a', 1)]
-        """
-        _check(fractions.values())
-        return self._drawn("sampleByKey", seed, lambda random, row: _copies(random, withReplacement, fractions[row[0]]))
+def random_split(rdd: "RDD", weights: Sequence[float], seed: int | None) -> list["RDD"]:
+    """Every split makes the same draws, and keeps the rows whose draws fall in its own range."""
+    if not all(weight >= 0 for weight in weights) or not (total := float(sum(weights))):
+        raise JobError(f"weights must not be negative, and one must be positive: {weights!r}.")
+    shared = _fixed(seed)
 
-    def randomSplit(self, weights: Sequence[float], seed: int | None = None) -> list[Self]:
-        """An RDD for each weight. Every row is in exactly one of them.
+    def between(low: float, high: float) -> Any:
+        return _drawn(rdd, "randomSplit", shared, lambda random, row: low <= random.random() < high)
 
-        >>> train, test = sc.range(100).randomSplit([4, 1])
-        >>> train.count() + test.count()
-        100
-        """
-        if not all(weight >= 0 for weight in weights) or not (total := float(sum(weights))):
-            raise JobError(f"weights must not be negative, and one must be positive: {weights!r}.")
-        shared = _fixed(seed)
+    edges = itertools.accumulate((weight / total for weight in weights), initial=0.0)
+    return [between(low, high) for low, high in itertools.pairwise(edges)]
 
-        def between(low: float, high: float) -> Any:
-            return self._drawn("randomSplit", shared, lambda random, row: low <= random.random() < high)
 
-        edges = itertools.accumulate((weight / total for weight in weights), initial=0.0)
-        return [between(low, high) for low, high in itertools.pairwise(edges)]
+def take_sample(rdd: "RDD", with_replacement: bool, num: int, seed: int | None) -> list[Any]:
+    """Sample a little more than `num` rows, again if that falls short, and shuffle them."""
+    if not 0 <= num <= _LARGEST_SAMPLE:
+        raise JobError(f"a sample's size must be between 0 and {_LARGEST_SAMPLE}, not {num}.")
+    if num == 0 or (count := rdd.count()) == 0:
+        return []
+    random = Random(seed)
+    if num >= count and not with_replacement:
+        rows = rdd.collect()
+    else:
+        fraction = _ample_fraction(num, count, with_replacement)
+        while len(rows := rdd.sample(with_replacement, fraction, seed).collect()) < num:
+            if rdd.count() != count:
+                raise JobError("takeSample needs an RDD that is the same each time it is read.", "Cache it first.")
+            seed = random.randint(0, sys.maxsize)
+    random.shuffle(rows)
+    return rows[:num]
 
-    def takeSample(self, withReplacement: bool, num: int, seed: int | None = None) -> list[Any]:
-        """`num` rows in random order; without replacement, at most all of them.
 
-        >>> sorted(sc.range(3).takeSample(False, 5))
-        [0, 1, 2]
-        """
-        if not 0 <= num <= _LARGEST_SAMPLE:
-            raise JobError(f"a sample's size must be between 0 and {_LARGEST_SAMPLE}, not {num}.")
-        if num == 0 or (count := self.count()) == 0:
-            return []
-        random = Random(seed)
-        if num >= count and not withReplacement:
-            rows = self.collect()
-        else:
-            fraction = _ample_fraction(num, count, withReplacement)
-            while len(rows := self.sample(withReplacement, fraction, seed).collect()) < num:
-                if self.count() != count:
-                    raise JobError("takeSample needs an RDD that is the same each time it is read.", "Cache it first.")
-                seed = random.randint(0, sys.maxsize)
-        random.shuffle(rows)
-        return rows[:num]
+def _drawn(rdd: "RDD", method: str, seed: int | None, copies: Function) -> "RDD":
+    """Repeat each row `copies(random, row)` times."""
+    fixed = _fixed(seed)
 
-    def _drawn(self, method: str, seed: int | None, copies: Function) -> Self:
-        """Repeat each row `copies(random, row)` times."""
-        fixed = _fixed(seed)
+    def loop(task: Task, step: str, index: int, rows: Iterable[Any]) -> Iterable[Any]:
+        random = Random(fixed ^ index)
+        for _ in range(10):  # Neighbouring seeds start alike.
+            random.randint(0, 1)
+        return loops.flattened(task, step, index, rows, lambda row: [row] * int(copies(random, row)))
 
-        def loop(task: Task, step: str, index: int, rows: Iterable[Any]) -> Iterable[Any]:
-            random = Random(fixed ^ index)
-            for _ in range(10):  # Neighbouring seeds start alike.
-                random.randint(0, 1)
-            return loops.flattened(task, step, index, rows, lambda row: [row] * int(copies(random, row)))
-
-        return self._pipe(method, loop, keeps_keys=True)
+    return rdd._pipe(method, loop, keeps_keys=True)
 
 
 def _fixed(seed: int | None) -> int:

@@ -5,81 +5,56 @@ import functools
 import itertools
 from collections.abc import Iterable, Sequence
 from random import Random
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any
 
 from dstream.core.task import Task
 from dstream.execution.closures import Frozen
-from dstream.rdd import loops, placement
-from dstream.rdd.base import Function
-from dstream.rdd.keyed import KeyedSteps
-from dstream.rdd.placement import portable_hash
+from dstream.rdd import keyed, loops, placement
+from dstream.rdd.loops import Function
+
+if TYPE_CHECKING:
+    from dstream.rdd.rdd import RDD
 
 _SAMPLES_PER_RANGE = 60
 _LEAST_SAMPLES = 200
 
 
-def _itself(key: Any) -> Any:
+def identity(key: Any) -> Any:
+    """The default `keyfunc`."""
     return key
 
 
-class Sorting(KeyedSteps):
-    """Ordering rows within and across partitions."""
+def sort_by_key(rdd: "RDD", ascending: bool, num_partitions: int | None, keyfunc: Function) -> "RDD":
+    """Range-partition the pairs, and sort each partition."""
+    num_partitions, [keyfunc] = keyed.partitions_after(rdd, num_partitions), Frozen([keyfunc]).thaw()
+    if num_partitions == 1 and rdd.getNumPartitions():
+        return sort_partitions(rdd._wrap(placement.coalesced(rdd._dataset, 1)), "sortByKey", ascending, keyfunc)
+    if not (samples := _key_samples(rdd, num_partitions, keyfunc)):
+        return rdd
+    place = functools.partial(_range_of, _bounds(samples, num_partitions), ascending, keyfunc)
+    return sort_partitions(rdd.partitionBy(num_partitions, place), "sortByKey", ascending, keyfunc)
 
-    def sortByKey(self, ascending: bool = True, numPartitions: int | None = None, keyfunc: Function = _itself) -> Self:
-        """Order the pairs by `keyfunc(key)`. For more than one partition, this reads the RDD at once to sample it.
 
-        >>> sc.parallelize([("b", 1), ("A", 2), ("C", 3)]).sortByKey(keyfunc=str.lower).keys().collect()
-        ['A', 'b', 'C']
-        """
-        num_partitions, [keyfunc] = self._num_partitions(numPartitions), Frozen([keyfunc]).thaw()
-        if num_partitions == 1 and self.getNumPartitions():
-            return self._wrap(placement.coalesced(self._dataset, 1))._sorted("sortByKey", ascending, keyfunc)
-        if not (samples := self._key_samples(num_partitions, keyfunc)):
-            return self
-        place = functools.partial(_range_of, _bounds(samples, num_partitions), ascending, keyfunc)
-        return self.partitionBy(num_partitions, place)._sorted("sortByKey", ascending, keyfunc)
+def sort_partitions(rdd: "RDD", method: str, ascending: bool, keyfunc: Function) -> "RDD":
+    """Order each partition's pairs by `keyfunc(key)`."""
 
-    def sortBy(self, keyfunc: Function, ascending: bool = True, numPartitions: int | None = None) -> Self:
-        """Order the rows by `keyfunc(row)`.
+    def order(pairs: Iterable[Any], by: Function | None) -> list[Any]:
+        key = (lambda pair: pair[0]) if by is None else (lambda pair: by(pair[0]))
+        return sorted(pairs, key=key, reverse=not ascending)
 
-        >>> sc.parallelize([2, 3, 1]).sortBy(lambda x: x, ascending=False).collect()
-        [3, 2, 1]
-        """
-        return self._pipe("sortBy", loops.keyed, keyfunc).sortByKey(ascending, numPartitions).values()
+    return rdd._whole(method, order, None if keyfunc is identity else keyfunc, keeps_keys=True)
 
-    def repartitionAndSortWithinPartitions(
-        self,
-        numPartitions: int | None = None,
-        partitionFunc: Function = portable_hash,
-        ascending: bool = True,
-        keyfunc: Function = _itself,
-    ) -> Self:
-        """`partitionBy`, then order each partition by `keyfunc(key)`.
 
-        >>> pairs = sc.parallelize([(3, "c"), (2, "b"), (1, "a")])
-        >>> pairs.repartitionAndSortWithinPartitions(2, lambda key: key).keys().glom().collect()
-        [[2], [1, 3]]
-        """
-        placed = self.partitionBy(numPartitions, partitionFunc)
-        return placed._sorted("repartitionAndSortWithinPartitions", ascending, keyfunc)
+def _key_samples(rdd: "RDD", num_partitions: int, keyfunc: Function) -> list[tuple[Any, float]]:
+    """Some sort keys of each partition, each with the number of rows that it stands for."""
+    size = max(_SAMPLES_PER_RANGE * num_partitions // max(rdd.getNumPartitions(), 1), _LEAST_SAMPLES)
 
-    def _sorted(self, method: str, ascending: bool, keyfunc: Function) -> Self:
-        def order(pairs: Iterable[Any], by: Function | None) -> list[Any]:
-            key = (lambda pair: pair[0]) if by is None else (lambda pair: by(pair[0]))
-            return sorted(pairs, key=key, reverse=not ascending)
+    def loop(task: Task, step: str, index: int, pairs: Iterable[Any], by: Function) -> Iterable[Any]:
+        pairs = list(pairs)
+        chosen = Random(index).sample(pairs, min(size, len(pairs)))
+        return loops.mapped(task, step, index, chosen, lambda pair: (by(pair[0]), len(pairs) / len(chosen)))
 
-        return self._whole(method, order, None if keyfunc is _itself else keyfunc, keeps_keys=True)
-
-    def _key_samples(self, num_partitions: int, keyfunc: Function) -> list[tuple[Any, float]]:
-        """Some sort keys of each partition, each with the number of rows that it stands for."""
-        size = max(_SAMPLES_PER_RANGE * num_partitions // max(self.getNumPartitions(), 1), _LEAST_SAMPLES)
-
-        def loop(task: Task, step: str, index: int, pairs: Iterable[Any], by: Function) -> Iterable[Any]:
-            pairs = list(pairs)
-            chosen = Random(index).sample(pairs, min(size, len(pairs)))
-            return loops.mapped(task, step, index, chosen, lambda pair: (by(pair[0]), len(pairs) / len(chosen)))
-
-        return self._pipe("sortByKey", loop, keyfunc)._rows()
+    return rdd._pipe("sortByKey", loop, keyfunc)._rows()
 
 
 def _bounds(samples: list[tuple[Any, float]], num_partitions: int) -> list[Any]:

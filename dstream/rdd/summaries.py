@@ -2,10 +2,11 @@
 
 import bisect
 import copy
+import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -13,7 +14,12 @@ from dstream.core.errors import JobError
 from dstream.core.hashing import Hashes, hash_columns
 from dstream.core.keys import encode_keys
 
+if TYPE_CHECKING:
+    from dstream.rdd.rdd import RDD
+
 _SKETCHED_TOGETHER = 1 << 16
+_LEAST_ERROR = 0.000017
+_LEAST_SKETCH = 1024
 
 
 class StatCounter:
@@ -21,6 +27,10 @@ class StatCounter:
 
     The fields have PySpark's names: `n` numbers, their mean `mu`, and `m2`, the sum of their squared distances from it.
 
+    Args:
+        values: The numbers to start with.
+
+    >>> from dstream import StatCounter
     >>> StatCounter([1, 3]).mergeStats(StatCounter([5]))
     (count: 3, mean: 3.0, stdev: 1.63..., max: 5.0, min: 1.0)
     """
@@ -35,7 +45,11 @@ class StatCounter:
             self.merge(value)
 
     def merge(self, value: float) -> Self:
-        """Take in a number, or an array of them, which is treated element by element."""
+        """Add a number.
+
+        Args:
+            value: A number, or an array of them, which is treated element by element.
+        """
         offset = value - self.mu
         self.n += 1
         self.mu = self.mu + offset / self.n
@@ -46,7 +60,11 @@ class StatCounter:
         return self
 
     def mergeStats(self, other: "StatCounter") -> Self:
-        """Take in all that `other` has."""
+        """Add all the numbers of another counter.
+
+        Args:
+            other: The other counter, which is not changed.
+        """
         if not isinstance(other, StatCounter):
             raise TypeError(f"mergeStats takes a StatCounter, not {type(other).__name__}.")
         if not self.n:
@@ -107,7 +125,11 @@ class StatCounter:
         return np.sqrt(self.sampleVariance())
 
     def asDict(self, sample: bool = False) -> dict[str, float]:
-        """Every figure by name. As in PySpark, the spread is the sample's unless `sample` is true."""
+        """Every figure by name.
+
+        Args:
+            sample: As in PySpark, false gives the sample's variance and deviation, and true the population's.
+        """
         variance = self.variance() if sample else self.sampleVariance()
         figures = {name: getattr(self, name)() for name in ("count", "mean", "sum", "min", "max")}
         return {**figures, "stdev": np.sqrt(variance), "variance": variance}
@@ -133,16 +155,51 @@ class BoundedFloat(float):
     high = low
 
 
-def is_present(value: Any) -> bool:
+def histogram(rdd: "RDD", buckets: int | Sequence[Any]) -> tuple[Sequence[Any], list[int]]:
+    """The edges and counts. Equal buckets take a first pass, to find the range."""
+    if isinstance(buckets, list | tuple):
+        edges, width = buckets, _checked_edges(buckets)
+    elif not isinstance(buckets, int):
+        raise TypeError(f"buckets must be a whole number, or a list or tuple of edges, not {buckets!r}.")
+    elif buckets < 1:
+        raise JobError(f"a histogram needs at least 1 bucket, not {buckets}.")
+    else:
+        ranges = rdd._whole("histogram", _range_of)._rows()
+        if not ranges:
+            raise JobError("an empty RDD has no range to cut into buckets.", "Give histogram a list of edges.")
+        least, most = min(ranges), max(ranges)
+        single = buckets == 1 or least == most
+        edges, width = ([least, most], None) if single else _even_edges(least, most, buckets)
+    counts = rdd._summaries("histogram", functools.partial(_bucket_counts, edges, width))
+    return edges, [sum(found[bucket] for found in counts) for bucket in range(len(edges) - 1)]
+
+
+def count_distinct(rdd: "RDD", relative_sd: float) -> int:
+    """Estimate from the least hashes of the rows, or count exactly if they cannot be hashed."""
+    if relative_sd < _LEAST_ERROR:
+        raise JobError(f"relativeSD must be at least {_LEAST_ERROR:f}.", "For no error, use distinct().count().")
+    size = max(math.ceil(relative_sd**-2) + 2, _LEAST_SKETCH)
+    sketches = rdd._summaries("countApproxDistinct", functools.partial(_least_hashes, size))
+    if any(sketch is None for sketch in sketches):
+        return rdd.distinct().count()
+    return _distinct_estimate(size, sketches)
+
+
+def _range_of(rows: Any) -> list[Any]:
+    values = list(filter(_is_present, rows))
+    return [min(values), max(values)] if values else []
+
+
+def _is_present(value: Any) -> bool:
     """Whether a value is neither `None` nor NaN."""
     return value is not None and not (isinstance(value, float) and math.isnan(value))
 
 
-def checked_edges(edges: Sequence[Any]) -> float | None:
+def _checked_edges(edges: Sequence[Any]) -> float | None:
     """Check a histogram's edges, and return the width of its buckets if they all have the same."""
     if len(edges) < 2:
         raise JobError("a histogram needs at least two bucket edges.")
-    if not all(map(is_present, edges)):
+    if not all(map(_is_present, edges)):
         raise JobError("a histogram's bucket edges cannot be None or NaN.")
     if not all(low < high for low, high in itertools.pairwise(edges)):
         raise JobError("a histogram's bucket edges must be sorted, without duplicates.")
@@ -153,32 +210,32 @@ def checked_edges(edges: Sequence[Any]) -> float | None:
     return (edges[-1] - edges[0]) / len(widths) if even else None
 
 
-def even_edges(least: Any, most: Any, buckets: int) -> tuple[list[Any], Any]:
+def _even_edges(least: Any, most: Any, buckets: int) -> tuple[list[Any], Any]:
     """The edges and the width of equal buckets. Whole numbers stay whole where they can."""
     try:
-        num_partitions = (most - least) / buckets
-        endless = math.isinf(num_partitions)
+        width = (most - least) / buckets
+        endless = math.isinf(width)
     except TypeError:
         raise TypeError("only numbers can be cut into equal buckets. Give histogram a list of edges.") from None
     if endless:
         raise JobError("an infinite range cannot be cut into equal buckets.", "Give histogram a list of edges.")
-    if int(num_partitions) * buckets == most - least:
-        num_partitions = int(num_partitions)
-    return [*(least + index * num_partitions for index in range(buckets)), most], num_partitions
+    if int(width) * buckets == most - least:
+        width = int(width)
+    return [*(least + index * width for index in range(buckets)), most], width
 
 
-def bucket_counts(edges: Sequence[Any], num_partitions: Any, values: Iterable[Any]) -> list[int]:
+def _bucket_counts(edges: Sequence[Any], width: Any, values: Iterable[Any]) -> list[int]:
     """How many values fall in each bucket. Only the last includes its upper edge."""
     least, most, last = edges[0], edges[-1], len(edges) - 2
     counts = [0] * (last + 1)
     for value in values:
         if value is not None and least <= value <= most:
-            place = int((value - least) / num_partitions) if num_partitions else bisect.bisect_right(edges, value) - 1
+            place = int((value - least) / width) if width else bisect.bisect_right(edges, value) - 1
             counts[min(place, last)] += 1
     return counts
 
 
-def least_hashes(size: int, rows: Iterator[Any]) -> Hashes | None:
+def _least_hashes(size: int, rows: Iterator[Any]) -> Hashes | None:
     """The `size` least hashes of the distinct rows; `None` if only the rows' own code can tell them apart."""
     least = np.empty(0, np.uint64)
     while chunk := set(itertools.islice(rows, _SKETCHED_TOGETHER)):
@@ -190,7 +247,7 @@ def least_hashes(size: int, rows: Iterator[Any]) -> Hashes | None:
     return least
 
 
-def distinct_estimate(size: int, sketches: Sequence[Hashes]) -> int:
+def _distinct_estimate(size: int, sketches: Sequence[Hashes]) -> int:
     """The more distinct rows there are, the closer to zero their `size` least hashes lie. Fewer are just counted."""
     least = np.unique(np.concatenate([np.empty(0, np.uint64), *sketches]))
     return len(least) if len(least) < size else round((size - 1) * 2**64 / int(least[size - 1]))

@@ -11,7 +11,7 @@ import functools
 import gzip
 import os
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dstream.core import pickles
 from dstream.core.errors import JobError, OutputError
@@ -19,8 +19,10 @@ from dstream.core.storage import Location, Storage
 from dstream.core.task import Task
 from dstream.execution.dataset import current_scope
 from dstream.rdd import loops
-from dstream.rdd.base import RDDBase
 from dstream.rdd.reading import Options
+
+if TYPE_CHECKING:
+    from dstream.rdd.rdd import RDD
 
 _STAGING, _OWNER, _DONE = ".staging", ".batch", "_SUCCESS"
 _CODECS: dict[str, tuple[str, Callable[[bytes], bytes]]] = {
@@ -29,54 +31,36 @@ _CODECS: dict[str, tuple[str, Callable[[bytes], bytes]]] = {
 }
 
 
-class Writing(RDDBase):
-    """Actions that write files."""
+def save_text(rdd: "RDD", path: Location, compression_codec_class: str | None, storage_options: Options) -> None:
+    """Write a line for each row, compressed by the codec that has this Hadoop class name."""
+    codec = _CODECS.get(compression_codec_class.rpartition(".")[2]) if compression_codec_class else ("", bytes)
+    if codec is None:
+        raise JobError(f"{compression_codec_class} is not available.", f"Use {' or '.join(_CODECS)}.")
+    suffix, pack = codec
+    save(rdd, "saveAsTextFile", Storage(path, storage_options), lambda rows: pack(_as_text(rows)), suffix)
 
-    def saveAsTextFile(
-        self, path: Location, compressionCodecClass: str | None = None, *, storageOptions: Options = None
-    ) -> None:
-        """Write a new folder with a file for each partition, and a line for each row.
 
-        >>> sc.parallelize([1, "b"]).saveAsTextFile(folder / "out", "org.apache.hadoop.io.compress.GzipCodec")
-        >>> sc.textFile(folder / "out").collect()
-        ['1', 'b']
-        """
-        codec = _CODECS.get(compressionCodecClass.rpartition(".")[2]) if compressionCodecClass else ("", bytes)
-        if codec is None:
-            raise JobError(f"{compressionCodecClass} is not available.", f"Use {' or '.join(_CODECS)}.")
-        suffix, pack = codec
-        self._save("saveAsTextFile", Storage(path, storageOptions), lambda rows: pack(_as_text(rows)), suffix)
+def save(rdd: "RDD", method: str, folder: Storage, encode: Callable[[Any], bytes], suffix: str = "") -> list[str]:
+    """Write the folder, and return the names of its parts."""
 
-    def saveAsPickleFile(self, path: Location, batchSize: int = 10, *, storageOptions: Options = None) -> None:
-        """Write a new folder that `sc.pickleFile` reads. A partition is one pickle, whatever the `batchSize`.
+    def stage(task: Task, step: str, index: int, rows: Iterable[Any]) -> list[tuple[str, str]]:
+        [data] = loops.call(task, step, lambda: [encode(rows)])
+        folder.write(staged := f"{_STAGING}/{task.token}-{index}", data)
+        return [(staged, f"part-{index:05}{suffix}")]
 
-        >>> sc.parallelize([{"a": 1}]).saveAsPickleFile(folder / "out")
-        >>> sc.pickleFile(folder / "out").collect()
-        [{'a': 1}]
-        """
-        self._save("saveAsPickleFile", Storage(path, storageOptions), as_pickle)
-
-    def _save(self, method: str, folder: Storage, encode: Callable[[Any], bytes], suffix: str = "") -> list[str]:
-        """Write the folder, and return the names of its parts."""
-
-        def stage(task: Task, step: str, index: int, rows: Iterable[Any]) -> list[tuple[str, str]]:
-            [data] = loops.call(task, step, lambda: [encode(rows)])
-            folder.write(staged := f"{_STAGING}/{task.token}-{index}", data)
-            return [(staged, f"part-{index:05}{suffix}")]
-
-        staging = self._pipe(method, stage)
-        _claim(folder, staging._dataset.scope)
-        try:
-            moves = staging._rows()
-            folder.delete([_DONE, *(name for name in folder.list() if name.startswith("part-"))])
-            folder.publish(moves)
-        finally:
-            _tidy(folder)
-        parts = [final for _, final in moves]
-        if not set(parts) <= set(folder.list()):
-            raise OutputError(f"the workers' files are not at {folder.url}.", "Use a path that all machines share.")
-        folder.write(_DONE, b"")
-        return parts
+    staging = rdd._pipe(method, stage)
+    _claim(folder, staging._dataset.scope)
+    try:
+        moves = staging._rows()
+        folder.delete([_DONE, *(name for name in folder.list() if name.startswith("part-"))])
+        folder.publish(moves)
+    finally:
+        _tidy(folder)
+    parts = [final for _, final in moves]
+    if not set(parts) <= set(folder.list()):
+        raise OutputError(f"the workers' files are not at {folder.url}.", "Use a path that all machines share.")
+    folder.write(_DONE, b"")
+    return parts
 
 
 def as_pickle(rows: Iterable[Any]) -> bytes:

@@ -16,7 +16,7 @@ from typing import Any, Self
 import pyarrow as pa
 
 from dstream.api.context import StreamingContext
-from dstream.api.dstreams.stream import DStream
+from dstream.api.dstream import DStream
 from dstream.api.table import TableStream
 from dstream.checkpoint.records import Json
 from dstream.core import codes, pickles

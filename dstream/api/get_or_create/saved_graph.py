@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any
 
 from fsspec import AbstractFileSystem
 
-from dstream.api.dstreams.base import DStreamBase
+from dstream.api.dstream import DStream
 from dstream.api.get_or_create.closure_scan import ClosureScan, is_private
 from dstream.api.get_or_create.handles import Handle, HandlePath, path_to
 from dstream.core import codes, pickles
@@ -34,12 +34,12 @@ from dstream.execution.functions import function_name
 from dstream.graph.captured import is_users
 from dstream.graph.contracts import EngineSink, EngineSource
 from dstream.graph.graph import Graph
-from dstream.rdd.base import RDDBase
+from dstream.rdd.rdd import RDD
 
 if TYPE_CHECKING:
     from dstream.api.context import StreamingContext
 
-_READ_APART = (Handle, RDDBase, DStreamBase)
+_READ_APART = (Handle, RDD, DStream)
 """A function may hold these. They have no text of the user's, except in parts that are pickled on their own."""
 
 _INSTEAD = "Build the job without getOrCreate: StreamingContext(checkpoint=...) resumes by itself, and saves no code."
@@ -155,7 +155,7 @@ class _GraphPickler(pickles.DataPickler, pickles.CodePickler):
             return Engine.broadcast_value, (self._engine, value.value)
         if isinstance(value, Dataset):
             return _blank, (type(value),), {**vars(value), "held": None if value.held is None else {}}
-        if isinstance(value, RDDBase):
+        if isinstance(value, RDD):
             return _blank, (type(value),), vars(value)
         return super().reducer_override(value)
 

@@ -1,13 +1,14 @@
-"""Users' functions of whole RDDs, which run on the driver at each batch: what they are given, and what they return."""
+"""Users' functions in DStream steps: how they are described, and how those of whole RDDs are called on the driver."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import datetime
 from types import FunctionType
 from typing import Any
 
 from dstream.core.errors import JobError, blame
 from dstream.execution.dataset import Dataset
+from dstream.execution.functions import code_fingerprint, step_name
 from dstream.graph.batch import Batch
 from dstream.rdd.context import DaskContext
 from dstream.rdd.rdd import RDD
@@ -15,6 +16,15 @@ from dstream.rdd.rdd import RDD
 
 class WrongArguments(JobError, AssertionError):
     """A function has too many parameters or too few. PySpark asserts that it has not."""
+
+
+def describe(method: str, functions: Sequence[Callable[..., Any]]) -> tuple[str, str]:
+    """A step's label and its fingerprint."""
+    for function in functions:
+        if not callable(function):
+            raise JobError(f"{method} needs a function, not {function!r}.")
+    label = step_name(method, functions[0]) if functions else method
+    return label, code_fingerprint(*functions, method=method)
 
 
 def takes_time(method: str, fn: Callable[..., Any], rdds: int) -> bool:

@@ -1,1 +1,0 @@
-"""`DStream`, with a file for each group of its methods."""
