@@ -7,8 +7,9 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
-from dstream import Checkpoint, JobError, session, tumbling
+from dstream import Checkpoint, session, tumbling
 from tests.aggregates.data import SEEDS, events
+from tests.errors import raises
 from tests.oracle import assert_same, context, cut, run, sql
 
 SESSIONS = """
@@ -123,6 +124,6 @@ def test_the_marks_of_changes_keep_their_names_in_python_rows():
 def test_a_type_that_would_change_between_steps_is_refused(value):
     with context() as ssc:
         rows = ssc.tableStream([pa.table({"n": [1]})])
-        with pytest.raises(JobError, match="cannot hold without loss"):
+        with raises("UNSUPPORTED_TYPE"):
             rows.withColumn("x", value)
         assert rows.select(f"({value})::varchar AS x", "{'BIT': n} AS y").columns == ["x", "y"]

@@ -6,7 +6,7 @@ import struct
 import pyarrow as pa
 import pytest
 
-from dstream import Checkpoint, JobError, counted, session, sliding, trailing, tumbling
+from dstream import Checkpoint, counted, session, sliding, trailing, tumbling
 from dstream.expr.database import query
 from dstream.operators.grouping import digest_sql, digest_words
 from dstream.testing import jobOf, setRunOptions
@@ -151,45 +151,51 @@ def test_saved_names_and_digests_are_those_that_checkpoints_hold():
 
 
 REFUSED = {
-    "needs event time": lambda t: t.groupBy(window=tumbling("1s")),
-    "takes its window by name": lambda t: t.groupBy("k", tumbling("1s")),
-    r"from tumbling\(\)": lambda t: t.groupBy("k", window="10s"),
-    "an updating input": lambda t: t.groupBy("k").agg("count(*)").groupBy("k", window=counted(2)),
-    r"cannot group by \[k\], which is varchar\[\]": lambda t: t.groupBy("[k]"),
-    "a collation in the key": lambda t: t.groupBy("k COLLATE nocase"),
-    "an aggregate or": lambda t: t.groupBy("sum(v)"),
-    "The columns are: id bigint": lambda t: t.groupBy("k").agg("sum(nothing)"),
-    "only the keys and the window": lambda t: t.groupBy("k").agg("v + count(*)"),
-    "a key that varies": lambda t: t.withWatermark("t", 0).groupBy("random()", window=session(1)).agg("count(*)"),
-    "cannot be nested": lambda t: t.groupBy("k").agg("sum(sum(v))"),
-    "at least one aggregate": lambda t: t.groupBy("k").agg(),
-    "two columns are named 'k'": lambda t: t.groupBy("k").agg("count(*) AS k"),
-    "may give more": lambda t: t.groupBy("k").agg("unnest(list(v))"),
-    "named columns": lambda t: t.groupBy("k").agg("max(COLUMNS(*))"),
-    "cannot use OVER": lambda t: t.groupBy("k").agg("sum(v) OVER ()"),
-    "would change while its group does not": lambda t: t.groupBy("k").agg("now() - max(t)"),
-    "would change as time passes": lambda t: t.groupBy("k").agg("median(now() - t)"),
-    "needs a window that closes": lambda t: t.groupBy("k").agg("count(*)", emit="final"),
-    'emit is "final" or': lambda t: t.groupBy("k").agg("count(*)", emit="complete"),
-    "process takes no window": lambda t: t.groupBy("k", window=counted(2)).process(None, "n int"),
-    "must rank by columns": lambda t: t.top(1, by="1"),
-    "cannot order by": lambda t: t.top(1, by="v) FILTER (true"),
-    "would change while its row does not": lambda t: t.top(1, by="v * random()"),
-    "cannot add a column named 'K'": lambda t: t.top(1, by="v", rank="K"),
-    "whole number of at least 1": lambda t: t.top(0, by="v"),
-    "not a time zone": lambda t: tumbling("1d", "../Mars"),
-    "fit no calendar": lambda t: tumbling("7h", "Europe/Paris"),
-    "between a month and": lambda t: tumbling("0 months"),
-    "The size comes first": lambda t: sliding("1s", "1m"),
-    "up to 100,000 times": lambda t: sliding("2 days", "1s"),
-    "between a microsecond": lambda t: session(0),
+    ("MISSING_WATERMARK", "needs event time"): lambda t: t.groupBy(window=tumbling("1s")),
+    ("INVALID_WINDOW", "takes its window by name"): lambda t: t.groupBy("k", tumbling("1s")),
+    ("INVALID_WINDOW", r"from tumbling\(\)"): lambda t: t.groupBy("k", window="10s"),
+    ("UPDATING_INPUT_UNSUPPORTED", "an updating input"): lambda t: (
+        t.groupBy("k").agg("count(*)").groupBy("k", window=counted(2))
+    ),
+    ("UNSUPPORTED_TYPE", r"cannot group by \[k\], which is varchar\[\]"): lambda t: t.groupBy("[k]"),
+    ("INVALID_EXPRESSION", "a collation in the key"): lambda t: t.groupBy("k COLLATE nocase"),
+    ("INVALID_EXPRESSION", "an aggregate or"): lambda t: t.groupBy("sum(v)"),
+    ("INVALID_EXPRESSION", "The columns are: id bigint"): lambda t: t.groupBy("k").agg("sum(nothing)"),
+    ("INVALID_EXPRESSION", "only the keys and the window"): lambda t: t.groupBy("k").agg("v + count(*)"),
+    ("NONDETERMINISTIC_EXPRESSION", "a key that varies"): lambda t: (
+        t.withWatermark("t", 0).groupBy("random()", window=session(1)).agg("count(*)")
+    ),
+    ("INVALID_EXPRESSION", "cannot be nested"): lambda t: t.groupBy("k").agg("sum(sum(v))"),
+    ("INVALID_ARGUMENT", "at least one aggregate"): lambda t: t.groupBy("k").agg(),
+    ("DUPLICATE_COLUMN", "two columns are named 'k'"): lambda t: t.groupBy("k").agg("count(*) AS k"),
+    ("INVALID_EXPRESSION", "may give more"): lambda t: t.groupBy("k").agg("unnest(list(v))"),
+    ("INVALID_EXPRESSION", "named columns"): lambda t: t.groupBy("k").agg("max(COLUMNS(*))"),
+    ("INVALID_EXPRESSION", "cannot use OVER"): lambda t: t.groupBy("k").agg("sum(v) OVER ()"),
+    ("NONDETERMINISTIC_EXPRESSION", "would change while its group does not"): lambda t: t.groupBy("k").agg(
+        "now() - max(t)"
+    ),
+    ("NONDETERMINISTIC_EXPRESSION", "would change as time passes"): lambda t: t.groupBy("k").agg("median(now() - t)"),
+    ("INVALID_WINDOW", "needs a window that closes"): lambda t: t.groupBy("k").agg("count(*)", emit="final"),
+    ("INVALID_ARGUMENT", 'emit is "final" or'): lambda t: t.groupBy("k").agg("count(*)", emit="complete"),
+    ("INVALID_WINDOW", "process takes no window"): lambda t: t.groupBy("k", window=counted(2)).process(None, "n int"),
+    ("INVALID_EXPRESSION", "must rank by columns"): lambda t: t.top(1, by="1"),
+    ("INVALID_EXPRESSION", "cannot order by"): lambda t: t.top(1, by="v) FILTER (true"),
+    ("NONDETERMINISTIC_EXPRESSION", "would change while its row does not"): lambda t: t.top(1, by="v * random()"),
+    ("DUPLICATE_COLUMN", "cannot add a column named 'K'"): lambda t: t.top(1, by="v", rank="K"),
+    ("INVALID_ARGUMENT", "whole number of at least 1"): lambda t: t.top(0, by="v"),
+    ("INVALID_ARGUMENT", "not a time zone"): lambda t: tumbling("1d", "../Mars"),
+    ("INVALID_WINDOW", "fit no calendar"): lambda t: tumbling("7h", "Europe/Paris"),
+    ("INVALID_WINDOW", "between a month and"): lambda t: tumbling("0 months"),
+    ("INVALID_WINDOW", "The size comes first"): lambda t: sliding("1s", "1m"),
+    ("INVALID_WINDOW", "up to 100,000 times"): lambda t: sliding("2 days", "1s"),
+    ("INVALID_DURATION", "between a microsecond"): lambda t: session(0),
 }
 
 
-@pytest.mark.parametrize("message", REFUSED)
-def test_what_would_go_wrong_is_refused_when_the_job_is_built(message):
-    with context() as ssc, pytest.raises(JobError, match=message):
-        REFUSED[message](ssc.tableStream([TABLE]))
+@pytest.mark.parametrize(("code", "message"), REFUSED)
+def test_what_would_go_wrong_is_refused_when_the_job_is_built(code, message):
+    with context() as ssc, raises(code, message):
+        REFUSED[code, message](ssc.tableStream([TABLE]))
 
 
 def test_process_gets_computed_keys_as_columns():

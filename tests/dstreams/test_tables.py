@@ -10,8 +10,9 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
-from dstream import Checkpoint, JobError, StreamingContext
+from dstream import Checkpoint, StreamingContext
 from dstream.testing import simulate
+from tests.errors import raises
 
 Pair = namedtuple("Pair", "n word")
 NOON = datetime(2024, 5, 1, 12)
@@ -107,5 +108,5 @@ def test_a_backlog_of_tables_reaches_the_dstream():
 
 
 def test_an_updating_table_cannot_become_a_dstream():
-    with pytest.raises(JobError, match=r"changes\(\)"):
+    with raises("UPDATING_INPUT_UNSUPPORTED", r"changes\(\)"):
         simulate(lambda table: table.groupBy("n").agg("count(*) AS c").toDStream(), [pd.DataFrame({"n": [1]})])

@@ -6,7 +6,7 @@ import types
 
 import pytest
 
-from dstream import StateMismatch
+from tests.errors import raises
 
 SCRIPT = """
 import pyarrow as pa
@@ -44,10 +44,10 @@ def run(tmp_path, monkeypatch):
 def test_another_job_is_refused_until_confirmed(run, other):
     for n in range(2):
         assert run() == [n]
-        with pytest.raises(StateMismatch, match="none of the checkpoint's outputs") as refusal:
+        with raises("SINK_CHANGED", "none of the checkpoint's outputs") as refusal:
             run(*other)
     run(*other, acceptSinkChangeAt=int(re.search(r"acceptSinkChangeAt=(\d+)", str(refusal.value))[1]))
-    with pytest.raises(StateMismatch, match="keeps none"):
+    with raises("SINK_CHANGED", "keeps none"):
         run(acceptSinkChangeAt=2)
 
 

@@ -3,7 +3,6 @@
 from pathlib import Path
 
 import dask.config
-import pytest
 
 from dstream import DaskContext, StreamingContext
 from dstream.api.get_or_create import recovery
@@ -11,6 +10,7 @@ from dstream.core import launch
 from dstream.driver.job import JobState
 from dstream.testing import batches, jobOf, openJob, queue, rows, stream
 from tests.engine.support import context, totals
+from tests.errors import raises
 
 
 def test_a_job_goes_through_its_states_in_order():
@@ -43,7 +43,7 @@ def test_scratch_streams_share_a_context_until_it_has_run_even_if_that_fails():
     before = list(DaskContext._active)
     first, second = queue([1]), queue([0])
     assert first.context() is second.context()
-    with pytest.raises(Exception, match="ZeroDivisionError"):
+    with raises("BATCH_FAILED", "ZeroDivisionError", cause="USER_CODE_FAILED"):
         batches(first.union(second).map(lambda n: 1 / n))
     assert batches(queue([2, 1])) == [[1, 2]]
     assert DaskContext._active == before

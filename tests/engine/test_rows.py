@@ -9,7 +9,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from dstream import JobError
 from tests.engine.support import context, sales, totals
 from tests.errors import raises
 
@@ -72,7 +71,7 @@ def test_union_matches_columns_by_name_and_widens_types(tmp_path):
     with context(tmp_path) as ssc:
         left = ssc.tableStream([pa.table({"a": pa.array([1], pa.int8()), "b": ["x"]})])
         view = left.union(ssc.tableStream([pa.table({"B": ["y"], "a": [1.5]})])).toMemory()
-        with pytest.raises(JobError, match="has a as text in only one"):
+        with raises("INCOMPATIBLE_UNION", "has a as text in only one"):
             left.union(left.select("b AS a", "b"))
         ssc.step()
     assert view.toArrow().to_pylist() == [{"a": 1, "b": "x"}, {"a": 1.5, "b": "y"}]
@@ -91,27 +90,35 @@ def test_frames_are_never_cast_with_loss(tmp_path):
 
 
 REFUSED = [
-    (lambda s: s.where("prise > 1"), r"prise(.|\n)*The columns are: item bigint, price bigint"),
-    (lambda s: s.where("price"), "true or false"),
-    (lambda s: s.where("price >"), "cannot parse"),
-    (lambda s: s.where(lambda row: True), "takes SQL text"),
-    (lambda s: s.where("true; DROP TABLE t"), "cannot parse"),
-    (lambda s: s.where("true; SELECT 1"), "more than one statement"),
-    (lambda s: s.where("true LIMIT 1"), "more than that"),
-    (lambda s: s.select("DISTINCT item"), "more than that"),
-    (lambda s: s.select("sum(price)"), "Use groupBy"),
-    (lambda s: s.select("row_number() OVER ()"), "cannot use OVER"),
-    (lambda s: s.where("price > (SELECT avg(price) FROM _ds_rows)"), "cannot read a table"),
-    (lambda s: s.select("item", "price AS Item"), "two columns are named"),
-    (lambda s: s.withColumn("_ds_time", "1"), "cannot be a column's name"),
-    (lambda s: s.withWatermark("price", "1s"), "needs a timestamp"),
-    (lambda s: s.groupBy().agg("count(*) AS n").foreachBatch(print), r"call changes\(\)"),
-    (lambda s: s.groupBy().agg("count(*) AS n").where("n > random()"), r"call changes\(\)"),
-    (lambda s: s.groupBy().agg("count(*) AS n").withColumn("at", "now()"), r"call changes\(\)"),
+    (lambda s: s.where("prise > 1"), "INVALID_EXPRESSION", r"prise(.|\n)*The columns are: item bigint, price bigint"),
+    (lambda s: s.where("price"), "TYPE_MISMATCH", "true or false"),
+    (lambda s: s.where("price >"), "PARSE_ERROR", "cannot parse"),
+    (lambda s: s.where(lambda row: True), "INVALID_ARGUMENT", "takes SQL text"),
+    (lambda s: s.where("true; DROP TABLE t"), "PARSE_ERROR", "cannot parse"),
+    (lambda s: s.where("true; SELECT 1"), "PARSE_ERROR", "more than one statement"),
+    (lambda s: s.where("true LIMIT 1"), "INVALID_EXPRESSION", "more than that"),
+    (lambda s: s.select("DISTINCT item"), "INVALID_EXPRESSION", "more than that"),
+    (lambda s: s.select("sum(price)"), "INVALID_EXPRESSION", "Use groupBy"),
+    (lambda s: s.select("row_number() OVER ()"), "INVALID_EXPRESSION", "cannot use OVER"),
+    (lambda s: s.where("price > (SELECT avg(price) FROM _ds_rows)"), "INVALID_EXPRESSION", "cannot read a table"),
+    (lambda s: s.select("item", "price AS Item"), "DUPLICATE_COLUMN", "two columns are named"),
+    (lambda s: s.withColumn("_ds_time", "1"), "INVALID_NAME", "cannot be a column's name"),
+    (lambda s: s.withWatermark("price", "1s"), "TYPE_MISMATCH", "needs a timestamp"),
+    (lambda s: s.groupBy().agg("count(*) AS n").foreachBatch(print), "UPDATING_INPUT_UNSUPPORTED", r"call changes\(\)"),
+    (
+        lambda s: s.groupBy().agg("count(*) AS n").where("n > random()"),
+        "UPDATING_INPUT_UNSUPPORTED",
+        r"call changes\(\)",
+    ),
+    (
+        lambda s: s.groupBy().agg("count(*) AS n").withColumn("at", "now()"),
+        "UPDATING_INPUT_UNSUPPORTED",
+        r"call changes\(\)",
+    ),
 ]
 
 
-@pytest.mark.parametrize(("build", "message"), REFUSED)
-def test_what_would_go_wrong_is_refused_when_the_job_is_built(tmp_path, build, message):
-    with context(tmp_path) as ssc, pytest.raises(JobError, match=message):
+@pytest.mark.parametrize(("build", "code", "message"), REFUSED)
+def test_what_would_go_wrong_is_refused_when_the_job_is_built(tmp_path, build, code, message):
+    with context(tmp_path) as ssc, raises(code, message):
         build(ssc.tableStream(sales(1)))

@@ -7,7 +7,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from dstream import Checkpoint, DStreamError
+from dstream import Checkpoint
 from tests.engine.support import as_totals, context, expected_totals, totals
 from tests.errors import raises
 
@@ -96,7 +96,7 @@ def test_the_way_on_from_a_damaged_state_file_works(ran):
         flip(path)
     feed(ran, 5)
     Path("ckpt").rename("moved")  # This process has the whole files in its cache.
-    with pytest.raises(DStreamError, match="is damaged") as stopped:
+    with raises("CHECKPOINT_CORRUPT", "is damaged") as stopped:
         ran.run(checkpoint="moved")
     ran(*shlex.split(re.search(r"dstream (savepoint .*)", str(stopped.value))[1]))
     ran.run("new-out", checkpoint="NEW")

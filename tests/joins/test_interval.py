@@ -7,7 +7,7 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
-from dstream import Checkpoint, JobError
+from dstream import Checkpoint
 from dstream.state.runs import Run
 from tests.errors import raises
 from tests.joins.scripts import at, context, script
@@ -171,24 +171,52 @@ def test_a_merged_key_holds_the_values_of_both_sides(tmp_path, how, keys):
 
 
 @pytest.mark.parametrize(
-    ("build", "message"),
+    ("build", "code", "message"),
     [
-        (lambda timed, plain: timed.join(timed, "k"), "needs within="),
-        (lambda timed, plain: timed.join(plain, "k", within=1), "right side of a join of two streams needs event time"),
-        (lambda timed, plain: plain.asofJoin(timed, "k", 1), "left side of asofJoin needs event time"),
-        (lambda timed, plain: timed.asofJoin(pd.DataFrame({"k": [1]}), "k", 1), "needs a TableStream"),
-        (lambda timed, plain: timed.join(timed, "k", within=(2, 1)), "not a lower bound and then an upper"),
-        (lambda timed, plain: timed.join(timed, "k", within=(1, 2, 3)), "not a lower bound and then an upper"),
-        (lambda timed, plain: timed.join(timed, "k", within="-1s"), "not a duration"),
-        (lambda timed, plain: timed.join(timed, "k", within=("soon", 1)), "not a duration"),
-        (lambda timed, plain: timed.join(timed.withColumn("k", "k / 2"), "k", "full", 1), "both keys named k in one"),
-        (lambda timed, plain: timed.join(plain.groupBy("k").agg("count(*)"), "k", within=1), "before aggregating"),
+        (lambda timed, plain: timed.join(timed, "k"), "UNSUPPORTED_JOIN", "needs within="),
+        (
+            lambda timed, plain: timed.join(plain, "k", within=1),
+            "MISSING_WATERMARK",
+            "right side of a join of two streams needs event time",
+        ),
+        (
+            lambda timed, plain: plain.asofJoin(timed, "k", 1),
+            "MISSING_WATERMARK",
+            "left side of asofJoin needs event time",
+        ),
+        (
+            lambda timed, plain: timed.asofJoin(pd.DataFrame({"k": [1]}), "k", 1),
+            "CONTEXT_MISMATCH",
+            "needs a TableStream",
+        ),
+        (
+            lambda timed, plain: timed.join(timed, "k", within=(2, 1)),
+            "INVALID_ARGUMENT",
+            "not a lower bound and then an upper",
+        ),
+        (
+            lambda timed, plain: timed.join(timed, "k", within=(1, 2, 3)),
+            "INVALID_ARGUMENT",
+            "not a lower bound and then an upper",
+        ),
+        (lambda timed, plain: timed.join(timed, "k", within="-1s"), "INVALID_DURATION", "not a duration"),
+        (lambda timed, plain: timed.join(timed, "k", within=("soon", 1)), "INVALID_DURATION", "not a duration"),
+        (
+            lambda timed, plain: timed.join(timed.withColumn("k", "k / 2"), "k", "full", 1),
+            "TYPE_MISMATCH",
+            "both keys named k in one",
+        ),
+        (
+            lambda timed, plain: timed.join(plain.groupBy("k").agg("count(*)"), "k", within=1),
+            "UPDATING_INPUT_UNSUPPORTED",
+            "before aggregating",
+        ),
     ],
 )
-def test_what_cannot_work_is_refused_when_the_job_is_built(tmp_path, build, message):
+def test_what_cannot_work_is_refused_when_the_job_is_built(tmp_path, build, code, message):
     with context(tmp_path) as ssc:
         plain = ssc.tableStream([], "k bigint, t timestamp")
-        with pytest.raises(JobError, match=message):
+        with raises(code, message):
             build(plain.withWatermark("t", 0), plain)
 
 

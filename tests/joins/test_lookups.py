@@ -7,7 +7,6 @@ import types
 import pandas as pd
 import pytest
 
-from dstream import JobError
 from dstream.operators.join import nodes
 from dstream.state.cache import CACHE
 from dstream.testing import setRunOptions
@@ -214,7 +213,7 @@ def test_a_snapshot_that_does_not_fit_stops_the_job(tmp_path, later, message):
 
 def test_misuse_is_refused(tmp_path):
     with context(tmp_path / "a") as ssc, context(tmp_path / "b") as other:
-        with pytest.raises(JobError, match="takes a function"):
+        with raises("INVALID_ARGUMENT", "takes a function"):
             ssc.table(ORDER, "1h")
-        with pytest.raises(JobError, match="another context"):
+        with raises("CONTEXT_MISMATCH"):
             ssc.tableStream([ORDER]).join(other.table(Prices(), "1h"), "item")

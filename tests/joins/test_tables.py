@@ -8,9 +8,9 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
-from dstream import JobError
 from dstream.core import pickles
 from tests import oracle
+from tests.errors import raises
 from tests.joins.scripts import context
 
 
@@ -111,21 +111,21 @@ def test_the_table_is_not_sent_with_each_batch(tmp_path, client, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("table", "options", "message"),
+    ("table", "options", "code", "message"),
     [
-        ({"k": [1]}, {"how": "right"}, "can never say that a table's row has no partner"),
-        ({"k": [1]}, {"how": "outer"}, "a full join can never"),
-        ({"k": [1]}, {"how": "sideways"}, "not a kind of join"),
-        ({"k": [1]}, {"within": "1m"}, "a table has no event time"),
-        ({"k": [1]}, {"on": []}, "needs the columns to match on"),
-        ({"key": [1]}, {}, "right side finds no column 'k'"),
-        ({"k": ["1"]}, {}, r"cannot match k \(bigint\) with k \(varchar\)"),
-        ({"k": [True]}, {}, r"cannot match k \(bigint\) with k \(boolean\)"),
-        ({"k": [[1]]}, {}, "cannot match on k"),
-        ({"k": [1], "v": [1], "v_right": [1]}, {}, "has v on both sides"),
-        ({"k": [1], "_ds_time": [1]}, {}, "cannot be a column's name"),
+        ({"k": [1]}, {"how": "right"}, "UNSUPPORTED_JOIN", "can never say that a table's row has no partner"),
+        ({"k": [1]}, {"how": "outer"}, "UNSUPPORTED_JOIN", "a full join can never"),
+        ({"k": [1]}, {"how": "sideways"}, "INVALID_ARGUMENT", "not a kind of join"),
+        ({"k": [1]}, {"within": "1m"}, "INVALID_ARGUMENT", "a table has no event time"),
+        ({"k": [1]}, {"on": []}, "INVALID_ARGUMENT", "needs the columns to match on"),
+        ({"key": [1]}, {}, "COLUMN_NOT_FOUND", "right side finds no column 'k'"),
+        ({"k": ["1"]}, {}, "TYPE_MISMATCH", r"cannot match k \(bigint\) with k \(varchar\)"),
+        ({"k": [True]}, {}, "TYPE_MISMATCH", r"cannot match k \(bigint\) with k \(boolean\)"),
+        ({"k": [[1]]}, {}, "UNSUPPORTED_TYPE", "cannot match on k"),
+        ({"k": [1], "v": [1], "v_right": [1]}, {}, "DUPLICATE_COLUMN", "has v on both sides"),
+        ({"k": [1], "_ds_time": [1]}, {}, "INVALID_NAME", "cannot be a column's name"),
     ],
 )
-def test_what_cannot_work_is_refused_when_the_job_is_built(tmp_path, table, options, message):
-    with context(tmp_path) as ssc, pytest.raises(JobError, match=message):
+def test_what_cannot_work_is_refused_when_the_job_is_built(tmp_path, table, options, code, message):
+    with context(tmp_path) as ssc, raises(code, message):
         ssc.tableStream([], "k bigint, v bigint").join(pa.table(table), **{"on": "k", **options})

@@ -10,7 +10,7 @@ from confluent_kafka import KafkaError
 from dstream import Checkpoint
 from dstream.connectors.kafka import sink
 from dstream.connectors.kafka.metadata import MetadataClient
-from dstream.core.errors import JobError, OutputError
+from dstream.core.errors import OutputError
 from dstream.testing import checkSink
 from tests.errors import raises
 from tests.kafka.jobs import job
@@ -213,20 +213,20 @@ def test_a_batch_larger_than_the_producers_queue_arrives_in_order(kafka, tmp_pat
 
 
 @pytest.mark.parametrize(
-    ("arguments", "said"),
+    ("arguments", "code", "said"),
     [
-        ({"key": "n"}, r"upsert key is \(k\)"),
-        ({"key": "nope"}, "nope"),
-        ({"key": 3}, "a column's name"),
-        ({"format": "csv"}, "no format 'csv'"),
-        ({"format": "text"}, "needs one varchar column"),
-        ({"topic": "a,b"}, "cannot name a topic"),
-        ({"options": {"acks": 1}}, "only with acks=all"),
-        ({"options": {"enable.idempotence": False}}, "only with enable.idempotence=true"),
-        ({"options": {"partitioner": "random"}}, "only with partitioner=murmur2_random"),
-        ({"options": {"transactional.id": "x"}}, "uses no transactions"),
+        ({"key": "n"}, "MISSING_UPSERT_KEY", r"upsert key is \(k\)"),
+        ({"key": "nope"}, "COLUMN_NOT_FOUND", "nope"),
+        ({"key": 3}, "INVALID_ARGUMENT", "a column's name"),
+        ({"format": "csv"}, "INVALID_ARGUMENT", "no format 'csv'"),
+        ({"format": "text"}, "INVALID_SCHEMA", "needs one varchar column"),
+        ({"topic": "a,b"}, "INVALID_ARGUMENT", "cannot name a topic"),
+        ({"options": {"acks": 1}}, "INVALID_ARGUMENT", "only with acks=all"),
+        ({"options": {"enable.idempotence": False}}, "INVALID_ARGUMENT", "only with enable.idempotence=true"),
+        ({"options": {"partitioner": "random"}}, "INVALID_ARGUMENT", "only with partitioner=murmur2_random"),
+        ({"options": {"transactional.id": "x"}}, "INVALID_ARGUMENT", "uses no transactions"),
     ],
 )
-def test_what_cannot_work_is_refused_when_the_job_is_built(tmp_path, arguments, said):
-    with job(tmp_path) as ssc, pytest.raises(JobError, match=said):
+def test_what_cannot_work_is_refused_when_the_job_is_built(tmp_path, arguments, code, said):
+    with job(tmp_path) as ssc, raises(code, said):
         counts(ssc, "a").toKafka(**{"servers": "127.0.0.1:1", "topic": "t", **arguments})

@@ -4,8 +4,8 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from dstream import JobError
 from dstream.state.runs import Run
+from tests.errors import raises
 from tests.keyed.conftest import finished, tuples
 from tests.oracle import sql
 
@@ -89,12 +89,12 @@ def test_a_small_batch_reads_little_of_a_large_state(ssc, monkeypatch, within):
 
 def test_what_cannot_be_right_is_refused_when_the_job_is_built(ssc):
     rows = ssc.tableStream([pa.table({"k": [1], "tags": [["a"]]})])
-    for build, message in [
-        (lambda: rows.dropDuplicates("id"), "no column 'id'"),
-        (lambda: rows.dropDuplicates("k", within="1m"), "withWatermark"),
-        (lambda: rows.groupBy("k").agg("count(*) AS n").dropDuplicates("n"), "updat"),
+    for build, code, message in [
+        (lambda: rows.dropDuplicates("id"), "COLUMN_NOT_FOUND", "'id'"),
+        (lambda: rows.dropDuplicates("k", within="1m"), "MISSING_WATERMARK", "withWatermark"),
+        (lambda: rows.groupBy("k").agg("count(*) AS n").dropDuplicates("n"), "UPDATING_INPUT_UNSUPPORTED", None),
     ]:
-        with pytest.raises(JobError, match=message):
+        with raises(code, message):
             build()
 
 

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
 
-from dstream import JobError, tumbling
+from dstream import tumbling
 from dstream.core.errors import Unavailable
 from dstream.expr.database import query
 from tests.errors import raises
@@ -147,7 +147,7 @@ def test_event_time_follows_its_column_unseen(ssc, saved):
 
     times = pd.to_datetime(["2020-01-01 00:00", "2020-01-01 00:01", "2020-01-01 00:02"])
     timed = ssc.tableStream([pd.DataFrame({"t": times})]).withWatermark("t", 0)
-    with pytest.raises(JobError, match="withWatermark"):
+    with raises("MISSING_WATERMARK", "withWatermark"):
         timed.mapPandas(lambda frame: frame.rename(columns={"t": "u"})).dropDuplicates(within=1)
     counts = timed.mapPandas(shift).groupBy(window=tumbling("1h")).agg("count(*) AS n")
     assert finished(counts) == [(datetime(2020, 1, 1, 1), datetime(2020, 1, 1, 2), 2)]
@@ -155,11 +155,11 @@ def test_event_time_follows_its_column_unseen(ssc, saved):
 
 
 def test_what_cannot_be_right_is_refused_when_the_job_is_built(ssc):
-    with pytest.raises(JobError, match=r"changes\(\)"):
+    with raises("UPDATING_INPUT_UNSUPPORTED", r"changes\(\)"):
         numbers(ssc, 1).groupBy("n").agg("count(*) AS c").mapPandas(lambda frame: frame)
     with raises("INVALID_ARGUMENT", "onError"):
         numbers(ssc, 1).mapArrow(lambda table: table, onError="skip")
-    with pytest.raises(JobError, match="needs a function"):
+    with raises("INVALID_ARGUMENT", "needs a function"):
         numbers(ssc, 1).mapArrow("n + 1")
 
 

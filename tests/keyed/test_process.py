@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from dstream import JobError, tumbling
+from dstream import tumbling
 from dstream.testing import ManualClock, setClock
 from tests.errors import raises
 from tests.keyed.conftest import START_MS, finished, tuples
@@ -195,7 +195,7 @@ def test_output_that_keeps_the_time_column_feeds_a_window(ssc, saved):
             return pd.DataFrame({"t": [time]})
 
     grouped = timed(ssc, [1, 4], [30], [31, 50], delay=2)
-    with pytest.raises(JobError, match="withWatermark"):
+    with raises("MISSING_WATERMARK", "withWatermark"):
         grouped.process(Echo(), "k varchar").groupBy(window=tumbling(10))
     counts = grouped.process(Echo(), "t timestamp").groupBy(window=tumbling(10)).agg("count(*) AS n")
     assert sorted((start.second, n) for start, _, n in finished(counts)) == [(0, 3), (10, 1), (30, 4), (50, 2)]
@@ -240,9 +240,9 @@ def test_a_mistake_names_the_step_and_the_key(ssc, on_rows, on_timer, message):
 
 def test_what_cannot_be_right_is_refused(context):
     with context() as ssc:
-        with pytest.raises(JobError, match=r"Pass Does\(\)"):
+        with raises("INVALID_ARGUMENT", r"Pass Does\(\)"):
             untimed(ssc, "a").process(Does, "said varchar")
-        with pytest.raises(JobError, match="with a method process"):
+        with raises("INVALID_ARGUMENT", "with a method process"):
             untimed(ssc, "a").process(count, "said varchar")
         saying(timed(ssc, [0]), count).toMemory()
         ssc.step()

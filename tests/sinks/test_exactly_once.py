@@ -9,7 +9,6 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
-from dstream import JobError
 from dstream.connectors.files.sink.sink import FileSink
 from dstream.core.storage import Storage
 from tests.errors import raises
@@ -196,5 +195,5 @@ def test_another_layout_in_the_same_folder_is_refused(local):
 
 
 def test_an_updating_stream_is_refused(local):
-    with local.context() as ssc, pytest.raises(JobError, match=r"changes\(\)"):
+    with local.context() as ssc, raises("UPDATING_INPUT_UNSUPPORTED", r"changes\(\)"):
         ssc.tableStream([pd.DataFrame({"k": ["a"]})]).groupBy("k").agg("count(*) AS n").toFiles(local.url)

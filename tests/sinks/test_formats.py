@@ -12,8 +12,9 @@ import pyarrow.dataset
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
-from dstream import Checkpoint, JobError
+from dstream import Checkpoint
 from dstream.expr.database import query
+from tests.errors import raises
 from tests.sinks.conftest import Place
 
 SCHEMA = {
@@ -139,23 +140,23 @@ def test_values_that_differ_in_case_stay_apart_where_names_do_not(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("columns", "options", "message"),
+    ("columns", "options", "code", "message"),
     [
-        ("n", {"format": "orc"}, "parquet, csv, json, text"),
-        ("n", {"format": "text"}, "one varchar column"),
-        ("n", {"ifExists": "overwrite"}, "ifExists must be"),
-        ("n", {"every": "soon"}, "not a duration"),
-        ("to_days(n::int) AS span", {}, "span interval"),
-        ("n", {"partitionBy": "k"}, "no column 'k'"),
-        ("n", {"partitionBy": 3}, "name or a list"),
-        ("n", {"partitionBy": "n"}, "leaves none"),
-        ("n, n AS k", {"partitionBy": ["k", "K"]}, "twice"),
-        ("n, [n] AS k", {"partitionBy": "k"}, "partitionBy cannot use"),
-        ("n, n AS _k", {"partitionBy": "_k"}, "skip or misread"),
-        ('n, n AS "../k"', {"partitionBy": "../k"}, "skip or misread"),
+        ("n", {"format": "orc"}, "INVALID_ARGUMENT", "parquet, csv, json, text"),
+        ("n", {"format": "text"}, "INVALID_SCHEMA", "one varchar column"),
+        ("n", {"ifExists": "overwrite"}, "INVALID_ARGUMENT", "ifExists must be"),
+        ("n", {"every": "soon"}, "INVALID_DURATION", "not a duration"),
+        ("to_days(n::int) AS span", {}, "UNSUPPORTED_TYPE", "span interval"),
+        ("n", {"partitionBy": "k"}, "COLUMN_NOT_FOUND", "no column 'k'"),
+        ("n", {"partitionBy": 3}, "INVALID_ARGUMENT", "name or a list"),
+        ("n", {"partitionBy": "n"}, "INVALID_ARGUMENT", "leaves none"),
+        ("n, n AS k", {"partitionBy": ["k", "K"]}, "INVALID_ARGUMENT", "twice"),
+        ("n, [n] AS k", {"partitionBy": "k"}, "UNSUPPORTED_TYPE", "partitionBy cannot use"),
+        ("n, n AS _k", {"partitionBy": "_k"}, "INVALID_NAME", "skip or misread"),
+        ('n, n AS "../k"', {"partitionBy": "../k"}, "INVALID_NAME", "skip or misread"),
     ],
 )
-def test_what_cannot_be_written_is_refused_when_the_job_is_built(local, columns, options, message):
-    with local.context() as ssc, pytest.raises(JobError, match=message):
+def test_what_cannot_be_written_is_refused_when_the_job_is_built(local, columns, options, code, message):
+    with local.context() as ssc, raises(code, message):
         ssc.tableStream([pd.DataFrame({"n": [1]})]).select(columns).toFiles(local.url, **options)
     assert not os.path.exists(local.url)

@@ -7,6 +7,7 @@ from dstream.core.errors import JobError
 from dstream.sql import tables as static
 from dstream.sql.validator import MOST_CHARACTERS, MOST_LEVELS
 from tests import oracle
+from tests.errors import raises
 from tests.sql.comparing import inputs
 
 HOP, SESSION = "hop(a, t, '4s', '2s')", "session(a, t, '2s', k)"
@@ -24,73 +25,101 @@ def plan():
 
 
 @pytest.mark.parametrize(
-    ("text", "clause"),
+    ("text", "code", "clause"),
     [
-        ("FROM a ORDER BY id", "ORDER BY without LIMIT"),
-        ("SELECT count(*) FROM (FROM a LIMIT 3)", "LIMIT without ORDER BY"),
-        ("FROM a ORDER BY id LIMIT 10%", "LIMIT"),
-        ("SELECT sum(v) OVER (PARTITION BY k ORDER BY t) FROM a", "OVER"),
-        ("FROM a QUALIFY rank() OVER (ORDER BY v) = 1", "OVER"),
-        ("FROM a QUALIFY row_number() OVER (ORDER BY v) <= 2 OR v = 0", "OVER"),
-        ("FROM (SELECT row_number() OVER (ORDER BY v) AS n FROM a ORDER BY id LIMIT 5) WHERE n < 3", "OVER"),
-        ("SELECT DISTINCT ON (tags) k, v FROM a ORDER BY v", "DISTINCT ON"),
-        ("SELECT count(*) FROM a WHERE t > now() - INTERVAL 1 HOUR", r"now\(\) in WHERE"),
-        ("SELECT t > ago(INTERVAL 1 HOUR) AS fresh FROM a JOIN dim USING (k) WHERE fresh", r"ago\(\) in WHERE"),
-        ("SELECT count(*) FILTER (t >= current_date) FROM a", r"today\(\) in an aggregate"),
-        ("SELECT count(*) FROM a GROUP BY t < now()", r"now\(\) in GROUP BY"),
-        ("SELECT window_end FROM tumble(a, t, '2s') GROUP BY 1 HAVING max(t) < now()", r"now\(\) in HAVING"),
-        ("FROM a ORDER BY now() - t LIMIT 3", r"now\(\) in ORDER BY"),
-        ("SELECT rank() OVER (PARTITION BY window_end ORDER BY now() - t) FROM tumble(a, t, '2s')", r"now\(\) in OVER"),
-        ("SELECT age(t) FROM a", r"age\(\)"),
-        ("FROM a LEFT JOIN b ON a.k = b.k AND abs(epoch(b.t - a.t)) > 2", "JOIN"),
-        ("FROM a LEFT JOIN b ON b.t BETWEEN a.t AND a.t + INTERVAL 18446744075 SECOND", "JOIN"),
-        ("SELECT DISTINCT k FROM a ORDER BY v LIMIT 2", "SELECT DISTINCT"),
-        ("SELECT k, count(*) FROM a GROUP BY CUBE (k)", "GROUPING SETS"),
-        ("SELECT list(v) FROM a", r"list\(v\)"),
-        ("SELECT tags, count(*) FROM a GROUP BY tags", "GROUP BY"),
-        ("SELECT v % 2 AS v FROM a GROUP BY 1 HAVING v % 2 = 1", "HAVING"),
-        (f"SELECT n * random() FROM {COUNTS}", "SELECT"),
-        ("SELECT k FROM a EXCEPT SELECT k FROM b", "EXCEPT"),
-        ("SELECT k FROM a UNION ALL SELECT k FROM dim", "UNION"),
-        (f"FROM {COUNTS} UNION ALL SELECT k, w FROM b", "UNION"),
-        ("FROM dim LEFT JOIN a USING (k)", "LEFT JOIN"),
-        ("FROM a LEFT JOIN b ON a.k = b.k AND b.t > a.t", "JOIN"),
-        ("FROM a, b", "JOIN"),
-        ("FROM a POSITIONAL JOIN b", "POSITIONAL JOIN"),
-        ("FROM a JOIN dim ON a.k = dim.k AND t < now()", "ON"),
-        (f"FROM {COUNTS} JOIN b USING (k)", "JOIN"),
-        (f"FROM {COUNTS} JOIN many USING (k)", "JOIN"),
-        (f"FROM {COUNTS} JOIN live USING (k)", "JOIN"),
-        ("FROM a JOIN (FROM live WHERE n > 0) USING (k)", r"a query of an ssc.table\(\)"),
-        ("FROM a ASOF JOIN b ON a.t <= b.t", "ASOF JOIN"),
-        ("FROM raw ASOF JOIN b USING (t)", "ASOF JOIN"),
-        ("FROM a WHERE v > (SELECT avg(v) FROM a)", "a subquery over a stream"),
-        ("FROM a WHERE v NOT IN (SELECT w FROM b)", "a subquery over a stream"),
-        ("SELECT (SELECT max(m) FROM many WHERE m < v) FROM a", "a correlated subquery"),
-        ("FROM a JOIN (FROM dim WHERE n < second(now())) USING (k)", r"now\(\) in a part"),
-        ("FROM a, (SELECT current_date)", "current_date in a part"),
-        ("FROM a, LATERAL (SELECT v + 1)", "a part that reads only tables"),
-        ("FROM tumble(raw, t, '2s')", r"tumble\(\)"),
-        ("FROM tumble(a, t + INTERVAL 1 SECOND, '2s')", r"tumble\(\)"),
-        ("SELECT window_start FROM hop(a, t, '2s', '4s') GROUP BY ALL", r"hop\(\)"),
-        (f"FROM {HOP}", r"hop\(\)"),
-        (f"SELECT k, count(*) FROM {HOP} GROUP BY k", r"hop\(\)"),
-        (f"SELECT window_end, count(*) FROM {HOP} WHERE t > window_start GROUP BY ALL", r"hop\(\)"),
-        (f"SELECT k, window_end, count(*) FROM {SESSION} WHERE v > 0 GROUP BY ALL", r"session\(\)"),
-        (f"SELECT window_end, count(*) FROM {SESSION} GROUP BY ALL", "GROUP BY"),
-        ("WITH RECURSIVE r AS (SELECT v FROM a UNION SELECT v + 1 FROM r) FROM r", "WITH RECURSIVE"),
-        ("FROM a USING SAMPLE 3", "SAMPLE"),
-        ("FROM a PIVOT (sum(v) FOR k IN ('p'))", "PIVOT"),
-        ("FROM a JOIN (PIVOT many ON m IN (1, 2) USING count(*) GROUP BY k) USING (k)", "PIVOT"),
-        ("SELECT DISTINCT k COLLATE nocase FROM a", "COLLATE"),
-        ("SELECT COLUMNS('v|x') + 1 FROM a", "COLUMNS"),
-        ("SELECT k::ENUM('q', 'p') FROM a", "CAST"),
-        ("FROM a WHERE v = $1", "a parameter"),
-        ("FROM dim", "FROM"),
+        ("FROM a ORDER BY id", "UNSUPPORTED_QUERY", "ORDER BY without LIMIT"),
+        ("SELECT count(*) FROM (FROM a LIMIT 3)", "UNSUPPORTED_QUERY", "LIMIT without ORDER BY"),
+        ("FROM a ORDER BY id LIMIT 10%", "UNSUPPORTED_QUERY", "LIMIT"),
+        ("SELECT sum(v) OVER (PARTITION BY k ORDER BY t) FROM a", "UNSUPPORTED_QUERY", "OVER"),
+        ("FROM a QUALIFY rank() OVER (ORDER BY v) = 1", "UNSUPPORTED_QUERY", "OVER"),
+        ("FROM a QUALIFY row_number() OVER (ORDER BY v) <= 2 OR v = 0", "UNSUPPORTED_QUERY", "OVER"),
+        (
+            "FROM (SELECT row_number() OVER (ORDER BY v) AS n FROM a ORDER BY id LIMIT 5) WHERE n < 3",
+            "UNSUPPORTED_QUERY",
+            "OVER",
+        ),
+        ("SELECT DISTINCT ON (tags) k, v FROM a ORDER BY v", "UNSUPPORTED_TYPE", "DISTINCT ON"),
+        ("SELECT count(*) FROM a WHERE t > now() - INTERVAL 1 HOUR", "UNSUPPORTED_QUERY", r"now\(\) in WHERE"),
+        (
+            "SELECT t > ago(INTERVAL 1 HOUR) AS fresh FROM a JOIN dim USING (k) WHERE fresh",
+            "UNSUPPORTED_QUERY",
+            r"ago\(\) in WHERE",
+        ),
+        ("SELECT count(*) FILTER (t >= current_date) FROM a", "UNSUPPORTED_QUERY", r"today\(\) in an aggregate"),
+        ("SELECT count(*) FROM a GROUP BY t < now()", "UNSUPPORTED_QUERY", r"now\(\) in GROUP BY"),
+        (
+            "SELECT window_end FROM tumble(a, t, '2s') GROUP BY 1 HAVING max(t) < now()",
+            "UNSUPPORTED_QUERY",
+            r"now\(\) in HAVING",
+        ),
+        ("FROM a ORDER BY now() - t LIMIT 3", "UNSUPPORTED_QUERY", r"now\(\) in ORDER BY"),
+        (
+            "SELECT rank() OVER (PARTITION BY window_end ORDER BY now() - t) FROM tumble(a, t, '2s')",
+            "UNSUPPORTED_QUERY",
+            r"now\(\) in OVER",
+        ),
+        ("SELECT age(t) FROM a", "UNSUPPORTED_QUERY", r"age\(\)"),
+        ("FROM a LEFT JOIN b ON a.k = b.k AND abs(epoch(b.t - a.t)) > 2", "UNSUPPORTED_JOIN", "JOIN"),
+        ("FROM a LEFT JOIN b ON b.t BETWEEN a.t AND a.t + INTERVAL 18446744075 SECOND", "UNSUPPORTED_QUERY", "JOIN"),
+        ("SELECT DISTINCT k FROM a ORDER BY v LIMIT 2", "UNSUPPORTED_QUERY", "SELECT DISTINCT"),
+        ("SELECT k, count(*) FROM a GROUP BY CUBE (k)", "UNSUPPORTED_QUERY", "GROUPING SETS"),
+        ("SELECT list(v) FROM a", "UNSUPPORTED_QUERY", r"list\(v\)"),
+        ("SELECT tags, count(*) FROM a GROUP BY tags", "UNSUPPORTED_TYPE", "GROUP BY"),
+        ("SELECT v % 2 AS v FROM a GROUP BY 1 HAVING v % 2 = 1", "UNSUPPORTED_QUERY", "HAVING"),
+        (f"SELECT n * random() FROM {COUNTS}", "UPDATING_INPUT_UNSUPPORTED", "SELECT"),
+        ("SELECT k FROM a EXCEPT SELECT k FROM b", "UNSUPPORTED_QUERY", "EXCEPT"),
+        ("SELECT k FROM a UNION ALL SELECT k FROM dim", "UNSUPPORTED_QUERY", "UNION"),
+        (f"FROM {COUNTS} UNION ALL SELECT k, w FROM b", "INCOMPATIBLE_UNION", "UNION"),
+        ("FROM dim LEFT JOIN a USING (k)", "UNSUPPORTED_QUERY", "LEFT JOIN"),
+        ("FROM a LEFT JOIN b ON a.k = b.k AND b.t > a.t", "UNSUPPORTED_JOIN", "JOIN"),
+        ("FROM a, b", "UNSUPPORTED_QUERY", "JOIN"),
+        ("FROM a POSITIONAL JOIN b", "UNSUPPORTED_QUERY", "POSITIONAL JOIN"),
+        ("FROM a JOIN dim ON a.k = dim.k AND t < now()", "UNSUPPORTED_QUERY", "ON"),
+        (f"FROM {COUNTS} JOIN b USING (k)", "UPDATING_INPUT_UNSUPPORTED", "JOIN"),
+        (f"FROM {COUNTS} JOIN many USING (k)", "UNSUPPORTED_JOIN", "JOIN"),
+        (f"FROM {COUNTS} JOIN live USING (k)", "UPDATING_INPUT_UNSUPPORTED", "JOIN"),
+        ("FROM a JOIN (FROM live WHERE n > 0) USING (k)", "UNSUPPORTED_QUERY", r"a query of an ssc.table\(\)"),
+        ("FROM a ASOF JOIN b ON a.t <= b.t", "UNSUPPORTED_QUERY", "ASOF JOIN"),
+        ("FROM raw ASOF JOIN b USING (t)", "UNSUPPORTED_QUERY", "ASOF JOIN"),
+        ("FROM a WHERE v > (SELECT avg(v) FROM a)", "UNSUPPORTED_QUERY", "a subquery over a stream"),
+        ("FROM a WHERE v NOT IN (SELECT w FROM b)", "UNSUPPORTED_QUERY", "a subquery over a stream"),
+        ("SELECT (SELECT max(m) FROM many WHERE m < v) FROM a", "UNSUPPORTED_QUERY", "a correlated subquery"),
+        ("FROM a JOIN (FROM dim WHERE n < second(now())) USING (k)", "UNSUPPORTED_QUERY", r"now\(\) in a part"),
+        ("FROM a, (SELECT current_date)", "UNSUPPORTED_QUERY", "current_date in a part"),
+        ("FROM a, LATERAL (SELECT v + 1)", "UNSUPPORTED_QUERY", "a part that reads only tables"),
+        ("FROM tumble(raw, t, '2s')", "UNSUPPORTED_QUERY", r"tumble\(\)"),
+        ("FROM tumble(a, t + INTERVAL 1 SECOND, '2s')", "UNSUPPORTED_QUERY", r"tumble\(\)"),
+        ("SELECT window_start FROM hop(a, t, '2s', '4s') GROUP BY ALL", "INVALID_WINDOW", r"hop\(\)"),
+        (f"FROM {HOP}", "UNSUPPORTED_QUERY", r"hop\(\)"),
+        (f"SELECT k, count(*) FROM {HOP} GROUP BY k", "UNSUPPORTED_QUERY", r"hop\(\)"),
+        (
+            f"SELECT window_end, count(*) FROM {HOP} WHERE t > window_start GROUP BY ALL",
+            "UNSUPPORTED_QUERY",
+            r"hop\(\)",
+        ),
+        (
+            f"SELECT k, window_end, count(*) FROM {SESSION} WHERE v > 0 GROUP BY ALL",
+            "UNSUPPORTED_QUERY",
+            r"session\(\)",
+        ),
+        (f"SELECT window_end, count(*) FROM {SESSION} GROUP BY ALL", "UNSUPPORTED_QUERY", "GROUP BY"),
+        (
+            "WITH RECURSIVE r AS (SELECT v FROM a UNION SELECT v + 1 FROM r) FROM r",
+            "UNSUPPORTED_QUERY",
+            "WITH RECURSIVE",
+        ),
+        ("FROM a USING SAMPLE 3", "UNSUPPORTED_QUERY", "SAMPLE"),
+        ("FROM a PIVOT (sum(v) FOR k IN ('p'))", "UNSUPPORTED_QUERY", "PIVOT"),
+        ("FROM a JOIN (PIVOT many ON m IN (1, 2) USING count(*) GROUP BY k) USING (k)", "UNSUPPORTED_QUERY", "PIVOT"),
+        ("SELECT DISTINCT k COLLATE nocase FROM a", "UNSUPPORTED_QUERY", "COLLATE"),
+        ("SELECT COLUMNS('v|x') + 1 FROM a", "UNSUPPORTED_QUERY", "COLUMNS"),
+        ("SELECT k::ENUM('q', 'p') FROM a", "UNSUPPORTED_QUERY", "CAST"),
+        ("FROM a WHERE v = $1", "UNSUPPORTED_QUERY", "a parameter"),
+        ("FROM dim", "UNSUPPORTED_QUERY", "FROM"),
     ],
 )
-def test_a_refusal_names_the_clause_and_a_remedy(plan, text, clause):
-    with pytest.raises(JobError, match=rf"(?s)^sql refuses {clause}.*\n  \S"):
+def test_a_refusal_names_the_clause_and_a_remedy(plan, text, code, clause):
+    with raises(code, rf"(?s)^sql refuses {clause}.*\n  \S"):
         plan(text)
 
 
@@ -132,21 +161,25 @@ def _doubling(first, form, count=40):
 
 
 @pytest.mark.parametrize(
-    ("text", "cause"),
+    ("text", "code", "cause"),
     [
-        ("FROM a" + " " * MOST_CHARACTERS, "characters"),
-        (f"SELECT {'abs(' * MOST_LEVELS}v{')' * MOST_LEVELS} FROM a", "levels"),
-        (f"SELECT {'(' * 5000}v{')' * 5000} FROM a", "depth"),
-        (f"FROM {'(FROM ' * 300}a{')' * 300}", "levels|recursion"),
-        (f"WITH {_doubling('q0 AS (FROM a)', 'q{} AS (FROM q{})')} FROM q40", "levels"),
-        (f"WITH {_doubling('q0 AS (FROM a)', f'q{{0}} AS {_TWICE}')} FROM q40", "levels"),
-        (f"WITH {_doubling('q0 AS (FROM a)', f'q{{0}} AS NOT MATERIALIZED {_TWICE}')} FROM q40", "parts"),
-        (f"SELECT {_doubling('v AS v0', 'v{1} + v{1} AS v{0}')} FROM a", "parts"),
+        ("FROM a" + " " * MOST_CHARACTERS, "UNSUPPORTED_QUERY", "characters"),
+        (f"SELECT {'abs(' * MOST_LEVELS}v{')' * MOST_LEVELS} FROM a", "UNSUPPORTED_QUERY", "levels"),
+        (f"SELECT {'(' * 5000}v{')' * 5000} FROM a", "PARSE_ERROR", "depth"),
+        (f"FROM {'(FROM ' * 300}a{')' * 300}", "UNSUPPORTED_QUERY", "levels|recursion"),
+        (f"WITH {_doubling('q0 AS (FROM a)', 'q{} AS (FROM q{})')} FROM q40", "UNSUPPORTED_QUERY", "levels"),
+        (f"WITH {_doubling('q0 AS (FROM a)', f'q{{0}} AS {_TWICE}')} FROM q40", "UNSUPPORTED_QUERY", "levels"),
+        (
+            f"WITH {_doubling('q0 AS (FROM a)', f'q{{0}} AS NOT MATERIALIZED {_TWICE}')} FROM q40",
+            "UNSUPPORTED_QUERY",
+            "parts",
+        ),
+        (f"SELECT {_doubling('v AS v0', 'v{1} + v{1} AS v{0}')} FROM a", "UNSUPPORTED_QUERY", "parts"),
     ],
     ids=lambda value: value[:20],
 )
-def test_a_query_past_a_limit_is_refused(plan, text, cause):
-    with pytest.raises(JobError, match=cause):
+def test_a_query_past_a_limit_is_refused(plan, text, code, cause):
+    with raises(code, cause):
         plan(text)
 
 
@@ -158,7 +191,7 @@ def test_a_query_at_the_limit_of_nesting_is_planned(plan):
 
 def test_tables_may_not_multiply_without_limit(plan, monkeypatch):
     monkeypatch.setattr(static, "MOST_NEW_ROWS", 100)
-    with pytest.raises(JobError, match="over 100 rows"):
+    with raises("UNSUPPORTED_QUERY", "over 100 rows"):
         plan("FROM a JOIN range(1_000_000_000_000) r(v) USING (v)")
 
 
@@ -181,5 +214,5 @@ def test_mistakes_are_named(plan):
     ]:
         with pytest.raises(JobError, match=message):
             plan(text, **more)
-    with oracle.context() as other, pytest.raises(JobError, match="another context"):
+    with oracle.context() as other, raises("CONTEXT_MISMATCH"):
         plan("FROM foreign_rows", foreign_rows=other.tableStream([pd.DataFrame({"n": [1]})]))

@@ -5,8 +5,9 @@ import json
 import pyarrow as pa
 import pytest
 
-from dstream import Checkpoint, JobError, Sink
+from dstream import Checkpoint, Sink
 from dstream.testing import checkSink
+from tests.errors import raises
 from tests.stores.places import run
 
 
@@ -64,5 +65,5 @@ def test_a_rejected_update_deletes_its_key(tmp_path):
 
 def test_a_sink_must_answer_for_each_row(tmp_path):
     sink = type("Terse", (Picky,), {"validateRows": lambda self, rows: [None]})({}, {})
-    with pytest.raises(JobError, match="1 answer for 2 rows"):
+    with raises("INVALID_CONNECTOR", "1 answer for 2 rows"):
         run(tmp_path, [{"id": [1, 2], "text": ["a", "b"]}], lambda rows: rows.toSink(sink), partitions=1)

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from dstream import Checkpoint, InputError, JobError, Source, tumbling
+from dstream import Checkpoint, Source, tumbling
 from dstream.connectors.rate import Rate
 from dstream.testing import Simulation, checkSource
 from tests.cli.support import dstream
@@ -195,13 +195,16 @@ def test_a_source_can_gain_partitions_while_a_batch_is_pending(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("offsets", "error", "message"),
-    [({0: 1}, JobError, "under its name as text"), ({"other": 1}, InputError, "_partition holds 'shard-0'")],
+    ("offsets", "code", "message"),
+    [
+        ({0: 1}, "INVALID_CONNECTOR", "under its name as text"),
+        ({"other": 1}, "SCHEMA_MISMATCH", "_partition holds 'shard-0'"),
+    ],
 )
-def test_partitions_must_have_the_names_that_rows_give(offsets, error, message, tmp_path):
+def test_partitions_must_have_the_names_that_rows_give(offsets, code, message, tmp_path):
     source = type("Shards", (Shards,), {"partitionOffsets": lambda self, position: offsets})(tmp_path)
     source.add(pa.table({"id": [0], "text": ["a"]}))
-    with context(tmp_path) as ssc, pytest.raises(error, match=message):
+    with context(tmp_path) as ssc, raises(code, message):
         ssc.sourceStream(source).toMemory()
         ssc.processAllAvailable()
 

@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 import pyarrow as pa
 import pytest
 
-from dstream import Checkpoint, JobError, session, tumbling
+from dstream import Checkpoint, session, tumbling
 from tests.cli.support import dstream, write
 from tests.errors import raises
 from tests.stores import places
@@ -75,7 +75,7 @@ def test_windows_that_update_and_rankings_have_keys(sqlite, tmp_path):
     ],
 )
 def test_a_lost_key_is_refused_before_anything_is_made(edit, sqlite, tmp_path):
-    with context(tmp_path) as ssc, pytest.raises(JobError, match=r"(?s)by its key.*changes\(\)"):
+    with context(tmp_path) as ssc, raises("MISSING_UPSERT_KEY", r"(?s)by its key.*changes\(\)"):
         sqlite.write(edit(counts(ssc.tableStream([], "k varchar"), "k")))
     assert not list(tmp_path.glob("*.db"))
 
