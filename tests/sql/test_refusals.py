@@ -196,23 +196,28 @@ def test_tables_may_not_multiply_without_limit(plan, monkeypatch):
 
 
 def test_mistakes_are_named(plan):
-    for text, more, message in [
-        ("SELEC 1", {}, "cannot parse"),
-        ("", {}, "no statement"),
-        ("FROM a JOIN (PIVOT many ON m USING count(*) GROUP BY k) USING (k)", {}, "not a SELECT, or has a PIVOT"),
-        (None, {}, "takes a query's text"),
-        ("FROM a\0", {}, "NUL"),
-        ("FROM nowhere", {}, "no stream, table or CTE named 'nowhere'"),
-        ("SELECT nothing FROM a", {}, r"(?s)nothing.*The columns are: a\(id bigint"),
-        ("FROM a, odd", {"odd": [1]}, "must be a pandas or Arrow table, not list"),
-        ("FROM a", {"A": pd.DataFrame()}, "differ only in letter case"),
-        ("SELECT id FROM a, (SELECT 1 AS _ds_time)", {}, "begins with _ds_"),
-        ("FROM a JOIN tumble(a, t, '1s') USING (id)", {}, "single quotes"),
-        ("FROM tumble(a, id, '1s')", {}, "second argument is not a timestamp"),
-        ("FROM TABLE(TUMBLE(TABLE a, DESCRIPTOR(t), INTERVAL '5' MINUTES))", {}, "Windows go in FROM"),
-        ("SELECT count(*) FROM a GROUP BY k, session_window(t, '5 minutes')", {}, "Windows go in FROM"),
+    for text, more, code, message in [
+        ("SELEC 1", {}, "PARSE_ERROR", "cannot parse"),
+        ("", {}, "PARSE_ERROR", "no statement"),
+        (
+            "FROM a JOIN (PIVOT many ON m USING count(*) GROUP BY k) USING (k)",
+            {},
+            "PARSE_ERROR",
+            "not a SELECT, or has a PIVOT",
+        ),
+        (None, {}, "INVALID_ARGUMENT", "takes a query's text"),
+        ("FROM a\0", {}, "PARSE_ERROR", "NUL"),
+        ("FROM nowhere", {}, "TABLE_NOT_FOUND", "no stream, table or CTE named 'nowhere'"),
+        ("SELECT nothing FROM a", {}, "INVALID_EXPRESSION", r"(?s)nothing.*The columns are: a\(id bigint"),
+        ("FROM a, odd", {"odd": [1]}, "INVALID_ARGUMENT", "must be a pandas or Arrow table, not list"),
+        ("FROM a", {"A": pd.DataFrame()}, "INVALID_NAME", "differ only in letter case"),
+        ("SELECT id FROM a, (SELECT 1 AS _ds_time)", {}, "INVALID_NAME", "begins with _ds_"),
+        ("FROM a JOIN tumble(a, t, '1s') USING (id)", {}, "INVALID_EXPRESSION", "single quotes"),
+        ("FROM tumble(a, id, '1s')", {}, "INVALID_EXPRESSION", "second argument is not a timestamp"),
+        ("FROM TABLE(TUMBLE(TABLE a, DESCRIPTOR(t), INTERVAL '5' MINUTES))", {}, "PARSE_ERROR", "Windows go in FROM"),
+        ("SELECT count(*) FROM a GROUP BY k, session_window(t, '5 minutes')", {}, "PARSE_ERROR", "Windows go in FROM"),
     ]:
-        with pytest.raises(JobError, match=message):
+        with raises(code, message):
             plan(text, **more)
     with oracle.context() as other, raises("CONTEXT_MISMATCH"):
         plan("FROM foreign_rows", foreign_rows=other.tableStream([pd.DataFrame({"n": [1]})]))
