@@ -63,17 +63,30 @@ class Clock:
         return {"boot": _boot_id(), "uptime_ms": self.uptime_ms(), "offset_ms": self._offset_ms, "jump": self._jump}
 
     def resume(self, saved: Any) -> None:
-        """Go on from what `save` gave, if that was lately and since the machine booted."""
+        """Go on from what `save` gave, if that was lately and since the machine booted.
+
+        Args:
+            saved: What `save` returned.
+        """
         if saved and saved["boot"] == _boot_id() and 0 <= self.uptime_ms() - saved["uptime_ms"] <= _RESTART_MS:
             self._offset_ms, self._jump = saved["offset_ms"], saved["jump"] and tuple(saved["jump"])
 
     def wait(self, ms: float, interrupt: threading.Event) -> None:
-        """Let `ms` pass, or less if `interrupt` is set."""
+        """Let `ms` pass, or less if `interrupt` is set.
+
+        Args:
+            ms: How long to wait, in milliseconds.
+            interrupt: An event that ends the wait early. A manual clock never blocks, and so ignores it.
+        """
         interrupt.wait(ms / 1000)
 
 
 class ManualClock(Clock):
-    """A clock that moves only when it is waited on or set."""
+    """A clock that moves only when it is waited on or set.
+
+    Args:
+        time_ms: Its first time, in milliseconds since the epoch.
+    """
 
     def __init__(self, time_ms: int) -> None:
         self.time_ms = time_ms

@@ -47,7 +47,11 @@ class Progress:
 
     @classmethod
     def from_json(cls, saved: Mapping[str, Any]) -> "Progress":
-        """What a commit holds. Another release may have written more fields, or fewer."""
+        """The progress that a commit holds.
+
+        Args:
+            saved: Its fields. Another release may have written more of them, or fewer.
+        """
         return cls(**{spec.name: saved[spec.name] for spec in fields(cls) if spec.name in saved})
 
     @property
