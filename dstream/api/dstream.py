@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from dstream.api.table import TableStream
 from dstream.connectors.text_batches import TextBatchSink
+from dstream.core import codes
 from dstream.core.durations import Duration, format_us, to_ms, to_us
-from dstream.core.errors import JobError
 from dstream.core.settings import whole
 from dstream.core.storage import Location
 from dstream.execution.dataset import Dataset, from_partitions
@@ -554,7 +554,9 @@ class DStream(Generic[T_co]):
         """
         recent = self._ssc._recent
         if recent.span_ms is None:
-            raise JobError("slice needs batches that are remembered.", "Call ssc.remember(duration) before the start.")
+            raise codes.INVALID_STATE(
+                "slice needs batches that are remembered.", "Call ssc.remember(duration) before the start."
+            )
         first_ms, last_ms = (round((t.timestamp() if isinstance(t, datetime) else t) * 1000) for t in (begin, end))
         return [
             lend(dataset, self._sc)
@@ -609,7 +611,7 @@ class DStream(Generic[T_co]):
     def _multiple(self, duration: Duration, what: str) -> int:
         ms = to_ms(duration, what)
         if ms % self._period_ms:
-            raise JobError(
+            raise codes.INVALID_DURATION(
                 f"{what} must be a multiple of the stream's slide (batch) duration, {self._period_ms} ms, not {ms} ms."
             )
         return ms
@@ -634,12 +636,12 @@ def nodes_of(ssc: "StreamingContext", streams: Sequence[object], method: str, *,
     nodes = []
     for stream in streams:
         if not isinstance(stream, DStream) or stream._ssc._job is not ssc._job:
-            raise JobError(f"{method} needs DStreams of one context, not {stream!r}.")
+            raise codes.CONTEXT_MISMATCH(f"{method} needs DStreams of one context, not {stream!r}.")
         nodes.append(stream._node)
     if not nodes:
-        raise JobError(f"{method} needs at least one DStream.")
+        raise codes.INVALID_ARGUMENT(f"{method} needs at least one DStream.")
     if in_step and len(periods := dict.fromkeys(f"{node.period_ms} ms" for node in nodes)) > 1:
-        raise JobError(
+        raise codes.INVALID_DURATION(
             f"{method} needs streams with the same slide duration, not {' and '.join(periods)}.",
             "Give the faster one a window that slides as the slower one does.",
         )

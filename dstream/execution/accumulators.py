@@ -17,8 +17,7 @@ from types import CodeType, FrameType
 from typing import Any, Generic, TypeVar
 from weakref import WeakValueDictionary
 
-from dstream.core import pickles
-from dstream.core.errors import JobError
+from dstream.core import codes, pickles
 from dstream.core.saved_code import saved_by
 from dstream.core.task import Note, running
 from dstream.execution.dataset import current_scope
@@ -146,12 +145,12 @@ class Accumulators:
         if param is None and not isinstance(value, int | float | complex):
             raise TypeError(f"An accumulator of {type(value).__name__} needs an AccumulatorParam.")
         if name is not None and not re.fullmatch(r"[^\W\d][^#]*", name):
-            raise JobError(f"an accumulator's name must start with a letter and have no #, unlike {name!r}.")
+            raise codes.INVALID_NAME(f"an accumulator's name must start with a letter and have no #, unlike {name!r}.")
         scope = current_scope.get()
         with self._lock:
             if name in self._named:
                 if scope is None:
-                    raise JobError(f"there is already an accumulator named {name!r}.")
+                    raise codes.DUPLICATE_NAME(f"there is already an accumulator named {name!r}.")
                 return self._named[name]
             aid = name or (self._next_id("") if scope is None else self._id_in_batch(caller, scope))
             accumulator = self.adopt(Accumulator(aid, value, param or _Addition()))

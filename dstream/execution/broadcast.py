@@ -2,7 +2,7 @@
 
 from typing import Generic, TypeVar
 
-from dstream.core.errors import JobError
+from dstream.core import codes
 from dstream.core.task import running
 from dstream.execution.broadcast_store import BroadcastValue
 
@@ -41,5 +41,7 @@ class Broadcast(Generic[T]):
 
     def _live(self) -> BroadcastValue[T]:
         if self._broadcast_value is None:
-            raise JobError("this broadcast has been destroyed.", "Use unpersist() for one that is needed again.")
+            raise codes.INVALID_STATE(
+                "this broadcast has been destroyed.", "Use unpersist() for one that is needed again."
+            )
         return self._broadcast_value

@@ -14,8 +14,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar, NoReturn, Self, TypeVar
 
-from dstream.core import launch, pickles
-from dstream.core.errors import JobError
+from dstream.core import codes, launch, pickles
 from dstream.core.settings import Settings, whole
 from dstream.core.storage import Location, Storage, redact
 from dstream.execution.accumulators import Accumulator, AccumulatorParam
@@ -293,7 +292,7 @@ class DaskContext:
         every = range(rdd.getNumPartitions())
         wanted = list(every if partitions is None else partitions)
         if missing := [index for index in wanted if index not in every]:
-            raise JobError(f"there is no partition {missing[0]!r} in an RDD of {len(every)}.")
+            raise codes.INVALID_ARGUMENT(f"there is no partition {missing[0]!r} in an RDD of {len(every)}.")
         with actions.shuffled_once(rdd):
             return rdd.mapPartitions(partitionFunc)._rows(wanted)
 
@@ -319,7 +318,7 @@ class DaskContext:
             logLevel: One of `ALL`, `TRACE`, `DEBUG`, `INFO`, `WARN`, `ERROR`, `FATAL` and `OFF`.
         """
         if (level := _LOG_LEVELS.get(logLevel.upper())) is None:
-            raise JobError(f"{logLevel!r} is not a log level.", f"Use one of: {', '.join(_LOG_LEVELS)}")
+            raise codes.INVALID_ARGUMENT(f"{logLevel!r} is not a log level.", f"Use one of: {', '.join(_LOG_LEVELS)}")
         logging.getLogger("dstream").setLevel(level)
 
     def addPyFile(self, path: Location) -> None:
@@ -330,7 +329,7 @@ class DaskContext:
         """
         path = os.path.abspath(path)
         if not os.path.isfile(path):
-            raise JobError(f"addPyFile found no file at {path}.")
+            raise codes.INVALID_ARGUMENT(f"addPyFile found no file at {path}.")
         sys.path.insert(1, os.path.dirname(path) if path.endswith(".py") else path)
         importlib.invalidate_caches()
         if self._client:
@@ -403,7 +402,9 @@ class DaskContext:
     def _collect(self, dataset: Dataset, partitions: Iterable[int] | None) -> list[Any]:
         """Run an action, then take the checkpoints that were waiting for it."""
         if self._stopped:
-            raise JobError("this DaskContext has been stopped.", "To keep it, use ssc.stop(stopSparkContext=False).")
+            raise codes.INVALID_STATE(
+                "this DaskContext has been stopped.", "To keep it, use ssc.stop(stopSparkContext=False)."
+            )
         results = self.engine.collect(dataset, partitions)
         for rdd in list(self._marked):
             if rdd in self._marked and (rdd._dataset.held or not rdd._dataset.num_partitions):

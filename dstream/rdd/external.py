@@ -11,6 +11,8 @@ from dstream.core.errors import JobError
 class Unsupported(JobError, NotImplementedError):
     """A part of PySpark that is tied to the JVM, Hadoop or Spark SQL."""
 
+    code = "UNSUPPORTED_FEATURE"
+
 
 def left_out(name: str, needs: str, remedy: str) -> Callable[..., NoReturn]:
     """A method that only says what to use in its place."""

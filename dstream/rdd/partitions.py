@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from dstream.core.errors import JobError
+from dstream.core import codes
 from dstream.core.task import Task
 from dstream.execution.dataset import Dataset, Narrow
 from dstream.execution.formats import ROWS
@@ -39,7 +39,7 @@ def zipped(rdd: "RDD", other: "RDD") -> "RDD":
     """Pair the rows of corresponding partitions."""
     left, right = rdd._dataset, other._dataset
     if left.num_partitions != right.num_partitions:
-        raise JobError(
+        raise codes.PARTITION_MISMATCH(
             f"zip needs RDDs with the same number of partitions, not {left.num_partitions} and {right.num_partitions}."
         )
     return rdd._wrap(Narrow("zip", left.num_partitions, ROWS, [left, right], _zipped))
@@ -58,7 +58,7 @@ def _zipped(task: Task, index: int, left: Iterable[Any], right: Iterable[Any]) -
     missing = object()
     for pair in itertools.zip_longest(left, right, fillvalue=missing):
         if pair[0] is missing or pair[1] is missing:
-            raise JobError(
+            raise codes.PARTITION_MISMATCH(
                 f"zip needs the same number of rows in each partition, and partition {index} differs.",
                 "Give both RDDs keys with zipWithIndex, and join them.",
             )

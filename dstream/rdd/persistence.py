@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from dstream.core.errors import JobError
+from dstream.core import codes
 from dstream.core.storage import Storage
 from dstream.execution.dataset import Dataset, Leaf, current_scope
 from dstream.execution.formats import ROWS
@@ -19,7 +19,7 @@ def persist(rdd: "RDD", storage_level: StorageLevel) -> None:
     if not isinstance(storage_level, StorageLevel):
         raise TypeError(f"persist takes a StorageLevel, not {storage_level!r}.")
     if rdd._level not in (StorageLevel.NONE, storage_level) and not rdd._is_local:
-        raise JobError(f"this RDD is already persisted as {rdd._level}.", "Call unpersist() first.")
+        raise codes.INVALID_STATE(f"this RDD is already persisted as {rdd._level}.", "Call unpersist() first.")
     if storage_level != StorageLevel.NONE:
         _persist_dataset(rdd)
     rdd._level, rdd.is_cached = storage_level, True
@@ -36,7 +36,9 @@ def checkpoint(rdd: "RDD") -> None:
     """Have `cut_lineage` write the RDD to files after its next action."""
     root = rdd.ctx._checkpoints
     if root is None and current_scope.get() is None:
-        raise JobError("there is nowhere to checkpoint this RDD.", "Call sc.setCheckpointDir(path) first.")
+        raise codes.MISSING_CHECKPOINT(
+            "there is nowhere to checkpoint this RDD.", "Call sc.setCheckpointDir(path) first."
+        )
     if root is None:  # PySpark would use the stream's checkpoint, and never clean these files out of it.
         local_checkpoint(rdd)
     elif not (rdd.is_checkpointed or rdd._is_local):

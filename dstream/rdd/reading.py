@@ -20,7 +20,8 @@ from typing import IO, Any, NamedTuple
 
 import pyarrow as pa
 
-from dstream.core.errors import DStreamError, InputError
+from dstream.core import codes
+from dstream.core.errors import DStreamError
 from dstream.core.outages import outage
 from dstream.core.pickles import SavedUnpickler
 from dstream.core.storage import Location, Storage, redact
@@ -62,7 +63,9 @@ class File(NamedTuple):
         end = min(end, self.size)
         data = self.storage.fs.cat_file(self.path, start=start, end=end) if start < end else b""
         if len(data) < end - start:
-            raise InputError(f"{self.url} has shrunk since it was listed.", "Make the RDD again to read it as it is.")
+            raise codes.INPUT_CHANGED(
+                f"{self.url} has shrunk since it was listed.", "Make the RDD again to read it as it is."
+            )
         return data
 
     @contextlib.contextmanager
@@ -88,15 +91,17 @@ def list_files(paths: Location, options: Options = None) -> list[File]:
     files = []
     for pattern in re.split(r",(?![^{]*\})", os.fspath(paths)):
         if not pattern:  # It would mean the working directory.
-            raise InputError("an input path is empty.", "Look for a stray comma, or an empty list of files.")
+            raise codes.PATH_NOT_FOUND("an input path is empty.", "Look for a stray comma, or an empty list of files.")
         matched = [found for choice in _choices(pattern) for found in _matches(Storage(choice, options))]
         if not matched:
-            raise InputError(f"input path does not exist: {redact(pattern)}")
+            raise codes.PATH_NOT_FOUND(f"input path does not exist: {redact(pattern)}")
         for storage, entry in matched:
             for info in _inside(storage, entry):
                 file = File(storage, info["name"], info["size"])
                 if info["type"] == "directory":
-                    raise InputError(f"{file.url} is a folder inside the input.", "Use a glob, such as folder/*/*.")
+                    raise codes.READ_FAILED(
+                        f"{file.url} is a folder inside the input.", "Use a glob, such as folder/*/*."
+                    )
                 files.append(file)
     return files
 
@@ -112,7 +117,7 @@ def record_files(files: list[File], length: int) -> Dataset:
     """A row for each `length` bytes."""
     for file in files:
         if file.size % length or file.unpacker:
-            raise InputError(f"{file.url} is not an uncompressed run of records of {length} bytes.")
+            raise codes.READ_FAILED(f"{file.url} is not an uncompressed run of records of {length} bytes.")
     goal = max(1, _BLOCK_BYTES // length) * length
     return _leaf(
         "binaryRecords", [[p] for file in files for p in _cut(file, goal)], functools.partial(_records, length)
@@ -192,7 +197,7 @@ def _leaf(name: str, parts: list[list[FileSplit]], reader: Reader) -> Dataset:
             except Exception as error:
                 if away := outage(error, piece.file.storage.url):
                     raise away from error
-                kind = OSError if isinstance(error, OSError) else InputError  # A batch is retried after the first.
+                kind = OSError if isinstance(error, OSError) else codes.READ_FAILED  # The first is retried.
                 raise kind(f"{name} cannot read {task.origin}: {type(error).__name__}: {error}") from error
 
     return Leaf(name, ROWS, parts, lambda task, pieces: itertools.chain.from_iterable(groups(task, pieces)))

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from dstream.core.errors import JobError
+from dstream.core import codes
 from dstream.core.task import Task
 from dstream.rdd import loops
 from dstream.rdd.loops import Function
@@ -47,7 +47,7 @@ def extreme(rdd: "RDD", pick: Function, key: Function | None) -> Any:
 def tree_merge(rdd: "RDD", merge: Function, depth: int) -> list[Any]:
     """Merge partitions of at most one row, for as long as a round saves the driver more work than it makes."""
     if depth < 1:
-        raise JobError(f"depth must be at least 1, not {depth}.")
+        raise codes.INVALID_ARGUMENT(f"depth must be at least 1, not {depth}.")
     num_partitions = float(rdd.getNumPartitions())
     fan_in = max(math.ceil(num_partitions ** (1 / depth)), 2)
     while num_partitions > fan_in + num_partitions / fan_in:

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from random import Random
 from typing import TYPE_CHECKING, Any
 
+from dstream.core import codes
 from dstream.core.errors import JobError
 from dstream.core.task import Task
 from dstream.rdd import loops
@@ -25,6 +26,8 @@ _SHORTFALL_ODDS = 0.00005
 
 class NegativeFraction(JobError, AssertionError):
     """PySpark raises `ValueError` for this in one method, and `AssertionError` in another."""
+
+    code = "INVALID_ARGUMENT"
 
 
 def sample(rdd: "RDD", with_replacement: bool, fraction: float, seed: int | None) -> "RDD":
@@ -42,7 +45,7 @@ def sample_by_key(rdd: "RDD", with_replacement: bool, fractions: Mapping[Any, fl
 def random_split(rdd: "RDD", weights: Sequence[float], seed: int | None) -> list["RDD"]:
     """Every split makes the same draws, and keeps the rows whose draws fall in its own range."""
     if not all(weight >= 0 for weight in weights) or not (total := float(sum(weights))):
-        raise JobError(f"weights must not be negative, and one must be positive: {weights!r}.")
+        raise codes.INVALID_ARGUMENT(f"weights must not be negative, and one must be positive: {weights!r}.")
     shared = _fixed(seed)
 
     def between(low: float, high: float) -> Any:
@@ -55,7 +58,7 @@ def random_split(rdd: "RDD", weights: Sequence[float], seed: int | None) -> list
 def take_sample(rdd: "RDD", with_replacement: bool, num: int, seed: int | None) -> list[Any]:
     """Sample a little more than `num` rows, again if that falls short, and shuffle them."""
     if not 0 <= num <= _LARGEST_SAMPLE:
-        raise JobError(f"a sample's size must be between 0 and {_LARGEST_SAMPLE}, not {num}.")
+        raise codes.INVALID_ARGUMENT(f"a sample's size must be between 0 and {_LARGEST_SAMPLE}, not {num}.")
     if num == 0 or (count := rdd.count()) == 0:
         return []
     random = Random(seed)
@@ -65,7 +68,9 @@ def take_sample(rdd: "RDD", with_replacement: bool, num: int, seed: int | None) 
         fraction = _ample_fraction(num, count, with_replacement)
         while len(rows := rdd.sample(with_replacement, fraction, seed).collect()) < num:
             if rdd.count() != count:
-                raise JobError("takeSample needs an RDD that is the same each time it is read.", "Cache it first.")
+                raise codes.INVALID_STATE(
+                    "takeSample needs an RDD that is the same each time it is read.", "Cache it first."
+                )
             seed = random.randint(0, sys.maxsize)
     random.shuffle(rows)
     return rows[:num]

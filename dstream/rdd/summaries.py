@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from dstream.core import codes
 from dstream.core.errors import JobError
 from dstream.core.hashing import Hashes, hash_columns
 from dstream.core.keys import encode_keys
@@ -162,11 +163,13 @@ def histogram(rdd: "RDD", buckets: int | Sequence[Any]) -> tuple[Sequence[Any], 
     elif not isinstance(buckets, int):
         raise TypeError(f"buckets must be a whole number, or a list or tuple of edges, not {buckets!r}.")
     elif buckets < 1:
-        raise JobError(f"a histogram needs at least 1 bucket, not {buckets}.")
+        raise codes.INVALID_ARGUMENT(f"a histogram needs at least 1 bucket, not {buckets}.")
     else:
         ranges = rdd._whole("histogram", _range_of)._rows()
         if not ranges:
-            raise JobError("an empty RDD has no range to cut into buckets.", "Give histogram a list of edges.")
+            raise codes.INVALID_ARGUMENT(
+                "an empty RDD has no range to cut into buckets.", "Give histogram a list of edges."
+            )
         least, most = min(ranges), max(ranges)
         single = buckets == 1 or least == most
         edges, width = ([least, most], None) if single else _even_edges(least, most, buckets)
@@ -177,7 +180,9 @@ def histogram(rdd: "RDD", buckets: int | Sequence[Any]) -> tuple[Sequence[Any], 
 def count_distinct(rdd: "RDD", relative_sd: float) -> int:
     """Estimate from the least hashes of the rows, or count exactly if they cannot be hashed."""
     if relative_sd < _LEAST_ERROR:
-        raise JobError(f"relativeSD must be at least {_LEAST_ERROR:f}.", "For no error, use distinct().count().")
+        raise codes.INVALID_ARGUMENT(
+            f"relativeSD must be at least {_LEAST_ERROR:f}.", "For no error, use distinct().count()."
+        )
     size = max(math.ceil(relative_sd**-2) + 2, _LEAST_SKETCH)
     sketches = rdd._summaries("countApproxDistinct", functools.partial(_least_hashes, size))
     if any(sketch is None for sketch in sketches):
@@ -198,11 +203,11 @@ def _is_present(value: Any) -> bool:
 def _checked_edges(edges: Sequence[Any]) -> float | None:
     """Check a histogram's edges, and return the width of its buckets if they all have the same."""
     if len(edges) < 2:
-        raise JobError("a histogram needs at least two bucket edges.")
+        raise codes.INVALID_ARGUMENT("a histogram needs at least two bucket edges.")
     if not all(map(_is_present, edges)):
-        raise JobError("a histogram's bucket edges cannot be None or NaN.")
+        raise codes.INVALID_ARGUMENT("a histogram's bucket edges cannot be None or NaN.")
     if not all(low < high for low, high in itertools.pairwise(edges)):
-        raise JobError("a histogram's bucket edges must be sorted, without duplicates.")
+        raise codes.INVALID_ARGUMENT("a histogram's bucket edges must be sorted, without duplicates.")
     if not all(isinstance(edge, int | float) for edge in edges):
         return None
     widths = [high - low for low, high in itertools.pairwise(edges)]
@@ -218,7 +223,9 @@ def _even_edges(least: Any, most: Any, buckets: int) -> tuple[list[Any], Any]:
     except TypeError:
         raise TypeError("only numbers can be cut into equal buckets. Give histogram a list of edges.") from None
     if endless:
-        raise JobError("an infinite range cannot be cut into equal buckets.", "Give histogram a list of edges.")
+        raise codes.INVALID_ARGUMENT(
+            "an infinite range cannot be cut into equal buckets.", "Give histogram a list of edges."
+        )
     if int(width) * buckets == most - least:
         width = int(width)
     return [*(least + index * width for index in range(buckets)), most], width

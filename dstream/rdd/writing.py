@@ -13,8 +13,7 @@ import os
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
-from dstream.core import pickles
-from dstream.core.errors import JobError, OutputError
+from dstream.core import codes, pickles
 from dstream.core.storage import Location, Storage
 from dstream.core.task import Task
 from dstream.execution.dataset import current_scope
@@ -35,7 +34,7 @@ def save_text(rdd: "RDD", path: Location, compression_codec_class: str | None, s
     """Write a line for each row, compressed by the codec that has this Hadoop class name."""
     codec = _CODECS.get(compression_codec_class.rpartition(".")[2]) if compression_codec_class else ("", bytes)
     if codec is None:
-        raise JobError(f"{compression_codec_class} is not available.", f"Use {' or '.join(_CODECS)}.")
+        raise codes.UNSUPPORTED_FEATURE(f"{compression_codec_class} is not available.", f"Use {' or '.join(_CODECS)}.")
     suffix, pack = codec
     save(rdd, "saveAsTextFile", Storage(path, storage_options), lambda rows: pack(_as_text(rows)), suffix)
 
@@ -58,7 +57,9 @@ def save(rdd: "RDD", method: str, folder: Storage, encode: Callable[[Any], bytes
         _tidy(folder)
     parts = [final for _, final in moves]
     if not set(parts) <= set(folder.list()):
-        raise OutputError(f"the workers' files are not at {folder.url}.", "Use a path that all machines share.")
+        raise codes.OUTPUT_MISSING(
+            f"the workers' files are not at {folder.url}.", "Use a path that all machines share."
+        )
     folder.write(_DONE, b"")
     return parts
 
@@ -77,7 +78,7 @@ def _claim(folder: Storage, inherited: Any) -> None:
     scope = next((scope for scope in (current_scope.get(), inherited) if scope and scope.open), None)
     batch = f"{_OWNER}-{scope.batch.job}-{scope.batch.number}-" if scope else ""
     if folder.exists("") and not (folder.fs.isdir(folder.path("")) and _is_left_over(folder.list(), batch, scope)):
-        raise OutputError(f"{folder.url} already exists.", "Write to a new folder, or delete that one first.")
+        raise codes.OUTPUT_EXISTS(f"{folder.url} already exists.", "Write to a new folder, or delete that one first.")
     if scope:
         folder.write(batch + scope.name, b"")
 

@@ -6,6 +6,7 @@ from datetime import datetime
 from types import FunctionType
 from typing import Any
 
+from dstream.core import codes
 from dstream.core.errors import JobError, blame
 from dstream.execution.dataset import Dataset
 from dstream.execution.functions import code_fingerprint, step_name
@@ -17,12 +18,14 @@ from dstream.rdd.rdd import RDD
 class WrongArguments(JobError, AssertionError):
     """A function has too many parameters or too few. PySpark asserts that it has not."""
 
+    code = "INVALID_ARGUMENT"
+
 
 def describe(method: str, functions: Sequence[Callable[..., Any]]) -> tuple[str, str]:
     """A step's label and its fingerprint."""
     for function in functions:
         if not callable(function):
-            raise JobError(f"{method} needs a function, not {function!r}.")
+            raise codes.INVALID_ARGUMENT(f"{method} needs a function, not {function!r}.")
     label = step_name(method, functions[0]) if functions else method
     return label, code_fingerprint(*functions, method=method)
 
@@ -65,7 +68,7 @@ def transformed(
     if result is None:
         return None
     if not isinstance(result, RDD):
-        raise JobError(
+        raise codes.TYPE_MISMATCH(
             f"step {label} returned {type(result).__name__}, not an RDD.",
             "Make an RDD of it with rdd.context.parallelize(...).",
         )
