@@ -20,7 +20,8 @@ def left_out(name: str, needs: str, remedy: str) -> Callable[..., NoReturn]:
     def refuse(*args: Any, **kwargs: Any) -> NoReturn:
         raise Unsupported(f"{name} needs {needs}, which dstream does not have.", remedy)
 
-    refuse.__name__, refuse.__doc__ = name, f"Not available. {remedy}"
+    refuse.__name__ = name
+    refuse.__doc__ = f"Not available. {remedy}\n\nArgs:\n    *args: Ignored.\n    **kwargs: Ignored."
     return refuse
 
 

@@ -21,7 +21,11 @@ if TYPE_CHECKING:
 
 
 class ResultIterable:
-    """The values of one key. They can be counted, and read any number of times."""
+    """The values of one key. They can be counted, and read any number of times.
+
+    Args:
+        data: The values.
+    """
 
     def __init__(self, data: list[Any]) -> None:
         self.data = data
