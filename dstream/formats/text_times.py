@@ -71,6 +71,11 @@ def check_format(format: str) -> None:
     remedy = f'Write it with the directives of strptime, such as "%d/%m/%Y %H:%M", or as {", ".join(EPOCH_UNITS)}.'
     if not isinstance(format, str) or "%" not in format:
         raise codes.INVALID_ARGUMENT(f"timestampFormat {format!r} has no % directive.", remedy)
+    if re.search("%-?[bBdjm]", format) and not re.search("%-?[yYGcx]", format):
+        raise codes.INVALID_ARGUMENT(
+            f"timestampFormat {format!r} has no year, so every time would fall in 1900.",
+            f"Read the column as varchar, and add the year: strptime('2026 ' || t, '%Y {format}').",
+        )
     try:
         _formatted(pa.array([""]), format)
     except SqlError as error:

@@ -48,6 +48,7 @@ CSVS = {
     "spaces": CLEAN.replace(",", ", ").replace("Oslo", '"Oslo"'),
     "header in words": CLEAN.replace("order_id", " Order ID "),
     "last delimiter": CLEAN.replace("\n", ",\n"),
+    "last delimiter in rows alone": CLEAN.replace("\n", ",\n").replace(",\n", "\n", 1),
     "NA": CLEAN.replace("Oslo,", "Oslo,NA"),
 }
 VARIANTS = {**{("csv", k): v for k, v in CSVS.items()}, **{("json", k): v for k, v in of_any_format(LINES).items()}}
@@ -146,3 +147,29 @@ def test_rows_of_only_delimiters_are_not_skipped_in_silence(bench, caplog):
     bench.write("b", "n,s\n,\n2,b\n")
     assert bench.read("csv", "n int, s varchar") == [(1, "a"), (2, "b")]
     assert "only delimiters" in caplog.text
+
+
+def test_a_header_is_never_passed_over_as_a_title(bench):
+    bench.write("names/a", "name,city\nal,Paris,\nbo,Rome,\n")
+    assert bench.read("csv", path=bench.folder / "names") == [("al", "Paris"), ("bo", "Rome")]
+    bench.write("short/a", "id,name,note\n1,a\n2,b\n3,c,x\n4,d\n")
+    assert bench.context().fileStream(bench.folder / "short", "csv", header=True).columns == ["id", "name", "note"]
+
+
+@pytest.mark.parametrize(
+    ("options", "rows"),
+    [({"skipRows": 0, "delimiter": "|"}, [("a (b; c)",), ("d (e; f)",)]), ({"skipRows": 1}, [("d (e", "f)")])],
+)
+def test_a_line_that_may_be_a_title_or_the_header_needs_an_option(bench, options, rows):
+    bench.write("a", "agent\na (b; c)\nd (e; f)\n")
+    with raises("MISSING_SCHEMA", "skipRows=1"):
+        bench.read("csv")
+    assert bench.read("csv", **options) == rows
+
+
+def test_a_format_with_no_year_is_refused(bench):
+    bench.write("a", "t\nMay 01 10:00\n")
+    with raises("INVALID_ARGUMENT", r"(strptime\(.*\))") as caught:
+        bench.start("csv", "t timestamp", timestampFormat="%b %d %H:%M")
+    call = re.search(r"strptime\(.*\)", str(caught.value))[0]
+    assert bench.read("csv", "t varchar", then=lambda rows: rows.select(f"{call}::date")) == [(date(2026, 5, 1),)]

@@ -360,7 +360,7 @@ def test_what_cannot_work_is_refused_as_the_job_is_built(context):
             "different ones": lambda: FittedModel(fitted, ["a", "A"]),
             "takes one column": lambda: FittedModel(HashingVectorizer(), ["side", "a"]).predictOn(table),
             "Cast a vector": lambda: StreamingEstimator(sgd, "v", "y").trainOn(table),
-            "take a row back": lambda: FittedModel(fitted).predictOn(table.groupBy("a").agg("count(*) AS b")),
+            "an updating input": lambda: FittedModel(fitted).predictOn(table.groupBy("a").agg("count(*) AS b")),
             "needs a TableStream": lambda: FittedModel(fitted).predictOn(table.toDStream()),
             "is not fitted": lambda: FittedModel(clone(fitted), AB),
             "which is there": lambda: FittedModel(fitted).predictOn(table, "Y"),

@@ -120,7 +120,7 @@ def test_only_an_object_of_the_right_kind_is_taken():
             ssc.sourceStream(Numbers)
         with raises("INVALID_CONNECTOR", r"dstream\.Sink, not builtin"):
             ssc.sourceStream(Numbers()).toSink(print)
-        with pytest.raises(JobError, match="Kept cannot take a row back"):
+        with pytest.raises(JobError, match="Kept does not support an updating input"):
             ssc.sourceStream(Numbers()).groupBy().agg("count(*)").toSink(Kept())
 
 

@@ -20,7 +20,7 @@ from dstream.formats.csv_records import Dialect
 from dstream.formats.twin_names import distinct, stems
 
 _DELIMITERS = ",;\t|"
-_MAX_RECORDS = 100
+_MAX_RECORDS, _GLANCED_ROWS = 100, 5
 _DECLARED = re.compile(rb'"?sep=([^\r\n])"?\r?\n', re.IGNORECASE)
 _DATUM = re.compile(r"\s*[+-]?\d[\d.,:/T Z+-]*")
 
@@ -56,21 +56,22 @@ def find_header(head: bytes, start: int, options: Options, utf8: Callable[[bytes
     start += sum(map(len, itertools.islice(lines, options.skip_rows or 0)))
     tables = {delimiter: _records(head, start, delimiter, options, utf8) for delimiter in delimiters}
     if options.header is not False and options.schema.names:
-        return _by_names(tables, options)
+        found = _by_names(tables, options)
+        return found and _header(*found, options.schema.names, _records(head, found[0].end, found[1], options, utf8))
     listed = {delimiter: list(records) for delimiter, records in tables.items()}
     delimiter = max(listed, key=lambda delimiter: _regularity(listed[delimiter], delimiter, len(options.schema)))
     if not (records := listed[delimiter]):
         return None
     if options.header is False:
-        names = options.schema.names or [f"column{at}" for at in range(_usual_partitions(records))]
+        names = options.schema.names or [f"column{at}" for at in range(_usual_width(records))]
         return Header(Dialect(delimiter, len(names)), names, {name: at for at, name in enumerate(names)}, start, start)
-    header = records[0] if options.skip_rows is not None else _by_shape(records)
+    header = records[0] if options.skip_rows is not None else _below_titles(records, delimiter)
     if options.header is None and any(_DATUM.fullmatch(field) for field in header.fields):
         raise Unreadable(
             f"begins with a line that looks like data, not like a header: {delimiter.join(header.fields)[:100]!r}.",
             "Pass header=False if it has none, header=True if that is one, or skipRows=N to pass over N lines.",
         )
-    return _header(header, delimiter, [])
+    return _header(header, delimiter, [], records[records.index(header) + 1 :])
 
 
 def _records(
@@ -107,7 +108,7 @@ def _records(
         start = record.end
 
 
-def _by_names(tables: dict[str, Iterator[_Record]], options: Options) -> Header | None:
+def _by_names(tables: dict[str, Iterator[_Record]], options: Options) -> tuple[_Record, str] | None:
     wanted = set(map(_key, options.schema.names))
     best: tuple[int, _Record, str] | None = None
     depth, passed = _MAX_RECORDS if options.skip_rows is None else 1, []
@@ -135,24 +136,53 @@ def _by_names(tables: dict[str, Iterator[_Record]], options: Options) -> Header 
                 f"has a line above its header that looks like data: {delimiter.join(above.fields)[:100]!r}.",
                 "Move the header to the top, or pass skipRows=N to pass over the N lines above it.",
             )
-    return _header(record, delimiter, options.schema.names)
+    return record, delimiter
 
 
-def _regularity(records: Sequence[_Record], delimiter: str, known_partitions: int) -> tuple[float, bool, int]:
+def _regularity(records: Sequence[_Record], delimiter: str, known_width: int) -> tuple[float, bool, int]:
     """How well a delimiter explains the lines. A comma may be a decimal mark, so it loses a tie."""
-    width = known_partitions or _usual_partitions(records)
-    alike = sum(len(record.fields) == width for record in records) if width > 1 or known_partitions else 0
+    width = known_width or _usual_width(records)
+    alike = sum(len(record.fields) == width for record in records) if width > 1 or known_width else 0
     return alike, delimiter != "," if alike and width > 1 else delimiter == ",", width
 
 
-def _usual_partitions(records: Sequence[_Record]) -> int:
+def _usual_width(records: Sequence[_Record]) -> int:
     widths = Counter(len(record.fields) for record in records)
     return max(widths, key=lambda width: (widths[width], width), default=0)
 
 
+def _below_titles(records: Sequence[_Record], delimiter: str) -> _Record:
+    """The header. A line above it that could be the header itself is never passed over as a title."""
+    at = records.index(header := _by_shape(records))
+    if not at or records[at - 1].end < header.start or records[0].end < records[1].start:
+        return header
+    first, width = records[0], len(header.fields)
+    are_names = all(field.strip() and field[0] != " " and not _DATUM.fullmatch(field) for field in first.fields)
+    if are_names and len(first.fields) >= max(width - 1, 2):
+        if _has_numbers([header]) or _end_in_delimiters(first, records[1:]):
+            return first
+    elif not (are_names and len(first.fields) == 1 and width == 2 and not _has_numbers(records)):
+        return header
+    raise Unreadable(
+        f"begins with {delimiter.join(first.fields)[:100]!r}, which may be a title or the header.",
+        f"If it is a title, pass skipRows={at}. Otherwise pass skipRows=0, and for one column a delimiter=... that the "
+        "file does not hold.",
+    )
+
+
+def _has_numbers(records: Iterable[_Record]) -> bool:
+    return any(_DATUM.fullmatch(field) for record in records for field in record.fields)
+
+
+def _end_in_delimiters(header: _Record, rows: Iterable[_Record]) -> bool:
+    """Whether the rows have one more field than the header, which is empty."""
+    ends = {tuple(row.fields[len(header.fields) :]) for row in itertools.islice(rows, _GLANCED_ROWS)}
+    return ends == {("",)}
+
+
 def _by_shape(records: Sequence[_Record]) -> _Record:
     """Titles and notes fill few fields, or have fewer than the header and the line under it."""
-    usual, fullest = _usual_partitions(records), max(record.filled for record in records)
+    usual, fullest = _usual_width(records), max(record.filled for record in records)
     for at, record in enumerate(records[:-1]):
         shaped = len(record.fields) in (usual, len(records[at + 1].fields))
         whole = record.filled > 1 and len(record.fields) != usual  # It is the lines under it that are ragged.
@@ -166,7 +196,10 @@ def _names(record: _Record) -> list[str]:
     return [" ".join(field.strip('\ufeff" ').split()) or f"column{at}" for at, field in enumerate(record.fields)]
 
 
-def _header(record: _Record, delimiter: str, columns: Sequence[str]) -> Header:
+def _header(record: _Record, delimiter: str, columns: Sequence[str], rows: Iterable[_Record]) -> Header:
+    spaced = len(record.fields) > 1 and all(field.startswith(" ") for field in record.fields[1:])
+    if _end_in_delimiters(record, rows):
+        record = record._replace(fields=[*record.fields, ""])
     spelled, places = _names(record), {}
     names, stem_of = distinct(spelled, set(columns)), {name: stem for stem, name in stems(columns).items()}
     as_spelled, in_any_case, by_key = _index(spelled), _index(map(str.lower, names)), _index(map(_key, spelled))
@@ -189,7 +222,6 @@ def _header(record: _Record, delimiter: str, columns: Sequence[str]) -> Header:
         if first >= 0:
             places[column] = first
     places = places if columns else {name: at for at, name in enumerate(names)}
-    spaced = len(names) > 1 and all(field.startswith(" ") for field in record.fields[1:])
     return Header(Dialect(delimiter, len(names), spaced), names, places, record.start, record.end)
 
 
