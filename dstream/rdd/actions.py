@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections import Counter, defaultdict, deque
+from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -28,14 +28,6 @@ def compute(rdd: "RDD", partitions: Iterable[int] | None) -> list[Any]:
     return list(itertools.chain.from_iterable(rdd.ctx._collect(rdd._dataset, partitions)))
 
 
-def iterate(rdd: "RDD", prefetch_partitions: bool) -> Iterator[Any]:
-    """Compute the partitions as their rows are asked for."""
-    num_partitions, stride = rdd.getNumPartitions(), 2 if prefetch_partitions else 1
-    with shuffled_once(rdd):
-        for start in range(0, num_partitions, stride):
-            yield from rdd._rows(range(start, min(start + stride, num_partitions)))
-
-
 def take(rdd: "RDD", num: int) -> list[Any]:
     """Read the first partition, then more and more of them while rows are missing."""
     taken: list[Any] = []
@@ -56,23 +48,6 @@ def take(rdd: "RDD", num: int) -> list[Any]:
 def best(rdd: "RDD", method: str, choose: Function, num: int, key: Function | None) -> list[Any]:
     """The `num` rows that `choose` prefers: in each partition, and then among those."""
     return choose(num, rdd._whole(method, lambda rows, by: choose(num, rows, key=by), key)._rows(), key=key)
-
-
-def lookup(rdd: "RDD", key: Any) -> list[Any]:
-    """Find the values of a key, in its own partition if that is known."""
-    found = rdd._whole("lookup", lambda rows: [row[1] for row in rows if row[0] == key], keeps_keys=True)
-    if (place := found.partitioner) is None:
-        return found._rows()
-    with shuffled_once(found):
-        return found._rows([place(key)])
-
-
-def count_by_value(rdd: "RDD") -> dict[Any, int]:
-    """Count in each partition, and add the counts on the driver."""
-    totals: dict[Any, int] = defaultdict(int)
-    for row, count in rdd._whole("countByValue", lambda rows: list(Counter(rows).items()))._rows():
-        totals[row] += count
-    return totals
 
 
 def visit(task: Task, step: str, index: int, rows: Iterable[Any], fn: Function) -> list[Any]:
@@ -113,12 +88,10 @@ def _last_shuffles(rdd: "RDD") -> list[Dataset]:
 
 def _is_shuffle(dataset: Dataset) -> bool:
     """A shuffle of one partition into one is a narrow step, known by the partitioner that it brings."""
-    if dataset.num_partitions == len(dataset.parents) == 1 and dataset.partitioner not in (
-        None,
-        dataset.parents[0].partitioner,
-    ):
+    if isinstance(dataset, Shuffle):
         return True
-    return isinstance(dataset, Shuffle)
+    is_single = dataset.num_partitions == len(dataset.parents) == 1
+    return is_single and dataset.partitioner not in (None, dataset.parents[0].partitioner)
 
 
 def _is_in_batch(dataset: Dataset) -> bool:

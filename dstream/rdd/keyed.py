@@ -14,7 +14,6 @@ from dstream.core.settings import whole
 from dstream.core.task import Task
 from dstream.rdd import loops, placement
 from dstream.rdd.loops import Function
-from dstream.rdd.placement import portable_hash
 
 if TYPE_CHECKING:
     from dstream.rdd.rdd import RDD
@@ -57,13 +56,6 @@ def partition_by(rdd: "RDD", num_partitions: int | None, partition_func: Functio
     return rdd._wrap(placement.by_key(pairs._dataset, "partitionBy", num_partitions, partition_func))
 
 
-def distinct(rdd: "RDD", num_partitions: int | None) -> "RDD":
-    """Drop duplicates in each partition, and again after a shuffle."""
-    pairs = rdd._whole("distinct", lambda rows: list(dict.fromkeys(rows).items()))
-    shuffled = _shuffle(pairs, num_partitions, portable_hash)
-    return shuffled._whole("distinct", lambda rows: list(dict(rows)))
-
-
 def combine(
     rdd: "RDD",
     method: str,
@@ -77,12 +69,12 @@ def combine(
     partial = rdd._pipe(method, loops.combined, add, create, keeps_keys=True)
     if partial.partitioner == (partitions_after(partial, num_partitions), by):
         return partial
-    return _shuffle(partial, num_partitions, by)._pipe(method, loops.combined, merge, keeps_keys=True)
+    return shuffle(partial, num_partitions, by)._pipe(method, loops.combined, merge, keeps_keys=True)
 
 
 def group(rdd: "RDD", method: str, num_partitions: int | None, by: Function, loop: Function, finish: Function) -> "RDD":
     """Gather each key's values in a list, and pass those through a row-wise `loop`."""
-    shuffled = _shuffle(rdd._pipe(method, loops.grouped, keeps_keys=True), num_partitions, by)
+    shuffled = shuffle(rdd._pipe(method, loops.grouped, keeps_keys=True), num_partitions, by)
 
     def merge(task: Task, step: str, index: int, rows: Iterable[Any]) -> Iterable[Any]:
         return loop(task, step, index, loops.combined(task, step, index, rows, operator.iadd), finish)
@@ -103,7 +95,8 @@ def starter(zero_value: Any, add: Function) -> Function:
     return lambda value: add(zero(), value)
 
 
-def _shuffle(rdd: "RDD", num_partitions: int | None, partition_func: Function) -> "RDD":
+def shuffle(rdd: "RDD", num_partitions: int | None, partition_func: Function) -> "RDD":
+    """Partition pairs by key, as part of the step that has made them."""
     dataset = rdd._dataset
     return rdd._wrap(placement.by_key(dataset, dataset.name, partitions_after(rdd, num_partitions), partition_func))
 

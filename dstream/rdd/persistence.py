@@ -25,7 +25,7 @@ def persist(rdd: "RDD", storage_level: StorageLevel) -> None:
     rdd._level, rdd.is_cached = storage_level, True
 
 
-def unpersist(rdd: "RDD", blocking: bool) -> None:
+def unpersist(rdd: "RDD") -> None:
     """Free the partitions, unless a checkpoint needs them."""
     if _is_persisted(rdd) and not rdd._is_local and rdd not in rdd.ctx._marked:
         rdd._dataset.release()

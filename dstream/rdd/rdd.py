@@ -6,6 +6,7 @@ import itertools
 import operator
 import shlex
 import warnings
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import GenericAlias
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -383,7 +384,9 @@ class RDD:
         Args:
             numPartitions: How many partitions the result has.
         """
-        return keyed.distinct(self, numPartitions)
+        pairs = self._whole("distinct", lambda rows: list(dict.fromkeys(rows).items()))
+        shuffled = keyed.shuffle(pairs, numPartitions, portable_hash)
+        return shuffled._whole("distinct", lambda rows: list(dict(rows)))
 
     # Joins and set operations
 
@@ -580,7 +583,10 @@ class RDD:
         Args:
             prefetchPartitions: Whether to fetch two partitions at a time.
         """
-        return actions.iterate(self, prefetchPartitions)
+        num_partitions, stride = self.getNumPartitions(), 2 if prefetchPartitions else 1
+        with actions.shuffled_once(self):
+            for start in range(0, num_partitions, stride):
+                yield from self._rows(range(start, min(start + stride, num_partitions)))
 
     def take(self, num: int) -> list[Any]:
         """The first `num` rows. It reads the first partition, then more and more of them while rows are missing.
@@ -626,7 +632,11 @@ class RDD:
         Args:
             key: The key to find.
         """
-        return actions.lookup(self, key)
+        found = self._whole("lookup", lambda rows: [row[1] for row in rows if row[0] == key], keeps_keys=True)
+        if (place := found.partitioner) is None:
+            return found._rows()
+        with actions.shuffled_once(found):
+            return found._rows([place(key)])
 
     def count(self) -> int:
         """How many rows there are."""
@@ -634,7 +644,10 @@ class RDD:
 
     def countByValue(self) -> dict[Any, int]:
         """How often each row occurs."""
-        return actions.count_by_value(self)
+        totals: dict[Any, int] = defaultdict(int)
+        for row, count in self._whole("countByValue", lambda rows: list(Counter(rows).items()))._rows():
+            totals[row] += count
+        return totals
 
     def countByKey(self) -> dict[Any, int]:
         """How many pairs each key has."""
@@ -721,7 +734,10 @@ class RDD:
         Args:
             func: Merges two values into one. It must be associative.
         """
-        return reductions.reduce_by_key(self, func)
+        totals: dict[Any, Any] = {}
+        for key, value in self._pipe("reduceByKeyLocally", loops.combined, func)._rows():
+            totals[key] = func(totals[key], value) if key in totals else value
+        return totals
 
     def max(self, key: Function | None = None) -> Any:
         """The greatest row; of equals, the first.
@@ -869,7 +885,7 @@ class RDD:
         Args:
             blocking: Ignored.
         """
-        persistence.unpersist(self, blocking)
+        persistence.unpersist(self)
         return self
 
     def getStorageLevel(self) -> StorageLevel:

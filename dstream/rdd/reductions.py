@@ -26,14 +26,6 @@ def aggregate(rdd: "RDD", method: str, zero: Function, add: Function, merge: Fun
     return functools.reduce(merge, rdd._pipe(method, loops.folded, add, zero)._rows(), zero())
 
 
-def reduce_by_key(rdd: "RDD", func: Function) -> dict[Any, Any]:
-    """Combine each partition's pairs, and merge their totals on the driver."""
-    totals: dict[Any, Any] = {}
-    for key, value in rdd._pipe("reduceByKeyLocally", loops.combined, func)._rows():
-        totals[key] = func(totals[key], value) if key in totals else value
-    return totals
-
-
 def extreme(rdd: "RDD", pick: Function, key: Function | None) -> Any:
     """The row that `pick`, which is `min` or `max`, chooses."""
 
