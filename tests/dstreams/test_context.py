@@ -6,7 +6,7 @@ from datetime import datetime
 
 import pytest
 
-from dstream import JobError, StreamingContext, StreamingListener
+from dstream import StreamingContext, StreamingListener
 from dstream.testing import ManualClock, Simulation, setClock
 from tests.errors import raises
 
@@ -72,21 +72,25 @@ def test_slice_gives_remembered_batches(master):
 
 
 @pytest.mark.parametrize(
-    ("misuse", "message"),
+    ("misuse", "code", "message"),
     [
-        (lambda ssc, s: s.slice(0, 1), r"ssc\.remember"),
-        (lambda ssc, s: s.map("upper"), "needs a function"),
-        (lambda ssc, s: s.window(0), "windowDuration"),
-        (lambda ssc, s: s.reduceByKey(max, 0), "numPartitions"),
-        (lambda ssc, s: s.join(ssc.sparkContext.range(1)), "DStreams of one context"),
-        (lambda ssc, s: s.union(StreamingContext(ssc.sparkContext).queueStream([])), "DStreams of one context"),
-        (lambda ssc, s: ssc.queueStream([1, 2]), "an RDD or a list"),
-        (lambda ssc, s: ssc.queueStream(ssc.sparkContext.range(1)), r"\[rdd\]"),
-        (lambda ssc, s: ssc.addStreamingListener(print), "StreamingListener"),
+        (lambda ssc, s: s.slice(0, 1), "INVALID_STATE", r"ssc\.remember"),
+        (lambda ssc, s: s.map("upper"), "INVALID_ARGUMENT", "needs a function"),
+        (lambda ssc, s: s.window(0), "INVALID_DURATION", "windowDuration"),
+        (lambda ssc, s: s.reduceByKey(max, 0), "INVALID_ARGUMENT", "numPartitions"),
+        (lambda ssc, s: s.join(ssc.sparkContext.range(1)), "CONTEXT_MISMATCH", "DStreams of one context"),
+        (
+            lambda ssc, s: s.union(StreamingContext(ssc.sparkContext).queueStream([])),
+            "CONTEXT_MISMATCH",
+            "DStreams of one context",
+        ),
+        (lambda ssc, s: ssc.queueStream([1, 2]), "INVALID_ARGUMENT", "an RDD or a list"),
+        (lambda ssc, s: ssc.queueStream(ssc.sparkContext.range(1)), "INVALID_ARGUMENT", r"\[rdd\]"),
+        (lambda ssc, s: ssc.addStreamingListener(print), "INVALID_ARGUMENT", "StreamingListener"),
     ],
 )
-def test_misuse_is_refused_as_the_job_is_built(ssc, misuse, message):
-    with pytest.raises(JobError, match=message):
+def test_misuse_is_refused_as_the_job_is_built(ssc, misuse, code, message):
+    with raises(code, message):
         misuse(ssc, ssc.queueStream([[1]]))
 
 

@@ -8,7 +8,7 @@ from operator import add, sub
 
 import pytest
 
-from dstream import BatchFailed, Checkpoint, JobError, StreamingContext
+from dstream import Checkpoint, StreamingContext
 from dstream.core import launch
 from dstream.testing import ManualClock, Simulation, checkRecovery, setClock, simulate
 from tests.dstreams.cases import append_in_place, total
@@ -194,17 +194,17 @@ def test_window_totals_cannot_go_on_without_their_batches(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("job", "rows", "error", "message"),
+    ("job", "rows", "code", "message"),
     [
-        (lambda s: s.updateStateByKey(total), [1], BatchFailed, r"updateStateByKey\(total at cases.py.* on 1"),
-        (lambda s: s.updateStateByKey(total), [("k", "x")], BatchFailed, r"total at cases.py.* on 'k'.*TypeError"),
-        (lambda s: s.updateStateByKey(lambda *_: threading.Lock()), [(1, 1)], BatchFailed, "must be picklable"),
-        (lambda s: s.mapWithState(running), [(range(1), 1)], JobError, "range cannot be saved in state"),
-        (lambda s: s.mapWithState(lambda *_: "ab"), [(1, 1)], BatchFailed, r"must return \(output, state\)"),
-        (lambda s: s.transform(lambda rdd: rdd.collect()), [1], JobError, "returned list, not an RDD"),
-        (lambda s: s.transform(lambda rdd: 1 / 0), [1], BatchFailed, r"step transform\(<lambda> at test_state"),
+        (lambda s: s.updateStateByKey(total), [1], "BATCH_FAILED", r"updateStateByKey\(total at cases.py.* on 1"),
+        (lambda s: s.updateStateByKey(total), [("k", "x")], "BATCH_FAILED", r"total at cases.py.* on 'k'.*TypeError"),
+        (lambda s: s.updateStateByKey(lambda *_: threading.Lock()), [(1, 1)], "BATCH_FAILED", "must be picklable"),
+        (lambda s: s.mapWithState(running), [(range(1), 1)], "UNSUPPORTED_TYPE", "range cannot be saved in state"),
+        (lambda s: s.mapWithState(lambda *_: "ab"), [(1, 1)], "BATCH_FAILED", r"must return \(output, state\)"),
+        (lambda s: s.transform(lambda rdd: rdd.collect()), [1], "TYPE_MISMATCH", "returned list, not an RDD"),
+        (lambda s: s.transform(lambda rdd: 1 / 0), [1], "BATCH_FAILED", r"step transform\(<lambda> at test_state"),
     ],
 )
-def test_an_error_names_its_step_and_cause(job, rows, error, message):
-    with pytest.raises(error, match=message):
+def test_an_error_names_its_step_and_cause(job, rows, code, message):
+    with raises(code, message):
         simulate(job, [rows])

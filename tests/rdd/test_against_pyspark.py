@@ -6,8 +6,9 @@ import re
 
 import pytest
 
-from dstream import RDD, Accumulator, DaskContext, JobError, SparkConf
+from dstream import RDD, Accumulator, DaskContext, SparkConf
 from dstream.rdd.summaries import StatCounter
+from tests.errors import raises
 from tests.rdd import cases
 from tests.rdd.record import RECORDED, signatures
 
@@ -55,5 +56,5 @@ def test_the_contexts_methods_have_pysparks_signatures():
 
 @pytest.mark.parametrize("name", sorted(LEFT_OUT))
 def test_a_method_that_is_left_out_names_what_to_use(name, sc):
-    with pytest.raises(JobError, match=rf"{name} needs .*\n  Use "):
+    with raises("UNSUPPORTED_FEATURE", rf"{name} needs .*\n  Use "):
         getattr(sc.range(1), name)("anything")

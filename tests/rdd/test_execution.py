@@ -13,7 +13,7 @@ from operator import add
 import pyarrow as pa
 import pytest
 
-from dstream import DaskContext, JobError, SparkConf, StreamingContext
+from dstream import DaskContext, SparkConf, StreamingContext
 from tests.errors import raises
 
 
@@ -220,7 +220,7 @@ def test_an_error_names_the_step_the_row_the_input_and_the_line(anywhere, tmp_pa
 @pytest.mark.parametrize("use", [lambda rdd: rdd.count(), lambda rdd: rdd.context.range(1).collect()])
 def test_an_action_inside_a_task_is_refused(anywhere, use):
     rdd = anywhere.range(2)
-    with pytest.raises(Exception, match=r"inside a (task|function that runs on workers)"):
+    with raises("USER_CODE_FAILED", r"inside a (task|function that runs on workers)"):
         rdd.map(lambda _: use(rdd)).collect()
 
 
@@ -231,7 +231,7 @@ def test_a_context_follows_its_configuration():
         assert sc.range(1).getNumPartitions() == sc.range(1, numSlices=1).distinct().getNumPartitions() == 5
         assert DaskContext.getOrCreate() is sc
     sc.stop()
-    with pytest.raises(JobError, match="stopped"):
+    with raises("INVALID_STATE"):
         sc.range(1).count()
 
 

@@ -2,9 +2,8 @@
 
 import threading
 
-import pytest
-
-from dstream import DaskContext, UserCodeError
+from dstream import DaskContext
+from tests.errors import raises
 
 
 def test_a_failure_waits_for_the_tasks_beside_it():
@@ -17,7 +16,7 @@ def test_a_failure_waits_for_the_tasks_beside_it():
         started.set()
         ended.append(returned.wait(0.2))
 
-    with DaskContext("local[2]") as sc, pytest.raises(UserCodeError):
+    with DaskContext("local[2]") as sc, raises("USER_CODE_FAILED"):
         sc.parallelize([0, 1], 2).foreach(work)
     returned.set()
     assert ended == [False]

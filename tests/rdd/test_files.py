@@ -10,8 +10,7 @@ import pyarrow as pa
 import pytest
 from fsspec.implementations.local import LocalFileSystem
 
-from dstream import DaskContext, InputError, OutputError, StreamingContext
-from dstream.core.errors import Unavailable
+from dstream import DaskContext, OutputError, StreamingContext
 from dstream.execution.executors import Threads
 from tests.errors import raises
 from tests.rdd.cases import visible
@@ -35,7 +34,7 @@ def test_a_file_is_read_as_it_was_listed(sc, tmp_path):
     log.write_text("a\nb\nc\n")
     assert rdd.collect() == ["a", "b"]
     log.write_text("a\n")
-    with pytest.raises(InputError, match="shrunk"):
+    with raises("INPUT_CHANGED"):
         rdd.collect()
 
 
@@ -56,11 +55,11 @@ def test_each_compression(sc, tmp_path):
 
 def test_bad_input_is_named(sc, tmp_path):
     (tmp_path / "cut.gz").write_bytes(gzip.compress(b"line\n" * 99)[:-9])
-    with pytest.raises(InputError, match=r"cannot read .*cut\.gz"):
+    with raises("READ_FAILED", r"cannot read .*cut\.gz"):
         sc.textFile(tmp_path).map(len).count()
-    with pytest.raises(InputError, match=r"does not exist: .*gone"):
+    with raises("PATH_NOT_FOUND", r"does not exist: .*gone"):
         sc.textFile(f"{tmp_path}/cut.gz,{tmp_path}/gone").count()
-    with pytest.raises(InputError, match="empty"):
+    with raises("PATH_NOT_FOUND", "empty"):
         sc.textFile(f"{tmp_path}/cut.gz,").count()
 
 
@@ -71,7 +70,7 @@ def test_an_outage_is_not_blamed_on_the_job(sc, tmp_path, monkeypatch, call):
 
     (tmp_path / "text").write_text("a\n")
     monkeypatch.setattr(LocalFileSystem, call, reset)
-    with pytest.raises(Unavailable):
+    with raises("SERVICE_UNAVAILABLE"):
         sc.textFile(tmp_path).map(len).count()
 
 
@@ -134,7 +133,7 @@ def test_a_batch_that_runs_again_replaces_its_own_folder_and_no_other(sc, tmp_pa
     with StreamingContext(sc) as ssc:
         ssc.queueStream([[1, 2], [3]]).foreachRDD(save)
         ssc.step()
-        with pytest.raises(OutputError, match="already exists"):
+        with raises("OUTPUT_EXISTS"):
             ssc.step()
     assert visible(tmp_path / "out") == ["_SUCCESS", "part-00000"]
     assert sorted(sc.textFile(tmp_path / "out").collect()) == ["1", "2"]
@@ -143,5 +142,5 @@ def test_a_batch_that_runs_again_replaces_its_own_folder_and_no_other(sc, tmp_pa
 def test_one_batch_cannot_write_a_folder_twice(sc, tmp_path):
     with StreamingContext(sc) as ssc:
         ssc.queueStream([[1]]).foreachRDD(lambda rdd: [rdd.saveAsTextFile(tmp_path / "out") for _ in range(2)])
-        with pytest.raises(OutputError, match="already exists"):
+        with raises("OUTPUT_EXISTS"):
             ssc.step()
