@@ -222,9 +222,7 @@ class Job:
         if self.launch.until_idle and self.begun:
             self.stop()
         if timeout is None and self.state in (JobState.CREATED, JobState.STEPPING):
-            raise codes.INVALID_STATE(
-                "awaitTermination() would wait for ever, as the job is not running.", "Call start() first."
-            )
+            raise codes.INVALID_STATE("awaitTermination() needs a job that is running.", "Call start() first.")
         ended = self.ended.wait(timeout)
         self.raise_error()
         return ended
@@ -261,9 +259,7 @@ class Job:
         if self.signalled:
             raise SystemExit(0)  # The script might otherwise step it for ever.
         if self.state in (JobState.STOPPING, JobState.STOPPED):
-            raise codes.INVALID_STATE(
-                "this context has been stopped.", "Make a new one. Given the same checkpoint, it resumes."
-            )
+            raise codes.INVALID_STATE("this context has been stopped.", "Resume from its checkpoint in a new one.")
         if self.state is JobState.RUNNING or not self._turn.acquire(blocking=False):
             raise codes.INVALID_STATE("the job is already running.")
         self._driving.now = True

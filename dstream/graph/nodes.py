@@ -55,12 +55,10 @@ class Node:
         while node.role is None and len(node.parents) == 1:
             [node] = node.parents
         if node.role is None:
-            raise codes.INVALID_NAME(
-                f"named({name!r}) follows {node.label}, which saves nothing.", "Name each of its inputs."
-            )
+            raise codes.INVALID_NAME(f"named({name!r}) follows {node.label}, which has no state.", "Name its inputs.")
         if node.given_name not in (None, name):
             raise codes.INVALID_NAME(
-                f"named({name!r}) would rename step {node.given_name!r}, as the steps since then save nothing."
+                f"named({name!r}) would rename step {node.given_name!r}, as later ones are stateless."
             )
         node.given_name = name
 

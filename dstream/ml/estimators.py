@@ -213,14 +213,10 @@ class FittedModel:
 
     def __init__(self, model: Any, features: Names | None = None) -> None:
         if isinstance(model, type) or (hasattr(model, "__sklearn_tags__") and not is_fitted(model)):
-            raise codes.INVALID_MODEL(
-                f"{model!r} is not fitted.", "Fit it first; or let it learn, as a StreamingEstimator."
-            )
+            raise codes.INVALID_MODEL(f"{model!r} is not fitted.", "Fit it first, or wrap it in a StreamingEstimator.")
         fitted_on = getattr(model, "feature_names_in_", None)
         if features is None and fitted_on is None:
-            raise codes.INVALID_MODEL(
-                f"{type(model).__name__} does not know its columns' names.", "Pass them as features=[...]."
-            )
+            raise codes.INVALID_MODEL(f"{type(model).__name__} has no feature names.", "Pass them as features=[...].")
         self._model = copy.deepcopy(model)
         self._features = Columns.of(fitted_on if features is None else features, "features")  # type: ignore[arg-type]
 
@@ -268,9 +264,7 @@ def _check_steps(steps: list[Any]) -> None:
             "Choose an estimator that has, such as SGDRegressor; or fit this one first, and use FittedModel.",
         )
     for step in (step for step in steps[:-1] if not learns(step) and not is_fitted(step)):
-        raise codes.INVALID_MODEL(
-            f"the pipeline's {type(step).__name__} has no partial_fit.", "Fit it first, on a sample."
-        )
+        raise codes.INVALID_MODEL(f"the step {type(step).__name__} has no partial_fit.", "Fit it first, on a sample.")
 
 
 def _classes(estimator: Any, given: Sequence[Any] | None, is_classifier: bool) -> list[Any] | None:
@@ -280,9 +274,7 @@ def _classes(estimator: Any, given: Sequence[Any] | None, is_classifier: bool) -
             raise codes.INVALID_ARGUMENT(f"{name} is no classifier, so it takes no classes.")
         return None
     if (classes := getattr(estimator, "classes_", None) if given is None else given) is None or not len(classes):
-        raise codes.INVALID_MODEL(
-            f"{name} must know its classes before the first batch.", "Pass them all, as classes=[...]."
-        )
+        raise codes.INVALID_MODEL(f"{name} must know its classes in advance.", "Pass them all, as classes=[...].")
     if np.ndim(next(iter(classes))):  # Each of several targets has its own.
         return [np.unique(own).tolist() for own in classes]
     return np.unique(list(classes)).tolist()

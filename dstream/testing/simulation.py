@@ -154,9 +154,7 @@ class Simulation:
         if isinstance(stream, DStream | TableStream):
             ssc._job.add_output(SinkNode("watch", stream._node, self._watch))
         elif stream is not None:
-            raise codes.INVALID_ARGUMENT(
-                f"a simulated job returns the stream to watch, or None, not {type(stream).__name__}."
-            )
+            raise codes.INVALID_ARGUMENT(f"a simulated job returns a stream or None, not {type(stream).__name__}.")
         ssc._job.open()
         return ssc
 

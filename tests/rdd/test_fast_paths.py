@@ -6,10 +6,10 @@ import random
 
 import pytest
 
-from dstream.core.errors import UserCodeError
 from dstream.core.task import Task
 from dstream.rdd import bytecode, loops
 from dstream.rdd.placement import portable_hash
+from tests.errors import raises
 
 LOOPS = {
     "map": loops.mapped,
@@ -87,7 +87,7 @@ def assert_alike(wanted, got):
         rows = list(wanted())
     except Failed as failure:
         name, row, error = failure.args
-        with pytest.raises(UserCodeError) as caught:
+        with raises("USER_CODE_FAILED") as caught:
             list(got())
         assert str(caught.value).startswith(f"step {name} failed on ")
         assert len(repr(row)) > 20 or f" on {row!r}" in str(caught.value)

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 from fsspec.implementations.local import LocalFileSystem
 
-from dstream import DaskContext, OutputError, StreamingContext
+from dstream import DaskContext, StreamingContext
 from dstream.execution.executors import Threads
 from tests.errors import raises
 from tests.rdd.cases import visible
@@ -82,7 +82,7 @@ def test_an_object_store(client, minio, bucket):
         for path in ("out", "out/", "o*", "out/part-*"):
             assert sc.textFile(f"{bucket}/{path}", 5, **options).map(int).collect() == list(range(300))
         assert sc.wholeTextFiles(f"{bucket}/out", **options).keys().first() == f"{bucket}/out/part-00000"
-        with pytest.raises(OutputError, match="already exists"):
+        with raises("OUTPUT_EXISTS"):
             sc.range(1).saveAsPickleFile(f"{bucket}/out", **options)
         sc.setCheckpointDir(f"{bucket}/checkpoints", **options)
         (rdd := sc.range(3)).checkpoint()

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from dstream import DaskContext, JobError, StreamingContext
+from dstream import DaskContext, StreamingContext
 from dstream.execution import broadcast_store
 from tests.errors import raises
 
@@ -165,6 +165,6 @@ def test_an_accumulator_for_each_batch_starts_afresh_and_does_not_pile_up(tmp_pa
 
 def test_a_name_is_taken_once(sc):
     sc.accumulator(0, name="rows")
-    for name in ("rows", "0", "a#b"):
-        with pytest.raises(JobError, match="name"):
+    for name, code in [("rows", "DUPLICATE_NAME"), ("0", "INVALID_NAME"), ("a#b", "INVALID_NAME")]:
+        with raises(code):
             sc.accumulator(0, name=name)

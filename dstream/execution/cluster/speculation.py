@@ -38,6 +38,8 @@ _MOST_NAMED = 5
 class InputLost(Unavailable):
     """The graph reads persisted results that are out of reach, so it must be built again without them."""
 
+    code = "RESULTS_LOST"
+
 
 class TaskKilledWorkers(UserCodeError, RuntimeError):
     """More workers have died under one task than Dask's `allowed-failures`."""
