@@ -23,7 +23,7 @@ from sklearn.neural_network import MLPRegressor
 from sklearn.pipeline import make_pipeline, make_union
 from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardScaler
 
-from dstream import Checkpoint, JobError, tumbling
+from dstream import Checkpoint, tumbling
 from dstream.ml import FittedModel, StreamingEstimator
 from tests.errors import raises
 from tests.ml.conftest import frames
@@ -343,28 +343,42 @@ def test_what_cannot_work_is_refused_as_the_job_is_built(context):
     sgd, fitted = SGDRegressor(), LogisticRegression().fit(sample[AB], sample.side)
     with context() as ssc:
         table = ssc.tableStream([sample.assign(t=pd.Timestamp(0))]).withColumn("v", "[a]")
-        for said, build in {
-            "needs a scikit-learn estimator": lambda: StreamingEstimator(SGDRegressor, AB, "y"),
-            "no partial_fit": lambda: StreamingEstimator(LinearRegression(), AB, "y"),
-            "Fit it first, on a sample": lambda: StreamingEstimator(make_pipeline(OneHotEncoder(), sgd), AB, "y"),
-            "needs a target": lambda: StreamingEstimator(sgd, AB),
-            "both a feature and": lambda: StreamingEstimator(sgd, AB, "A"),
-            "must know its classes": lambda: StreamingEstimator(GaussianNB(), AB, "side"),
-            "not values of b": lambda: StreamingEstimator(GaussianNB(), "a", "b", classes=SIDES).trainOn(table),
-            "which is text": lambda: StreamingEstimator(sgd, AB, "side").trainOn(table),
-            "finds no column 'z'": lambda: StreamingEstimator(sgd, AB, "z").trainOn(table),
-            "from side, which is text": lambda: StreamingEstimator(sgd, ["a", "side"], "y").trainOn(table),
-            "from t, which is timestamp": lambda: StreamingEstimator(sgd, "t", "y").predictOn(table),
-            "given y, but was fitted on a, b": lambda: FittedModel(fitted, ["a", "y"]).predictOn(table),
-            "on 2 features, and v has 1": lambda: FittedModel(KMeans(1).fit([[1, 2]]), "v").predictOn(table),
-            "different ones": lambda: FittedModel(fitted, ["a", "A"]),
-            "takes one column": lambda: FittedModel(HashingVectorizer(), ["side", "a"]).predictOn(table),
-            "Cast a vector": lambda: StreamingEstimator(sgd, "v", "y").trainOn(table),
-            "an updating input": lambda: FittedModel(fitted).predictOn(table.groupBy("a").agg("count(*) AS b")),
-            "needs a TableStream": lambda: FittedModel(fitted).predictOn(table.toDStream()),
-            "is not fitted": lambda: FittedModel(clone(fitted), AB),
-            "which is there": lambda: FittedModel(fitted).predictOn(table, "Y"),
-            "has no method transform": lambda: FittedModel(fitted).predictOn(table, method="transform"),
-        }.items():
-            with pytest.raises(JobError, match=said):
-                build()
+        faults = {
+            "INVALID_ARGUMENT": {
+                "needs a scikit-learn estimator": lambda: StreamingEstimator(SGDRegressor, AB, "y"),
+                "both a feature and": lambda: StreamingEstimator(sgd, AB, "A"),
+                "different ones": lambda: FittedModel(fitted, ["a", "A"]),
+                "needs a TableStream": lambda: FittedModel(fitted).predictOn(table.toDStream()),
+            },
+            "INVALID_MODEL": {
+                "no partial_fit": lambda: StreamingEstimator(LinearRegression(), AB, "y"),
+                "Fit it first, on a sample": lambda: StreamingEstimator(make_pipeline(OneHotEncoder(), sgd), AB, "y"),
+                "needs a target": lambda: StreamingEstimator(sgd, AB),
+                "must know its classes": lambda: StreamingEstimator(GaussianNB(), AB, "side"),
+                "given y, but was fitted on a, b": lambda: FittedModel(fitted, ["a", "y"]).predictOn(table),
+                "on 2 features, and v has 1": lambda: FittedModel(KMeans(1).fit([[1, 2]]), "v").predictOn(table),
+                "takes one column": lambda: FittedModel(HashingVectorizer(), ["side", "a"]).predictOn(table),
+                "is not fitted": lambda: FittedModel(clone(fitted), AB),
+                "has no method transform": lambda: FittedModel(fitted).predictOn(table, method="transform"),
+            },
+            "TYPE_MISMATCH": {
+                "not values of b": lambda: StreamingEstimator(GaussianNB(), "a", "b", classes=SIDES).trainOn(table),
+                "which is text": lambda: StreamingEstimator(sgd, AB, "side").trainOn(table),
+                "from side, which is text": lambda: StreamingEstimator(sgd, ["a", "side"], "y").trainOn(table),
+                "from t, which is timestamp": lambda: StreamingEstimator(sgd, "t", "y").predictOn(table),
+                "Cast a vector": lambda: StreamingEstimator(sgd, "v", "y").trainOn(table),
+            },
+            "COLUMN_NOT_FOUND": {
+                "finds no column 'z'": lambda: StreamingEstimator(sgd, AB, "z").trainOn(table),
+            },
+            "UPDATING_INPUT_UNSUPPORTED": {
+                "an updating input": lambda: FittedModel(fitted).predictOn(table.groupBy("a").agg("count(*) AS b")),
+            },
+            "DUPLICATE_COLUMN": {
+                "which is there": lambda: FittedModel(fitted).predictOn(table, "Y"),
+            },
+        }
+        for code, builds in faults.items():
+            for said, build in builds.items():
+                with raises(code, said):
+                    build()

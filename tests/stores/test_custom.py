@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from dstream import JobError, Sink, Source, StreamingContext, Unavailable
+from dstream import Sink, Source, StreamingContext, Unavailable
 from dstream.testing import ManualClock, setClock
 from tests.errors import raises
 from tests.stores.places import context, run
@@ -120,7 +120,7 @@ def test_only_an_object_of_the_right_kind_is_taken():
             ssc.sourceStream(Numbers)
         with raises("INVALID_CONNECTOR", r"dstream\.Sink, not builtin"):
             ssc.sourceStream(Numbers()).toSink(print)
-        with pytest.raises(JobError, match="Kept does not support an updating input"):
+        with raises("UPDATING_INPUT_UNSUPPORTED", "^Kept "):
             ssc.sourceStream(Numbers()).groupBy().agg("count(*)").toSink(Kept())
 
 
