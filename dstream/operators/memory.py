@@ -72,15 +72,15 @@ class NewestRows(Memory):
         saved = store.get_exact(counters)
         counts = dict(zip(saved[_NUMBER].to_pylist(), saved[_COUNT].to_pylist(), strict=True))
         before = counts.get(-1, 0)
-        after, was_first = before + rows.num_rows, counts.get(-2, _prefetch(before, self._saved_limit))
-        first = max(was_first, _prefetch(after, self._limit))
+        after, was_first = before + rows.num_rows, counts.get(-2, _surplus(before, self._saved_limit))
+        first = max(was_first, _surplus(after, self._limit))
         kept = rows.append_column(_NUMBER, pa.array(np.arange(before, after))).slice(max(0, first - before))
         dropped = pa.table({_NUMBER: np.arange(was_first, min(before, first))})
         return [], self.layout.changes(put=[kept, counters.append_column(_COUNT, [[first, after]])], delete=[dropped])
 
     def shown(self, state: pa.Table) -> pa.Table:
         rows = state.filter(pc.greater_equal(state[_NUMBER], 0))
-        return rows.slice(_prefetch(rows.num_rows, self._limit))
+        return rows.slice(_surplus(rows.num_rows, self._limit))
 
     def view(self) -> Json:
         return {"sql": f"SELECT * EXCLUDE ({_NUMBER}, {_COUNT}) FROM state WHERE {_NUMBER} >= 0"}
@@ -108,5 +108,5 @@ class CurrentRows(Memory):
         return state.sort_by(keys) if keys else state
 
 
-def _prefetch(count: int, limit: int | None) -> int:
+def _surplus(count: int, limit: int | None) -> int:
     return 0 if limit is None else max(0, count - limit)

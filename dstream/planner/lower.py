@@ -164,10 +164,9 @@ def _lower(plan: PlanNode, *inputs: Lowered) -> Lowered:
             return _write(plan, rows)
         case nodes.View(source, max_rows):
             view = CurrentRows(rows.schema) if source.properties.updates else NewestRows(rows.schema, max_rows)
-            is_cut = max_rows is not None and not source.properties.updates
-            return rows.stateful(
-                label, view, f"{max_rows:,} rows" if is_cut else f"every row{_UNBOUNDED}", schema=rows.schema
-            )
+            keeps = "every row" + _UNBOUNDED if max_rows is None else f"{max_rows:,} rows"
+            keeps = "the current row of each key" if source.properties.updates else keeps
+            return rows.stateful(label, view, keeps, schema=rows.schema)
         case nodes.Export(_, build):
             return Lowered(build(rows.node), rows.schema)
     raise NotImplementedError(type(plan).__name__)

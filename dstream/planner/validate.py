@@ -61,7 +61,7 @@ def checked(node: N) -> N:
             if within_us is not None or len(columns) < len(given.schema):
                 remedy = "For distinct values, select() the columns and call dropDuplicates() with no argument. "
                 require_appending(
-                    given, "keeping the first row to arrive", f"{remedy}For one row of each key, use top(1)."
+                    given, "dropDuplicates by some columns, or within a time,", f"{remedy}For one row of each key, use top(1)."
                 )
             if within_us is not None:
                 require_time(given, "dropDuplicates with within")
@@ -89,7 +89,7 @@ def require_appending(node: PlanNode, step: str, remedy: str | None = None) -> N
 def require_time(node: PlanNode, step: str) -> None:
     """Refuse an input with no watermark."""
     if not node.properties.timed:
-        raise codes.MISSING_WATERMARK(f"{step} needs event time.", 'Call withWatermark("time_column", "10s") first.')
+        raise codes.MISSING_WATERMARK(f"{step} needs event time.", 'Call withWatermark("time_column", "10s") first. A union needs it on both sides.')
 
 
 def check_window(node: PlanNode, window: windows.Window | None) -> None:
@@ -143,7 +143,7 @@ def _check_union(node: nodes.Union) -> None:
         raise codes.INCOMPATIBLE_UNION("union has one updating stream and one that appends.", _FIRST)
     if left.updates and not (left.snapshots and right.snapshots):
         raise codes.INCOMPATIBLE_UNION(
-            "a side of the union updates rows within windows, and cannot give them all again after an edit.", _FIRST
+            "a side of the union updates rows within windows, so it could not be backfilled after an edit.", _FIRST
         )
     both = f"The streams have ({format_schema(left.schema)}) and ({format_schema(right.schema)})."
     theirs = {field.name.lower(): field.type for field in right.schema}
@@ -200,7 +200,7 @@ def _check_join(node: nodes.Join | nodes.AsofJoin) -> None:
             require_time(given, f"the {side} side of {step}")
     if is_unbounded and spec.how not in ("inner", "semi"):
         raise codes.UNSUPPORTED_JOIN(
-            f"a stream-stream {spec.how} join needs a time bound, or it could never say that a row has no partner.",
+            f"a stream-stream {spec.how} join needs a time bound, or an unmatched row could never be emitted.",
             "Bound the event time of each side by the other's, or use an inner join.",
         )
 

@@ -15,7 +15,7 @@ import zlib
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import pyarrow as pa
 from zlib_ng import gzip_ng, zlib_ng
@@ -30,7 +30,7 @@ _END_BYTES = 64 << 10
 _CHUNK_BYTES = 1 << 20
 _DAMAGE: tuple[type[Exception], ...] = (
     *(EOFError, OSError, UnicodeError),
-    *(zlib.error, zlib_ng.error, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowException),
+    *(zlib.error, cast(type[Exception], zlib_ng.error), lzma.LZMAError, zipfile.BadZipFile, pa.ArrowException),
 )
 
 
