@@ -40,8 +40,8 @@ def write(path):
         root = f"{FILES._strip_protocol(ROOT)}/"
         with tarfile.open(path, "w:xz") as archive:
             for name in FILES.find(ROOT):
-                # What the failed attempt wrote is garbage, but its logged input is not.
-                if not name.rpartition("/")[2].startswith(f"{COMMITTED:010}-") or name.endswith(".lines"):
+                # What the failed attempt wrote is garbage, but the files of its plan are not.
+                if not name.rpartition("/")[2].startswith(f"{COMMITTED:010}-") or name.endswith((".lines", ".json")):
                     member, data = tarfile.TarInfo(name.removeprefix(root)), FILES.cat(name)
                     member.size = len(data)
                     archive.addfile(member, io.BytesIO(data))
