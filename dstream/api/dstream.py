@@ -9,7 +9,6 @@ from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
-from dstream.api.table import TableStream
 from dstream.connectors.text_batches import TextBatchSink
 from dstream.core import codes
 from dstream.core.durations import Duration, format_us, to_ms, to_us
@@ -39,6 +38,7 @@ from dstream.ui.notebook.context import stream_html
 
 if TYPE_CHECKING:
     from dstream.api.context import StreamingContext
+    from dstream.api.table import TableStream
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -496,7 +496,7 @@ class DStream(Generic[T_co]):
         sink = TextBatchSink(prefix, suffix, storageOptions, ifExists)
         self._ssc._job.add_output(SinkNode("saveAsTextFiles", self._node, sink))
 
-    def toTable(self, schema: SchemaLike) -> TableStream:
+    def toTable(self, schema: SchemaLike) -> "TableStream":
         """A table stream of these rows: tuples, dicts, named tuples, dataclasses, or the values of a single column.
 
         A row that does not fit the schema is rejected as malformed; no value is cast to make it fit.

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Self, cast
 import pyarrow as pa
 
 from dstream.api import table_callbacks
+from dstream.api.dstream import DStream
 from dstream.api.grouped_stream import GroupedStream
 from dstream.api.lookup_table import LookupTable
 from dstream.api.memory_view import MemoryView
@@ -45,7 +46,6 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from dstream.api.context import StreamingContext
-    from dstream.api.dstream import DStream
 
 
 class TableStream:
@@ -410,7 +410,7 @@ class TableStream:
         build = functools.partial(table_callbacks.printing, whole(num, "num", 0), shown.columns)
         self._output(nodes.Export(shown._plan, build, "pprint"))
 
-    def toDStream(self) -> "DStream[Any]":
+    def toDStream(self) -> DStream[Any]:
         """A stream of named tuples. A column whose name cannot be a field's is called by its position, such as `_1`.
 
         The `_batch` and `_deleted` of `changes()` can be read by name all the same.
@@ -419,8 +419,6 @@ class TableStream:
         >>> batches(stream(word=["a"], n=[1]).toDStream())
         [[Row(word='a', n=1)]]
         """
-        from dstream.api.dstream import DStream  # It imports this class, for `toTable`.
-
         build = functools.partial(table_callbacks.as_records, self.columns, self._job.interval_ms)
         return DStream(self._ssc, self._export(nodes.Export(self._plan, build, "toDStream")))
 

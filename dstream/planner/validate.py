@@ -61,7 +61,9 @@ def checked(node: N) -> N:
             if within_us is not None or len(columns) < len(given.schema):
                 remedy = "For distinct values, select() the columns and call dropDuplicates() with no argument. "
                 require_appending(
-                    given, "dropDuplicates by some columns, or within a time,", f"{remedy}For one row of each key, use top(1)."
+                    given,
+                    "dropDuplicates by some columns, or within a time,",
+                    f"{remedy}For one row of each key, use top(1).",
                 )
             if within_us is not None:
                 require_time(given, "dropDuplicates with within")
@@ -89,7 +91,10 @@ def require_appending(node: PlanNode, step: str, remedy: str | None = None) -> N
 def require_time(node: PlanNode, step: str) -> None:
     """Refuse an input with no watermark."""
     if not node.properties.timed:
-        raise codes.MISSING_WATERMARK(f"{step} needs event time.", 'Call withWatermark("time_column", "10s") first. A union needs it on both sides.')
+        raise codes.MISSING_WATERMARK(
+            f"{step} needs event time.",
+            'Call withWatermark("time_column", "10s") first. A union needs it on both sides.',
+        )
 
 
 def check_window(node: PlanNode, window: windows.Window | None) -> None:
