@@ -197,8 +197,8 @@ class Job:
                 due = manifest_of(driver.values.get(node)).next_due(EVENT_DUE)
                 if due is not None and node.operator.owes_output and not driver.sealed:
                     log.info(
-                        'step "%s" has windows still open, waiting for the watermark to reach %s or later. '
-                        "More input closes them, and so does finishing the job: finish=True, or --finish",
+                        'step "%s" has open windows or timers, waiting for the watermark to reach %s or later. '
+                        "More input fires them, and so does finishing the job: finish=True, or --finish",
                         driver.names[node],
                         format_time(due),
                     )
