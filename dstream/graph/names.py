@@ -61,6 +61,8 @@ def claim(graph: Graph, commit: Commit | None, resets: Collection[str] = ()) -> 
     batch = commit.batch if commit else 0
     for node, step in list(saved.items()):
         reason = _incompatibility(node, nodes[node], step)
+        if not reason and node.has_swapped_sides(step.value, matches):
+            reason = "now has the sides of a join or union in another order than its saved rows"
         is_edited = step.traits[:2] != traits_like(graph, node, step)
         is_stale = any(original not in saved or is_edited for original in node.originals)
         has_moved = node.role == "sink" and step.origins != nodes[node].origins
@@ -128,6 +130,7 @@ class _Matcher:
                         f"it could be {' or '.join(map(self._describe, rivals))}.",
                         f"Add {', '.join(f'.named({json.dumps(name)})' for name in kept)} to the right "
                         f"{'step' if len(kept) == 1 else 'steps, which the last run had in that order'}. "
+                        f"In SQL, write: WITH {json.dumps(kept[0])} AS MATERIALIZED (...). "
                         f"Or drop the state with: {reset_command(kept[0])}",
                     )
         return self._matches

@@ -1,7 +1,7 @@
 """A node is its parents, its period and `compute`. This file has the base, and the kind that keeps nothing."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from dstream.checkpoint.records import Json
 from dstream.core import codes
@@ -98,6 +98,10 @@ class Node:
     def incompatibility(self, saved: Json) -> str | None:
         """Why a value saved under that signature cannot be used."""
         return None
+
+    def has_swapped_sides(self, value: Json, names: Mapping["Node", str]) -> bool:
+        """Whether a value was saved with its inputs in another order, given the names that steps had then."""
+        return False
 
 
 class Transform(Node):

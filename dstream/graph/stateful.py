@@ -1,7 +1,7 @@
 """The node that hash-partitions its inputs by key, and runs an operator on each partition's slice of the state."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from dstream.checkpoint.records import Json
@@ -15,6 +15,7 @@ from dstream.execution.engine import Scope
 from dstream.graph.batch import Batch
 from dstream.graph.contracts import Operator, RequiredColumns, Step, Watermark
 from dstream.graph.nodes import Node
+from dstream.graph.sides import Sides
 from dstream.state.layout import Layout
 from dstream.state.manifest import Manifest
 from dstream.state.store import Store
@@ -23,7 +24,10 @@ _STATE = "state"
 
 
 class Stateful(Node):
-    """Its saved value is `{"runs": manifest, "watermarks": reached on each input}`, or `None` until it has run."""
+    """Its saved value is `{"runs": manifest, "watermarks": reached on each input}`, or `None` until it has run.
+
+    If it keeps rows by the side of a join or of an updating union, the value also has `"sides"`.
+    """
 
     role = "state"
 
@@ -38,13 +42,16 @@ class Stateful(Node):
         super().__init__(label, parents, period_ms, fingerprint)
         self.operator, self.default_name, self.disposable = operator, operator.default_name, operator.disposable
         self._backfilled: list[Stateful] = []
+        merges: list[Node] = [self]
         if operator.needs_backfill:
             steps = inputs_first(self.parents[:1], lambda node: () if isinstance(node, Stateful) else node.parents)
             producers = [node for node in steps if isinstance(node, Stateful)]
+            merges += [node for node in steps if node not in producers]
             for producer in producers:
                 producer._backfilled.append(self)
             if all(producer.operator.snapshots_all for producer in producers):
                 self.originals, self.disposable = producers, True
+        self._sides = Sides([side for node in merges if len(node.parents) > 1 for side in node.parents])
 
     def compute(self, batch: Batch, *inputs: Dataset | None) -> Dataset | None:
         datasets = [dataset for dataset in inputs if dataset is not None]
@@ -87,7 +94,8 @@ class Stateful(Node):
         if not reports or sorted(index for index, *_ in reports) != list(range(reports[0][1])):
             raise RuntimeError(f"step {batch.names[self]} did not run exactly once for each of its partitions")
         manifest = Manifest.of(run for *_, partial in reports for run in partial.runs)
-        return {"runs": manifest.to_json(), "watermarks": [mark.end for mark in self._step(batch).inputs]}
+        value = {"runs": manifest.to_json(), "watermarks": [mark.end for mark in self._step(batch).inputs]}
+        return {**value, "sides": sides} if (sides := self._sides.to_json(batch.names)) else value
 
     def can_drop(self, value: Json) -> bool:
         return self.disposable or (self.operator.buffers and not manifest_of(value).runs)
@@ -103,6 +111,9 @@ class Stateful(Node):
         self.operator.resume(saved["operator"])
         layout = Layout.from_json(saved["layout"])
         return self.operator.incompatibility(saved["operator"]) or self.operator.layout.incompatibility(layout)
+
+    def has_swapped_sides(self, value: Json, names: Mapping[Node, str]) -> bool:
+        return self._sides.are_swapped((value or {}).get("sides", []), names)
 
     def is_fresh(self, batch: Batch) -> bool:
         """Whether the step starts from nothing in this batch, so that it may need a backfill."""
