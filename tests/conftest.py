@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import time
@@ -9,6 +10,9 @@ import urllib.request
 import uuid
 
 import pytest
+
+# A shell starts a background job with Ctrl-C ignored, and the jobs that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def require_program(name, *also_in):
