@@ -39,7 +39,7 @@ from dstream.operators.row_errors import Rejecting
 from dstream.operators.windows import Window
 from dstream.planner import nodes
 from dstream.planner.lower import lower
-from dstream.planner.validate import check_window, checked, require_appending, upsert_key
+from dstream.planner.validate import check_joined_streams, check_window, checked, require_appending, upsert_key
 from dstream.ui.notebook.context import stream_html
 
 if TYPE_CHECKING:
@@ -259,7 +259,9 @@ class TableStream:
         [{'item': 'tea', 'price': 3}, {'item': 'jam', 'price': None}]
         """
         if isinstance(other, TableStream):
-            right, bounds = self._sibling(other, "join"), parse_within(within)
+            right = self._sibling(other, "join")
+            check_joined_streams(self._plan, right)
+            bounds = parse_within(within)
         elif within is not None:
             raise codes.INVALID_ARGUMENT(
                 "within is for a join of two streams, and a table has no event time.", "Leave it out."

@@ -102,7 +102,9 @@ class Expression:
 def parse(text: str, step: str) -> list[Expression]:
     """Parse a select list: expressions and nothing else. Each is evaluated on one partition of one batch at a time."""
     if not isinstance(text, str):
-        raise codes.INVALID_ARGUMENT(f"{step} takes SQL text, not {type(text).__name__}.", 'For example: "price > 10".')
+        raise codes.INVALID_ARGUMENT(
+            f"{step} takes SQL text, not {type(text).__name__}.", 'For example: "price > 10", or "sum(price) AS total".'
+        )
     parsed = _serialize(f"SELECT {text}\n")
     if parsed["error"]:
         raise codes.PARSE_ERROR(f"{step} cannot parse {text!r}: {parsed['error_message']}")

@@ -298,7 +298,8 @@ def _join(plan: nodes.Join, left: Lowered, right: Lowered | None = None) -> Lowe
         return left.stateful(
             label, IntervalJoin(spec, *plan.bounds), "rows until the watermark passes them", right.node
         )
-    return left.stateful(label, UnboundedJoin(spec), f"every row{_UNBOUNDED}", right.node)
+    keeps = "every row" if spec.gives_pairs else "distinct right rows and unmatched left rows"
+    return left.stateful(label, UnboundedJoin(spec), keeps + _UNBOUNDED, right.node)
 
 
 def _process(plan: nodes.Process, rows: Lowered) -> Lowered:

@@ -21,7 +21,7 @@ from dstream.planner.nodes import PlanNode
 N = TypeVar("N", bound=PlanNode)
 
 _FINAL = 'aggregate over a window, with emit="final", so that each row comes once.'
-_FIRST = f"Do that before aggregating. Or {_FINAL}"
+_FIRST = f"Move this step before the aggregate or top that updates its input. Or {_FINAL}"
 _CHANGES = (
     f"For a log with every version of each row, which is wrong to sum or count, call changes() first. Or {_FINAL}"
 )
@@ -63,7 +63,7 @@ def checked(node: N) -> N:
                 require_appending(
                     given,
                     "dropDuplicates by some columns, or within a time,",
-                    f"{remedy}For one row of each key, use top(1).",
+                    f"{remedy}For one row of each key, use top(1, by=..., per=...).",
                 )
             if within_us is not None:
                 require_time(given, "dropDuplicates with within")
@@ -119,7 +119,8 @@ def upsert_key(node: PlanNode, step: str) -> tuple[str, ...] | None:
         raise codes.MISSING_UPSERT_KEY(
             f"{step} finds a row by its key, and a part of this stream's key is dropped, changed or not a column.",
             "Keep the keys, window_start, and top's rank and per as plain columns; they may be renamed. "
-            "In SQL, a top's rank is the row_number() of QUALIFY. Or append changes(), for a log of every version.",
+            "In SQL, a top's rank is the row_number() of QUALIFY. A union may have a key twice, so group it again. "
+            "Or append changes(), for a log of every version.",
         )
     if IS_DELETED in map(str.lower, node.schema.names):
         raise codes.DUPLICATE_COLUMN(
@@ -198,9 +199,9 @@ def _check_join(node: nodes.Join | nodes.AsofJoin) -> None:
                 "Join before aggregating, or give the table one row for each key.",
             )
         return
+    check_joined_streams(node.left, node.right, step)
     is_unbounded = isinstance(node, nodes.Join) and node.bounds is None
     for side, given in (("left", node.left), ("right", node.right)):
-        require_appending(given, step, _FIRST)
         if not is_unbounded:
             require_time(given, f"the {side} side of {step}")
     if is_unbounded and spec.how not in ("inner", "semi"):
@@ -208,6 +209,12 @@ def _check_join(node: nodes.Join | nodes.AsofJoin) -> None:
             f"a stream-stream {spec.how} join needs a time bound, or an unmatched row could never be emitted.",
             "Bound the event time of each side by the other's, or use an inner join.",
         )
+
+
+def check_joined_streams(left: PlanNode, right: PlanNode, step: str = "a join of two streams") -> None:
+    """Refuse streams that no time bound would let be joined."""
+    for side in (left, right):
+        require_appending(side, step, _FIRST)
 
 
 def _has_repeated_key(table: pa.Table, key: Sequence[str]) -> bool:

@@ -17,7 +17,7 @@ from dstream.api.public import Checkpoint, StreamingContext, TableStream, tumbli
 from dstream.connectors.staged import STAGED
 from dstream.core.errors import DStreamError
 from dstream.core.frames import to_arrow
-from dstream.core.messages import count
+from dstream.core.messages import count, log
 from dstream.core.storage import Storage
 from dstream.graph.sink import SinkNode
 from dstream.testing.simulation import Simulation, _Crash
@@ -117,7 +117,7 @@ def checkSource(
         for verb, (number, due) in counts.items():
             _compare_counts(number, due, f"{when}, the source has {verb}")
 
-    with Simulation(build, master=master) as run:
+    with _quiet(), Simulation(build, master=master) as run:
         expect("with no input")
         for _ in range(2):
             feed()
@@ -239,7 +239,7 @@ def checkSink(
             due = sum(table["text"].to_pylist().count(badText) for table in tables)
             _compare_counts(_rejected(run), due, f"{when}, the sink has rejected")
 
-    with Simulation(build, master=master, partitions=2) as run:
+    with _quiet(), Simulation(build, master=master, partitions=2) as run:
         advance("after the first batch")
         older = run._ssc._job.driver if run._ssc else None
         assert older is not None
@@ -260,6 +260,17 @@ def checkSink(
         for when in _each_crash(run):
             advance(when)
     look("after a stop")
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """The check's own job would log its restarts, and name a checkpoint that is soon gone."""
+    level = log.level
+    log.setLevel("ERROR")
+    try:
+        yield
+    finally:
+        log.setLevel(level)
 
 
 def _each_crash(run: Simulation) -> Iterator[str]:

@@ -9,7 +9,7 @@ from datetime import datetime, timedelta
 import pyarrow as pa
 import pytest
 
-from dstream import tumbling
+from dstream import StreamingContext, tumbling
 from dstream.core.columns import PAIR, TIME, visible
 from dstream.core.ordering import inputs_first
 from dstream.planner import nodes
@@ -137,7 +137,7 @@ def test_what_depends_on_arrival_or_on_time_is_refused_on_an_updating_input():
         by_minute = s.groupBy("k", window=tumbling("1m")).agg("count(*) AS n", emit="updates")
         with raises("NONDETERMINISTIC_EXPRESSION", "ORDER BY"):
             totals(s).groupBy("k").agg("first(n)")
-        with raises("UPDATING_INPUT_UNSUPPORTED", r"top\(1\)"):
+        with raises("UPDATING_INPUT_UNSUPPORTED", r"top\(1, by"):
             totals(s).dropDuplicates("k")
         with raises("UPDATING_INPUT_UNSUPPORTED"):
             by_minute.groupBy(window=tumbling("1h"))
@@ -177,3 +177,8 @@ def test_a_plan_is_frozen_and_goes_with_its_streams():
         del stream
         gc.collect()
         assert plan() is None
+
+
+def test_a_join_of_updating_streams_is_not_told_to_add_a_time_bound():
+    with StreamingContext() as ssc, raises("UPDATING_INPUT_UNSUPPORTED"):
+        totals(ssc.tableStream([table(0)])).join(ssc.tableStream([table(1)]), on="k")
