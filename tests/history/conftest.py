@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from dstream import StreamingContext
 from dstream.cli import script
 from dstream.cli.main import main
 from dstream.core import launch
@@ -68,4 +69,5 @@ def shell(tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
     monkeypatch.setattr(sys, "argv", sys.argv[:])
     monkeypatch.setattr(sys, "path", sys.path[:])
+    monkeypatch.setattr(StreamingContext, "_started", [])  # `run` leaves its jobs open, as a killed process would.
     return Shell(capsys)
