@@ -1,7 +1,7 @@
 """The suite's parts. Each measures one engine at a time, in a process of its own, and checks what that wrote."""
 
 import dataclasses
-import os
+import shutil
 from pathlib import Path
 
 from benchmarks.engines.order import OURS
@@ -50,7 +50,7 @@ class Batches:
 
 
 class Tenfold:
-    """Time and memory for a backlog of a job's input, and of ten hard links to each of its files."""
+    """Time and memory for a backlog of a job's input, and of ten copies of each of its files."""
 
     engines = OURS
 
@@ -70,7 +70,7 @@ class Tenfold:
             Path(order.input).mkdir()
             for path in files_below(folder):
                 for copy in range(copies):
-                    os.link(path, Path(order.input, f"{copy}-{path.name}"))
+                    shutil.copyfile(path, Path(order.input, f"{copy}-{path.name}"))
             figures = carry_out(home, order)
             check_job(order, files_below(folder), copies)
         return figures

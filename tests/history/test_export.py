@@ -75,7 +75,7 @@ def test_late_rows_come_in_the_format_of_their_source(shell, format):
 def test_many_records_are_written_a_part_at_a_time(shell, monkeypatch):
     for number in range(6):
         shell.write(f"in/{number}.csv", ("a,b\n" if number % 2 else "b,a\n") + "x,y\n" * 50)
-    read("in", "csv", "a int, b int", "ckpt", maxFilesPerBatch=1)
+    read("in", "csv", "a int, b int", "ckpt", maxFilesPerBatch=1, allowAllRejected=True)
     assert Checkpoint("ckpt").exportRejected("whole") == {"malformed/in": 300}
     assert sorted(file.read_text()[:3] for file in Path("whole/malformed/in").iterdir()) == ["a,b", "b,a"]
     monkeypatch.setattr("dstream.history.export.BUFFER_BYTES", 1)

@@ -40,8 +40,15 @@ def check_comes_before_the_write_instead(patch):
 
 
 def recover_is_skipped_when_the_commit_exists(patch):
-    create = Driver._create
-    patch.setattr(Driver, "_create", lambda self, commit, batch: create(self, commit, batch) or commit)
+    create_commit = Writer.create_commit
+
+    def as_if_created(self, commit, *arguments):
+        try:
+            return create_commit(self, commit, *arguments)
+        except FileExistsError:
+            return commit
+
+    patch.setattr(Writer, "create_commit", as_if_created)
 
 
 def retention_may_decrease(patch):
