@@ -1,7 +1,5 @@
 # A job on a cluster, with its checkpoint on S3: pip install 'dask-dstream[s3]' on the driver and every worker.
 # Credentials come from the usual AWS variables and files, and never from here.
-# So that workers reuse freed memory from batch to batch, start each with these in its environment:
-#   MALLOC_TRIM_THRESHOLD_=67108864 MALLOC_MMAP_THRESHOLD_=33554432
 dstream:
   scheduler: tcp://scheduler.example.com:8786
 

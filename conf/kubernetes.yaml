@@ -23,9 +23,6 @@ spec:
         - name: worker
           image: registry.example.com/orders:1
           command: [dask, worker, --name, $(DASK_WORKER_NAME), --nthreads, "2", --memory-limit, 7GiB]
-          env:  # Reuse freed memory from batch to batch.
-            - {name: MALLOC_TRIM_THRESHOLD_, value: "67108864"}
-            - {name: MALLOC_MMAP_THRESHOLD_, value: "33554432"}
           envFrom: [{secretRef: {name: orders-s3}}]
           resources:
             # The disk is for the cache of state: dstream.state-cache-size.

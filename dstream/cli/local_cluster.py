@@ -12,9 +12,6 @@ from distributed import Client, WorkerPlugin
 
 from dstream.cli import interrupts
 
-_MALLOC = {"MALLOC_TRIM_THRESHOLD_": 64 << 20, "MALLOC_MMAP_THRESHOLD_": 32 << 20}
-"""What glibc rises to by itself. Under Dask's default of 64 kB, each batch would fault all its memory in afresh."""
-
 
 class _OwnProcessGroup(WorkerPlugin):
     """A terminal sends Ctrl-C to the whole process group, and workers must live to finish the batch.
@@ -30,8 +27,6 @@ class _OwnProcessGroup(WorkerPlugin):
 @contextlib.contextmanager
 def local_cluster(workers: int) -> Iterator[Client]:
     """Single-threaded workers, since Python functions hold the interpreter's lock."""
-    for name, size in _MALLOC.items():
-        os.environ.setdefault(name, str(size))
     loopback = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
     with contextlib.ExitStack() as stack:
         with interrupts.deferred(), _not_passing_ctrl_c_on():

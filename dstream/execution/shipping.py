@@ -10,10 +10,9 @@ import sys
 import traceback
 from collections.abc import Callable
 
-import pyarrow as pa
-
 from dstream.core import pickles
 from dstream.core.errors import DStreamError, UserCodeError
+from dstream.execution.allocators import ALLOCATORS
 from dstream.execution.cluster.dask_cleanup import tidy_when_due
 from dstream.execution.cluster.handshake_worker import Ticket, admit
 from dstream.execution.execution import Result, TaskKey, first_failure, run_task
@@ -38,8 +37,7 @@ def guarded(ticket: Ticket, work: Callable[[str], Result]) -> Result:
         return Result(None, {}, failure=(_portable(error), trace))
     finally:
         worker = sys.modules["distributed"].get_worker()
-        if (limit := worker.memory_manager.memory_limit) and worker.monitor.get_process_memory() > limit / 2:
-            pa.default_memory_pool().release_unused()  # Or Dask would pause the worker for memory that is free.
+        ALLOCATORS.after_task(worker)
         tidy_when_due(worker)
 
 
