@@ -209,7 +209,7 @@ def test_a_merged_key_holds_the_values_of_both_sides(tmp_path, how, keys):
         (
             lambda timed, plain: timed.join(plain.groupBy("k").agg("count(*)"), "k", within=1),
             "UPDATING_INPUT_UNSUPPORTED",
-            "before aggregating",
+            "before the aggregate",
         ),
     ],
 )
@@ -224,4 +224,4 @@ def test_what_cannot_work_is_refused_when_the_job_is_built(tmp_path, build, code
 def test_only_a_join_that_owes_rows_advises_finishing_the_job(tmp_path, caplog, how, is_owed):
     with script(tmp_path, joining(how)) as job, caplog.at_level("INFO", "dstream"):
         job.feed(left=[("x", 100)])
-    assert ("still open" in caplog.text) == is_owed
+    assert ("open windows or timers" in caplog.text) == is_owed
