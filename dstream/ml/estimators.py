@@ -34,6 +34,7 @@ from dstream.ml.pipelines import is_fitted, is_stock, learns, parameters_of, ste
 from dstream.ml.scoring import Answer, Load, require_table, scored
 from dstream.ml.validation import rejects
 from dstream.planner.nodes import Export
+from dstream.planner.validate import MOVE_BEFORE
 
 _LONGEST_SHOWN = 60
 _CHOSEN = "not at their defaults"
@@ -102,7 +103,7 @@ class StreamingEstimator(Algorithm):
             stream: An append-only stream with the features and the target.
             onError: For a row with a null, a NaN or an unknown class: `"fail"` the job, or `"reject"` the row.
         """
-        stream, settings, rejecting = require_table(stream, "trainOn"), self._settings, rejects(onError)
+        stream, settings, rejecting = require_table(stream, "trainOn", MOVE_BEFORE), self._settings, rejects(onError)
         label, target = settings.label, settings.target
         names = [name for own in (settings.features, target) if own for name in own.within(stream.schema, label)]
         fields, count = [stream.schema.field(name) for name in names], len(settings.features.names)

@@ -25,7 +25,7 @@ from dstream.operators.mapping import Function, Mapping
 from dstream.operators.results import Results
 from dstream.operators.row_errors import Rejecting
 from dstream.planner.nodes import Predict
-from dstream.planner.validate import require_appending
+from dstream.planner.validate import CALL_CHANGES, require_appending
 
 Load = Callable[[Task], Any]
 """In a task: the model, or `None` if there is none yet."""
@@ -85,13 +85,13 @@ def scored(
     return stream._then(Predict(stream._plan, answer.field, build, label))
 
 
-def require_table(stream: object, method: str) -> TableStream:
+def require_table(stream: object, method: str, remedy: str = CALL_CHANGES) -> TableStream:
     """A model cannot unlearn a row, nor give for it the answer that it once gave, so it takes no retractions."""
     if not isinstance(stream, TableStream):
         raise codes.INVALID_ARGUMENT(
             f"{method} needs a TableStream, not {type(stream).__name__}.", "A DStream has toTable(schema)."
         )
-    require_appending(stream._plan, method)
+    require_appending(stream._plan, method, remedy)
     return stream
 
 

@@ -21,8 +21,8 @@ from dstream.planner.nodes import PlanNode
 N = TypeVar("N", bound=PlanNode)
 
 _FINAL = 'aggregate over a window, with emit="final", so that each row comes once.'
-_FIRST = f"Move this step before the aggregate or top that updates its input. Or {_FINAL}"
-_CHANGES = (
+MOVE_BEFORE = f"Move this step before the aggregate or top that updates its input. Or {_FINAL}"
+CALL_CHANGES = (
     f"For a log with every version of each row, which is wrong to sum or count, call changes() first. Or {_FINAL}"
 )
 """Only for a step that takes each row alone. One that combines rows would count every version."""
@@ -81,10 +81,9 @@ def checked(node: N) -> N:
     return node
 
 
-def require_appending(node: PlanNode, step: str, remedy: str | None = None) -> None:
-    """Refuse an updating input. The remedy is for a step that takes each row alone, unless one is given."""
+def require_appending(node: PlanNode, step: str, remedy: str = CALL_CHANGES) -> None:
+    """Refuse an updating input."""
     if node.properties.updates:
-        remedy = remedy or (_FIRST if step == "trainOn" else _CHANGES)
         raise codes.UPDATING_INPUT_UNSUPPORTED(f"{step} does not support an updating input (retractions).", remedy)
 
 
@@ -139,17 +138,17 @@ def _check_row_wise(given: PlanNode, items: Sequence[Expression], label: str) ->
         if given.properties.updates and (item.varies or item.makes_rows):
             raise codes.UPDATING_INPUT_UNSUPPORTED(
                 f"{label} cannot follow an updating stream, where a key must give one row, the same at any time.",
-                _CHANGES,
+                CALL_CHANGES,
             )
 
 
 def _check_union(node: nodes.Union) -> None:
     left, right = node.left.properties, node.right.properties
     if left.updates != right.updates:
-        raise codes.INCOMPATIBLE_UNION("union has one updating stream and one that appends.", _FIRST)
+        raise codes.INCOMPATIBLE_UNION("union has one updating stream and one that appends.", MOVE_BEFORE)
     if left.updates and not (left.snapshots and right.snapshots):
         raise codes.INCOMPATIBLE_UNION(
-            "a side of the union updates rows within windows, so it could not be backfilled after an edit.", _FIRST
+            "a side of the union updates rows within windows, so it could not be backfilled after an edit.", MOVE_BEFORE
         )
     both = f"The streams have ({format_schema(left.schema)}) and ({format_schema(right.schema)})."
     theirs = {field.name.lower(): field.type for field in right.schema}
@@ -192,7 +191,7 @@ def _check_join(node: nodes.Join | nodes.AsofJoin) -> None:
                 "Put the stream on the left of an inner, left, semi or anti join.",
             )
         if not isinstance(node.right, nodes.Values):
-            require_appending(node.left, "a join with ssc.table()", f"Join a table that never changes. {_FIRST}")
+            require_appending(node.left, "a join with ssc.table()", f"Join a table that never changes. {MOVE_BEFORE}")
         elif node.left.properties.updates and spec.gives_pairs and _has_repeated_key(node.right.rows, spec.on[RIGHT]):
             raise codes.UNSUPPORTED_JOIN(
                 "the stream updates its rows, each by its key, and the table has several rows that one could match.",
@@ -214,7 +213,7 @@ def _check_join(node: nodes.Join | nodes.AsofJoin) -> None:
 def check_joined_streams(left: PlanNode, right: PlanNode, step: str = "a join of two streams") -> None:
     """Refuse streams that no time bound would let be joined."""
     for side in (left, right):
-        require_appending(side, step, _FIRST)
+        require_appending(side, step, MOVE_BEFORE)
 
 
 def _has_repeated_key(table: pa.Table, key: Sequence[str]) -> bool:
