@@ -29,6 +29,12 @@ def free_port():
         return probe.getsockname()[1]
 
 
+@pytest.fixture
+def nothing_declared(monkeypatch):
+    """No secret that an earlier test declared is masked."""
+    monkeypatch.setattr("dstream.core.secrets._declared", set())
+
+
 @pytest.fixture(scope="session")
 def client():
     """A real cluster of two worker processes. It is never the default client, so other tests stay on threads."""

@@ -9,10 +9,7 @@ import pytest
 
 from dstream.core import secrets
 
-
-@pytest.fixture(autouse=True)
-def nothing_declared(monkeypatch):
-    monkeypatch.setattr(secrets, "_declared", set())
+pytestmark = pytest.mark.usefixtures("nothing_declared")
 
 
 @pytest.mark.parametrize(

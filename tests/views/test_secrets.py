@@ -6,10 +6,7 @@ from dstream.core import secrets
 from dstream.core.messages import log
 from dstream.core.storage import Storage
 
-
-@pytest.fixture(autouse=True)
-def _nothing_declared(monkeypatch):
-    monkeypatch.setattr(secrets, "_declared", set())
+pytestmark = pytest.mark.usefixtures("nothing_declared")
 
 
 @pytest.mark.parametrize(
