@@ -78,7 +78,7 @@ class Names:
                 return self._value(node["column_names"], parameters, preferred)
             if node["class"] == "SUBQUERY":
                 return self._lookup(node, self)
-            if node["class"] == "STAR" or node["type"] == "GROUPING_FUNCTION":
+            if node["class"] == "STAR":
                 raise unsupported(bare(node), "it cannot be part of an expression over a stream", "Name each column.")
             if node["class"] == "LAMBDA" and node["syntax_type"] == "LAMBDA_KEYWORD":
                 own = [name.lower() for part in walk(node["lhs"]) if (name := column_of(part))]

@@ -4,23 +4,23 @@ from collections.abc import Callable, Mapping, Sequence
 
 from dstream.core import codes
 from dstream.core.columns import PREFIX
-from dstream.expr.calls import bare, reference
+from dstream.expr.calls import bare
 from dstream.expr.database import SqlError, literal
 from dstream.expr.queries import column_types
 from dstream.expr.schemas import check_names, format_schema
 from dstream.expr.syntax import Tree, select_node
-from dstream.expr.trees import cast, columns_in, filled
+from dstream.expr.trees import columns_in
 from dstream.planner import nodes
 from dstream.planner.nodes import PlanNode, Values
-from dstream.planner.validate import checked
+from dstream.sql.column_pruning import columns_used
 from dstream.sql.errors import translating, unsupported, within
-from dstream.sql.grouping import distinct
 from dstream.sql.macros import macros_for
-from dstream.sql.relations import Column, Relation, name_for, told_apart
+from dstream.sql.relations import Relation, told_apart
 from dstream.sql.selects import Select
+from dstream.sql.set_operations import as_select, combined
 from dstream.sql.sources import FromClause
 from dstream.sql.subqueries import Subqueries
-from dstream.sql.tables import StaticTables, subquery
+from dstream.sql.tables import StaticTables
 from dstream.sql.validator import ValidatedQuery, folded, validate
 
 
@@ -84,6 +84,7 @@ class _Compiler:
         self.subqueries = Subqueries(
             self.tables, lambda item: FromClause(self, select_node(from_table=item)).read().columns
         )
+        self.used = columns_used(validated)
         self.names: dict[PlanNode, str] = {}
         self._compiled: dict[tuple[str, ...], Relation] = {}
 
@@ -97,19 +98,9 @@ class _Compiler:
         if node["type"] == "SELECT_NODE":
             return Select(self, node, outer).relation()
         if node["modifiers"]:
-            return self.query(select_node(from_table=subquery({**node, "modifiers": []}), modifiers=node["modifiers"]))
-        if not node["setop_type"].startswith("UNION"):
-            raise unsupported(
-                node["setop_type"], "it is not kept over streams", "Use DISTINCT with a SEMI JOIN or an ANTI JOIN."
-            )
-        with within("UNION"):
-            result = _union([self.query(child) for child in node["children"]], node["setop_type"] != "UNION")
-            if node["setop_all"]:
-                return result
-            rows, values = distinct(result, [column.value for column in result.columns], self.subqueries)
-            return rows.but(
-                columns=[Column("", old.name, new) for old, new in zip(result.columns, values, strict=True)]
-            )
+            return self.query(as_select(node))
+        with within(node["setop_type"].removesuffix("_BY_NAME")):
+            return combined(node, [self.query(child) for child in node["children"]], self.subqueries)
 
     def named(self, name: str, outer: Sequence[Tree] = ()) -> Relation:
         if name not in self._ctes:
@@ -133,32 +124,3 @@ class _Compiler:
                 self.names.setdefault(node, name)
                 return
             node = node.inputs[0]
-
-
-def _union(parts: list[Relation], by_name: bool) -> Relation:
-    if not all(part.is_stream for part in parts):
-        raise unsupported(
-            "UNION", "one of its parts reads no stream", "ssc.tableStream([table]) makes a stream of a table."
-        )
-    places = [
-        {column.name.lower() if by_name else at: column for at, column in enumerate(part.columns)} for part in parts
-    ]
-    first = {place: next(own[place] for own in places if place in own) for own in places for place in own}
-    values = [[own[place].value if place in own else filled("NULL") for place in first] for own in places]
-    found = [part.kinds(*own) for part, own in zip(parts, values, strict=True)]
-    branches = (f"SELECT {', '.join(f'NULL::{kind}' for kind in own)}" for own in found)
-    kinds = [kind for _, kind in column_types(" UNION ALL ".join(branches))]
-    names = told_apart(name_for(column.value) for column in first.values())
-    parts = [
-        part.projected({n: v if was == k else cast(v, k) for n, v, was, k in zip(names, own, old, kinds, strict=True)})
-        for part, own, old in zip(parts, values, found, strict=True)
-    ]
-    rows = _united([part.stream for part in parts])
-    columns = [Column("", column.name, reference(name)) for name, column in zip(names, first.values(), strict=True)]
-    return Relation(rows, columns, parts[0].casts)
-
-
-def _united(parts: list[PlanNode]) -> PlanNode:
-    """In halves, so that many parts make a shallow graph."""
-    half = len(parts) // 2
-    return checked(nodes.Union(_united(parts[:half]), _united(parts[half:]))) if half else parts[0]

@@ -1,6 +1,8 @@
 """GROUP BY and DISTINCT. A key that is a bound of a window makes the step append; with none, it updates."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+
+import pyarrow as pa
 
 from dstream.core.columns import PREFIX
 from dstream.core.hashing import hashable
@@ -9,7 +11,8 @@ from dstream.expr.schemas import sql_type
 from dstream.expr.syntax import Tree, is_aggregate, walk
 from dstream.expr.trees import cast, column_of, columns_in, filled
 from dstream.operators.aggregate.results import WINDOW_END, WINDOW_START
-from dstream.operators.grouping import bind_keys
+from dstream.operators.grouping import bind_keys, text_sql
+from dstream.operators.projection import bind
 from dstream.operators.timing import SAME_WINDOW, extent
 from dstream.operators.windows import TumblingWindow, Window
 from dstream.planner import nodes
@@ -39,8 +42,13 @@ def grouped(
     plain = {text: value for text, value in zip(by_text, values, strict=True) if text not in bounds}
     taken = [WINDOW_START, WINDOW_END] if window else []
     made, listed, kinds = {}, [], {}
-    items = {**plain, **dict(zip(calls, arguments, strict=True))}
-    types = [*source.kinds(*plain.values()), *source.kinds(*arguments)]
+    aggregates = dict(zip(calls, arguments, strict=True))
+    for (text, value), field in zip([*plain.items()], _fields(source, plain.values()), strict=True):
+        if not hashable(field.type):  # Its text is the key, and any row of the group has the value.
+            plain[f"{text} as text"] = filled(text_sql("x", field.type), x=plain.pop(text))
+            aggregates[text] = filled("any_value(x)", x=value)
+    items = {**plain, **aggregates}
+    types = [*source.kinds(*plain.values()), *source.kinds(*aggregates.values())]
     for (text, value), kind in zip(items.items(), types, strict=True):
         taken.append(name := fresh(name_for(value), taken))
         made[text], kinds[name] = reference(name), kind
@@ -84,6 +92,10 @@ def substituted(trees: Sequence[Tree], parts: Sequence[Tree], results: Sequence[
         return None
 
     return [rewrite(tree, replace) for tree in trees]
+
+
+def _fields(source: Relation, keys: Collection[Tree]) -> pa.Schema:
+    return bind(source.rows.schema, [*map(source.item, keys)], "GROUP BY") if keys else pa.schema([])
 
 
 def _window(source: Relation, keys: Mapping[str, Tree]) -> tuple[Window | None, dict[str, tuple[Tree, str]]]:

@@ -71,12 +71,16 @@ class PendingWindow:
 
 @dataclass(frozen=True)
 class Relation:
-    """`casts` has the SQL type of each of the stream's columns whose Arrow type stands in for it."""
+    """`casts` has the SQL type of each of the stream's columns whose Arrow type stands in for it.
+
+    `order` is what the rows are shown in order of: each a value, and its entry in ORDER BY.
+    """
 
     rows: PlanNode
     columns: Sequence[Column] = ()
     casts: Mapping[str, str] = field(default_factory=dict)
     pending: PendingWindow | None = None
+    order: Sequence[tuple[Tree, Tree]] = ()
 
     @classmethod
     def of(cls, rows: PlanNode, kinds: Sequence[str] = ()) -> Self:

@@ -7,7 +7,8 @@ from dstream.expr.syntax import Tree, is_aggregate, walk
 from dstream.expr.trees import column_of, columns_in, conjuncts, filled, readings, whole_number
 from dstream.sql.binder import Names, expand, output_name
 from dstream.sql.errors import refuse_clock, unsupported, within
-from dstream.sql.grouping import distinct, grouped, substituted
+from dstream.sql.grouping import distinct, substituted
+from dstream.sql.grouping_sets import grouped_by_sets, with_own_columns
 from dstream.sql.ranking import top, with_overs
 from dstream.sql.relations import UNMADE, Column, Relation
 from dstream.sql.sources import FromClause, Queries
@@ -22,10 +23,12 @@ class Select:
         self._distinct_on = self._modifiers.get("DISTINCT", {}).get("distinct_on_targets", [])
         self._source = FromClause(queries, node)
         self._rows = self._source.read()
+        if len(node["group_sets"]) > 1:
+            self._rows = with_own_columns(self._rows)
         self._aliases: dict[str, Tree] = {}
         self._names = Names(self._rows.columns, self._subqueries.bind, self._aliases)
         self._items: list[tuple[str, Tree]] = []
-        for item in node["select_list"]:
+        for item in self._source.select["select_list"]:
             if item["class"] == "STAR":
                 self._items += expand(item, self._rows, self._names)
             else:
@@ -51,7 +54,8 @@ class Select:
             rows = self._source.filtered(self._rows, self._names)
         if keys or having or node["group_sets"] or any(map(is_aggregate, walk(parts))):
             with within("GROUP BY"):
-                rows, parts = _each(parts, lambda trees: grouped(rows, keys, trees, self._subqueries))
+                sets = node["group_sets"]
+                rows, parts = _each(parts, lambda trees: grouped_by_sets(rows, keys, sets, trees, self._subqueries))
         elif rows.pending:
             raise rows.pending.misuse("its rows are not grouped")
         with within("a subquery"):
@@ -73,16 +77,11 @@ class Select:
         if "LIMIT" in self._modifiers:
             with within("ORDER BY ... LIMIT"):
                 rows = self._limited(rows, values[:count], ranking)
-        return rows.but(
-            columns=[Column("", name, value) for (name, _), value in zip(self._items, values, strict=False)]
-        )
+        columns = [Column("", name, value) for (name, _), value in zip(self._items, values, strict=False)]
+        return rows.but(columns=columns, order=ranking or rows.order)
 
     def _keys(self) -> list[Tree]:
         node = self._node
-        if len(node["group_sets"]) > 1:
-            raise unsupported(
-                "GROUPING SETS, ROLLUP or CUBE", "a step has one set of keys", "Write a query for each set."
-            )
         if node["aggregate_handling"] != "FORCE_AGGREGATES":
             return [self._by_position(key) or self._names.bind(key) for key in node["group_expressions"]]
         values = [value for _, value in self._items]
@@ -107,13 +106,6 @@ class Select:
 
     def _orders(self) -> list[tuple[Tree, Tree]]:
         """What ORDER BY ranks by, each with its entry in that clause."""
-        is_ordered, is_limited = "ORDER" in self._modifiers, "LIMIT" in self._modifiers
-        if is_ordered != is_limited and not (is_ordered and self._distinct_on):
-            raise unsupported(
-                "ORDER BY without LIMIT" if is_ordered else "LIMIT without ORDER BY",
-                "a stream has no order and no end",
-                "Give both, to keep a top of the whole stream; or sort and cut where the output is read.",
-            )
         found = []
         for order in self._modifiers.get("ORDER", {}).get("orders", ()):
             value = order["expression"]
@@ -155,10 +147,17 @@ class Select:
 
     def _limited(self, rows: Relation, values: list[Tree], orders: list[tuple[Tree, Tree]]) -> Relation:
         clause = self._modifiers["LIMIT"]
-        limit = whole_number(clause["limit"]) if clause["limit"] else None
+        is_all = not clause["limit"] or bare(clause["limit"]) == "NULL"
+        limit = None if is_all else whole_number(clause["limit"])
         offset = whole_number(clause["offset"]) if clause["offset"] else 0
+        if is_all and offset == 0:
+            return rows
         if limit is None or offset is None or clause["limit_type"] != "ROW_COUNT":
-            raise unsupported("LIMIT", "it and OFFSET must be plain numbers of rows", "For example: LIMIT 10.")
+            raise unsupported("LIMIT", "it and OFFSET must be plain numbers of rows", "For example: LIMIT 10 OFFSET 5.")
+        if not orders and rows.order:
+            raise unsupported("LIMIT without ORDER BY", "the order of a subquery is not kept", "Repeat its ORDER BY.")
+        if not orders and limit and not offset and rows.stream.properties.key == ():  # There is one row at most.
+            return rows
         rows, rank = top(rows, limit + offset, orders, [], columns_in(*values))
         return rows.where([filled(f"x > {offset if limit else offset + 1}", x=rank)] if offset or not limit else [])
 

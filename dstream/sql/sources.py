@@ -1,15 +1,19 @@
 """The FROM and WHERE of one SELECT. WHERE's conditions are offered to the joins first, as `FROM a, b WHERE` needs."""
 
+import contextlib
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Protocol
 
 from dstream.expr.calls import has, reference, rewrite
 from dstream.expr.syntax import Tree, is_aggregate, select_node, walk
 from dstream.expr.trees import column_of, columns_in, conjuncts, filled, function_of, varies
 from dstream.sql.binder import Names
+from dstream.sql.column_pruning import narrowed, stem
+from dstream.sql.conditions import factored
 from dstream.sql.errors import refuse_clock, unsupported, within
+from dstream.sql.join_order import Join, has_equality, in_order, is_unbounded, needs_order, numbered
 from dstream.sql.joins import joined, tagged
 from dstream.sql.macros import WINDOW_FUNCTIONS
 from dstream.sql.relations import UNMADE, Column, Relation
@@ -26,12 +30,17 @@ class Queries(Protocol):
 
     tables: StaticTables
     subqueries: Subqueries
+    used: Mapping[int, set[str]]
 
     def query(self, node: Tree, outer: Sequence[Tree] = ()) -> Relation:
         """A query."""
 
     def named(self, name: str, outer: Sequence[Tree] = ()) -> Relation:
         """An input or a CTE."""
+
+
+class _Unordered(Exception):
+    """The joins are not all of the kinds that run as they are written."""
 
 
 class FromClause:
@@ -41,12 +50,22 @@ class FromClause:
         self._queries, self._select, self._lookup = queries, select, queries.subqueries.bind
         self.conditions = conjuncts(select["where_clause"])
         self._waiting = [part for part in _items(select["from_table"]) if part["type"] == "JOIN"]
+        self._is_ordering, self._used, self._tables = False, queries.used.get(id(select)), dict[int, Relation]()
         self._aliases = {_alias(part).lower() for part in _items(select["from_table"])}
+
+    @property
+    def select(self) -> Tree:
+        """The SELECT, with the items that remain once FROM has been read."""
+        return self._select
 
     def read(self) -> Relation:
         """The rows of FROM."""
-        item = self._select["from_table"]
-        return self._item(item, self.conditions if item["type"] != "JOIN" else (), takes_where=True)
+        item, conditions, waiting = self._select["from_table"], [*self.conditions], [*self._waiting]
+        with contextlib.suppress(_Unordered):
+            return self._item(item, self.conditions if item["type"] != "JOIN" else (), takes_where=True)
+        self._is_ordering, self.conditions, self._waiting = True, factored(conditions), waiting
+        self._select = self._select if self._used is None else narrowed(self._select, self._used)
+        return self._item(item, takes_where=True)
 
     def filtered(self, source: Relation, names: Names) -> Relation:
         """Those that meet the rest of WHERE."""
@@ -69,7 +88,12 @@ class FromClause:
 
     def _item(self, item: Tree, outer: Sequence[Tree] = (), *, takes_where: bool = False) -> Relation:
         if item["type"] == "JOIN":
-            return self._join(item, takes_where)
+            return (self._ordered if self._is_ordering and self._can_move(item) else self._join)(item, takes_where)
+        if id(item) not in self._tables:
+            self._tables[id(item)] = self._table(item, outer)
+        return self._tables[id(item)]
+
+    def _table(self, item: Tree, outer: Sequence[Tree]) -> Relation:
         if item["type"] == "BASE_TABLE":
             found = self._queries.named(item["table_name"], () if item["column_name_alias"] else _own(outer, item))
         elif self._queries.tables.suffice(item):
@@ -102,13 +126,45 @@ class FromClause:
         if has(item["condition"] or {}, "SUBQUERY"):
             raise unsupported("a subquery in ON", "a join tests only its two sides", "Move it to WHERE, or to a CTE.")
         on = [names.bind(condition) for condition in conjuncts(item["condition"])]
-        if shared := _shared(left, right) if way == "NATURAL" else item["using_columns"]:
+        if shared := _shared(left.columns, right.columns) if way == "NATURAL" else item["using_columns"]:
             on, columns = _using(left.columns, theirs, shared, how, way == "ASOF")
         if takes_where and how == "inner" and way != "ASOF":
             on += self._taken(columns)
         columns = self._wanted(left.columns if how in ("semi", "anti") else columns)
         with within("JOIN"):
-            return joined(left, right, how, on, columns, as_of=way == "ASOF")
+            is_final = self._is_ordering or way == "ASOF"
+            if not is_final and needs_order(left, right, on):
+                raise _Unordered
+            result = joined(left, right, how, on, columns, as_of=way == "ASOF")
+        if not is_final and is_unbounded(result) and (result.updates or not has_equality(on)):
+            raise _Unordered
+        return result
+
+    def _ordered(self, item: Tree, takes_where: bool) -> Relation:
+        written, columns = self._written(item, takes_where, itertools.count())
+        where = self._taken(columns) if takes_where else []
+        with within("JOIN"):
+            return in_order(written, where, self._wanted(columns))
+
+    def _written(self, item: Tree, takes_where: bool, numbers: Iterator[int]) -> tuple[Join | Relation, list[Column]]:
+        """The joins that can be moved, with their conditions bound, and the columns after them."""
+        if item["type"] != "JOIN" or not self._can_move(item):
+            return numbered(self._item(item, takes_where=takes_where), numbers)
+        how, names = _HOWS[item["join_type"]], item["using_columns"]
+        left, ours = self._written(item["left"], takes_where and how not in ("right", "full"), numbers)
+        right, theirs = self._written(item["right"], False, numbers)
+        self._waiting.remove(item)
+        columns = [*ours, *theirs]
+        on = [*map(Names(columns, self._lookup).bind, conjuncts(item["condition"]))]
+        if shared := _shared(ours, theirs) if item["ref_type"] == "NATURAL" else names:
+            on, columns = _using(ours, theirs, shared, how, False)
+        return Join(how, left, right, on), ours if how in ("semi", "anti") else columns
+
+    def _can_move(self, join: Tree) -> bool:
+        """Whether a join is one of two independent sides, by a condition on those alone."""
+        is_plain = join["join_type"] in _HOWS and join["ref_type"] in ("REGULAR", "CROSS", "NATURAL")
+        on = join["condition"] or {}
+        return is_plain and not (self._is_lateral(join["right"]) or has(on, "SUBQUERY") or varies(on))
 
     def _taken(self, columns: Sequence[Column]) -> list[Tree]:
         """The conditions of WHERE that an inner join with these columns can test, bound."""
@@ -129,18 +185,22 @@ class FromClause:
         later = [[join["condition"], join["right"].get("function")] for join in self._waiting]
         nodes = list(walk([clauses, self.conditions, later]))
         stars = {node["relation_name"].lower() for node in walk(self._select["select_list"]) if node["class"] == "STAR"}
-        if "" in stars or any(join["ref_type"] == "NATURAL" for join in self._waiting):
+        used = self._used if self._is_ordering else None
+        if ("" in stars and used is None) or any(join["ref_type"] == "NATURAL" for join in self._waiting):
             return list(columns)
         paths = {tuple(part.lower() for part in _path(node)[:2]) for node in nodes}
         qualified = {(column.table.lower(), column.name.lower()) for column in columns}
         words = {path[0] for path in paths - qualified if path} | stars
         words |= {name.lower() for join in self._waiting for name in join["using_columns"]}
+        starred = [column for column in columns if column.table.lower() in stars or ("" in stars and column.starred)]
+        if used is not None:  # A star must still stand for something.
+            firsts = [*{column.table: column for column in reversed(starred)}.values()]
+            firsts += [column for column in starred if column.starred][:1]
+            starred = [column for column in starred if stem(column.name) in used or column in firsts]
         return [
             column
             for column in columns
-            if column.name.lower() in words
-            or column.table.lower() in stars
-            or (column.table.lower(), column.name.lower()) in paths
+            if column.name.lower() in words or column in starred or (column.table.lower(), column.name.lower()) in paths
         ]
 
     def _is_lateral(self, item: Tree) -> bool:
@@ -222,9 +282,9 @@ def _using(
     return on, columns
 
 
-def _shared(left: Relation, right: Relation) -> list[str]:
-    theirs = {column.name.lower() for column in right.columns if column.starred}
-    return [column.name for column in left.columns if column.starred and column.name.lower() in theirs]
+def _shared(ours: Sequence[Column], theirs: Sequence[Column]) -> list[str]:
+    names = {column.name.lower() for column in theirs if column.starred}
+    return [column.name for column in ours if column.starred and column.name.lower() in names]
 
 
 def _own(conditions: Sequence[Tree], item: Tree) -> list[Tree]:

@@ -27,8 +27,7 @@ def plan():
 @pytest.mark.parametrize(
     ("text", "code", "clause"),
     [
-        ("FROM a ORDER BY id", "UNSUPPORTED_QUERY", "ORDER BY without LIMIT"),
-        ("SELECT count(*) FROM (FROM a LIMIT 3)", "UNSUPPORTED_QUERY", "LIMIT without ORDER BY"),
+        ("SELECT count(*) FROM (FROM (FROM a ORDER BY v) LIMIT 3)", "UNSUPPORTED_QUERY", "LIMIT without ORDER BY"),
         ("FROM a ORDER BY id LIMIT 10%", "UNSUPPORTED_QUERY", "LIMIT"),
         ("SELECT sum(v) OVER (PARTITION BY k ORDER BY t) FROM a", "UNSUPPORTED_QUERY", "OVER"),
         ("FROM a QUALIFY rank() OVER (ORDER BY v) = 1", "UNSUPPORTED_QUERY", "OVER"),
@@ -62,12 +61,10 @@ def plan():
         ("FROM a LEFT JOIN b ON a.k = b.k AND abs(epoch(b.t - a.t)) > 2", "UNSUPPORTED_JOIN", "JOIN"),
         ("FROM a LEFT JOIN b ON b.t BETWEEN a.t AND a.t + INTERVAL 18446744075 SECOND", "UNSUPPORTED_QUERY", "JOIN"),
         ("SELECT DISTINCT k FROM a ORDER BY v LIMIT 2", "UNSUPPORTED_QUERY", "SELECT DISTINCT"),
-        ("SELECT k, count(*) FROM a GROUP BY CUBE (k)", "UNSUPPORTED_QUERY", "GROUPING SETS"),
+        ("SELECT 'x' AS c, k FROM a GROUP BY CUBE (c, k)", "UNSUPPORTED_QUERY", "GROUP BY: a constant"),
         ("SELECT list(v) FROM a", "UNSUPPORTED_QUERY", r"list\(v\)"),
-        ("SELECT tags, count(*) FROM a GROUP BY tags", "UNSUPPORTED_TYPE", "GROUP BY"),
         ("SELECT v % 2 AS v FROM a GROUP BY 1 HAVING v % 2 = 1", "UNSUPPORTED_QUERY", "HAVING"),
         (f"SELECT n * random() FROM {COUNTS}", "UPDATING_INPUT_UNSUPPORTED", "SELECT"),
-        ("SELECT k FROM a EXCEPT SELECT k FROM b", "UNSUPPORTED_QUERY", "EXCEPT"),
         ("SELECT k FROM a UNION ALL SELECT k FROM dim", "UNSUPPORTED_QUERY", "UNION"),
         (f"FROM {COUNTS} UNION ALL SELECT k, w FROM b", "INCOMPATIBLE_UNION", "UNION"),
         ("FROM dim LEFT JOIN a USING (k)", "UNSUPPORTED_QUERY", "LEFT JOIN"),
