@@ -26,10 +26,11 @@ from dstream.core.frames import to_arrow
 from dstream.core.settings import whole
 from dstream.core.storage import Location
 from dstream.execution.functions import step_name
-from dstream.expr.calls import parse_orders, with_results
+from dstream.expr.calls import parse_orders, respell, with_results
 from dstream.expr.database import quote
 from dstream.expr.schemas import SchemaLike, find_column, format_schema, parse_schema, sql_type
 from dstream.expr.syntax import Expression, parse_one
+from dstream.expr.trees import expression
 from dstream.graph.nodes import Node
 from dstream.graph.stateful import Stateful
 from dstream.operators.grouping import bind_keys
@@ -39,7 +40,7 @@ from dstream.operators.row_errors import Rejecting
 from dstream.operators.windows import Window
 from dstream.planner import nodes
 from dstream.planner.lower import lower
-from dstream.planner.validate import check_joined_streams, check_window, checked, require_appending, upsert_key
+from dstream.planner.validate import check_window, checked, require_appending, upsert_key
 from dstream.ui.notebook.context import stream_html
 
 if TYPE_CHECKING:
@@ -118,7 +119,7 @@ class TableStream:
         return self._project(items if added in items else [*items, added], f"withColumn({name}, {sql})")
 
     def union(self, other: Self) -> Self:
-        """The rows of two streams that both append or both update. If both have a watermark, it has the lesser.
+        """The rows of two streams. It updates if either does. If both have a watermark, it has the lesser.
 
         Args:
             other: A stream with the same columns, which are matched by name.
@@ -138,6 +139,31 @@ class TableStream:
         return self._then(
             nodes.Watermark(self._plan, find_column(self.schema, column, "withWatermark"), delay_us, idle_ms)
         )
+
+    def upsertBy(
+        self, *keys: str | Sequence[str], orderBy: str | Sequence[str] | None = None, deleteWhen: str | None = None
+    ) -> Self:
+        """An updating stream of each key's latest row, such as the table behind a change data capture (CDC) log.
+
+        Args:
+            *keys: The columns of the primary key.
+            orderBy: Columns or SQL expressions by which the latest row is the greatest. Ties, and by default all
+                rows, go by arrival.
+            deleteWhen: The SQL condition under which a row deletes its key.
+
+        >>> from dstream.testing import rows, stream
+        >>> log = stream(id=[1, 2, 1, 2], op=["insert", "insert", "update", "delete"])
+        >>> rows(log.upsertBy("id", deleteWhen="op = 'delete'"))
+        [{'id': 1, 'op': 'update'}]
+        """
+        if not (columns := find_columns(self.schema, listed(*keys), "upsertBy")):
+            raise codes.INVALID_ARGUMENT("upsertBy needs the columns of a key.", 'For example: upsertBy("id").')
+        trees = (respell(item.tree, self.columns) for item in parse_items(self.schema, listed(orderBy), "upsertBy"))
+        orders = [expression(tree) for tree in trees]
+        deletion = None if deleteWhen is None else parse_one(deleteWhen, "upsertBy")
+        parts = [*columns, *(f"orderBy={order.text}" for order in orders)]
+        label = f"upsertBy({', '.join(parts + ([f'deleteWhen={deleteWhen}'] if deletion else []))})"
+        return self._then(nodes.Upsert(self._plan, columns, orders, deletion, label))
 
     def changes(self) -> Self:
         """The changelog: append each batch's changed rows, with `_batch` and `_deleted`, as they last stood.
@@ -225,10 +251,10 @@ class TableStream:
         return self._then(nodes.TopN(self._plan, n, orders, bind_keys(self.schema, groups, label), rank, label))
 
     def dropDuplicates(self, *columns: str | Sequence[str], within: Duration | None = None) -> Self:
-        """Keep the first row to arrive for each key. Of an updating stream, keep one of each current row.
+        """Keep the first row to arrive for each key. Of an updating stream, the least current row, column by column.
 
         Args:
-            *columns: The key; by default all columns, which is the only choice on an updating stream.
+            *columns: The key; by default all columns.
             within: How near in event time a kept row must be for another to be its duplicate. Keys are then forgotten
                 as the watermark passes, and rows from before it are rejected as late.
 
@@ -245,12 +271,14 @@ class TableStream:
     ) -> Self:
         """Match rows with those of a table or of another stream. A null key matches nothing.
 
+        The result updates if a side does, or if a row that is emitted as unmatched could find a partner later.
+
         Args:
             other: A pandas or Arrow table, an `ssc.table(...)`, or a `TableStream`.
             on: A name, a list of names, or a mapping of left names to right names.
-            how: `inner`, `left`, `semi` or `anti`; with a stream, also `right` or `full`.
-            within: With a stream, how near in event time rows must be: a duration, or `(low, high)` for the right time
-                minus the left. With `"forever"`, an inner or semi join keeps every row, and needs no watermark.
+            how: `inner`, `left`, `right`, `full`, `semi` or `anti`.
+            within: For two appending streams, how near in event time rows must be: a duration, `(low, high)` for the
+                right time minus the left, or `"forever"` to keep every row. Leave it out if either stream updates.
             suffix: What is added to a right column's name if the left side has it. A key of one name is one column.
 
         >>> import pandas as pd
@@ -260,17 +288,17 @@ class TableStream:
         """
         if isinstance(other, TableStream):
             right = self._sibling(other, "join")
-            check_joined_streams(self._plan, right)
-            bounds = parse_within(within)
+            updates = self._plan.properties.updates or right.properties.updates
+            bounds = None if within is None and updates else parse_within(within)
         elif within is not None:
             raise codes.INVALID_ARGUMENT(
                 "within is for a join of two streams, and a table has no event time.", "Leave it out."
             )
         else:
             right, bounds = plan_of(self._ssc, other, "join's other side", self.schema, on), None
-        return self._then(
-            nodes.Join(self._plan, right, JoinSpec("join", self.schema, right.schema, on, how, suffix), bounds)
-        )
+        spec = JoinSpec("join", self.schema, right.schema, on, how, suffix)
+        right = nodes.as_stream(right) if spec.how in ("right", "full") else right
+        return self._then(nodes.Join(self._plan, right, spec, bounds))
 
     def asofJoin(self, other: Self, on: On, within: Duration, *, suffix: str = "_right") -> Self:
         """Give each row the latest row of another stream at or before its event time, or nulls.
@@ -315,7 +343,9 @@ class TableStream:
         self._output(nodes.Write(self._plan, sink, "toFiles", sink.screen, every_ms))
 
     def toDatabase(self, url: Any, table: str, *, schema: str | None = None, ifExists: str = "fail") -> None:
-        """Write to a database table, a batch in a transaction and exactly once. An updating stream upserts.
+        """Write to a database table, a batch in a transaction and exactly once.
+
+        An updating stream upserts by its unique key. If it has none, the table gains the key column `_row_id`.
 
         Args:
             url: PostgreSQL's URL, or the path of a SQLite file.
@@ -323,21 +353,23 @@ class TableStream:
             schema: The PostgreSQL schema that holds it.
             ifExists: `"append"` lets the table hold another job's rows, which otherwise stop the start.
         """
-        sink = DatabaseSink(url, table, schema, self.schema, upsert_key(self._plan, "toDatabase"), ifExists)
-        self._output(nodes.Write(self._plan, sink, "toDatabase", sink.screen))
+        rows = self._with_key()
+        sink = DatabaseSink(url, table, schema, rows.schema, upsert_key(rows, "toDatabase"), ifExists)
+        self._output(nodes.Write(rows, sink, "toDatabase", sink.screen))
 
     def toDelta(
         self, path: Location, *, storageOptions: Mapping[str, Any] | None = None, ifExists: str = "fail"
     ) -> None:
-        """Write to a Delta table, a batch as a version and exactly once. An updating stream upserts.
+        """Write to a Delta table, a batch as a version and exactly once. It upserts as `toDatabase` does.
 
         Args:
             path: A local folder, or one on S3.
             storageOptions: As fsspec spells them. They are never saved.
             ifExists: `"append"` lets the table hold another job's rows, which otherwise stop the start.
         """
-        sink = DeltaSink(path, storageOptions, self.schema, upsert_key(self._plan, "toDelta"), ifExists)
-        self._output(nodes.Write(self._plan, sink, "toDelta", sink.screen))
+        rows = self._with_key()
+        sink = DeltaSink(path, storageOptions, rows.schema, upsert_key(rows, "toDelta"), ifExists)
+        self._output(nodes.Write(rows, sink, "toDelta", sink.screen))
 
     def toKafka(
         self,
@@ -446,6 +478,10 @@ class TableStream:
         rejecting, function = Rejecting.of(on_error), Function(step_name(method, fn), fn, method == "mapPandas")
         columns = function.infer(self.schema) if schema is None else parse_schema(schema)
         return self._then(nodes.Map(self._plan, function, columns, schema is None, rejecting))
+
+    def _with_key(self) -> nodes.PlanNode:
+        known = self._plan.properties
+        return checked(nodes.RowIds(self._plan)) if known.updates and known.unique_key is None else self._plan
 
     def _sibling(self, other: object, step: str) -> nodes.PlanNode:
         if not isinstance(other, TableStream) or other._job is not self._job:

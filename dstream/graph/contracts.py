@@ -204,6 +204,7 @@ class Step:
 
     `watermark` is the least of `inputs`, one for each input, and none goes back. `fresh` says that the step has
     never run. With `flush`, buffers are to be emptied; with `finish`, the watermark's end is `LATEST`.
+    The inputs that are `replaced` bring a backfill, which takes the place of all that is saved of them.
     """
 
     name: str
@@ -212,6 +213,7 @@ class Step:
     fresh: bool
     flush: bool
     finish: bool
+    replaced: tuple[int, ...] = ()
 
 
 class Operator(Part):
@@ -242,11 +244,14 @@ class Operator(Part):
     needs_backfill = False
     """Whether its state materialises an updating input, so that it must begin with a backfill of all current rows."""
 
+    replaces_inputs = False
+    """Whether it can take a backfill of one input after an edit, and keep the rows of the others."""
+
     snapshots_all = False
     """Whether `snapshot` gives every row that stands, as none belongs to a window that has closed."""
 
     def snapshot(self, task: Task, step: Step, output: Any, store: Store) -> Any:
-        """To backfill a new step after this one: `apply`'s output, and an unchanged pair for each other open row."""
+        """To backfill a new step after this one: a retraction of each row that stood, and each row that now stands."""
         return output
 
     def prepare(self, task: Task, step: Step, side: int, data: Any) -> Any:

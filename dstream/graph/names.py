@@ -63,6 +63,8 @@ def claim(graph: Graph, commit: Commit | None, resets: Collection[str] = ()) -> 
         reason = _incompatibility(node, nodes[node], step)
         if not reason and node.has_swapped_sides(step.value, matches):
             reason = "now has the sides of a join or union in another order than its saved rows"
+        for producer in () if reason else (each for each in node.producers if each not in saved):
+            reason = f'holds rows of step "{names[producer]}", which starts afresh and would never retract them'
         is_edited = step.traits[:2] != traits_like(graph, node, step)
         is_stale = any(original not in saved or is_edited for original in node.originals)
         has_moved = node.role == "sink" and step.origins != nodes[node].origins

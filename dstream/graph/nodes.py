@@ -35,6 +35,12 @@ class Node:
     originals: Sequence["Node"] = ()
     """The steps that can backfill its state. That state is dropped if one starts afresh, or after an edit."""
 
+    producers: Sequence["Node"] = ()
+    """The steps whose rows its state holds, if they cannot backfill it. None of them may start afresh without it."""
+
+    snapshots_all = False
+    """Whether it can give every row of its updating output again."""
+
     eager = False
     """Whether `compute` runs users' code, which may read an input in part, often or never. They are persisted."""
 

@@ -2,18 +2,19 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from dstream.checkpoint.records import Json
 from dstream.core.columns import EARLIEST, LATEST
 from dstream.core.hashing import slots_of
-from dstream.core.ordering import inputs_first
 from dstream.core.saved_code import in_step
 from dstream.core.task import Task
 from dstream.execution.dataset import BY_HASH, Dataset, Narrow
 from dstream.execution.engine import Scope
+from dstream.graph.backfill import Upstream
 from dstream.graph.batch import Batch
 from dstream.graph.contracts import Operator, RequiredColumns, Step, Watermark
+from dstream.graph.graph import Graph, digest
 from dstream.graph.nodes import Node
 from dstream.graph.sides import Sides
 from dstream.state.layout import Layout
@@ -26,7 +27,8 @@ _STATE = "state"
 class Stateful(Node):
     """Its saved value is `{"runs": manifest, "watermarks": reached on each input}`, or `None` until it has run.
 
-    If it keeps rows by the side of a join or of an updating union, the value also has `"sides"`.
+    If it keeps rows by the side of a join or of an updating union, the value also has `"sides"`. If some of its inputs
+    can be backfilled alone, it has their `"recipes"`.
     """
 
     role = "state"
@@ -41,16 +43,22 @@ class Stateful(Node):
     ) -> None:
         super().__init__(label, parents, period_ms, fingerprint)
         self.operator, self.default_name, self.disposable = operator, operator.default_name, operator.disposable
-        self._backfilled: list[Stateful] = []
-        merges: list[Node] = [self]
-        if operator.needs_backfill:
-            steps = inputs_first(self.parents[:1], lambda node: () if isinstance(node, Stateful) else node.parents)
-            producers = [node for node in steps if isinstance(node, Stateful)]
-            merges += [node for node in steps if node not in producers]
-            for producer in producers:
-                producer._backfilled.append(self)
-            if all(producer.operator.snapshots_all for producer in producers):
-                self.originals, self.disposable = producers, True
+        self._backfilled: list[tuple[Stateful, int]] = []
+        self.snapshots_all = operator.snapshots_all
+        upstream = [Upstream(parent) for parent in self.parents] if operator.needs_backfill else []
+        self._replaceable: dict[int, tuple[str, list[Node]]] = {}
+        """For each input that can be backfilled alone, a digest of how it is made, and its producers."""
+        for side, given in enumerate(upstream):
+            for producer in given.producers:
+                cast(Stateful, producer)._backfilled.append((self, side))
+            if all(each.is_complete for each in upstream):
+                self.originals, self.disposable = [*self.originals, *given.producers], True
+            elif given.is_complete and operator.replaces_inputs:
+                lineage = Graph([self.parents[side]]).lineages[self.parents[side]]
+                self._replaceable[side] = digest(lineage, str(operator.layout.schema)), given.producers
+            else:
+                self.producers = [*self.producers, *given.producers]
+        merges = [self, *(node for given in upstream for node in given.steps if node not in given.producers)]
         self._sides = Sides([side for node in merges if len(node.parents) > 1 for side in node.parents])
 
     def compute(self, batch: Batch, *inputs: Dataset | None) -> Dataset | None:
@@ -81,7 +89,9 @@ class Stateful(Node):
 
     def is_due(self, batch: Batch) -> bool:
         manifest = manifest_of(batch.values.get(self))
-        if self._must_snapshot(batch) or (batch.plan.flush and self.operator.buffers and manifest.runs):
+        if self._must_snapshot(batch) or self._replaced(batch):
+            return True
+        if batch.plan.flush and self.operator.buffers and manifest.runs:
             return True
         clocks = self.operator.clocks(self._step(batch), batch.time_ms * 1000).items()
         return any((due := manifest.next_due(clock)) is not None and due <= now for clock, now in clocks)
@@ -94,7 +104,9 @@ class Stateful(Node):
         if not reports or sorted(index for index, *_ in reports) != list(range(reports[0][1])):
             raise RuntimeError(f"step {batch.names[self]} did not run exactly once for each of its partitions")
         manifest = Manifest.of(run for *_, partial in reports for run in partial.runs)
-        value = {"runs": manifest.to_json(), "watermarks": [mark.end for mark in self._step(batch).inputs]}
+        value: Json = {"runs": manifest.to_json(), "watermarks": [mark.end for mark in self._step(batch).inputs]}
+        if self._replaceable:
+            value["recipes"] = [recipe for recipe, _ in self._replaceable.values()]
         return {**value, "sides": sides} if (sides := self._sides.to_json(batch.names)) else value
 
     def can_drop(self, value: Json) -> bool:
@@ -120,8 +132,18 @@ class Stateful(Node):
         return batch.values.get(self) is None
 
     def _must_snapshot(self, batch: Batch) -> bool:
-        has_new_consumer = any(node in batch.names and node.is_fresh(batch) for node in self._backfilled)
-        return has_new_consumer and batch.values.get(self) is not None
+        consumers = ((node, side) for node, side in self._backfilled if node in batch.names)
+        is_wanted = any(node.is_fresh(batch) or side in node._replaced(batch) for node, side in consumers)
+        return is_wanted and batch.values.get(self) is not None
+
+    def _replaced(self, batch: Batch) -> tuple[int, ...]:
+        """The inputs whose steps have been edited or reset since its state was saved."""
+        saved: Json = batch.values.get(self)
+        return tuple(
+            side
+            for side, (recipe, producers) in (self._replaceable.items() if saved else ())
+            if recipe not in saved.get("recipes", ()) or any(batch.values.get(node) is None for node in producers)
+        )
 
     def _reached(self, batch: Batch) -> list[int]:
         saved = (batch.values.get(self) or {}).get("watermarks", [])
@@ -134,14 +156,16 @@ class Stateful(Node):
             for mark, reached in zip(given, self._reached(batch), strict=True)
         )
         watermark = Watermark(*map(min, zip(*inputs, strict=True)))
-        return Step(batch.names[self], watermark, inputs, self.is_fresh(batch), plan.flush, plan.finish)
+        fresh, replaced = self.is_fresh(batch), self._replaced(batch)
+        return Step(batch.names[self], watermark, inputs, fresh, plan.flush, plan.finish, replaced)
 
     def _parallelism(self, batch: Batch, inputs: Sequence[Dataset], manifest: Manifest) -> int:
         executor, most = batch.engine.executor, max(dataset.num_partitions for dataset in inputs)
         by_input = 1 if most <= 1 else min(executor.num_partitions, most)
         by_state = min(executor.num_partitions, batch.num_partitions(manifest.size)) if self.is_due(batch) else 1
         clocks = self.operator.clocks(self._step(batch), batch.time_ms * 1000).items()
-        read = manifest.size if self._must_snapshot(batch) else sum(manifest.due_size(*clock) for clock in clocks)
+        scans = self._must_snapshot(batch) or self._replaced(batch)
+        read = manifest.size if scans else sum(manifest.due_size(*clock) for clock in clocks)
         return max(by_input, by_state, batch.partitions_to_fit(read))
 
 

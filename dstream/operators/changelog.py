@@ -1,10 +1,13 @@
 """How an updating stream carries its changes.
 
-For each key that a batch touches it holds the old row, marked `DELETED`, and the new row, under one `PAIR` number;
-either may be absent. Steps treat both as ordinary rows, so a `where` that drops only the new one leaves a deletion
-without keeping any state. A consumer then reduces the pairs to what really changed.
+Its rows are insertions, and retractions, which are marked `DELETED` and have exactly the values that were inserted.
+A batch retracts only rows that stood before it, and inserts only rows that stand after it, so no expression ever sees a
+row that one-shot SQL would not. Steps treat both as ordinary rows, so `where` and `select` keep no state.
 
-For a consumer that is added to a job later, the other current rows are said again once, as pairs of equal rows.
+A stream with a unique key is paired: it has hidden copies of the key, and a key's old and new row lie in one partition
+under one `PAIR` number, so that a consumer can reduce them to what really changed without grouping them again.
+
+For a consumer that is added to a job later, every row that stood is retracted once, and every row is inserted again.
 """
 
 from collections.abc import Sequence
@@ -58,9 +61,14 @@ def as_side(united: pa.Schema, is_right: bool, task: Task, index: int, data: Any
 def as_log(schema: pa.Schema, task: Task, index: int, data: Any) -> pa.Table:
     """The rows of `changes()`: each that has changed, with the batch's number and whether it is deleted."""
     rows = materialize(data)
-    rows = consolidate(rows) if PAIR in rows.column_names else rows.append_column(DELETED, pa.repeat(False, len(rows)))
+    rows = consolidate(rows) if PAIR in rows.column_names else rows if DELETED in rows.column_names else inserted(rows)
     columns = [*(rows[name] for name in schema.names[:-2]), pa.repeat(task.batch.number, rows.num_rows), rows[DELETED]]
     return pa.table(columns, schema=schema)
+
+
+def inserted(rows: pa.Table) -> pa.Table:
+    """Rows as insertions."""
+    return rows.append_column(DELETED, pa.repeat(False, rows.num_rows))
 
 
 def concat_pairs(parts: Sequence[Any]) -> pa.Table:

@@ -9,12 +9,14 @@ import pyarrow.compute as pc
 
 from dstream.checkpoint.records import Json
 from dstream.core.columns import DELETED, visible
-from dstream.core.hashing import with_hash
+from dstream.core.hashing import hashable, with_hash
+from dstream.core.matching import column
 from dstream.core.task import Task
 from dstream.execution.formats import ROWS, materialize
 from dstream.graph.contracts import Operator, Step
 from dstream.graph.sink import ROWS_OUT
 from dstream.operators.changelog import consolidate, key_columns
+from dstream.operators.multiset import COUNT, Multiset, netted, weighted
 from dstream.state.layout import Layout
 from dstream.state.store import Store
 
@@ -106,6 +108,20 @@ class CurrentRows(Memory):
     def shown(self, state: pa.Table) -> pa.Table:
         keys = [(key, "ascending") for key in self.layout.keys if not pa.types.is_null(state[key].type)]
         return state.sort_by(keys) if keys else state
+
+
+class CountedRows(Multiset, Memory):
+    """The current rows of an updating stream that has no unique key."""
+
+    def apply(self, task: Task, step: Step, inputs: Sequence[Any], store: Store) -> tuple[Any, pa.Table | None]:
+        net = netted(step, store, inputs[0])
+        task.note(ROWS_OUT, step.name, int(np.abs(net.after - net.before).sum()))
+        return [], net.changes(self.layout)
+
+    def shown(self, state: pa.Table) -> pa.Table:
+        rows = weighted(state, column(state, COUNT))
+        keys = [field.name for field in self.columns if hashable(field.type) and not pa.types.is_null(field.type)]
+        return rows.sort_by([(key, "ascending") for key in keys]) if keys else rows
 
 
 def _surplus(count: int, limit: int | None) -> int:

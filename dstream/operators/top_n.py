@@ -15,16 +15,17 @@ from dstream.checkpoint.records import Json
 from dstream.core.columns import DELETED, PAIR, TIME, visible
 from dstream.core.errors import blame
 from dstream.core.hashing import HASH, Indices, with_hash
-from dstream.core.matching import Mask, column, group_rows
+from dstream.core.matching import Mask, column
 from dstream.core.task import Task
 from dstream.execution.formats import materialize
 from dstream.expr.database import SqlError, query, quote, quote_all
 from dstream.expr.pipeline import ROWS, then
 from dstream.graph.contracts import Operator, Step
 from dstream.operators.aggregate.columns import DIGEST, GROUP, HIGH, LOW, ROW, SLOT
-from dstream.operators.aggregate.rows import assign, key_numbers, numbered, places
+from dstream.operators.aggregate.rows import assign, key_numbers, places
 from dstream.operators.changelog import key_columns, pair_up, updating_schema, with_snapshot
-from dstream.operators.grouping import Key, default_step_name, digest_sql, digest_words
+from dstream.operators.grouping import Key, default_step_name, digest_sql
+from dstream.operators.multiset import absent, identified
 from dstream.state.layout import EVENT_DUE, Layout
 from dstream.state.store import Store
 
@@ -195,18 +196,6 @@ class TopN(Operator):
 def identity_sql(schema: pa.Schema) -> str:
     """SQL for the `DIGEST` of the key of an updating stream's row."""
     return digest_sql("", [(f"{ROWS}.{name}", schema.field(name).type) for name in key_columns(schema)])
-
-
-def identified(rows: pa.Table) -> pa.Table:
-    """Rows with that digest as their subkeys."""
-    return assign(rows, dict(zip((HIGH, LOW), digest_words(rows[DIGEST]), strict=True)))
-
-
-def absent(known: pa.Table, rows: pa.Table, keys: Sequence[str]) -> Mask:
-    """Which rows have a group and an identity that none of `known` has."""
-    order, begins = group_rows(pa.concat_tables([known, rows]), keys, (HIGH, LOW))
-    numbers = numbered(order, begins)
-    return order[begins][numbers[known.num_rows :]] >= known.num_rows
 
 
 def _places_among(begins: Mask, among: Mask) -> Indices:

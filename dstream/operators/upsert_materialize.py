@@ -42,6 +42,7 @@ class UpsertNode(Stateful):
         super().__init__("upserts", [parent], operator, fingerprint=destination)
         # Unlike a view's, its state must outlive the step that it mirrors: it says what there is to delete.
         self._producers, self.originals, operator.keeps_written = self.originals, (), bool(self.originals)
+        self.producers = ()
         self.rewrites_all, self.keeps = operator.keeps_written, "the keys that it has written"
         before, self.schema = Graph([parent]), operator.schema
         self._recipe, self._legacy_recipe = before.lineages[parent], before.legacy_lineages[parent]

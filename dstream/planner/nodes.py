@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from dstream.core.columns import TIME, visible
 from dstream.core.durations import format_us
-from dstream.expr.database import describe, quote_all
+from dstream.expr.database import describe, query, quote_all
 from dstream.expr.pipeline import ROWS
 from dstream.expr.syntax import Expression
 from dstream.graph.contracts import EngineSink
@@ -22,14 +22,14 @@ from dstream.operators.aggregate.plan import AggregateSpec
 from dstream.operators.aggregate.results import WINDOW_END, WINDOW_START, result_schema
 from dstream.operators.grouping import Key
 from dstream.operators.join.nodes import LookupNode
-from dstream.operators.join.spec import JoinSpec
+from dstream.operators.join.spec import LEFT, RIGHT, JoinSpec
 from dstream.operators.join.stream_base import format_bounds
 from dstream.operators.mapping import Function
 from dstream.operators.projection import bind, passed_through
 from dstream.operators.results import Results
 from dstream.operators.row_errors import Rejecting
 from dstream.operators.timing import SAME_WINDOW, Timing, result_timings
-from dstream.planner.properties import Properties
+from dstream.planner.properties import NO_KEY, Properties
 from dstream.planner.times import timing_of
 
 
@@ -82,13 +82,24 @@ class Lookup(Scan):
 
 @dataclass(frozen=True, eq=False)
 class Values(PlanNode):
-    """A table that never changes. Only a join can read it."""
+    """A table that never changes. A join can read it, and `Static` makes a stream of it."""
 
     rows: pa.Table
     label = "table"
 
     def derive(self, *given: Properties) -> Properties:
         return Properties(self.rows.schema)
+
+
+@dataclass(frozen=True, eq=False)
+class Static(PlanNode):
+    """A table that never changes, as an updating stream."""
+
+    rows: pa.Table
+    label = "table"
+
+    def derive(self, *given: Properties) -> Properties:
+        return Properties(self.rows.schema, NO_KEY)
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,9 +120,16 @@ class Project(PlanNode):
     label: str
     finds_times: bool = False
 
+    @property
+    def makes_rows(self) -> bool:
+        """Whether it may turn one row into several."""
+        return any(item.makes_rows for item in self.items)
+
     def derive(self, *given: Properties) -> Properties:
         [before] = given
         schema = bind(before.schema, self.items, self.label)
+        if before.updates and self.makes_rows:
+            return Properties(schema, NO_KEY, before.snapshots)
         timings = {new: timing for old, timing in before.timings.items() if (new := self._follow(old, schema))}
         if self.finds_times:
             found = (timing_of(item.tree, before.all_timings, before.schema) for item in self.items)
@@ -173,6 +191,38 @@ class Watermark(PlanNode):
 
 
 @dataclass(frozen=True, eq=False)
+class Upsert(PlanNode):
+    """The latest row of each key, by `orders` and then by arrival, unless it meets the condition for a `deletion`."""
+
+    input: PlanNode
+    keys: Sequence[str]
+    orders: Sequence[Expression]
+    deletion: Expression | None
+    label: str
+
+    @property
+    def by_event_time(self) -> bool:
+        """Whether rows are ordered first by their event time."""
+        given = self.input.properties
+        return bool(given.timed and given.time_column and self.orders and self.orders[0].column == given.time_column)
+
+    def derive(self, *given: Properties) -> Properties:
+        return Properties(given[0].schema, tuple(self.keys))
+
+
+@dataclass(frozen=True, eq=False)
+class RowIds(PlanNode):
+    """Adds a column that is a unique key."""
+
+    input: PlanNode
+    column = "_row_id"
+    label = "row ids"
+
+    def derive(self, *given: Properties) -> Properties:
+        return Properties(given[0].schema.append(pa.field(self.column, pa.string())), (self.column,))
+
+
+@dataclass(frozen=True, eq=False)
 class Changes(PlanNode):
     """A stream's changelog, as an appending stream."""
 
@@ -185,7 +235,7 @@ class Changes(PlanNode):
 
 @dataclass(frozen=True, eq=False)
 class Union(PlanNode):
-    """Columns are matched by name. It has event time only if both sides do. Updating sides lose their keys."""
+    """Columns are matched by name. It updates, with no key, if a side does. It has event time only if both do."""
 
     left: PlanNode
     right: PlanNode
@@ -195,8 +245,8 @@ class Union(PlanNode):
         left, right = given
         names = quote_all(left.schema.names)
         schema = describe(f"SELECT {names} FROM l UNION ALL SELECT {names} FROM r", l=left.schema, r=right.schema)
-        if left.updates:
-            return Properties(schema, key=(None,))
+        if left.updates or right.updates:
+            return Properties(schema, NO_KEY, all(side.updates and side.snapshots for side in given))
         return Properties(
             schema,
             timed=left.timed and right.timed,
@@ -256,7 +306,10 @@ class Aggregate(PlanNode):
 
 @dataclass(frozen=True, eq=False)
 class Distinct(PlanNode):
-    """The first row for each value of `columns`; with `within_us`, of those that are so near in event time."""
+    """The first row for each value of `columns`; with `within_us`, of those that are so near in event time.
+
+    The rows of an updating stream have no order of arrival, so the first is the least, column by column.
+    """
 
     input: PlanNode
     columns: Sequence[str]
@@ -268,7 +321,11 @@ class Distinct(PlanNode):
 
     def derive(self, *given: Properties) -> Properties:
         [rows] = given
-        return Properties(rows.schema, key=tuple(rows.schema.names)) if rows.updates else rows
+        return (
+            Properties(rows.schema, tuple(name for name in rows.schema.names if name in self.columns))
+            if rows.updates
+            else rows
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -329,6 +386,22 @@ class Join(PlanNode):
         return isinstance(self.right, Values | Lookup)
 
     @property
+    def is_regular(self) -> bool:
+        """Whether it is a join of two streams that retracts rows."""
+        appends = not any(side.properties.updates for side in self.inputs) and self.spec.how in ("inner", "semi")
+        return not (self.has_table or self.bounds or appends)
+
+    @cached_property
+    def multiplies(self) -> bool:
+        """Whether its right side is a table in which one row could match several."""
+        if not (isinstance(self.right, Values) and self.spec.gives_pairs):
+            return False
+        key = self.spec.on[RIGHT]
+        present = " AND ".join(f"{quote_all([name])} IS NOT NULL" for name in key)
+        repeated = f"SELECT 1 FROM t WHERE {present} GROUP BY {quote_all(key)} HAVING count(*) > 1 LIMIT 1"
+        return bool(query(repeated, t=self.right.rows))
+
+    @property
     def label(self) -> str:
         reach = f" within {format_bounds(*self.bounds)}" if self.bounds else " at any time, keeping every row"
         return self.spec.label + ("" if self.has_table else reach)
@@ -336,8 +409,12 @@ class Join(PlanNode):
     def derive(self, *given: Properties) -> Properties:
         """A pair has the left row's event time, or in a right join the right row's. A nullable column has no timing."""
         (left, right), spec = given, self.spec
+        if left.updates and self.multiplies:
+            return Properties(spec.schema, NO_KEY, left.snapshots)
         if self.has_table:
             return replace(left, schema=spec.schema)
+        if self.is_regular:
+            return Properties(spec.schema, self._key(left.unique_key, right.unique_key))
         if self.bounds is None:
             return Properties(spec.schema)
         theirs = {spec.renamed[name]: own for name, own in right.all_timings.items() if name in spec.renamed}
@@ -352,6 +429,24 @@ class Join(PlanNode):
             shifted = {name: Timing(own.low + low, own.high + high) for name, own in theirs.items()}
             timings = {**timings, **(shifted if low or high else theirs)}
         return Properties(spec.schema, None, True, True, left.zoned or right.zoned, time_column, timings=timings)
+
+    def _key(self, ours: tuple[str, ...] | None, theirs: tuple[str, ...] | None) -> tuple[str | None, ...]:
+        """A side keeps its key if its rows have at most one partner each. Otherwise a pair has both keys."""
+        spec = self.spec
+        equals = {} if spec.how == "left" else dict(zip(spec.on[RIGHT], spec.on[LEFT], strict=True))
+        equals = {old: name for old, name in equals.items() if spec.how == "inner" or name in spec.merged}
+        shown = None if theirs is None else tuple(equals.get(name) or spec.renamed.get(name) for name in theirs)
+        if spec.how == "full":
+            return NO_KEY
+        if not spec.gives_pairs or (spec.how != "right" and theirs is not None and {*theirs} <= {*spec.on[RIGHT]}):
+            return NO_KEY if ours is None else ours
+        if spec.how != "left" and ours is not None and {*ours} <= {*spec.on[LEFT]}:
+            return NO_KEY if shown is None else shown
+        if ours is None or theirs is None or shown is None:
+            return NO_KEY
+        if spec.how == "left":  # A merged key is the left row's, and says nothing more of the right one.
+            shown = tuple(name for name, old in zip(shown, theirs, strict=True) if old not in spec.merged.values())
+        return tuple(dict.fromkeys([*ours, *shown]))
 
 
 @dataclass(frozen=True, eq=False)
@@ -458,6 +553,11 @@ class Export(PlanNode):
     input: PlanNode
     build: Callable[[Node], Node]
     label: str
+
+
+def as_stream(node: PlanNode) -> PlanNode:
+    """A table that never changes as a stream. Any other node stays as it is."""
+    return Static(node.rows) if isinstance(node, Values) else node
 
 
 def _of_results(results: Results, given: Properties) -> Properties:

@@ -7,6 +7,9 @@ import pyarrow as pa
 
 from dstream.operators.timing import Timing
 
+NO_KEY = (None,)
+"""The key of an updating stream whose rows may repeat."""
+
 
 @dataclass(frozen=True)
 class Properties:
@@ -32,6 +35,12 @@ class Properties:
     def updates(self) -> bool:
         """The change mode: whether the stream retracts rows. Otherwise it is append-only."""
         return self.key is not None
+
+    @property
+    def unique_key(self) -> tuple[str, ...] | None:
+        """The columns that tell an updating stream's rows apart, if it has them all. A total has none, and one row."""
+        key = tuple(name for name in self.key or () if name is not None)
+        return key if self.key is not None and len(set(key)) == len(self.key) else None
 
     @property
     def all_timings(self) -> Mapping[str, Timing]:

@@ -7,12 +7,13 @@ from typing import TypeVar
 import pyarrow as pa
 
 from dstream.core import codes
-from dstream.expr.database import SqlError, query, quote_all
+from dstream.core.hashing import hashable
+from dstream.expr.database import SqlError
 from dstream.expr.schemas import check_names, format_schema, sql_type
 from dstream.expr.syntax import Expression, Tree, is_aggregate, walk
 from dstream.graph.contracts import IS_DELETED
 from dstream.operators import windows
-from dstream.operators.grouping import bind_orders
+from dstream.operators.grouping import bind_orders, require_scalar
 from dstream.operators.join.spec import RIGHT
 from dstream.operators.projection import bind, check_types
 from dstream.planner import nodes
@@ -36,10 +37,7 @@ def checked(node: N) -> N:
     match node:
         case nodes.Filter(given, condition, label):
             _check_row_wise(given, [condition], label)
-            if condition.alias or bind(given.schema, [condition], label).types not in ([pa.bool_()], [pa.null()]):
-                raise codes.TYPE_MISMATCH(
-                    f"{label} needs a condition that is true or false.", 'For example: "price > 10".'
-                )
+            _check_condition(given, condition, label)
         case nodes.Project(given, items, label):
             _check_row_wise(given, items, label)
             check_names(node.schema.names)
@@ -51,22 +49,17 @@ def checked(node: N) -> N:
                     f"withWatermark needs a timestamp or a date, and {column} is {sql_type(kind).lower()}.",
                     f'Make one first, with withColumn("t", "epoch_ms({column}::bigint)") or "{column}::timestamptz".',
                 )
-        case nodes.Changes() | nodes.Predict():
+        case nodes.Upsert():
+            _check_upsert(node)
+        case nodes.Changes() | nodes.Predict() | nodes.RowIds():
             check_names(node.schema.names)
         case nodes.Union():
             _check_union(node)
         case nodes.Aggregate():
             _check_aggregate(node)
-        case nodes.Distinct(given, columns, within_us):
-            if within_us is not None or len(columns) < len(given.schema):
-                remedy = "For distinct values, select() the columns and call dropDuplicates() with no argument. "
-                require_appending(
-                    given,
-                    "dropDuplicates by some columns, or within a time,",
-                    f"{remedy}For one row of each key, use top(1, by=..., per=...).",
-                )
-            if within_us is not None:
-                require_time(given, "dropDuplicates with within")
+        case nodes.Distinct(given, _, within_us) if within_us is not None:
+            require_appending(given, "dropDuplicates with within", "Leave within out.")
+            require_time(given, "dropDuplicates with within")
         case nodes.TopN(given, n, orders, per, rank, label):
             if n > _MOST_TOP:
                 raise codes.INVALID_ARGUMENT(f"top's n can be up to {_MOST_TOP:,}, not {n:,}.")
@@ -111,14 +104,14 @@ def minds_arrival(node: Tree) -> bool:
 
 def upsert_key(node: PlanNode, step: str) -> tuple[str, ...] | None:
     """The columns by which a sink finds a row, or `None` if the stream appends. A total has none, and one row."""
-    if (parts := node.properties.key) is None:
+    if not node.properties.updates:
         return None
-    key = tuple(name for name in parts if name is not None)
-    if len(set(key)) < len(parts):
+    if (key := node.properties.unique_key) is None:
         raise codes.MISSING_UPSERT_KEY(
             f"{step} finds a row by its key, and a part of this stream's key is dropped, changed or not a column.",
             "Keep the keys, window_start, and top's rank and per as plain columns; they may be renamed. "
-            "In SQL, a top's rank is the row_number() of QUALIFY. A union may have a key twice, so group it again. "
+            "In SQL, a top's rank is the row_number() of QUALIFY. "
+            "After a union or a join that has no key, group the rows again. "
             "Or append changes(), for a log of every version.",
         )
     if IS_DELETED in map(str.lower, node.schema.names):
@@ -135,21 +128,35 @@ def _check_row_wise(given: PlanNode, items: Sequence[Expression], label: str) ->
                 f"{label} has an aggregate, which would cover only the rows that share a batch.",
                 "Use groupBy(...).agg(...), with no keys for a total.",
             )
-        if given.properties.updates and (item.varies or item.makes_rows):
+        if given.properties.updates and item.varies:
             raise codes.UPDATING_INPUT_UNSUPPORTED(
-                f"{label} cannot follow an updating stream, where a key must give one row, the same at any time.",
+                f"{label} cannot follow an updating stream, where a retraction must have the values of its row.",
                 CALL_CHANGES,
             )
 
 
+def _check_condition(given: PlanNode, condition: Expression, label: str) -> None:
+    if condition.alias or bind(given.schema, [condition], label).types not in ([pa.bool_()], [pa.null()]):
+        raise codes.TYPE_MISMATCH(f"{label} needs a condition that is true or false.", 'For example: "price > 10".')
+
+
+def _check_upsert(node: nodes.Upsert) -> None:
+    given, label, deletion = node.input, node.label, [node.deletion] if node.deletion else []
+    require_appending(given, "upsertBy", "For one row of each key, use top(1, by=..., per=...).")
+    _check_row_wise(given, [*node.orders, *deletion], label)
+    for item in (*node.orders, *deletion):
+        require_scalar(item, label)
+    for condition in deletion:
+        _check_condition(given, condition, f"{label}'s deleteWhen")
+    orders = bind(given.schema, node.orders, label) if node.orders else []
+    for field in (field for field in [*map(given.schema.field, node.keys), *orders] if not hashable(field.type)):
+        raise codes.UNSUPPORTED_TYPE(
+            f"{label} cannot compare {field.name}, which is {sql_type(field.type).lower()}.", "Use its parts instead."
+        )
+
+
 def _check_union(node: nodes.Union) -> None:
     left, right = node.left.properties, node.right.properties
-    if left.updates != right.updates:
-        raise codes.INCOMPATIBLE_UNION("union has one updating stream and one that appends.", MOVE_BEFORE)
-    if left.updates and not (left.snapshots and right.snapshots):
-        raise codes.INCOMPATIBLE_UNION(
-            "a side of the union updates rows within windows, so it could not be backfilled after an edit.", MOVE_BEFORE
-        )
     both = f"The streams have ({format_schema(left.schema)}) and ({format_schema(right.schema)})."
     theirs = {field.name.lower(): field.type for field in right.schema}
     if {name.lower() for name in left.schema.names} != set(theirs):
@@ -183,39 +190,17 @@ def _check_aggregate(node: nodes.Aggregate) -> None:
 
 
 def _check_join(node: nodes.Join | nodes.AsofJoin) -> None:
-    spec, step = node.spec, "asofJoin" if isinstance(node, nodes.AsofJoin) else "a join of two streams"
+    spec, step = node.spec, "asofJoin" if isinstance(node, nodes.AsofJoin) else "a join within a time"
     if isinstance(node, nodes.Join) and node.has_table:
         if spec.keeps_unmatched(RIGHT):
             raise codes.UNSUPPORTED_JOIN(
-                f"a {spec.how} join can never say that a table's row has no partner, as the stream may yet bring one.",
-                "Put the stream on the left of an inner, left, semi or anti join.",
+                f"a {spec.how} join cannot keep the unmatched rows of an ssc.table(), which is loaded again.",
+                "Put the stream on the left of an inner, left, semi or anti join, or pass the table itself.",
             )
         if not isinstance(node.right, nodes.Values):
             require_appending(node.left, "a join with ssc.table()", f"Join a table that never changes. {MOVE_BEFORE}")
-        elif node.left.properties.updates and spec.gives_pairs and _has_repeated_key(node.right.rows, spec.on[RIGHT]):
-            raise codes.UNSUPPORTED_JOIN(
-                "the stream updates its rows, each by its key, and the table has several rows that one could match.",
-                "Join before aggregating, or give the table one row for each key.",
-            )
         return
-    check_joined_streams(node.left, node.right, step)
-    is_unbounded = isinstance(node, nodes.Join) and node.bounds is None
-    for side, given in (("left", node.left), ("right", node.right)):
-        if not is_unbounded:
+    if isinstance(node, nodes.AsofJoin) or node.bounds:
+        for side, given in (("left", node.left), ("right", node.right)):
+            require_appending(given, f"the {side} side of {step}", "Use join() with no bound in time.")
             require_time(given, f"the {side} side of {step}")
-    if is_unbounded and spec.how not in ("inner", "semi"):
-        raise codes.UNSUPPORTED_JOIN(
-            f"a stream-stream {spec.how} join needs a time bound, or an unmatched row could never be emitted.",
-            "Bound the event time of each side by the other's, or use an inner join.",
-        )
-
-
-def check_joined_streams(left: PlanNode, right: PlanNode, step: str = "a join of two streams") -> None:
-    """Refuse streams that no time bound would let be joined."""
-    for side in (left, right):
-        require_appending(side, step, MOVE_BEFORE)
-
-
-def _has_repeated_key(table: pa.Table, key: Sequence[str]) -> bool:
-    present = " AND ".join(f"{quote_all([name])} IS NOT NULL" for name in key)
-    return bool(query(f"SELECT 1 FROM t WHERE {present} GROUP BY {quote_all(key)} HAVING count(*) > 1", t=table))

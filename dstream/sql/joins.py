@@ -68,6 +68,9 @@ def joined(
         columns = [dataclasses.replace(column, value=renamed(column.value, swap)) for column in columns]
         how, conditions = "left" if how == "right" else how, [renamed(part, swap) for part in conditions]
         left, right = right, left
+    if not as_of:  # Rows of a table that are kept or dropped by what a stream brings must be retracted.
+        left = left.but(rows=nodes.as_stream(left.rows))
+        right = right.but(rows=nodes.as_stream(right.rows)) if how in ("right", "full") else right
     _check_sides(left, right, how, as_of)
     plan = _Plan(left, right, how)
     for condition in conditions:
@@ -106,23 +109,20 @@ class _Plan:
 
     def build(self, columns: Sequence[Column], as_of: bool) -> Relation:
         left, right, how = self.left.where(self.filters[0]), self.right.where(self.filters[1]), self.how
-        bounds = (max(self.lows), min(self.highs)) if self.lows and self.highs and not as_of else None
+        updates = left.updates or (right.is_stream and right.updates)
+        bounds = (max(self.lows), min(self.highs)) if self.lows and self.highs and not (as_of or updates) else None
         lag_us = self._lag() if as_of else None
+        is_regular = right.is_stream and not (bounds or as_of) and (updates or how not in ("inner", "semi"))
+        null_safe = self._null_safe() if is_regular or (right.is_stream and not (self.keys or bounds or as_of)) else []
         tests = self.tests if as_of or (bounds and bounds[0] <= bounds[1]) else [*self.tests, *self.implied]
         bounds = bounds and (bounds[0], max(bounds))
-        if right.is_stream and not (self.keys or bounds or as_of):
-            raise unsupported(
-                "JOIN",
-                "every row of one stream would be tried with every row that the other has ever had",
-                "Join ON an equality of the two sides, or bound the event time of each by the other's.",
-            )
-        pairs = [self.keys[text] for text in sorted(self.keys)] or [self._constant_key()]
+        pairs = [*null_safe, *(self.keys[text] for text in sorted(self.keys))] or [self._constant_key()]
         read = columns_in(*(column.value for column in columns), *tests)
         wanted = {name.removeprefix(_RIGHT) for name in read if name.startswith(_RIGHT)}
         is_inner_as_of = as_of and how == "inner"
         left, ours = left.storing([key for key, _ in pairs], read if right.is_stream else None)
         right, theirs = _stored(right, [*(key for _, key in pairs), *[filled("true")] * is_inner_as_of], wanted)
-        if how == "semi" and right.is_stream and not bounds:  # A left row would read every repeat that ever came.
+        if how == "semi" and right.is_stream and not (bounds or is_regular):  # A left row would read every repeat.
             right = right.then(nodes.Distinct(right.stream, right.names))
         wanted |= columns_in(*theirs[len(pairs) :])
         names = _right_names([*self.left.names, *left.names], sorted(wanted))
@@ -131,7 +131,8 @@ class _Plan:
         test = left.but(casts=casts).item(renamed(conjunction(tests), tags)) if tests else None
         on = [(str(column_of(our)), str(column_of(their))) for our, their in zip(ours, theirs, strict=False)]
         ours_rows, step = left.stream, "asofJoin" if as_of else "join"
-        spec = JoinSpec(step, ours_rows.schema, right.rows.schema, KeyPairs(on), "left" if as_of else how, names, test)
+        keys = KeyPairs(on, frozenset(range(len(null_safe))))
+        spec = JoinSpec(step, ours_rows.schema, right.rows.schema, keys, "left" if as_of else how, names, test)
         rows = checked(
             nodes.Join(ours_rows, right.rows, spec, bounds)
             if lag_us is None
@@ -147,13 +148,22 @@ class _Plan:
         if not {our_kind, their_kind} <= _SIGNED:
             if (kind := key_type(our_kind, their_kind)) is None:
                 return False
-            ours, theirs = (
-                key if was == kind else cast(key, kind) for key, was in ((ours, our_kind), (theirs, their_kind))
-            )
+            ours, theirs = _as(ours, our_kind, kind), _as(theirs, their_kind, kind)
         if isinstance(self.right.rows, Lookup) and not column_of(theirs):
             return False
         self.keys[f"{bare(ours)} = {bare(theirs)}"] = ours, theirs
         return True
+
+    def _null_safe(self) -> list[tuple[Tree, Tree]]:
+        """Take the tests that are `IS NOT DISTINCT FROM` as keys."""
+        keys = {}
+        for test in [test for test in self.tests if test["type"] == "COMPARE_NOT_DISTINCT_FROM"]:
+            for ours, _, theirs in _across([{**test, "type": "COMPARE_EQUAL"}]):
+                kinds = [*self.left.kinds(ours), *self.right.kinds(theirs)]
+                if kind := key_type(*kinds):
+                    keys[bare(ours), bare(theirs)] = _as(ours, kinds[0], kind), _as(theirs, kinds[1], kind)
+                    self.tests.remove(test)
+        return [keys[texts] for texts in sorted(keys)]
 
     def _constant_key(self) -> tuple[Tree, Tree]:
         if isinstance(self.right.rows, Lookup):
@@ -186,6 +196,10 @@ class _Plan:
         return -self.highs[0]
 
 
+def _as(key: Tree, was: str, kind: str) -> Tree:
+    return key if was == kind else cast(key, kind)
+
+
 def _check_sides(left: Relation, right: Relation, how: str, as_of: bool) -> None:
     if as_of and not (left.is_stream and right.is_stream and how in ("inner", "left")):
         raise unsupported(
@@ -196,7 +210,7 @@ def _check_sides(left: Relation, right: Relation, how: str, as_of: bool) -> None
     if not left.is_stream:
         raise unsupported(
             f"{how.upper()} JOIN",
-            "it would keep or drop a table's rows by what the stream may yet bring",
+            "it would keep or drop the rows of an ssc.table() by what the stream may yet bring",
             "Put the stream on the left of an inner, left, semi or anti join.",
         )
     for pending in filter(None, (left.pending, right.pending)):

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 
 from dstream import StreamingContext, tumbling
-from dstream.core.columns import PAIR, TIME, visible
+from dstream.core.columns import DELETED, TIME, visible
 from dstream.core.ordering import inputs_first
 from dstream.planner import nodes
 from dstream.planner.lower import lower
@@ -98,7 +98,7 @@ def test_the_derived_properties_are_those_of_the_steps(case):
         for node in inputs_first(plans, lambda node: node.inputs):
             if not isinstance(node, nodes.Values):
                 schema, known = lower(node).schema, node.properties
-                assert (visible(schema), TIME in schema.names, PAIR in schema.names) == (
+                assert (visible(schema), TIME in schema.names, DELETED in schema.names) == (
                     (known.schema, known.timed, known.updates)
                 )
 

@@ -31,24 +31,21 @@ from dstream.operators.aggregate.rows import key_numbers
 from dstream.operators.aggregate.running import Running
 from dstream.operators.changelog import pair_up, updating_schema, with_snapshot
 from dstream.operators.grouping import Key, default_step_name
+from dstream.operators.multiset import OTHER_FORM, absent, identified
 from dstream.operators.projection import bind
-from dstream.operators.top_n import absent, identified, identity_sql
+from dstream.operators.top_n import identity_sql
 from dstream.state.layout import Layout
 from dstream.state.store import Store
 
 _RETRACTED = "row taken back"  # Saved columns are named after this text.
-_OTHER_FORM = "has saved state from rows that were worked out or filtered in another way"
 
 
-def retracting_aggregate(
-    schema: pa.Schema, keys: Sequence[Key], items: Sequence[Expression], label: str, form: str | None
-) -> "InvertibleAggregate | RecomputedAggregate":
-    """The cheaper operator for `items`, each of which is one named call. `form` is as for `TopN`."""
+def inverses(schema: pa.Schema, items: Sequence[Expression], label: str) -> list[Expression] | None:
+    """The items for an `InvertibleAggregate`, if all of these named calls can be kept by one."""
     nets = [_net(schema, item, label) for item in items]
     if None in nets or _RETRACTED in map(str.lower, schema.names):
-        return RecomputedAggregate(schema, keys, items, label, form)
-    netted = [parse_one(f"{net} AS {quote(item.alias)}", label) for net, item in zip(nets, items, strict=True)]
-    return InvertibleAggregate(schema, keys, netted, label, form)
+        return None
+    return [parse_one(f"{net} AS {quote(item.alias)}", label) for net, item in zip(nets, items, strict=True)]
 
 
 class InvertibleAggregate(Running):
@@ -71,7 +68,7 @@ class InvertibleAggregate(Running):
         return {**super().signature(), "form": self._form}
 
     def incompatibility(self, saved: Json) -> str | None:
-        return _OTHER_FORM if saved["form"] != self._form else super().incompatibility(saved)
+        return OTHER_FORM if saved["form"] != self._form else super().incompatibility(saved)
 
     def needs(self, required: RequiredColumns, side: int) -> RequiredColumns:
         return None
@@ -116,7 +113,7 @@ class RecomputedAggregate(Operator):
         return self._form
 
     def incompatibility(self, saved: Json) -> str | None:
-        return _OTHER_FORM if saved != self._form else None
+        return OTHER_FORM if saved != self._form else None
 
     def view(self) -> Json:
         return {"sql": f"WITH {ROWS} AS (FROM state) {self._sql}"}

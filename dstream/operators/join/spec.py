@@ -29,9 +29,13 @@ _SPELLINGS |= {"leftsemi": "semi", "leftanti": "anti"}
 
 
 class KeyPairs(NamedTuple):
-    """Keys as pairs of a left and a right column, in which a left column may come twice."""
+    """Keys as pairs of a left and a right column, in which a left column may come twice.
+
+    In the pairs at the places `null_safe`, which have one type, null equals null.
+    """
 
     columns: Sequence[tuple[str, str]]
+    null_safe: frozenset[int] = frozenset()
 
 
 class JoinSpec:
@@ -56,6 +60,7 @@ class JoinSpec:
         self.sides = left, right = visible(left), visible(right)
         pairs = on.columns if isinstance(on, KeyPairs) else parse_on(step, left, right, on)
         self.on = [ours for ours, _ in pairs], [theirs for _, theirs in pairs]
+        self.null_safe = on.null_safe if isinstance(on, KeyPairs) else frozenset()
         self.key_schema = pa.schema(
             (f"_ds_on{at}", _key_type(step, left.field(ours), right.field(theirs)))
             for at, (ours, theirs) in enumerate(pairs)
@@ -72,7 +77,10 @@ class JoinSpec:
             [(field.name, self._shown_type(field)) for field in left]
             + [(name, right.field(column).type) for column, name in self.renamed.items()]
         )
-        keys = ", ".join(ours if ours in self.merged else f"{ours} = {theirs}" for ours, theirs in pairs)
+        keys = ", ".join(
+            ours if ours in self.merged else f"{ours} {'<=>' if at in self.null_safe else '='} {theirs}"
+            for at, (ours, theirs) in enumerate(pairs)
+        )
         self.label = f"{step}({keys}{'' if self.how == 'inner' or step != 'join' else f', {self.how}'})"
         self.label += f" if {condition.text}" if condition else ""
 
@@ -95,6 +103,14 @@ class JoinSpec:
         columns = [_exactly(rows[name], kind) for name, kind in zip(self.on[side], self.key_schema.types, strict=True)]
         return pa.table(columns, schema=self.key_schema)
 
+    def can_match(self, keys: pa.Table) -> Mask:
+        """Which rows have every key that must not be null, given a table with the columns that `keys` makes."""
+        present = np.ones(keys.num_rows, bool)
+        for at, name in enumerate(self.key_schema.names):
+            if keys[name].null_count and at not in self.null_safe:
+                present &= keys[name].is_valid().to_numpy()
+        return present
+
     def _shown_type(self, field: pa.Field) -> pa.DataType:
         if field.name not in self.merged or not self.keeps_unmatched(RIGHT):
             return field.type
@@ -108,15 +124,6 @@ class JoinSpec:
                 "Give them one type with withColumn, or different names.",
             )
         return describe("SELECT coalesce(l, r) FROM t", t=pa.schema([("l", field.type), ("r", other)])).types[0]
-
-
-def complete(keys: pa.Table) -> Mask:
-    """The rows that have every key, and so can match."""
-    present = np.ones(keys.num_rows, bool)
-    for column in keys.columns:
-        if column.null_count:
-            present &= column.is_valid().to_numpy()
-    return present
 
 
 def _parse_how(how: str) -> str:

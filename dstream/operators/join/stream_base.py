@@ -22,7 +22,7 @@ from dstream.core.task import Task
 from dstream.execution.formats import materialize
 from dstream.graph.contracts import Operator, Step
 from dstream.graph.rejects import UNMATCHED, reject_rows
-from dstream.operators.join.spec import LEFT, RIGHT, JoinSpec, complete
+from dstream.operators.join.spec import LEFT, RIGHT, JoinSpec
 from dstream.state.layout import Layout
 from dstream.state.runs import Bounds
 
@@ -89,7 +89,7 @@ class StreamJoin(Operator):
         numbers = {SIDE: np.full(count, side), BATCH: np.full(count, task.batch.number), PLACE: np.arange(count)}
         for name, values in {**numbers, **marks}.items():
             rows = rows.append_column(name, pa.array(values, self.layout.schema.field(name).type))
-        rows, usable = self.own(rows, side), complete(rows.select(self.keys))
+        rows, usable = self.own(rows, side), self.spec.can_match(rows)
         return (rows, rows.slice(0, 0)) if usable.all() else (rows.filter(usable), rows.filter(~usable))
 
     def own(self, rows: pa.Table, side: int) -> pa.Table:
@@ -115,20 +115,28 @@ class StreamJoin(Operator):
         return Spans(order, bisect(times, starts, ends, low), bisect(times, starts, ends, high + 1))
 
     def output(self, lefts: pa.Table | None, rights: pa.Table | None) -> pa.Table:
-        """Rows side by side, with nulls for a side that is missing. Event time and merged keys are the left row's,
-        unless it is missing or the join is a right one."""
-        side = RIGHT if lefts is None or self.spec.how == "right" else LEFT
-        leading = (lefts, rights)[side]
+        """`side_by_side`, with the event time of the row that leads."""
+        rows, leading = side_by_side(self.spec, lefts, rights), (lefts, rights)[_leading(self.spec, lefts)]
         assert leading is not None
-        columns = {TIME: leading[TIME]}
-        if lefts is not None:
-            columns |= {name: lefts[saved(LEFT, name)] for name in self.spec.sides[LEFT].names}
-        if rights is not None:
-            shown = {name: theirs for theirs, name in self.spec.renamed.items()}
-            shown |= self.spec.merged if side == RIGHT else {}
-            columns |= {name: rights[saved(RIGHT, theirs)] for name, theirs in shown.items()}
-        filled = [columns.get(field.name, pa.nulls(leading.num_rows, field.type)) for field in self.schema]
-        return pa.table(filled, schema=self.schema)
+        return rows.append_column(TIME, leading[TIME]) if TIME in self.schema.names else rows
+
+
+def side_by_side(spec: JoinSpec, lefts: pa.Table | None, rights: pa.Table | None) -> pa.Table:
+    """A join's output for rows of state, with nulls for a side that is missing. Merged keys are the leading row's."""
+    columns: dict[str, pa.ChunkedArray] = {}
+    if lefts is not None:
+        columns |= {name: lefts[saved(LEFT, name)] for name in spec.sides[LEFT].names}
+    if rights is not None:
+        shown = {name: theirs for theirs, name in spec.renamed.items()}
+        shown |= spec.merged if _leading(spec, lefts) == RIGHT else {}
+        columns |= {name: rights[saved(RIGHT, theirs)] for name, theirs in shown.items()}
+    count = max(len(rows) for rows in (lefts, rights) if rows is not None)
+    filled = [columns[field.name] if field.name in columns else pa.nulls(count, field.type) for field in spec.schema]
+    return pa.table(filled, schema=spec.schema)
+
+
+def _leading(spec: JoinSpec, lefts: pa.Table | None) -> int:
+    return RIGHT if lefts is None or spec.how == "right" else LEFT
 
 
 def saved(side: int, name: str) -> str:

@@ -17,7 +17,7 @@ from dstream.core.task import Task
 from dstream.execution.formats import materialize
 from dstream.graph.contracts import RequiredColumns
 from dstream.graph.rejects import UNMATCHED
-from dstream.operators.join.spec import LEFT, RIGHT, JoinSpec, complete
+from dstream.operators.join.spec import LEFT, RIGHT, JoinSpec
 
 
 class Index:
@@ -26,7 +26,7 @@ class Index:
     def __init__(self, rows: pa.Table, spec: JoinSpec) -> None:
         self.rows = rows.select(spec.reads).combine_chunks()  # Each `take` would join the chunks again.
         keys = spec.keys(rows, RIGHT)
-        usable = np.flatnonzero(complete(keys))
+        usable = np.flatnonzero(spec.can_match(keys))
         if not (spec.gives_pairs or spec.condition) and len(usable):
             usable = usable[_distinct(keys.take(usable))[0]]
         hashed = with_hash(keys.take(usable), keys.column_names)

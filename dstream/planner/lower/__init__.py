@@ -1,0 +1,158 @@
+"""From plan nodes to the steps of a job's graph. This package is the only place that picks an operator.
+
+Saved state is recognised by the chain of steps before it, so a plan must always lower to the same labels.
+"""
+
+import functools
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import pyarrow as pa
+
+from dstream.connectors.transactional import TransactionalSink
+from dstream.core.columns import DELETED, PAIR, TIME
+from dstream.core.ordering import inputs_first
+from dstream.execution.functions import code_fingerprint, given
+from dstream.graph.contracts import Operator
+from dstream.graph.event_time import EventTime
+from dstream.graph.sink import SinkNode
+from dstream.graph.source_partitions import SOURCE_PARTITION, per_source_partition
+from dstream.operators.mapping import Mapping
+from dstream.operators.memory import CountedRows, CurrentRows, NewestRows
+from dstream.operators.output_buffer import OutputBuffer
+from dstream.operators.over import Over
+from dstream.operators.process.key_state import Rules
+from dstream.operators.process.operator import Process
+from dstream.operators.projection import filtering, selecting
+from dstream.operators.static_rows import StaticRows
+from dstream.operators.upsert_materialize import UpsertNode
+from dstream.operators.upsert_normalize import UpsertNormalize
+from dstream.planner import nodes
+from dstream.planner.lower import groups, joins, unions
+from dstream.planner.lower.changelogs import form_of, keyed, logged, signed, with_row_ids
+from dstream.planner.lower.steps import UNBOUNDED, Lowered, has_source_partitions
+from dstream.planner.nodes import PlanNode
+from dstream.planner.validate import upsert_key
+
+_lowered: WeakKeyDictionary[PlanNode, Lowered] = WeakKeyDictionary()
+"""Outputs may be added between batches, and must share the steps that are there. No step may refer to a plan node."""
+
+
+def lower(plan: PlanNode) -> Lowered:
+    """The last step of a plan that has been checked."""
+    for node in inputs_first([plan], lambda node: () if node in _lowered else node.inputs):
+        if node not in _lowered and not isinstance(node, nodes.Values):
+            _lowered[node] = _lower(node, *(_lowered[each] for each in node.inputs if each in _lowered))
+    return _lowered[plan]
+
+
+def _lower(plan: PlanNode, *inputs: Lowered) -> Lowered:
+    if isinstance(plan, nodes.Scan):
+        return Lowered(plan.node, plan.columns)
+    if isinstance(plan, nodes.Static):
+        return Lowered(StaticRows(plan.rows), plan.schema.append(pa.field(DELETED, pa.bool_())))
+    rows, label = inputs[0], plan.label
+    match plan:
+        case nodes.Query():
+            return rows
+        case nodes.Filter(_, condition):
+            return rows.project(filtering(rows.schema, condition, label))
+        case nodes.Project(_, items):
+            rows = signed(rows) if plan.properties.updates and plan.makes_rows else rows
+            return rows.project(selecting(rows.schema, items, plan.schema, label))
+        case nodes.Watermark(_, column, delay_us, idle_ms):
+            step = EventTime(rows.node, column, delay_us, idle_ms, has_source_partitions(rows))
+            return Lowered(step, plan.schema.append(pa.field(TIME, pa.int64())))
+        case nodes.Upsert():
+            return _upsert(plan, rows)
+        case nodes.RowIds():
+            return with_row_ids(plan, rows)
+        case nodes.Changes():
+            return logged(plan, rows)
+        case nodes.Union():
+            return unions.union(plan, inputs)
+        case nodes.Aggregate():
+            return groups.aggregate(plan, rows)
+        case nodes.Distinct():
+            return groups.distinct(plan, rows)
+        case nodes.TopN():
+            return groups.top(plan, rows)
+        case nodes.Over(_, window, keys, calls):
+            over = Over(rows.schema, window, keys, [call.text for call in calls], label)
+            return rows.stateful(label, over, "the rows of open windows")
+        case nodes.Join():
+            return joins.join(plan, *inputs)
+        case nodes.AsofJoin():
+            return joins.asof_join(plan, *inputs)
+        case nodes.Map(_, function, _, inferred, rejecting):
+            mapping: Any = Mapping(function, plan.results, inferred, rejecting)
+            schema = plan.results.schema
+            if has_source_partitions(rows):
+                mapping, schema = functools.partial(per_source_partition, mapping), schema.append(SOURCE_PARTITION)
+            return rows.map(label, mapping, schema, fingerprint=code_fingerprint(function.fn))
+        case nodes.Process():
+            return _process(plan, rows)
+        case nodes.Predict(source, column, build):
+            schema = rows.schema.insert(len(source.schema), column)
+            return Lowered(build(rows.node, schema), schema)
+        case nodes.Write():
+            return _write(plan, rows)
+        case nodes.View():
+            return _view(plan, rows)
+        case nodes.Export(_, build):
+            return Lowered(build(rows.node), rows.schema)
+    raise NotImplementedError(type(plan).__name__)
+
+
+def _upsert(plan: nodes.Upsert, rows: Lowered) -> Lowered:
+    remembers = bool(plan.orders and plan.deletion)
+    expires = remembers and plan.by_event_time
+    operator = UpsertNormalize(rows.schema, plan.keys, plan.orders, plan.deletion, plan.label, expires=expires)
+    deleted = ", and deleted keys until the watermark passes them" if expires else ", and deleted keys" * remembers
+    return rows.stateful(plan.label, operator, f"the current row of each key{UNBOUNDED}{deleted}")
+
+
+def _view(plan: nodes.View, rows: Lowered) -> Lowered:
+    source, max_rows = plan.input, plan.max_rows
+    view: Operator
+    if not source.properties.updates:
+        view = NewestRows(rows.schema, max_rows)
+        keeps = "every row" + UNBOUNDED if max_rows is None else f"{max_rows:,} rows"
+    elif PAIR in rows.schema.names or source.properties.unique_key is not None:
+        rows = keyed(source, rows)
+        view, keeps = CurrentRows(rows.schema), "the current row of each key"
+    else:
+        view, keeps = CountedRows(rows.schema, form_of(source, rows)), "every current row" + UNBOUNDED
+    return rows.stateful(plan.label, view, keeps, schema=rows.schema)
+
+
+def _process(plan: nodes.Process, rows: Lowered) -> Lowered:
+    source, processor, ttl_us = plan.input.properties, plan.processor, plan.ttl_us
+    times = [field for field in source.schema if pa.types.is_timestamp(field.type)]
+    zone = next((field.type.tz for field in times if source.time_column in (field.name, None)), None)
+    operator = Process(
+        plan.label, rows.schema, list(plan.keys), Rules(processor, source.timed, zone, ttl_us), plan.results
+    )
+    fingerprint = given(code_fingerprint(type(processor)), processor=processor, ttl=ttl_us)
+    keeps = f"the value and timers of each key{UNBOUNDED if ttl_us is None else ' until its TTL'}"
+    return rows.stateful(plan.label, operator, keeps, schema=plan.results.schema, fingerprint=fingerprint)
+
+
+def _write(plan: nodes.Write, rows: Lowered) -> Lowered:
+    """Of an updating stream, the sink gets a row for each changed key, with `_deleted` last."""
+    sink, upserts = plan.sink, None
+    if (key := upsert_key(plan.input, plan.label)) is not None:
+        rows = keyed(plan.input, rows)
+        upserts = UpsertNode(rows.node, rows.schema, key, sink.origin)
+        rows = Lowered(upserts, upserts.schema)
+        if isinstance(sink, TransactionalSink):
+            sink.rewrites_all = upserts.rewrites_all
+    if plan.every_ms is not None:
+        buffer = OutputBuffer(plan.schema, plan.every_ms, sink.default_name.partition("-")[2])
+        rows = rows.stateful(
+            "every", buffer, "rows until they are written", schema=plan.schema, fingerprint=sink.origin
+        )
+    step = SinkNode(plan.label, (rows.map("", plan.screen, rows.schema) if plan.screen else rows).node, sink)
+    if upserts:
+        upserts.sink = step
+    return Lowered(step, rows.schema)
