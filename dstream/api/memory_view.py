@@ -6,13 +6,12 @@ from typing import TYPE_CHECKING, Any, cast
 import pyarrow as pa
 
 from dstream.core import codes
-from dstream.core.columns import visible
 from dstream.core.extras import need
 from dstream.core.frames import to_pandas
 from dstream.driver.job import Job
 from dstream.expr.schemas import format_schema
 from dstream.graph.stateful import Stateful
-from dstream.operators.memory import Memory
+from dstream.operators.memory import Memory, in_order
 from dstream.ui.notebook.cells import kernel_shell
 from dstream.ui.notebook.context import show_live
 from dstream.ui.notebook.live import Picture, failure_picture
@@ -26,7 +25,8 @@ if TYPE_CHECKING:
 class MemoryView:
     """The committed rows of a stream. It can be read while the job runs, and after it has stopped."""
 
-    def __init__(self, job: Job, node: Stateful) -> None:
+    def __init__(self, job: Job, node: Stateful, columns: pa.Schema, order: str | None) -> None:
+        self._columns, self._order = columns, order
         self._job, self._node, self._operator = job, node, cast(Memory, node.operator)
         self._final: pa.Table | None = None
         job.on_close.append(self._keep)
@@ -62,7 +62,7 @@ class MemoryView:
             raise codes.UNSUPPORTED_FEATURE("a live plot needs a notebook.", "Elsewhere, use toPandas().plot().")
         need("matplotlib", "notebook", "plot")
         plot = Plot(x, y, by, transform, options)
-        plot.check(visible(self._operator.layout.schema).names)
+        plot.check(self._columns.names)
 
         def draw() -> Picture:
             return failure_picture(error) if (error := self._job.error) else plot.picture(self._rows())
@@ -74,7 +74,7 @@ class MemoryView:
         show_live(self._job, draw, version)
 
     def __repr__(self) -> str:
-        return f"<MemoryView: {format_schema(visible(self._operator.layout.schema))}>"
+        return f"<MemoryView: {format_schema(self._columns)}>"
 
     def _ipython_display_(self) -> None:
         if kernel_shell() is None:
@@ -92,7 +92,7 @@ class MemoryView:
 
     def _read(self) -> pa.Table:
         rows = self._operator.shown(self._job.read_state(self._node))
-        return rows.select(visible(rows.schema).names)
+        return (in_order(rows, self._order) if self._order else rows).select(self._columns.names)
 
     def _keep(self) -> None:
         """A temporary checkpoint is about to go."""

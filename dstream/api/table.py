@@ -420,8 +420,9 @@ class TableStream:
         >>> view.toPandas()["value"].tolist()
         [1, 2]
         """
-        plan = nodes.View(self._plan, None if maxRows is None else whole(maxRows, "maxRows"))
-        return MemoryView(self._job, cast(Stateful, self._output(plan)))
+        order = self._plan.order if isinstance(self._plan, nodes.Query) else None
+        plan = nodes.View(order.rows if order else self._plan, None if maxRows is None else whole(maxRows, "maxRows"))
+        return MemoryView(self._job, cast(Stateful, self._output(plan)), self.schema, order.by if order else None)
 
     def foreachBatch(self, fn: Callable[["pd.DataFrame", int], object]) -> None:
         """Call a function on the driver for each batch that has input or output, before its commit.

@@ -33,7 +33,7 @@ class AggregateCall:
             Expression(bare(node), node),
             node["function_name"].lower(),
             tuple(bare(argument["expression"]) for argument in node["arguments"]),
-            tuple((bare(order["expression"]), _direction(order)) for order in node["order_bys"]["orders"]),
+            tuple((bare(order["expression"]), direction(order)) for order in node["order_bys"]["orders"]),
             bare(node["filter"]) if node["filter"] else None,
             node["distinct"],
         )
@@ -76,7 +76,7 @@ def parse_orders(text: str, step: str) -> list[tuple[Expression, str]]:
     orders = [
         {**order, "type": order["type"].replace("ORDER_DEFAULT", "DESCENDING")} for order in tree["order_bys"]["orders"]
     ]
-    return [(Expression(bare(order["expression"]), order["expression"]), _direction(order)) for order in orders]
+    return [(Expression(bare(order["expression"]), order["expression"]), direction(order)) for order in orders]
 
 
 def bare(tree: Tree) -> str:
@@ -171,7 +171,8 @@ def _macros() -> dict[str, tuple[list[str], str]]:
     return {name: (parameters, body) for name, parameters, body in rows}
 
 
-def _direction(order: Tree) -> str:
+def direction(order: Tree) -> str:
+    """The way of an entry in ORDER BY, and the place of its nulls, as SQL."""
     nulls = "FIRST" if "FIRST" in order["null_order"] else "LAST"
     return f"{'DESC' if order['type'] == 'DESCENDING' else 'ASC'} NULLS {nulls}"
 

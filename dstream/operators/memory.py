@@ -13,6 +13,7 @@ from dstream.core.hashing import hashable, with_hash
 from dstream.core.matching import column
 from dstream.core.task import Task
 from dstream.execution.formats import ROWS, materialize
+from dstream.expr.database import query
 from dstream.graph.contracts import Operator, Step
 from dstream.graph.sink import ROWS_OUT
 from dstream.operators.changelog import consolidate, key_columns
@@ -122,6 +123,12 @@ class CountedRows(Multiset, Memory):
         rows = weighted(state, column(state, COUNT))
         keys = [field.name for field in self.columns if hashable(field.type) and not pa.types.is_null(field.type)]
         return rows.sort_by([(key, "ascending") for key in keys]) if keys else rows
+
+
+def in_order(rows: pa.Table, order: str) -> pa.Table:
+    """A view's rows by an ORDER BY list. Ties stay as they were."""
+    numbered = rows.select(visible(rows.schema).names).append_column(_NUMBER, pa.array(np.arange(rows.num_rows)))
+    return rows.take(query(f"SELECT {_NUMBER} FROM t ORDER BY {order}, {_NUMBER}", t=numbered)[0])
 
 
 def _surplus(count: int, limit: int | None) -> int:

@@ -157,10 +157,31 @@ class Project(PlanNode):
 
 
 @dataclass(frozen=True, eq=False)
-class Query(PlanNode):
-    """The result of `ssc.sql`, in which any column that equals event time counts as that."""
+class UniqueKey(PlanNode):
+    """The same updating rows, which these columns are known to tell apart."""
 
     input: PlanNode
+    columns: tuple[str, ...]
+    label = "key"
+
+    def derive(self, *given: Properties) -> Properties:
+        return replace(given[0], key=self.columns)
+
+
+@dataclass(frozen=True)
+class ViewOrder:
+    """`rows` are a query's result, with any further columns that the ORDER BY list `by` reads."""
+
+    rows: PlanNode
+    by: str
+
+
+@dataclass(frozen=True, eq=False)
+class Query(PlanNode):
+    """The result of `ssc.sql`, in which any column that equals event time counts as that. Only a view has `order`."""
+
+    input: PlanNode
+    order: ViewOrder | None = None
     label = "sql"
 
     def derive(self, *given: Properties) -> Properties:
@@ -379,6 +400,8 @@ class Join(PlanNode):
     right: PlanNode
     spec: JoinSpec
     bounds: tuple[int, int] | None = None
+    is_cross: bool = False
+    """Whether its key is a constant, for lack of an equality."""
 
     @property
     def has_table(self) -> bool:

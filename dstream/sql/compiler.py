@@ -15,6 +15,7 @@ from dstream.planner.nodes import PlanNode, Values
 from dstream.sql.column_pruning import columns_used
 from dstream.sql.errors import translating, unsupported, within
 from dstream.sql.macros import macros_for
+from dstream.sql.ordering import view_order
 from dstream.sql.relations import Relation, told_apart
 from dstream.sql.selects import Select
 from dstream.sql.set_operations import as_select, combined
@@ -70,7 +71,9 @@ def _compile(
             "List the columns, and cast those that differ.",
         )
     with within("SELECT"):
-        return nodes.Query(result.projected(dict(zip(shown, values, strict=True))).stream), compiler.names
+        items = dict(zip(shown, values, strict=True))
+        rows = result.projected(items).stream
+        return nodes.Query(rows, view_order(validated.root, result, items, rows)), compiler.names
 
 
 class _Compiler:

@@ -11,6 +11,7 @@ from dstream.expr.calls import bare, reference
 from dstream.expr.syntax import Tree, is_aggregate, walk
 from dstream.expr.trees import cast, column_of, columns_in, filled
 from dstream.graph.graph import digest
+from dstream.planner import nodes
 from dstream.sql.errors import refuse_clock, unsupported
 from dstream.sql.grouping import grouped, substituted
 from dstream.sql.relations import Column, Relation, fresh, name_for
@@ -58,6 +59,11 @@ def grouped_by_sets(
     masks = {text: [_mask(mark, own) for own in members] for text, mark in marks.items()}
     rows, stored = rows.storing([*held, *(cast(filled(f"{own}[x + 1]", x=number), "BIGINT") for own in masks.values())])
     held, made = stored[: len(held)], dict(zip(marks, stored[len(held) :], strict=True))
+    # The keys are unique together with any selected calls of grouping() that tell the sets apart.
+    selected = list(dict.fromkeys(bare(tree) for tree in trees if tree["type"] == "GROUPING_FUNCTION"))
+    if rows.updates and len(set(zip(*(masks[text] for text in selected), strict=True))) == len(members):
+        key = tuple(str(column_of(value)) for value in [*held, *(made[text] for text in selected)])
+        rows = rows.then(nodes.UniqueKey(rows.stream, key))
     replaced = [*by_text.values(), *marks.values(), *calls]
     return rows, substituted(trees, replaced, [*held, *made.values(), *results], "GROUP BY")
 

@@ -10,13 +10,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from dstream.core.columns import PREFIX
+from dstream.core.ordering import inputs_first
 from dstream.expr.calls import reference, rewrite
 from dstream.expr.syntax import Tree
 from dstream.expr.trees import column_of, columns_in, filled, readings, renamed
 from dstream.planner import nodes
 from dstream.planner.nodes import Lookup
 from dstream.sql.conditions import compared_with_constants, factored, implied, never_null
-from dstream.sql.joins import _across, joined, key_type, tagged
+from dstream.sql.joins import has_equality, joined, key_type, tagged
 from dstream.sql.relations import Column, Relation
 
 _NUMBERED = f"{PREFIX}column "
@@ -37,17 +38,15 @@ def needs_order(left: Relation, right: Relation, on: Sequence[Tree]) -> bool:
     """Whether it can be told before a join is built that it is not of a kind that runs as written."""
     if left.is_stream and right.is_stream:
         return left.updates or right.updates
+    plans = inputs_first([side.rows for side in (left, right) if side.is_stream and side.updates], lambda n: n.inputs)
+    if any(isinstance(node, nodes.Upsert) for node in plans):
+        return True
     return any(map(_is_lookup, (left, right))) and not ((left.is_stream or right.is_stream) and has_equality(on))
 
 
 def is_unbounded(result: Relation) -> bool:
     """Whether a join has turned out to be one of streams, with no bound in time."""
     return isinstance(node := result.rows, nodes.Join) and not (node.has_table or node.bounds)
-
-
-def has_equality(on: Sequence[Tree]) -> bool:
-    """Whether the conditions of a join equate a value of one side with a value of the other."""
-    return any(sign == "=" for _, sign, _ in _across(on))
 
 
 def numbered(table: Relation, numbers: Iterator[int]) -> tuple[Relation, list[Column]]:
@@ -161,9 +160,8 @@ class _InnerJoins:
         pairs = [pair for equal in self._equal for pair in itertools.pairwise(sorted(equal & names))]
         rows = _built(item, [*itertools.starmap(_equality, pairs), *own], self._needed(names, wanted))
         held = {column_of(column.value): column.name for column in rows.columns}
-        key = rows.rows.properties.key
-        is_known = key is not None and all(part is not None and part in held for part in key)
-        return _Group(rows, names, {held[part] for part in key or ()} if is_known else None)
+        key = rows.rows.properties.unique_key
+        return _Group(rows, names, None if key is None or {*key} - {*held} else {held[name] for name in key})
 
     def _needed(self, names: set[str], wanted: set[str]) -> set[str]:
         """The columns that a group must keep. One stands for all that it equals."""

@@ -49,6 +49,11 @@ def key_type(ours: str, theirs: str) -> str | None:
         return None
 
 
+def has_equality(on: Sequence[Tree]) -> bool:
+    """Whether the conditions of a join equate a value of one side with a value of the other."""
+    return any(sign == "=" for _, sign, _ in _across(on))
+
+
 def joined(
     left: Relation,
     right: Relation,
@@ -134,7 +139,7 @@ class _Plan:
         keys = KeyPairs(on, frozenset(range(len(null_safe))))
         spec = JoinSpec(step, ours_rows.schema, right.rows.schema, keys, "left" if as_of else how, names, test)
         rows = checked(
-            nodes.Join(ours_rows, right.rows, spec, bounds)
+            nodes.Join(ours_rows, right.rows, spec, bounds, not (self.keys or null_safe))
             if lag_us is None
             else nodes.AsofJoin(ours_rows, right.rows, spec, None, lag_us)
         )

@@ -10,7 +10,6 @@ from dstream.expr.trees import cast, column_of, filled
 from dstream.planner import nodes
 from dstream.planner.nodes import PlanNode
 from dstream.planner.validate import checked
-from dstream.sql.errors import unsupported
 from dstream.sql.grouping import distinct, grouped
 from dstream.sql.relations import Column, Relation, name_for, told_apart
 from dstream.sql.subqueries import Subqueries
@@ -48,10 +47,6 @@ def as_select(node: Tree) -> Tree:
 
 def union(parts: list[Relation], *, by_name: bool = False) -> Relation:
     """All rows of the parts, in the types that they have in common."""
-    if not all(part.is_stream for part in parts):
-        raise unsupported(
-            "UNION", "one of its parts reads no stream", "ssc.tableStream([table]) makes a stream of a table."
-        )
     places = [
         {column.name.lower() if by_name else at: column for at, column in enumerate(part.columns)} for part in parts
     ]
@@ -65,7 +60,7 @@ def union(parts: list[Relation], *, by_name: bool = False) -> Relation:
         part.projected({n: v if was == k else cast(v, k) for n, v, was, k in zip(names, own, old, kinds, strict=True)})
         for part, own, old in zip(parts, values, found, strict=True)
     ]
-    rows = _united([part.stream for part in parts])
+    rows = _united([part.but(rows=nodes.as_stream(part.rows)).stream for part in parts])
     columns = [Column("", column.name, reference(name)) for name, column in zip(names, first.values(), strict=True)]
     return Relation(rows, columns, parts[0].casts)
 

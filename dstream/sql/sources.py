@@ -194,7 +194,7 @@ class FromClause:
         words |= {name.lower() for join in self._waiting for name in join["using_columns"]}
         starred = [column for column in columns if column.table.lower() in stars or ("" in stars and column.starred)]
         if used is not None:  # A star must still stand for something.
-            firsts = [*{column.table: column for column in reversed(starred)}.values()]
+            firsts = [*{column.table: column for column in reversed(starred) if column.table.lower() in stars}.values()]
             firsts += [column for column in starred if column.starred][:1]
             starred = [column for column in starred if stem(column.name) in used or column in firsts]
         return [

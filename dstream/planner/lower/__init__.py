@@ -55,6 +55,8 @@ def _lower(plan: PlanNode, *inputs: Lowered) -> Lowered:
     match plan:
         case nodes.Query():
             return rows
+        case nodes.UniqueKey():
+            return signed(rows)  # Its hidden key is another one.
         case nodes.Filter(_, condition):
             return rows.project(filtering(rows.schema, condition, label))
         case nodes.Project(_, items):

@@ -26,14 +26,17 @@ def join(plan: nodes.Join, left: Lowered, right: Lowered | None = None) -> Lower
     if plan.bounds:
         keeps = "rows until the watermark passes them"
         return left.stateful(label, IntervalJoin(spec, *plan.bounds), keeps, right.node)
+    cross = "; a cross join, which rereads one whole side for each change to the other" * plan.is_cross
     if not plan.is_regular:
         keeps = "every row" if spec.gives_pairs else "distinct right rows and unmatched left rows"
-        return left.stateful(label, UnboundedJoin(spec), keeps + UNBOUNDED, right.node)
+        return left.stateful(label, UnboundedJoin(spec), keeps + UNBOUNDED + cross, right.node)
     left, right = signed(left), signed(right)
     sides = ((plan.left, left), (plan.right, right))
     inputs = [JoinInput(side.properties.updates, form_of(side, rows)) for side, rows in sides]
     rereads = "; rereads all rows with the key of a changed row" if spec.condition else ""
-    return left.stateful(label, RegularJoin(spec, inputs), f"every current row{UNBOUNDED}{rereads}", right.node)
+    return left.stateful(
+        label, RegularJoin(spec, inputs), f"every current row{UNBOUNDED}{cross or rereads}", right.node
+    )
 
 
 def asof_join(plan: nodes.AsofJoin, left: Lowered, right: Lowered) -> Lowered:
