@@ -11,7 +11,7 @@ from dstream.expr.database import quote
 from dstream.expr.schemas import SchemaLike, parse_schema
 from dstream.expr.syntax import parse
 from dstream.operators.grouping import Key
-from dstream.operators.windows import TrailingWindow, Window
+from dstream.operators.windows import Window
 from dstream.planner import nodes
 
 if TYPE_CHECKING:
@@ -27,13 +27,15 @@ class GroupedStream:
     def __repr__(self) -> str:
         return f"<{self._label}: call agg() or process()>"
 
-    def agg(self, *sql: str | Sequence[str], emit: str | None = None) -> "TableStream":
+    def agg(self, *sql: str | Sequence[str], emit: str | None = None, ttl: Duration | None = None) -> "TableStream":
         """A row for each group: its window's bounds, its keys, then these aggregates.
 
         Args:
             *sql: SQL expressions of aggregates, such as `count(*) AS n`.
             emit: The output mode. With `"final"`, the default for a window that closes, a window's row is appended
                 once. With `"updates"`, the only mode otherwise, each group has a current row from its first input on.
+                Under `allowedLateness`, the default is to emit a window on time, and then to correct it.
+            ttl: With no window, how long a key is kept without rows. Its row is then deleted. By default, for ever.
 
         >>> from dstream.testing import rows, stream
         >>> sales = stream(shop=["a", "a", "b"], price=[2, 4, 9])
@@ -42,16 +44,9 @@ class GroupedStream:
         """
         if not (texts := listed(*sql)):
             raise codes.INVALID_ARGUMENT("agg needs at least one aggregate.", 'For example: agg("count(*) AS n").')
-        if emit not in (None, "final", "updates"):
-            raise codes.INVALID_ARGUMENT(f'emit is "final" or "updates", not {emit!r}.')
-        never_closes = self._window is None or isinstance(self._window, TrailingWindow)
-        if never_closes and emit == "final":
-            raise codes.INVALID_WINDOW(
-                'emit="final" needs a window that closes.', "Group by tumbling(), sliding(), session() or counted()."
-            )
         items, label = [item for text in texts for item in parse(text, "agg")], f"{self._label}.agg({', '.join(texts)})"
-        stream, updates = self._stream, never_closes or emit == "updates"
-        return stream._then(nodes.Aggregate(stream._plan, self._keys, self._window, items, updates, label))
+        stream, ttl_us = self._stream, None if ttl is None else to_us(ttl, "ttl")
+        return stream._then(nodes.Aggregate(stream._plan, self._keys, self._window, items, emit, label, ttl_us))
 
     def process(self, processor: Any, schema: SchemaLike, ttl: Duration | None = None) -> "TableStream":
         """Keyed state and timers: call a processor with each key's new rows, and append the frames that it returns.

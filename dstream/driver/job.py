@@ -22,7 +22,7 @@ from dstream.core import codes
 from dstream.core.clock import Clock, ManualClock
 from dstream.core.errors import Unavailable
 from dstream.core.launch import LaunchOptions
-from dstream.core.messages import format_time, log
+from dstream.core.messages import log
 from dstream.core.progress import Progress
 from dstream.core.settings import Settings
 from dstream.core.storage import Location, Storage
@@ -44,7 +44,6 @@ from dstream.graph.nodes import Node
 from dstream.graph.observer import Observer
 from dstream.graph.stateful import Stateful, manifest_of
 from dstream.planner.nodes import PlanNode
-from dstream.state.layout import EVENT_DUE
 from dstream.state.store import Store
 
 T = TypeVar("T")
@@ -194,14 +193,8 @@ class Job:
                 return
             loops.run_available(driver, self.stopping, finish=finish or self.launch.finish)
             for node in driver.graph.of_kind(Stateful):
-                due = manifest_of(driver.values.get(node)).next_due(EVENT_DUE)
-                if due is not None and node.operator.owes_output and not driver.sealed:
-                    log.info(
-                        'step "%s" has open windows or timers, waiting for the watermark to reach %s or later. '
-                        "More input fires them, and so does finishing the job: finish=True, or --finish",
-                        driver.names[node],
-                        format_time(due),
-                    )
+                if not driver.sealed:
+                    node.report_waiting(driver.names, driver.values, driver.clock.now_ms())
 
     def start(self, standby: bool = False) -> None:
         """Open the job here, so that the caller sees what stops it from starting, and run it on a thread.

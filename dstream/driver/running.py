@@ -46,17 +46,22 @@ def run_batch(graph: Graph, batch: Batch, observers: Sequence[Observer], dropped
     rows_out: Counter[str] = Counter()
     with batch.engine.batch(batch.info) as scope:
         graph.set_watermarks(batch)
-        graph.build(batch)
-        with contextlib.ExitStack() as stack:
-            for node in graph.outputs:
-                if node in batch.computed:
-                    stack.enter_context(_reported(graph, batch, node, observers))
-            batch.engine.run([(drained, range(drained.num_partitions)) for drained in drains(batch)])
-        for callback in graph.of_kind(Callback):
-            if (dataset := batch.computed.get(callback.parents[0])) is not None:
-                with _reported(graph, batch, callback, observers), made_by(graph.nodes.index(callback)):
-                    rows_out[callback.label] += _call(callback, batch, dataset) or 0
-    rejects = {**scope.notes(REJECTS), **record_dropped(batch, dropped)}
+        rejects = replanned = record_dropped(batch, dropped)
+        for phase in graph.phases:
+            batch.forced.clear()
+            batch.rejected.update(rejects)
+            graph.build(batch, phase=phase)
+            with contextlib.ExitStack() as stack:
+                for node in graph.outputs:
+                    if node in phase and node in batch.computed:
+                        stack.enter_context(_reported(graph, batch, node, observers))
+                batch.engine.run([(drained, range(drained.num_partitions)) for drained in drains(batch)])
+            for callback in graph.of_kind(Callback):
+                if callback in phase and (dataset := batch.computed.get(callback.parents[0])) is not None:
+                    with _reported(graph, batch, callback, observers), made_by(graph.nodes.index(callback)):
+                        rows_out[callback.label] += _call(callback, batch, dataset) or 0
+            rejects = scope.notes(REJECTS)
+            rejects |= {reason: [*rejects.get(reason, ()), *files] for reason, files in replanned.items()}
     for observer in observers:
         observer.batch_ran(
             scope.stage_times, {reason: [name for name, _ in files] for reason, files in rejects.items()}

@@ -22,7 +22,8 @@ class Batch:
     """`values` is what the last commit saved for each step. `frozen` is the newest layer under compaction.
 
     `watermarks` and `computed` are filled in as the graph is walked, parents first. So is `forced`: the datasets
-    whose every partition must be computed before the commit, whether or not anything reads it.
+    whose every partition must be computed before the commit, whether or not anything reads it. `rejected` is
+    filled in between the phases: by reason, each staged file of rejected rows, with their number.
     """
 
     info: BatchInfo
@@ -35,6 +36,7 @@ class Batch:
     watermarks: dict["Node", Watermark] = field(default_factory=dict)
     computed: dict["Node", Dataset] = field(default_factory=dict)
     forced: list[Dataset] = field(default_factory=list)
+    rejected: dict[str, list[tuple[str, int]]] = field(default_factory=dict)
 
     @property
     def time_ms(self) -> int:

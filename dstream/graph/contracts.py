@@ -141,6 +141,10 @@ class EngineSource(Part):
         """
         return None
 
+    def is_drained(self, position: Json) -> bool:
+        """On the driver, of a bounded source: whether it has read all that it found when it was last asked to plan."""
+        return position is not None
+
     def describe(self, range: Json) -> str:
         """A range in a few words, for error messages."""
         return self.origin
@@ -205,6 +209,7 @@ class Step:
     `watermark` is the least of `inputs`, one for each input, and none goes back. `fresh` says that the step has
     never run. With `flush`, buffers are to be emptied; with `finish`, the watermark's end is `LATEST`.
     The inputs that are `replaced` bring a backfill, which takes the place of all that is saved of them.
+    `on_time` is the watermark before the operator's `lateness_us` was taken off, and `memo` what its `memo` last gave.
     """
 
     name: str
@@ -213,6 +218,8 @@ class Step:
     fresh: bool
     flush: bool
     finish: bool
+    on_time: Watermark
+    memo: Json
     replaced: tuple[int, ...] = ()
 
 
@@ -231,6 +238,12 @@ class Operator(Part):
 
     owes_output = True
     """Whether rows that fall due in event time are emitted then, rather than merely forgotten."""
+
+    output_clock = EVENT_DUE
+    """The due column of those rows."""
+
+    lateness_us = 0
+    """The allowed lateness of its input, if it acts on time. Other operators just see a watermark that is behind."""
 
     buffers = False
     """Whether state is output in waiting, so that a job that stops must run a `flush` batch."""
@@ -265,6 +278,14 @@ class Operator(Part):
     def clocks(self, step: Step, time_us: int) -> Mapping[str, int]:
         """How far the clock of each due column has got. A row that is due makes a batch run, even without input."""
         return {EVENT_DUE: step.watermark.end, BATCH_DUE: time_us}
+
+    def memo(self, step: Step) -> Json:
+        """On the driver: a small value that is committed with the state, for the next batch's `Step`."""
+        return None
+
+    def scans(self, step: Step) -> bool:
+        """Whether it reads all of its state in this batch, so that it may need more partitions."""
+        return False
 
     def hold_back(self, watermark: int) -> int:
         """The output's watermark: no row emitted after the step reaches `watermark` has an earlier event time."""

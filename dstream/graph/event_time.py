@@ -2,6 +2,11 @@
 
 The watermark is fixed in each plan from what earlier commits saw, so a batch that is run again uses the same one.
 It never passes the batch's time minus the delay. Rows ahead of the clock move it only if no others come to lead it.
+
+Later steps are given it less the allowed lateness. So each of them accepts rows that are that much later, and keeps its
+state that much longer, without knowing of it. Only windows ask for the watermark itself, to fire on time.
+
+A bounded source holds the watermark still until it has ended. From then on, it lets it go as far as the batch's time.
 """
 
 import functools
@@ -15,6 +20,7 @@ from dstream.checkpoint.records import Json, Plan
 from dstream.core.columns import EARLIEST, LATEST, TIME
 from dstream.core.durations import format_us
 from dstream.core.messages import count, format_time, log
+from dstream.core.ordering import inputs_first
 from dstream.core.task import Task
 from dstream.execution.dataset import Dataset
 from dstream.execution.engine import Scope
@@ -74,6 +80,16 @@ def _input_times(saved: Json, source: str, time_ms: int) -> dict[str, _InputTime
     return {name: _InputTime(*own) for name, own in saved.get("lanes", {}).get(source, {"": (None, time_ms)}).items()}
 
 
+class Reach(NamedTuple):
+    """How far a source, or a partition of one, lets a watermark go, and when it last had rows."""
+
+    clock: "EventTime"
+    source: str
+    time_us: int
+    active_ms: int
+    is_unread: bool = False
+
+
 class EventTime(Transform):
     """Its saved value has the `watermark`, the greatest time `seen`, and when it last had rows (`active_ms`).
 
@@ -85,9 +101,16 @@ class EventTime(Transform):
     disposable = True  # Each stateful step saves the watermark that it has reached.
 
     def __init__(
-        self, parent: Node, column: str, delay_us: int, idle_ms: int | None, by_partition: bool = False
+        self,
+        parent: Node,
+        column: str,
+        delay_us: int,
+        idle_ms: int | None,
+        by_partition: bool = False,
+        lateness_us: int = 0,
     ) -> None:
-        fingerprint = given(column, delay=delay_us, idleAfter=idle_ms)
+        lateness = {"allowedLateness": lateness_us} if lateness_us else {}
+        fingerprint = given(column, delay=delay_us, idleAfter=idle_ms, **lateness)
         label = f"withWatermark({column}, {format_us(delay_us)})"
         super().__init__(label, [parent], self._stamp, fingerprint=fingerprint)
         self.default_name, self.column, self.delay_us, self.idle_ms = f"watermark-{column}", column, delay_us, idle_ms
@@ -97,6 +120,10 @@ class EventTime(Transform):
         self._by_partition, self._others = sources_at(parent, by_partition)
         for node in self._by_partition:
             node.followed = True
+        self.lateness_us, self.reported = lateness_us, set[str]()
+        self._bounded = [node for node in self._others if node.bounded]
+        self._live = [node for node in self._others if not (node.bounded or node.source.passive)]
+        self._before = inputs_first([parent], lambda node: node.parents) if self._bounded else []
 
     def mark(self, draft: Batch, slices: Mapping[SourceNode, Slice], time_ms: int, *, flushing: bool) -> int:
         """The watermark for a batch that takes these `slices`. It lags while a source holds input back."""
@@ -112,9 +139,10 @@ class EventTime(Transform):
     def _unheld_mark(self, draft: Batch, slices: Mapping[SourceNode, Slice], time_ms: int, flushing: bool) -> int:
         saved, others = draft.values.get(self), [slices[node] for node in self._others if node in slices]
         # Sources are not asked for their backlog in a flush, so it may be in the middle of one.
-        if saved is None or flushing or any(taken.continues for taken in others):
+        is_held = flushing or any(taken.continues for taken in others) or any(node in slices for node in self._bounded)
+        if saved is None or is_held or self._unread(draft.values):
             return saved["watermark"] if saved else EARLIEST
-        inputs = [(_InputTime.of(saved), bool(others))] if self._others else []
+        inputs = [(_InputTime.of(saved), bool(others))] if self._follows_others(draft.values) else []
         for node in self._by_partition:
             by_name = _input_times(saved, draft.names[node], saved["time_ms"])
             if node in slices:
@@ -123,8 +151,35 @@ class EventTime(Transform):
             else:
                 inputs += [(own, False) for own in by_name.values()]
         last_ms = saved["time_ms"]
-        least = min(self._reach(own, has_input, last_ms, max(time_ms, last_ms)) for own, has_input in inputs)
-        return max(saved["watermark"], least)
+        reaches = (self._reach(own, has_input, last_ms, max(time_ms, last_ms)) for own, has_input in inputs)
+        return max(saved["watermark"], min(reaches, default=time_ms * 1000))
+
+    def _unread(self, values: Mapping[Node, Json]) -> list[SourceNode]:
+        return [node for node in self._bounded if not node.source.is_drained(values.get(node))]
+
+    def _follows_others(self, values: Mapping[Node, Json]) -> bool:
+        """Whether rows with no source partition may come, given that the bounded sources have been read."""
+        if not self._bounded or self._live:
+            return bool(self._others or not self._by_partition)
+        return any(node.period_ms or node.has_timers(values.get(node)) for node in self._before)
+
+    def reaches(self, names: Mapping[Node, str], values: Mapping[Node, Json], time_ms: int) -> list[Reach]:
+        """For each input that has neither ended nor gone idle."""
+        if (saved := values.get(self)) is None:
+            return []
+        if unread := self._unread(values):
+            source = f'source "{names[unread[0]]}" (it is bounded, and has not been read to its end)'
+            return [Reach(self, source, saved["watermark"], saved["active_ms"], is_unread=True)]
+        shared = " and ".join(f'source "{names[node]}"' for node in self._live or self._bounded) or "its input"
+        inputs = {shared: _InputTime.of(saved)} if self._follows_others(values) else {}
+        for node in self._by_partition:
+            for part, own in _input_times(saved, names[node], time_ms).items():
+                inputs[(part and f"partition {part} of ") + f'source "{names[node]}"'] = own
+        return [
+            Reach(self, source, self._reach(own, False, time_ms, time_ms), own.active_ms)
+            for source, own in inputs.items()
+            if self.idle_ms is None or time_ms - own.active_ms < self.idle_ms
+        ]
 
     @staticmethod
     def least(plan: Plan) -> int | None:
@@ -132,10 +187,14 @@ class EventTime(Transform):
         least = min(plan.watermarks.values(), default=EARLIEST)
         return None if least == EARLIEST else least
 
-    def watermark(self, batch: Batch) -> Watermark:
+    def planned(self, batch: Batch) -> int:
+        """The batch's watermark, before allowed lateness is taken off."""
         saved = batch.values.get(self)
-        planned = batch.plan.watermarks.get(batch.names[self], saved["watermark"] if saved else EARLIEST)
-        return Watermark(planned, LATEST if batch.plan.finish else planned)
+        return batch.plan.watermarks.get(batch.names[self], saved["watermark"] if saved else EARLIEST)
+
+    def watermark(self, batch: Batch) -> Watermark:
+        mark = max(self.planned(batch) - self.lateness_us, EARLIEST)
+        return Watermark(mark, LATEST if batch.plan.finish else mark)
 
     def save(self, batch: Batch, scope: Scope) -> Json:
         saved = batch.values.get(self) or {"seen": None, "active_ms": batch.time_ms}
@@ -146,7 +205,7 @@ class EventTime(Transform):
         backlog = any(entry["backlog"] for node in self._others if (entry := node.planned(batch)))
         own = _InputTime.of(saved).after(seen.get(None, []), batch.time_ms, backlog=backlog)
         parts = {batch.names[node]: self._save_partitions(node, batch, saved, seen) for node in self._by_partition}
-        value = {"watermark": self.watermark(batch).start, **own._asdict(), "time_ms": batch.time_ms}
+        value = {"watermark": self.planned(batch), **own._asdict(), "time_ms": batch.time_ms}
         return {**value, "lanes": parts} if parts else value
 
     def _save_partitions(
@@ -196,6 +255,12 @@ class EventTime(Transform):
     def _stamp(self, batch: Batch, dataset: Dataset) -> Dataset:
         clock_us = max(batch.time_ms, batch.plan.clock_ms) * 1000  # The batch's time may lag, as after a suspend.
         return dataset.map(self.label, functools.partial(_stamp, batch.names[self], self.column, clock_us))
+
+
+def nearest_clocks(nodes: Sequence[Node]) -> list[EventTime]:
+    """The steps whose watermarks make up those of these nodes."""
+    steps = inputs_first(nodes, lambda node: () if isinstance(node, EventTime) else node.parents)
+    return [node for node in steps if isinstance(node, EventTime)]
 
 
 def to_microseconds(times: pa.ChunkedArray) -> pa.ChunkedArray:

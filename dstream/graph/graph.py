@@ -35,6 +35,13 @@ class Graph:
         readers = Counter(parent for node in self.nodes for parent in node.parents)
         self._shared = {node for node, count in readers.items() if count > 1 or node.keeper}
         self._shared.update(parent for node in self.nodes if node.eager for parent in node.parents)
+        second: set[Node] = set()
+        for node in self.nodes:
+            if node.reads_rejected or not second.isdisjoint(node.parents):
+                second.add(node)
+                self._shared.update(parent for parent in node.parents if parent not in second)
+        self.phases = [phase for phase in (set(self.nodes) - second, second) if phase]
+        """The nodes that run together. Those that read the rejected rows run after the others."""
 
     def of_kind(self, kind: type[N]) -> list[N]:
         """The nodes of one class."""
@@ -64,12 +71,16 @@ class Graph:
         for node in self.nodes:
             batch.watermarks[node] = node.watermark(batch)
 
-    def build(self, batch: Batch, compute: Callable[..., Dataset | None] | None = None) -> None:
+    def build(
+        self, batch: Batch, compute: Callable[..., Dataset | None] | None = None, phase: set[Node] | None = None
+    ) -> None:
         """Fill in the batch's datasets, by each node's own `compute` unless given `compute(node, *inputs)`.
 
-        Nothing runs, except the actions that users' `transform` functions call.
+        A `phase` limits that to its nodes. Nothing runs, except the actions that users' `transform` functions call.
         """
         for position, node in enumerate(self.nodes):
+            if phase is not None and node not in phase:
+                continue
             inputs = [batch.computed.get(parent) for parent in node.parents]
             with made_by(position):
                 dataset = compute(node, *inputs) if compute else node.compute(batch, *inputs)

@@ -41,6 +41,9 @@ class Node:
     snapshots_all = False
     """Whether it can give every row of its updating output again."""
 
+    reads_rejected = False
+    """Whether it is the job's rejected rows, so that it and the steps after it run in a batch's second phase."""
+
     eager = False
     """Whether `compute` runs users' code, which may read an input in part, often or never. They are persisted."""
 
@@ -83,6 +86,10 @@ class Node:
 
     def is_due(self, batch: Batch) -> bool:
         """Whether the batch should run for this node's sake, even with no input."""
+        return False
+
+    def has_timers(self, value: Json) -> bool:
+        """Whether, with this saved value, it may yet emit rows though it gets no more."""
         return False
 
     def save(self, batch: Batch, scope: Scope) -> Json:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from dstream.checkpoint.records import Json
+from dstream.core import codes
 from dstream.core.task import Task
 from dstream.execution.dataset import Dataset, from_partitions
 from dstream.execution.engine import Scope
@@ -23,13 +24,19 @@ READ = "read"
 
 
 class SourceNode(Node):
-    """Its saved value is the source's position: its offsets, in Spark's terms."""
+    """Its saved value is the source's position: its offsets, in Spark's terms.
+
+    A `bounded` source has ended whenever it has read all that there is.
+    """
 
     role = "source"
 
-    def __init__(self, label: str, source: EngineSource, period_ms: int | None = None) -> None:
+    def __init__(self, label: str, source: EngineSource, period_ms: int | None = None, bounded: bool = False) -> None:
+        if not isinstance(bounded, bool):
+            raise codes.INVALID_ARGUMENT(f"bounded is True or False, not {bounded!r}.")
         super().__init__(label, (), period_ms, fingerprint=source.origin)
         self.source, self.default_name, self.origin = source, source.default_name, source.origin
+        self.bounded = bounded
 
     def planned(self, batch: Batch) -> Json:
         """Its entry in the plan, if it has input. The plan may be from before the job was edited."""

@@ -14,10 +14,12 @@ from dstream.execution.engine import Scope
 from dstream.graph.backfill import Upstream
 from dstream.graph.batch import Batch
 from dstream.graph.contracts import Operator, RequiredColumns, Step, Watermark
+from dstream.graph.event_time import nearest_clocks
 from dstream.graph.graph import Graph, digest
 from dstream.graph.nodes import Node
 from dstream.graph.sides import Sides
-from dstream.state.layout import Layout
+from dstream.graph.stalls import Stalls
+from dstream.state.layout import EVENT_DUE, Layout
 from dstream.state.manifest import Manifest
 from dstream.state.store import Store
 
@@ -28,7 +30,7 @@ class Stateful(Node):
     """Its saved value is `{"runs": manifest, "watermarks": reached on each input}`, or `None` until it has run.
 
     If it keeps rows by the side of a join or of an updating union, the value also has `"sides"`. If some of its inputs
-    can be backfilled alone, it has their `"recipes"`.
+    can be backfilled alone, it has their `"recipes"`. It may have the operator's `"memo"`.
     """
 
     role = "state"
@@ -45,6 +47,8 @@ class Stateful(Node):
         self.operator, self.default_name, self.disposable = operator, operator.default_name, operator.disposable
         self._backfilled: list[tuple[Stateful, int]] = []
         self.snapshots_all = operator.snapshots_all
+        is_timed = EVENT_DUE in operator.layout.clocks
+        self.stalls = Stalls(nearest_clocks(parents) if is_timed else [])
         upstream = [Upstream(parent) for parent in self.parents] if operator.needs_backfill else []
         self._replaceable: dict[int, tuple[str, list[Node]]] = {}
         """For each input that can be backfilled alone, a digest of how it is made, and its producers."""
@@ -96,6 +100,9 @@ class Stateful(Node):
         clocks = self.operator.clocks(self._step(batch), batch.time_ms * 1000).items()
         return any((due := manifest.next_due(clock)) is not None and due <= now for clock, now in clocks)
 
+    def has_timers(self, value: Json) -> bool:
+        return any(manifest_of(value).next_due(clock) is not None for clock in self.operator.layout.clocks)
+
     def save(self, batch: Batch, scope: Scope) -> Json:
         reports = scope.notes(_STATE).get(batch.names[self], [])
         if self not in batch.computed:
@@ -104,10 +111,21 @@ class Stateful(Node):
         if not reports or sorted(index for index, *_ in reports) != list(range(reports[0][1])):
             raise RuntimeError(f"step {batch.names[self]} did not run exactly once for each of its partitions")
         manifest = Manifest.of(run for *_, partial in reports for run in partial.runs)
-        value: Json = {"runs": manifest.to_json(), "watermarks": [mark.end for mark in self._step(batch).inputs]}
+        step = self._step(batch)
+        self.stalls.look(batch, step.name)
+        value: Json = {"runs": manifest.to_json(), "watermarks": [mark.end for mark in step.inputs]}
+        if (memo := self.operator.memo(step)) is not None:
+            value["memo"] = memo
         if self._replaceable:
             value["recipes"] = [recipe for recipe, _ in self._replaceable.values()]
         return {**value, "sides": sides} if (sides := self._sides.to_json(batch.names)) else value
+
+    def report_waiting(self, names: Mapping[Node, str], values: Mapping[Node, Json], time_ms: int) -> None:
+        """Once the input is used up: say so if output is waiting for the watermark."""
+        operator = self.operator
+        if operator.owes_output and (due := manifest_of(values.get(self)).next_due(operator.output_clock)) is not None:
+            waited_us = 0 if operator.lateness_us else min((c.lateness_us for c in self.stalls.clocks), default=0)
+            self.stalls.report(names[self], due + waited_us, names, values, time_ms)
 
     def can_drop(self, value: Json) -> bool:
         return self.disposable or (self.operator.buffers and not manifest_of(value).runs)
@@ -157,14 +175,22 @@ class Stateful(Node):
         )
         watermark = Watermark(*map(min, zip(*inputs, strict=True)))
         fresh, replaced = self.is_fresh(batch), self._replaced(batch)
-        return Step(batch.names[self], watermark, inputs, fresh, plan.flush, plan.finish, replaced)
+        on_time, memo = self._on_time(batch, watermark), (batch.values.get(self) or {}).get("memo")
+        return Step(batch.names[self], watermark, inputs, fresh, plan.flush, plan.finish, on_time, memo, replaced)
+
+    def _on_time(self, batch: Batch, watermark: Watermark) -> Watermark:
+        if not (lateness_us := self.operator.lateness_us):
+            return watermark
+        # A watermark never goes back, so it is less than the allowed lateness behind for a while after that has grown.
+        most = min(clock.planned(batch) for clock in self.stalls.clocks)
+        return Watermark(*(max(mark, min(mark + lateness_us, most)) for mark in watermark))
 
     def _parallelism(self, batch: Batch, inputs: Sequence[Dataset], manifest: Manifest) -> int:
         executor, most = batch.engine.executor, max(dataset.num_partitions for dataset in inputs)
         by_input = 1 if most <= 1 else min(executor.num_partitions, most)
         by_state = min(executor.num_partitions, batch.num_partitions(manifest.size)) if self.is_due(batch) else 1
-        clocks = self.operator.clocks(self._step(batch), batch.time_ms * 1000).items()
-        scans = self._must_snapshot(batch) or self._replaced(batch)
+        clocks = self.operator.clocks(step := self._step(batch), batch.time_ms * 1000).items()
+        scans = self._must_snapshot(batch) or step.replaced or self.operator.scans(step)
         read = manifest.size if scans else sum(manifest.due_size(*clock) for clock in clocks)
         return max(by_input, by_state, batch.partitions_to_fit(read))
 

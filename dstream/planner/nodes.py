@@ -201,14 +201,18 @@ class Watermark(PlanNode):
     column: str
     delay_us: int
     idle_ms: int | None
+    lateness_us: int = 0
 
     @property
     def label(self) -> str:
-        return f"withWatermark({self.column}, {format_us(self.delay_us)})"
+        lateness = f", allowedLateness={format_us(self.lateness_us)}" if self.lateness_us else ""
+        return f"withWatermark({self.column}, {format_us(self.delay_us)}{lateness})"
 
     def derive(self, *given: Properties) -> Properties:
         zoned = getattr(given[0].schema.field(self.column).type, "tz", None) is not None
-        return Properties(given[0].schema, timed=True, zoned=zoned, time_column=self.column)
+        return Properties(
+            given[0].schema, timed=True, zoned=zoned, time_column=self.column, lateness_us=self.lateness_us
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -274,19 +278,36 @@ class Union(PlanNode):
             zoned=left.zoned or right.zoned,
             time_column=left.time_column if left.time_column == right.time_column else None,
             timings={name: own for name, own in left.all_timings.items() if right.all_timings.get(name) == own},
+            lateness_us=min(left.lateness_us, right.lateness_us),
         )
 
 
 @dataclass(frozen=True, eq=False)
 class Aggregate(PlanNode):
-    """A row for each group: its window's bounds, its keys, then the `items`. `updates` is the output mode."""
+    """A row for each group: its window's bounds, its keys, then the `items`.
+
+    `emit` is the output mode, if the user has chosen one. A key is forgotten `ttl_us` after its last row.
+    """
 
     input: PlanNode
     keys: Sequence[Key]
     window: windows.Window | None
     items: Sequence[Expression]
-    updates: bool
+    emit: str | None
     label: str
+    ttl_us: int | None = None
+
+    @property
+    def lateness_us(self) -> int:
+        """The allowed lateness, if the step acts on time, and does not just keep its windows open for longer."""
+        is_corrected = self.emit is None and not isinstance(self.window, windows.CountedWindow | None)
+        is_trailing = isinstance(self.window, windows.TrailingWindow)
+        return self.input.properties.lateness_us if is_corrected or is_trailing else 0
+
+    @property
+    def updates(self) -> bool:
+        """Whether it retracts rows."""
+        return self.bounds is None or self.emit == "updates" or self.lateness_us > 0
 
     @cached_property
     def spec(self) -> AggregateSpec:
@@ -451,7 +472,8 @@ class Join(PlanNode):
             low, high = self.bounds
             shifted = {name: Timing(own.low + low, own.high + high) for name, own in theirs.items()}
             timings = {**timings, **(shifted if low or high else theirs)}
-        return Properties(spec.schema, None, True, True, left.zoned or right.zoned, time_column, timings=timings)
+        zoned, lateness_us = left.zoned or right.zoned, min(left.lateness_us, right.lateness_us)
+        return Properties(spec.schema, None, True, True, zoned, time_column, timings=timings, lateness_us=lateness_us)
 
     def _key(self, ours: tuple[str, ...] | None, theirs: tuple[str, ...] | None) -> tuple[str | None, ...]:
         """A side keeps its key if its rows have at most one partner each. Otherwise a pair has both keys."""
@@ -488,7 +510,8 @@ class AsofJoin(PlanNode):
 
     def derive(self, *given: Properties) -> Properties:
         left, right = given
-        return replace(left, schema=self.spec.schema, zoned=left.zoned or right.zoned, window_columns=frozenset())
+        zoned = left.zoned or right.zoned
+        return replace(left, schema=self.spec.schema, zoned=zoned, window_columns=frozenset(), lateness_us=0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -513,7 +536,7 @@ class Map(PlanNode):
         return Results.of(self.columns, WINDOW_END, 1) if by_window else Results.of(self.columns, given.time_column)
 
     def derive(self, *given: Properties) -> Properties:
-        return _of_results(self.results, given[0])
+        return replace(_of_results(self.results, given[0]), lateness_us=given[0].lateness_us)
 
 
 @dataclass(frozen=True, eq=False)

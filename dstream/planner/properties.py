@@ -30,6 +30,8 @@ class Properties:
     """Rows that agree in one of these share their event time, and no more come once the watermark passes it."""
     timings: Mapping[str, Timing] = field(default_factory=dict)
     """How columns other than `time_column` follow event time."""
+    lateness_us: int = 0
+    """The allowed lateness, unless a step has already waited for it to pass."""
 
     @property
     def updates(self) -> bool:

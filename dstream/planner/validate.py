@@ -28,6 +28,8 @@ CALL_CHANGES = (
 )
 """Only for a step that takes each row alone. One that combines rows would count every version."""
 
+TAKE_WINDOWS_FIRST = 'Take windows first, and aggregate those. A window that feeds another needs emit="final".'
+
 _MOST_TOP = 10**9
 _BY_ARRIVAL = re.compile("first|last|list|array_agg|string_agg|group_concat|listagg|json_group_array|json_group_object")
 
@@ -92,9 +94,15 @@ def require_time(node: PlanNode, step: str) -> None:
 def check_window(node: PlanNode, window: windows.Window | None) -> None:
     """Refuse an input whose rows cannot be put in this window."""
     if window is not None:
-        require_appending(node, window.text, "Take windows first, and aggregate those.")
+        require_appending(node, window.text, TAKE_WINDOWS_FIRST)
         if not isinstance(window, windows.CountedWindow):
             require_time(node, window.text)
+
+
+def check_emit(emit: str | None) -> None:
+    """Refuse what is not an output mode."""
+    if emit not in (None, "final", "updates"):
+        raise codes.INVALID_ARGUMENT(f'emit is "final" or "updates", not {emit!r}.')
 
 
 def minds_arrival(node: Tree) -> bool:
@@ -157,6 +165,11 @@ def _check_upsert(node: nodes.Upsert) -> None:
 
 def _check_union(node: nodes.Union) -> None:
     left, right = node.left.properties, node.right.properties
+    if left.timed and right.timed and not (left.updates or right.updates) and left.lateness_us != right.lateness_us:
+        raise codes.INCOMPATIBLE_UNION(
+            "the sides of the union differ in their allowedLateness, so a later window could not honour both.",
+            "Give both the same, or call withWatermark after the union instead.",
+        )
     both = f"The streams have ({format_schema(left.schema)}) and ({format_schema(right.schema)})."
     theirs = {field.name.lower(): field.type for field in right.schema}
     if {name.lower() for name in left.schema.names} != set(theirs):
@@ -172,6 +185,19 @@ def _check_union(node: nodes.Union) -> None:
 
 
 def _check_aggregate(node: nodes.Aggregate) -> None:
+    check_emit(node.emit)
+    if node.bounds is None and node.emit == "final":
+        raise codes.INVALID_WINDOW(
+            'emit="final" needs a window that closes.', "Group by tumbling(), sliding(), session() or counted()."
+        )
+    if node.ttl_us:
+        if node.window or not node.keys:
+            raise codes.INVALID_ARGUMENT(
+                "ttl forgets the keys of an aggregate with no window, and this one has a window or no keys.",
+                "Leave it out. For results over recent rows alone, group by trailing().",
+            )
+        remedy = "Leave it out: a group goes with its last row. Give it to the aggregate that reads appended rows."
+        require_appending(node.input, "agg with a ttl", remedy)
     check_window(node.input, node.window)
     if node.updates and node.spec.varies:
         raise codes.NONDETERMINISTIC_EXPRESSION(

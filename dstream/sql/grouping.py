@@ -18,15 +18,19 @@ from dstream.operators.windows import TumblingWindow, Window
 from dstream.planner import nodes
 from dstream.planner.validate import checked, minds_arrival
 from dstream.sql.errors import refuse_clock, unsupported
+from dstream.sql.options import QueryOptions, current
 from dstream.sql.relations import UNMADE, Relation, casts_for, fresh, name_for
 from dstream.sql.subqueries import Subqueries
 from dstream.sql.windows import with_clock
 
 
 def grouped(
-    source: Relation, keys: Sequence[Tree], trees: Sequence[Tree], subqueries: Subqueries
+    source: Relation, keys: Sequence[Tree], trees: Sequence[Tree], subqueries: Subqueries, *, expires: bool = False
 ) -> tuple[Relation, list[Tree]]:
-    """A row for each group, and `trees`, which hold the aggregates, as expressions of that row."""
+    """A row for each group, and `trees`, which hold the aggregates, as expressions of that row.
+
+    Only a GROUP BY that the user has written `expires` under the query's TTL.
+    """
     by_text = {bare(key): key for key in sorted(keys, key=bare)}
     calls = {bare(node): node for node in walk(list(trees)) if is_aggregate(node)} or {"": filled("count(*)")}
     for text, call in calls.items():
@@ -56,7 +60,11 @@ def grouped(
     by, results = listed[: len(plain)], listed[len(plain) :]
     label = f"groupBy({', '.join([*(key.text for key in by), *([window.text] if window else [])])})"
     bound, label = bind_keys(source.stream.schema, by, label), f"{label}.agg({', '.join(r.text for r in results)})"
-    rows = checked(nodes.Aggregate(source.stream, bound, window, results, window is None, label))
+    options = current.get(QueryOptions())
+    ttl_us = options.ttl_us if expires and bound and not (window or source.updates) else None
+    emit = options.emit if window else None
+    options.has_used_ttl |= ttl_us is not None
+    rows = checked(nodes.Aggregate(source.stream, bound, window, results, emit, label, ttl_us))
     for text, (value, kind) in bounds.items():
         made[text] = value if kind == sql_type(rows.schema.field(WINDOW_END).type) else cast(value, kind)
     result = Relation(rows, (), casts_for(rows.schema, kinds))

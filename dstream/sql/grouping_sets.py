@@ -39,7 +39,7 @@ def grouped_by_sets(
     """As `grouped`, for each of the `sets` of places in `keys`. `trees` may call `grouping()`."""
     marks = {bare(node): node for node in walk(list(trees)) if node["type"] == "GROUPING_FUNCTION"}
     if len(sets) < 2 and not marks:
-        return grouped(source, keys, trees, subqueries)
+        return grouped(source, keys, trees, subqueries, expires=True)
     if len(sets) > MOST_SETS:
         raise unsupported("GROUP BY", f"it has over {MOST_SETS:,} grouping sets", "List those that you need.")
     by_text = {bare(key): key for key in sorted(keys, key=bare)}
@@ -87,7 +87,7 @@ def _by_keys(
         values[text] = reference(own := fresh(f"{name_for(value)} or null", items))
         items[own] = filled(f"CASE WHEN n IN ({str(holders[text])[1:-1]}) THEN x END", n=number, x=value)
     by = [*values.values(), number]
-    return _showing(*grouped(source.projected(items), by, [*by, *calls], subqueries))
+    return _showing(*grouped(source.projected(items), by, [*by, *calls], subqueries, expires=True))
 
 
 def _mask(mark: Tree, members: Collection[str]) -> int:

@@ -13,7 +13,7 @@ from dstream.operators.timing import Timing
 from dstream.operators.windows import session, sliding
 from dstream.planner import nodes
 from dstream.planner.times import interval, timing_of
-from dstream.planner.validate import checked, require_appending
+from dstream.planner.validate import TAKE_WINDOWS_FIRST, checked, require_appending
 from dstream.sql.errors import unsupported
 from dstream.sql.relations import UNMADE, Column, PendingWindow, Relation, fresh
 
@@ -23,7 +23,7 @@ _ZONED = "TIMESTAMP WITH TIME ZONE"
 
 def windowed(source: Relation, function: str, arguments: list[Tree]) -> Relation:
     """The source with the bounds of its windows. `arguments` are bound, and begin with the time."""
-    require_appending(source.stream, "a window", "Take windows first, and aggregate those.")
+    require_appending(source.stream, "a window", TAKE_WINDOWS_FIRST)
     time, size, *rest = arguments
     source, [time] = with_clock(source, [time], lambda timing: True)
     [kind] = source.kinds(time)

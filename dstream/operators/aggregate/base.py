@@ -8,15 +8,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dstream.checkpoint.records import Json
-from dstream.core.columns import DELETED, TIME, key_column, visible
+from dstream.core.columns import DELETED, EARLIEST, TIME, key_column, visible
 from dstream.core.hashing import HASH, Indices, with_hash
 from dstream.core.matching import Mask, column, group_rows
 from dstream.core.messages import format_time
 from dstream.core.task import Task
 from dstream.expr.database import query
-from dstream.graph.contracts import Operator, RequiredColumns, Step
+from dstream.graph.contracts import Operator, RequiredColumns, Step, Watermark
 from dstream.graph.rejects import reject_rows
-from dstream.operators.aggregate.columns import BAND, END, HIGH, KEPT, LOW, SLOT, START
+from dstream.operators.aggregate.columns import BAND, END, FIRES, HIGH, KEPT, LOW, SLOT, START
 from dstream.operators.aggregate.combining import Combiner
 from dstream.operators.aggregate.merging import Merger
 from dstream.operators.aggregate.plan import AggregateSpec
@@ -44,8 +44,9 @@ class Aggregate(Operator):
     """`window` describes the window, if there is one, and `bounds` is the type of its start and end, if it has them.
 
     `updates` selects the update output mode, which emits retractions; in append mode, a window is emitted once.
-    `more` are further columns of state. `schema` is that of the output, with its hidden columns,
-    and `identity` names the visible ones that tell its rows apart.
+    With `lateness_us` too, a window has no row until it fires, which is that long before it closes.
+    `more` are further columns of state, and `timers` further due columns. `schema` is that of the output, with its
+    hidden columns, and `identity` names the visible ones that tell its rows apart.
     """
 
     closes = False
@@ -58,12 +59,16 @@ class Aggregate(Operator):
         bounds: pa.DataType | None,
         *,
         updates: bool,
+        lateness_us: int = 0,
         spans: bool = False,
+        timers: Sequence[str] = (),
         more: Mapping[str, tuple[str, pa.DataType]] | None = None,
     ) -> None:
         self.plan, self.keys, self.updates = plan, [key.column for key in plan.keys], updates
         self.default_name, self.num_partitions = default_step_name("agg", plan.keys, window), None if plan.keys else 1
-        self.owes_output, self.snapshots_all = not updates, bounds is None
+        self.lateness_us, self.fires = lateness_us, bool(lateness_us and self.closes)
+        self.owes_output, self.snapshots_all = self.fires or not updates, bounds is None
+        self.output_clock, self._timers = (FIRES, [FIRES]) if self.fires else (EVENT_DUE, list(timers))
         self._window, self._bounds, self._saved = window, bounds, {**plan.saved, **(more or {})}
         self._lay_out(has_values=plan.has_values or bool(more))
         self.combiner, self.merger = Combiner(plan, paned=window is not None, spans=spans), Merger(plan)
@@ -75,8 +80,9 @@ class Aggregate(Operator):
             self.schema = updating_schema(self.schema, [shown.field(name).type for name in self.identity])
 
     def signature(self) -> Json:
+        mode = ", with allowed lateness" if self.fires else ", emitting updates" if self.updates else ""
         return {
-            "window": self._window and f"{self._window}{', emitting updates' if self.updates else ''}",
+            "window": self._window and self._window + mode,
             "keys": [key.expression.text for key in self.plan.keys],
             "layout": self.layout.to_json(),
         }
@@ -104,11 +110,27 @@ class Aggregate(Operator):
     def view(self) -> Json:
         return {"sql": self.results.view(self.is_summary())}
 
+    def clocks(self, step: Step, time_us: int) -> Mapping[str, int]:
+        return {EVENT_DUE: step.watermark.end} | ({FIRES: self.firing(step).end} if self.fires else {})
+
+    def memo(self, step: Step) -> Json:
+        return max(step.on_time.end, self.fired(step)) if self.lateness_us else None
+
+    def fired(self, step: Step) -> int:
+        """How far `firing` got in the last batch."""
+        return EARLIEST if step.memo is None else int(step.memo)
+
+    def firing(self, step: Step) -> Watermark:
+        """The watermark before allowed lateness is taken off. It never goes back, whatever becomes of that."""
+        return Watermark(*(max(mark, self.fired(step)) for mark in step.on_time))
+
     def snapshot(self, task: Task, step: Step, output: Any, store: Store) -> Any:
         state = store.scan()
         is_value = column(state, SLOT) > BAND // 2 if self.layout.subkeys else np.zeros(state.num_rows, bool)
         summaries = query(f"SELECT * FROM state WHERE {self.is_summary()}", state=state).cast(state.schema)
-        return with_snapshot(output, self.finish(task, self.open_groups(step, summaries), state.filter(is_value)))
+        groups = self.open_groups(step, summaries)
+        groups = ended_by(groups, self.fired(step)) if self.fires else groups
+        return with_snapshot(output, self.finish(task, groups, state.filter(is_value)))
 
     def is_summary(self) -> str:
         """The SQL condition for the rows of state that sum up an open group, or a pane."""
@@ -127,7 +149,9 @@ class Aggregate(Operator):
         """Reject the rows that are `late`, and return the others."""
         if not late.any():
             return rows
-        detail = f"its window had closed: the watermark was {format_time(step.watermark.start)}"
+        less = ", less the allowed lateness," if self.fires else ""
+        mark = step.watermark.start if self.closes else self.firing(step).start
+        detail = f"its window had closed: the watermark{less} was {format_time(mark)}"
         reject_rows(task, "late", step.name, detail, rows.filter(late))
         return rows.filter(~late)
 
@@ -223,7 +247,13 @@ class Aggregate(Operator):
         times = [*([] if self._bounds is None else [START, END]), *([] if self._window is None else [EVENT_DUE])]
         fields = [
             *((key.column, key.field.type) for key in self.plan.keys),
-            *((name, pa.int64()) for name in (*subkeys, *times)),
+            *((name, pa.int64()) for name in (*subkeys, *times, *self._timers)),
             *((name, kind) for name, (_, kind) in self._saved.items()),
         ]
-        self.layout = Layout(pa.schema(fields), tuple(self.keys), subkeys)
+        # Saved rows may lack a timer. `incompatibility` has the rule for every other column.
+        self.layout = Layout(pa.schema(fields), tuple(self.keys), subkeys, widens=bool(self._timers))
+
+
+def ended_by(groups: pa.Table, time: int) -> pa.Table:
+    """Those whose windows end at or before `time`."""
+    return groups.filter(column(groups, END) <= time)

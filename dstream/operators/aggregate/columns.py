@@ -6,6 +6,7 @@ follows from their time. A value's slot is raised by `BAND`, so that either kind
 """
 
 from dstream.graph.graph import digest
+from dstream.state.layout import BATCH_DUE
 
 SLOT, HIGH, LOW = "_ds_slot", "_ds_high", "_ds_low"
 """Subkeys. The last two are 0 for a summary, the batch and position of a kept row, and the digest of a member."""
@@ -15,6 +16,9 @@ BAND = 2**59
 
 START, END = "_ds_start", "_ds_end"
 """A summary's window or pane."""
+
+FIRES = BATCH_DUE
+"""Under allowed lateness, the end of a summary's next window to fire. Windows have no other use for this timer."""
 
 KEPT = "_ds_kept"
 """True for a kept row."""

@@ -3,6 +3,9 @@
 A row is late once any window that holds it has closed, since that window's result would lack it.
 A pane is due when its first window closes, and goes, with its values, when its last one does. In between, only the
 latest such pane of each key stays due, for each further window, so that a slide rewrites none of the others.
+
+Under allowed lateness a window fires first, and closes later. Each pane then has a second timer, for its next window
+to fire, and results are worked out only for windows that have fired.
 """
 
 import math
@@ -12,14 +15,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from dstream.core.columns import TIME
+from dstream.core.columns import EARLIEST, TIME
 from dstream.core.hashing import HASH, Indices
 from dstream.core.matching import Mask, column, expand
 from dstream.core.task import Task
 from dstream.execution.formats import materialize
 from dstream.graph.contracts import Step
-from dstream.operators.aggregate.base import Absorbed, Aggregate
-from dstream.operators.aggregate.columns import BAND, END, PANE, SLOT, START
+from dstream.operators.aggregate.base import Absorbed, Aggregate, ended_by
+from dstream.operators.aggregate.columns import BAND, END, FIRES, PANE, SLOT, START
 from dstream.operators.aggregate.grids import EvenGrid, Grid
 from dstream.operators.aggregate.plan import AggregateSpec
 from dstream.operators.aggregate.rows import assign, by_key, locate, without_overlap
@@ -32,8 +35,10 @@ class Tumbling(Aggregate):
 
     closes = True
 
-    def __init__(self, plan: AggregateSpec, window: str, bounds: pa.DataType, grid: Grid, *, updates: bool) -> None:
-        super().__init__(plan, window, bounds, updates=updates)
+    def __init__(
+        self, plan: AggregateSpec, window: str, bounds: pa.DataType, grid: Grid, *, updates: bool, lateness_us: int = 0
+    ) -> None:
+        super().__init__(plan, window, bounds, updates=updates, lateness_us=lateness_us)
         self._grid = grid
 
     def prepare(self, task: Task, step: Step, side: int, data: Any) -> pa.Table:
@@ -55,20 +60,26 @@ class Tumbling(Aggregate):
     def apply(self, task: Task, step: Step, inputs: Sequence[Any], store: Store) -> tuple[Any, pa.Table | None]:
         now = step.watermark.end
         due = store.due(EVENT_DUE, now)
-        if not inputs[0].num_rows and not due.num_rows:
+        firing = store.due(FIRES, self.firing(step).end) if self.fires else due
+        if not (inputs[0].num_rows or due.num_rows or firing.num_rows):
             return self.nothing()
         batch = self.absorb(store, *self.unpack(task, inputs[0]))
         is_due = column(batch.new, EVENT_DUE) <= now
         closing = pa.concat_tables([batch.new.filter(is_due), self.unseen(batch.new, due) if is_due.any() else due])
         earlier = self._earlier(store, closing)
         saved = self.saved_values(store, pa.concat_tables([earlier, closing]), to_delete=True)
-        if self.updates:
+        written = batch.new.filter(~is_due)
+        if self.fires:
+            firing, until = self.unseen(batch.new, firing), self.firing(step).end
+            output = self._corrections(task, store, batch, firing, self.fired(step), until)
+            written = self._awaiting(pa.concat_tables([written, firing.filter(self._is_needed(firing, now))]), until)
+        elif self.updates:
             output = self._revisions(task, store, batch)
         else:
             output = self.finish(task, self._closed_windows(closing, earlier, now), saved, batch.added)
         lasting, added = (rows.filter(self._is_needed(rows, now)) for rows in (closing, batch.added))
         return output, self.layout.changes(
-            put=[batch.new.filter(~is_due), self._postponed(lasting, now), added],
+            put=[written, self._postponed(lasting, now), added],
             delete=[rows.filter(~self._is_needed(rows, now)) for rows in (earlier, due, saved)],
         )
 
@@ -100,14 +111,38 @@ class Tumbling(Aggregate):
         saved = self.saved_values(store, batch.old)
         return self.revise(task, batch.old, batch.new, [saved], [saved, batch.added], batch.partners)
 
+    def _corrections(
+        self, task: Task, store: Store, batch: Absorbed, firing: pa.Table, fired: int, until: int
+    ) -> pa.Table:
+        """Replace the touched windows that end by `fired`, and add the others that end by `until`."""
+        old, new = ended_by(batch.old, fired), ended_by(pa.concat_tables([batch.new, firing]), until)
+        saved = self.saved_values(store, new)
+        return self.revise(task, old, new, [saved], [saved, batch.added])
+
+    def _awaiting(self, panes: pa.Table, fired: int) -> pa.Table:
+        """The panes, each with the end of its first window after `fired`, if it has one."""
+        starts = column(panes, SLOT)
+        is_done = self._last_ends(starts) <= fired
+        following = self._first_ends(self._grid.starts(np.where(is_done, starts, np.maximum(starts, fired))))
+        return assign(panes, {FIRES: pa.array(following, mask=is_done)})
+
 
 class Sliding(Tumbling):
     """Windows of `size_us` begin at each multiple of `every_us`."""
 
     def __init__(
-        self, plan: AggregateSpec, window: str, bounds: pa.DataType, size_us: int, every_us: int, *, updates: bool
+        self,
+        plan: AggregateSpec,
+        window: str,
+        bounds: pa.DataType,
+        size_us: int,
+        every_us: int,
+        *,
+        updates: bool,
+        lateness_us: int = 0,
     ) -> None:
-        super().__init__(plan, window, bounds, EvenGrid(math.gcd(size_us, every_us)), updates=updates)
+        grid = EvenGrid(math.gcd(size_us, every_us))
+        super().__init__(plan, window, bounds, grid, updates=updates, lateness_us=lateness_us)
         self._size_us, self._every_us = size_us, every_us
 
     def open_groups(self, step: Step, summaries: pa.Table) -> pa.Table:
@@ -139,15 +174,37 @@ class Sliding(Tumbling):
 
     def _revisions(self, task: Task, store: Store, batch: Absorbed) -> pa.Table:
         starts = column(batch.new, SLOT)
-        first, last = self._first_ends(starts), self._last_ends(starts)
-        order, begins = by_key(batch.new, self.keys, starts)
-        low, high = (first - self._size_us)[order], last[order] - 1
-        before = store.get(batch.new.take(order), (without_overlap(begins, low, high), high))
-        after = pa.concat_tables([batch.new, self.unseen(batch.new, before)])
-        windows, saved = self._windows(batch.new, first, last), self.saved_values(store, before)
-        return self.revise(
-            task, self._summed(windows, before), self._summed(windows, after), [saved], [saved, batch.added]
+        windows = self._windows(batch.new, self._first_ends(starts), self._last_ends(starts))
+        return self._replace(task, store, batch, batch.new, windows, windows)
+
+    def _corrections(
+        self, task: Task, store: Store, batch: Absorbed, firing: pa.Table, fired: int, until: int
+    ) -> pa.Table:
+        corrected, old = self._ending(batch.new, EARLIEST, fired)
+        closing, new = self._ending(pa.concat_tables([batch.new, firing]), fired, until)
+        return self._replace(
+            task, store, batch, pa.concat_tables([corrected, closing]), old, pa.concat_tables([old, new])
         )
+
+    def _ending(self, panes: pa.Table, after: int, until: int) -> tuple[pa.Table, pa.Table]:
+        """The panes that have windows which end in `(after, until]`, and those windows."""
+        starts = column(panes, SLOT)
+        first = self._first_ends(np.maximum(starts, after))
+        last = self._last_ends(np.minimum(starts, until - self._size_us))
+        panes = panes.filter(has_any := first <= last)
+        return panes, self._windows(panes, first[has_any], last[has_any])
+
+    def _replace(
+        self, task: Task, store: Store, batch: Absorbed, panes: pa.Table, old: pa.Table, new: pa.Table
+    ) -> pa.Table:
+        """The changelog from `old` windows before the batch to `new` ones after it. Each holds one of `panes`."""
+        starts = column(panes, SLOT)
+        order, begins = by_key(panes, self.keys, starts)
+        low, high = (self._first_ends(starts) - self._size_us)[order], self._last_ends(starts)[order] - 1
+        before = store.get(panes.take(order), (without_overlap(begins, low, high), high))
+        after = pa.concat_tables([batch.new, self.unseen(batch.new, before)])
+        saved = self.saved_values(store, before)
+        return self.revise(task, self._summed(old, before), self._summed(new, after), [saved], [saved, batch.added])
 
     def _windows(self, panes: pa.Table, first: Indices, last: Indices) -> pa.Table:
         """A row with the key and bounds of each window that ends between some pane's `first` and `last`."""

@@ -1,6 +1,6 @@
 """An aggregate with no window: a summary for each key, for ever."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -19,6 +19,9 @@ class Running(Aggregate):
 
     def __init__(self, plan: AggregateSpec) -> None:
         super().__init__(plan, None, None, updates=True)
+
+    def clocks(self, step: Step, time_us: int) -> Mapping[str, int]:
+        return {}  # Saved rows may have the timers of a TTL that has been removed.
 
     def needs(self, required: RequiredColumns, side: int) -> RequiredColumns:
         return self.columns_in_use()

@@ -20,8 +20,8 @@ from dstream.core.matching import Mask, column
 from dstream.core.task import Task
 from dstream.execution.formats import materialize
 from dstream.graph.contracts import Step
-from dstream.operators.aggregate.base import Aggregate
-from dstream.operators.aggregate.columns import BAND, END, PANE, SLOT, START
+from dstream.operators.aggregate.base import Aggregate, ended_by
+from dstream.operators.aggregate.columns import BAND, END, FIRES, PANE, SLOT, START
 from dstream.operators.aggregate.plan import AggregateSpec
 from dstream.operators.aggregate.rows import assign, by_key, locate, without_overlap
 from dstream.state.layout import EVENT_DUE
@@ -38,12 +38,14 @@ class Sessions(Aggregate):
 
     closes = True
 
-    def __init__(self, plan: AggregateSpec, window: str, bounds: pa.DataType, gap_us: int, *, updates: bool) -> None:
+    def __init__(
+        self, plan: AggregateSpec, window: str, bounds: pa.DataType, gap_us: int, *, updates: bool, lateness_us: int = 0
+    ) -> None:
         if any(key.expression.varies for key in plan.keys):  # A row behind the watermark has its key worked out twice.
             raise codes.NONDETERMINISTIC_EXPRESSION(
                 f"{plan.label} has a key that varies.", "Make it a column first, with withColumn()."
             )
-        super().__init__(plan, window, bounds, updates=updates, spans=True)
+        super().__init__(plan, window, bounds, updates=updates, lateness_us=lateness_us, spans=True)
         self._gap_us, self._short_us = gap_us, min(gap_us * _SHORT_GAPS, BAND // 16)
 
     def is_summary(self) -> str:
@@ -63,7 +65,8 @@ class Sessions(Aggregate):
     def apply(self, task: Task, step: Step, inputs: Sequence[Any], store: Store) -> tuple[Any, pa.Table | None]:
         now = step.watermark.end
         due = store.due(EVENT_DUE, now)
-        if not inputs[0].num_rows and not due.num_rows:
+        firing = store.due(FIRES, self.firing(step).end) if self.fires else due
+        if not (inputs[0].num_rows or due.num_rows or firing.num_rows):
             return self.nothing()
         fresh, added = self.unpack(task, self._admit(task, step, store, inputs[0]))
         old, new = self._merge(self._near(store, fresh), fresh)
@@ -71,14 +74,22 @@ class Sessions(Aggregate):
         ends = column(new, END)
         closing = pa.concat_tables([new.filter(ends <= now), untouched.filter(self._is_open(untouched))])
         closing_values = self.saved_values(store, closing, to_delete=True)
-        if self.updates:
+        written = new
+        if self.fires:
+            firing, until = self.unseen(old, firing), self.firing(step).end
+            written, saved = pa.concat_tables([new, firing]), self.saved_values(store, pa.concat_tables([old, firing]))
+            output = self.revise(
+                task, ended_by(old, self.fired(step)), ended_by(written, until), [saved], [saved, added]
+            )
+            written = assign(written, {FIRES: pa.array(column(written, END), mask=column(written, END) <= until)})
+        elif self.updates:
             saved = self.saved_values(store, old)
             output = self.revise(task, old, new, [saved], [saved, added])
         else:
             output = self.finish(task, closing, closing_values, added)
         traces = closing.select([*self.keys, HASH, SLOT, START, END])
         traces = assign(traces, {EVENT_DUE: column(traces, END) + self._gap_us})
-        put = [new.filter(ends > now), self.pack(traces.filter(column(traces, EVENT_DUE) > now))]
+        put = [written.filter(column(written, END) > now), self.pack(traces.filter(column(traces, EVENT_DUE) > now))]
         if added.num_rows:
             times = column(added, SLOT) - BAND
             sessions, found, _ = locate(new, added, self.keys, times + 1, times + 1, by=END)

@@ -4,7 +4,7 @@ Each key has a total beside its panes. New rows are merged into both, and only w
 made again from the others. Values have no pane: each is due when it expires, and a member when its last row does.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,11 +27,17 @@ _TOTAL = -BAND
 
 
 class Trailing(Aggregate):
-    """A pane's slot is the time at which it expires. Finishing the job expires nothing, so the last results stand."""
+    """A pane's slot is the time at which it expires. Finishing the job expires nothing, so the last results stand.
 
-    def __init__(self, plan: AggregateSpec, window: str, size_us: int, every_us: int) -> None:
-        super().__init__(plan, window, None, updates=True)
+    Allowed lateness keeps no row in the window any longer.
+    """
+
+    def __init__(self, plan: AggregateSpec, window: str, size_us: int, every_us: int, lateness_us: int = 0) -> None:
+        super().__init__(plan, window, None, updates=True, lateness_us=lateness_us)
         self._size_us, self._every_us = size_us, every_us
+
+    def clocks(self, step: Step, time_us: int) -> Mapping[str, int]:
+        return {EVENT_DUE: self.firing(step).end}
 
     def is_summary(self) -> str:
         return f"{SLOT} = {_TOTAL}"
@@ -41,7 +47,7 @@ class Trailing(Aggregate):
         if not rows.num_rows:
             return self.pack()
         expiries = (column(rows, TIME) // self._every_us + 1) * self._every_us + self._size_us
-        rows = self.on_time(task, step, assign(rows, {PANE: expiries}), expiries <= step.watermark.start)
+        rows = self.on_time(task, step, assign(rows, {PANE: expiries}), expiries <= self.firing(step).start)
         summaries, values = self.combiner.summarise(task, rows)
         return self.pack(
             assign(summaries, {SLOT: summaries[PANE], EVENT_DUE: summaries[PANE]}),
@@ -49,7 +55,7 @@ class Trailing(Aggregate):
         )
 
     def apply(self, task: Task, step: Step, inputs: Sequence[Any], store: Store) -> tuple[Any, pa.Table | None]:
-        now = step.watermark.start if step.finish else step.watermark.end
+        now = self.firing(step).start if step.finish else self.firing(step).end
         due = store.due(EVENT_DUE, now)
         fresh, values = self.unpack(task, _after(inputs[0], now))
         if not fresh.num_rows and not due.num_rows:

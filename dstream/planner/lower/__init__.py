@@ -62,8 +62,8 @@ def _lower(plan: PlanNode, *inputs: Lowered) -> Lowered:
         case nodes.Project(_, items):
             rows = signed(rows) if plan.properties.updates and plan.makes_rows else rows
             return rows.project(selecting(rows.schema, items, plan.schema, label))
-        case nodes.Watermark(_, column, delay_us, idle_ms):
-            step = EventTime(rows.node, column, delay_us, idle_ms, has_source_partitions(rows))
+        case nodes.Watermark(_, column, delay_us, idle_ms, lateness_us):
+            step = EventTime(rows.node, column, delay_us, idle_ms, has_source_partitions(rows), lateness_us)
             return Lowered(step, plan.schema.append(pa.field(TIME, pa.int64())))
         case nodes.Upsert():
             return _upsert(plan, rows)

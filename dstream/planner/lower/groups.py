@@ -14,6 +14,7 @@ from dstream.graph.contracts import Operator
 from dstream.graph.graph import digest
 from dstream.operators import windows
 from dstream.operators.aggregate.counted import Counted
+from dstream.operators.aggregate.expiring import Expiring
 from dstream.operators.aggregate.panes import Sliding, Tumbling
 from dstream.operators.aggregate.retracting import InvertibleAggregate, RecomputedAggregate, inverses
 from dstream.operators.aggregate.running import Running
@@ -34,23 +35,25 @@ def aggregate(plan: nodes.Aggregate, rows: Lowered) -> Lowered:
     if plan.input.properties.updates:
         return _retracting(plan, rows, plan.keys, plan.items)
     spec = plan.spec if plan.spec.input.equals(rows.schema) else plan.spec_over(rows.schema)
-    bounds, updates = plan.bounds, plan.updates
+    bounds, updates, lateness_us = plan.bounds, plan.updates, plan.lateness_us
     operator: Operator
     match plan.window:
         case windows.TumblingWindow(text, grid):
-            operator = Tumbling(spec, text, bounds, grid, updates=updates)
+            operator = Tumbling(spec, text, bounds, grid, updates=updates, lateness_us=lateness_us)
         case windows.SlidingWindow(text, size_us, every_us):
-            operator = Sliding(spec, text, bounds, size_us, every_us, updates=updates)
+            operator = Sliding(spec, text, bounds, size_us, every_us, updates=updates, lateness_us=lateness_us)
         case windows.SessionWindow(text, gap_us):
-            operator = Sessions(spec, text, bounds, gap_us, updates=updates)
+            operator = Sessions(spec, text, bounds, gap_us, updates=updates, lateness_us=lateness_us)
         case windows.CountedWindow(text, count):
             operator = Counted(spec, text, count, updates=updates)
         case windows.TrailingWindow(text, size_us, every_us):
-            operator = Trailing(spec, text, size_us, every_us)
+            operator = Trailing(spec, text, size_us, every_us, lateness_us)
         case _:
-            operator = Running(spec)
+            operator = Expiring(spec, plan.ttl_us) if plan.ttl_us else Running(spec)
     keeps = f"a summary{' and the values' if spec.has_values else ''} of each key"
-    if plan.window is None or isinstance(plan.window, windows.CountedWindow):
+    if plan.ttl_us:
+        keeps += " until its TTL"
+    elif plan.window is None or isinstance(plan.window, windows.CountedWindow):
         keeps += UNBOUNDED if plan.keys or (spec.has_values and plan.window is None) else ""
     else:
         keeps += " in open windows"

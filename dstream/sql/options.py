@@ -1,0 +1,37 @@
+"""What `ssc.sql` is told beside the text of its query. It holds for every `GROUP BY` in that query."""
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+from dstream.core import codes
+from dstream.planner.validate import check_emit
+
+
+@dataclass
+class QueryOptions:
+    """`emit` is the output mode of windows, and `ttl_us` the TTL of other groups."""
+
+    emit: str | None = None
+    ttl_us: int | None = None
+    has_used_ttl: bool = False
+
+
+current: ContextVar[QueryOptions] = ContextVar("options of the query")
+
+
+@contextlib.contextmanager
+def query_options(emit: str | None, ttl_us: int | None) -> Iterator[None]:
+    """Compile a query under these options. A TTL that would bound nothing is refused."""
+    check_emit(emit)
+    outer = current.set(options := QueryOptions(emit, ttl_us))
+    try:
+        yield
+    finally:
+        current.reset(outer)
+    if ttl_us and not options.has_used_ttl:
+        raise codes.INVALID_ARGUMENT(
+            "sql's ttl applies to a GROUP BY with keys and no window, over rows that append, and this query has none.",
+            "Leave it out. To bound a join or a deduplication, give it a bound in event time.",
+        )
