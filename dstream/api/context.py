@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from datetime import timedelta
 from types import TracebackType
 from typing import Any, ClassVar, Self
 
@@ -31,7 +32,7 @@ from dstream.connectors.rate import RateSource
 from dstream.connectors.snapshots import SnapshotSource, saved_schema
 from dstream.connectors.socket import SocketSource
 from dstream.core import codes, launch
-from dstream.core.durations import Duration, to_ms
+from dstream.core.durations import Duration, to_ms, to_us
 from dstream.core.progress import Progress
 from dstream.core.settings import whole
 from dstream.core.storage import Location
@@ -42,6 +43,8 @@ from dstream.execution.unions import bounded
 from dstream.expr.schemas import SchemaLike, parse_schema
 from dstream.graph.batch import Batch
 from dstream.graph.nodes import Node, Transform
+from dstream.graph.rejected_stream import RejectedNode
+from dstream.graph.rejects import SCHEMA as REJECTED_SCHEMA
 from dstream.graph.source import SourceNode
 from dstream.operators.python.calls import describe, transformed
 from dstream.operators.python.nodes import Combined
@@ -214,6 +217,7 @@ class StreamingContext:
         skipFiles: Collection[Location] = (),
         settleTime: Duration | None = None,
         metadata: Metadata = (),
+        bounded: bool = False,
         storageOptions: Mapping[str, Any] | None = None,
     ) -> TableStream:
         """The records of the files that are in a folder or arrive there, each exactly once.
@@ -241,6 +245,7 @@ class StreamingContext:
             skipFiles: The names of files to give up, even if a batch has planned them.
             settleTime: How long a file must be unchanged before a last line without a newline is read.
             metadata: `["file"]` adds a column with each record's file, and `{"file": "source"}` renames it.
+            bounded: All the files are there. The watermark waits until they are read, and then goes on without them.
             storageOptions: fsspec's options for `path`. They are never saved.
 
         >>> from dstream import StreamingContext, testing
@@ -265,7 +270,7 @@ class StreamingContext:
         options = make_options(reader.format, onBadRecord, allowMissingColumns, locale, allowAllRejected)
         files = Files(Watched(path, storageOptions, skipFiles), reader, options)
         source = table_source(files, schema, self._infer_schema, maxFilesPerBatch, settleTime, metadata)
-        return self._table(SourceNode("fileStream", source), source.schema)
+        return self._table(SourceNode("fileStream", source, bounded=bounded), source.schema)
 
     def kafkaStream(
         self,
@@ -326,12 +331,15 @@ class StreamingContext:
         self._job.on_close.append(functools.partial(release_workers, self._job.engine.executor, access.name))
         return self._table(KafkaNode(source), source.schema)
 
-    def tableStream(self, frames: Iterable[Any], schema: SchemaLike | None = None) -> TableStream:
+    def tableStream(
+        self, frames: Iterable[Any], schema: SchemaLike | None = None, *, bounded: bool = False
+    ) -> TableStream:
         """A stream of tables that the program holds. A restarted job is given the same ones, and skips those it read.
 
         Args:
             frames: pandas or Arrow tables, one for each batch. A list may be appended to later.
             schema: DuckDB column text or an Arrow schema. By default it is that of the frames.
+            bounded: No frame will be added. The watermark waits until all are read, and then goes on without them.
 
         >>> import pandas as pd
         >>> from dstream import StreamingContext, testing
@@ -344,7 +352,7 @@ class StreamingContext:
             )
         frames = frames if isinstance(frames, list) else list(frames)
         source = FrameSource(frames, None if schema is None else parse_schema(schema))
-        return self._table(SourceNode("tableStream", source), source.schema)
+        return self._table(SourceNode("tableStream", source, bounded=bounded), source.schema)
 
     def rateStream(self, rowsPerSecond: float) -> TableStream:
         """A steady stream with a `timestamp` and a `value` that counts from 0. A restart makes up what it missed.
@@ -375,6 +383,21 @@ class StreamingContext:
         adapted = CustomSource(source)
         return self._table(adapted.node(), adapted.schema)
 
+    def rejectedStream(self) -> TableStream:
+        """The job's rejected rows, for a dead-letter sink, as `batch`, `reason`, `origin`, `detail` and `record`.
+
+        Each comes once, in the batch that rejects it. What the steps that read this stream reject is kept in the
+        checkpoint alone.
+
+        >>> import pandas as pd
+        >>> from dstream import StreamingContext, testing
+        >>> ssc = StreamingContext()
+        >>> view = ssc.tableStream([pd.DataFrame({"t": [None]})], "t timestamp").withWatermark("t", "1m").toMemory()
+        >>> testing.rows(ssc.rejectedStream().select("reason", "record"))
+        [{'reason': 'no time', 'record': '{"t":null}'}]
+        """
+        return self._table(RejectedNode(), REJECTED_SCHEMA)
+
     def table(self, loader: Callable[[], Any], refresh: Duration, schema: SchemaLike | None = None) -> LookupTable:
         """A lookup table to `join` with. Each snapshot is checkpointed, so a retried batch sees the same rows.
 
@@ -400,14 +423,17 @@ class StreamingContext:
             schema = saved_schema(loader, job.saved_steps().values(), job.storage)
         return LookupTable(job, SnapshotSource(loader, refresh_ms, None if schema is None else parse_schema(schema)))
 
-    def sql(self, query: str, /, **streamsAndTables: Any) -> TableStream:
+    def sql(self, query: str, /, *, emit: Any = None, ttl: Any = None, **streamsAndTables: Any) -> TableStream:
         """The stream that a SQL query gives. Once the input ends, the result is what DuckDB gives for the same text.
 
         A query that could not be kept right is refused here. Windows and joins take their watermarks from the streams.
 
         Args:
             query: One SELECT, in DuckDB's dialect.
-            **streamsAndTables: The streams, lookup tables, and pandas or Arrow tables that it reads, by name.
+            emit: The output mode of each `GROUP BY` with a window, as for `agg`: `"final"` or `"updates"`.
+            ttl: How long each `GROUP BY` with no window keeps a key that has no rows, as for `agg`.
+            **streamsAndTables: The streams, lookup tables, and pandas or Arrow tables that it reads, by name. One may
+                be named `emit` or `ttl`.
 
         >>> import pandas as pd
         >>> from dstream import StreamingContext, testing
@@ -417,9 +443,15 @@ class StreamingContext:
         [{'item': 'tea', 'n': 2}]
         """
         from dstream.sql.compiler import plan_query  # Jobs without SQL start sooner.
+        from dstream.sql.options import query_options
 
+        if not isinstance(emit, str | None):
+            streamsAndTables["emit"], emit = emit, None
+        if not isinstance(ttl, str | int | float | timedelta | None):
+            streamsAndTables["ttl"], ttl = ttl, None
         inputs = {name: functools.partial(plan_of, self, v, f"sql's {name}") for name, v in streamsAndTables.items()}
-        plan, names = plan_query(query, inputs)
+        with query_options(emit, None if ttl is None else to_us(ttl, "ttl")):
+            plan, names = plan_query(query, inputs)
         for node, name in names.items():
             lower(node).node.give_name(name)
         return TableStream(self, plan)

@@ -126,19 +126,23 @@ class TableStream:
         """
         return self._then(nodes.Union(self._plan, self._sibling(other, "union")))
 
-    def withWatermark(self, column: str, delay: Duration, idleAfter: Duration | None = None) -> Self:
+    def withWatermark(
+        self, column: str, delay: Duration, idleAfter: Duration | None = None, allowedLateness: Duration | None = None
+    ) -> Self:
         """Take a column as event time. A row with no time, or over a day past the batch's time, is rejected.
 
         Args:
             column: A timestamp or a date.
             delay: How far a row may come behind the latest one seen, and not be late.
             idleAfter: How long the stream may have no row before its watermark follows the clock. By default, for ever.
+            allowedLateness: How much later still a row may come. A window is emitted on time, and corrected by such
+                rows, so its stream updates. A step that cannot correct its output waits that much longer.
         """
         idle_ms = None if idleAfter is None else to_ms(idleAfter, "idleAfter")
         delay_us = to_us(delay, "the watermark's delay", allow_zero=True)
-        return self._then(
-            nodes.Watermark(self._plan, find_column(self.schema, column, "withWatermark"), delay_us, idle_ms)
-        )
+        lateness_us = 0 if allowedLateness is None else to_us(allowedLateness, "allowedLateness", allow_zero=True)
+        column = find_column(self.schema, column, "withWatermark")
+        return self._then(nodes.Watermark(self._plan, column, delay_us, idle_ms, lateness_us))
 
     def upsertBy(
         self, *keys: str | Sequence[str], orderBy: str | Sequence[str] | None = None, deleteWhen: str | None = None

@@ -56,6 +56,9 @@ class FrameSource(EngineSource):
     def advance(self, position: Json, range: Json, task: Task) -> Json:
         return {"count": range + 1, "last": self._checksum(range)}
 
+    def is_drained(self, position: Json) -> bool:
+        return (position["count"] if position else 0) >= self._known
+
     def describe(self, range: Json) -> str:
         return f"frame {range} of tableStream"
 

@@ -107,6 +107,10 @@ class Planner:
         since = range.get("since", (position or {}).get("since"))
         return {**ledger.record(task, position, entries), "since": since, "cohort": range["cohort"]}
 
+    def is_drained(self, position: Json) -> bool:
+        """Whether every file of the last look has been read to its end."""
+        return position["cohort"] in (None, self._spent) and not (self._looks_again or self.waiting.holds_any())
+
     def _cohort(self, found: Found) -> list[Member]:
         cohort, later = [], 0
         for name in sorted(found.files, key=functools.partial(self._order, found.files), reverse=True):

@@ -64,6 +64,9 @@ class FileSource(EngineSource):
     def waiting_since(self) -> int | None:
         return self._planner.waiting.since()
 
+    def is_drained(self, position: Json) -> bool:
+        return position is not None and self._planner.is_drained(position)
+
     def files(self, position: Json) -> list[str]:
         return [*ledger.files(position), *(position["cohort"] or [])[:1]]
 

@@ -90,6 +90,10 @@ class Waiting:
         last = self._seen.get(name)
         return last is not None and last.stat == stat and last.retry_at > (time.monotonic() if live else 1e300)
 
+    def holds_any(self) -> bool:
+        """Whether the end of some file is waiting."""
+        return any(seen.held for seen in self._seen.values())
+
     def since(self) -> int | None:
         """The first batch that could have had a line which only waits for time to pass."""
         return min((seen.waits_from for seen in self._seen.values() if seen.waits_from is not None), default=None)
