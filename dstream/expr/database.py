@@ -14,6 +14,8 @@ import duckdb
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from dstream.expr import udfs
+
 _lock = threading.Lock()
 _IDLE_STATEMENTS = 128
 
@@ -64,12 +66,14 @@ def query(sql: str, time_ms: int = 0, /, **tables: pa.Table) -> pa.Table:
     >>> query("SELECT sum(v)::bigint AS total FROM t", t=pa.table({"v": [1, 2]})).to_pydict()
     {'total': [3]}
     """
-    key = (os.getpid(), sql, *((name, table.schema.serialize().to_pybytes()) for name, table in tables.items()))
+    functions = udfs.signatures(sql)
+    schemas = ((name, table.schema.serialize().to_pybytes()) for name, table in tables.items())
+    key = (os.getpid(), sql, functions, *schemas)
     with _lock:
         at = next((at for at, (known, _) in enumerate(_idle) if known == key), None)
         statement = None if at is None else _idle.pop(at)[1]
     with _as_sql_error():
-        statement = statement or _Statement(sql)
+        statement = statement or _Statement(sql, functions)
         result = statement.run(time_ms, tables)
     with _lock:
         _idle.insert(0, (key, statement))
@@ -137,10 +141,11 @@ class _Scannable:
 class _Statement:
     """A query to run again on other rows of the same schemas. Setting one up costs as much as a small run does."""
 
-    def __init__(self, sql: str) -> None:
+    def __init__(self, sql: str, functions: Sequence[udfs.Signature]) -> None:
         self._sql, self._cursor, self._reads_clock = sql, _new_cursor(), bool(_MENTIONS_CLOCK.search(sql))
         self._inputs: defaultdict[str, _Scannable] = defaultdict(_Scannable)
         self._relation: Any = None
+        self._functions = functions
 
     def run(self, time_ms: int, tables: Mapping[str, pa.Table]) -> pa.Table:
         if self._reads_clock:
@@ -152,11 +157,24 @@ class _Statement:
             if self._relation is None:
                 for name, scannable in self._inputs.items():
                     self._cursor.register(name, scannable)
-                self._relation = self._cursor.sql(self._sql)
+                self._relation = self._bind()
             return self._relation.to_arrow_table()
         finally:
             for scannable in self._inputs.values():
                 scannable.table = None
+
+    def _bind(self, *, volatile: bool = True) -> Any:
+        """DuckDB neither moves nor folds a volatile call, but refuses one in `try`, `PARTITION BY` or a used alias."""
+        for function in self._functions:
+            with _lock:
+                _add_dispatcher(os.getpid(), function.dispatcher(volatile=volatile), function.returns, volatile)
+            self._cursor.execute(function.macro(volatile=volatile)).fetchall()
+        try:
+            return self._cursor.sql(self._sql)
+        except duckdb.BinderException:
+            if self._functions and volatile:
+                return self._bind(volatile=False)
+            raise
 
 
 _idle: list[tuple[Hashable, _Statement]] = []
@@ -168,12 +186,19 @@ def _as_sql_error() -> Iterator[None]:
     try:
         yield
     except duckdb.Error as error:
+        udfs.raise_failure()
         raise SqlError(re.sub(r"\s*\nLINE \d+:.*", "", str(error), flags=re.DOTALL).strip()) from None
 
 
 def _new_cursor() -> duckdb.DuckDBPyConnection:
     with _lock:
         return _database(os.getpid()).cursor()
+
+
+@functools.cache
+def _add_dispatcher(pid: int, name: str, returns: str, volatile: bool) -> None:
+    options: dict[str, Any] = {"type": "arrow", "null_handling": "special", "side_effects": volatile}
+    _database(pid).create_function(name, udfs.dispatch, None, _database(pid).sqltype(returns), **options)
 
 
 @functools.cache

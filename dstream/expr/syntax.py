@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dstream.core import codes
+from dstream.expr import udfs
 from dstream.expr.database import CLOCK_WORDS, SqlError, fetch
 
 Tree = dict[str, Any]
@@ -24,6 +25,7 @@ _AGGREGATE_MACROS = frozenset(
         "json_group_structure",
     ]
 )
+_SPECIAL_FORMS = ("unlist", "grouping_id", "if", "ifnull")
 _CLAUSES = ("where_clause", "having", "qualify", "sample", "modifiers", "group_expressions")
 
 
@@ -180,6 +182,22 @@ def is_aggregate(node: Tree) -> bool:
     return node["class"] == "FUNCTION" and node["function_name"].lower() in _catalog()[0]
 
 
+def udfs_in(tree: Any) -> udfs.Udfs:
+    """The Python functions in scope that a tree, or a list of trees, calls."""
+    if not (known := udfs.in_scope()):
+        return {}
+    called = {node["function_name"].lower() for node in walk(tree) if node["class"] == "FUNCTION"}
+    return {name: known[name] for name in sorted(called & known.keys())}
+
+
+def is_builtin(name: str) -> bool:
+    """Whether a word in lower case already means something before a bracket, or as the clock."""
+    parsed = _serialize(f"SELECT {name}(x)")
+    if parsed["error"] or parsed["statements"][0]["node"]["select_list"][0].get("function_name") != name:
+        return True
+    return name in CLOCK_WORDS or name in _SPECIAL_FORMS or name in _function_names()
+
+
 def _serialize(sql: str) -> Tree:
     try:
         parsed = json.loads(fetch("SELECT json_serialize_sql(?)", [sql])[0][0])
@@ -193,6 +211,12 @@ def _serialize(sql: str) -> Tree:
 @functools.cache
 def _star_query() -> Tree:
     return _serialize("SELECT *")
+
+
+@functools.cache
+def _function_names() -> frozenset[str]:
+    rows = fetch("SELECT DISTINCT lower(function_name) FROM duckdb_functions() WHERE function_type <> 'pragma'")
+    return frozenset(name for (name,) in rows)
 
 
 @functools.cache

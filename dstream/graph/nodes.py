@@ -44,6 +44,9 @@ class Node:
     reads_rejected = False
     """Whether it is the job's rejected rows, so that it and the steps after it run in a batch's second phase."""
 
+    takes_name = True
+    """Whether `give_name` stops at it, if it is saved."""
+
     eager = False
     """Whether `compute` runs users' code, which may read an input in part, often or never. They are persisted."""
 
@@ -61,7 +64,7 @@ class Node:
                 f"{name!r} cannot name a step.", "Use up to 100 letters, digits, spaces and _ - . : @"
             )
         node = self
-        while node.role is None and len(node.parents) == 1:
+        while (node.role is None or not node.takes_name) and len(node.parents) == 1:
             [node] = node.parents
         if node.role is None:
             raise codes.INVALID_NAME(f"named({name!r}) follows {node.label}, which has no state.", "Name its inputs.")

@@ -76,7 +76,9 @@ class Mapping:
         return self.results.gather(task, label, fitted)
 
     def _call(self, rows: pa.Table) -> pa.Table:
-        result = self.function(rows)
+        return self._fit(self.function(rows))
+
+    def _fit(self, result: pa.Table) -> pa.Table:
         return self._fit_guess(result) if self.inferred and result.num_rows else self.results.fit(result)
 
     def _results(self, task: Task, rows: pa.Table) -> list[pa.Table]:

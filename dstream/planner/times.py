@@ -12,7 +12,7 @@ import pyarrow as pa
 from dstream.core.durations import format_us
 from dstream.expr.calls import bare, has
 from dstream.expr.database import SqlError, fetch, query
-from dstream.expr.syntax import Tree
+from dstream.expr.syntax import Tree, udfs_in
 from dstream.expr.trees import column_of, filled, function_of, varies
 from dstream.operators.aggregate.grids import DAY_US, EvenGrid, MonthGrid
 from dstream.operators.aggregate.results import WINDOW_END, WINDOW_START
@@ -63,7 +63,7 @@ def timing_of(tree: Tree, timings: Mapping[str, Timing], schema: pa.Schema) -> T
 
 def interval(tree: Tree, *, or_text: bool = False) -> tuple[int, int] | None:
     """The months and the microseconds of a constant interval. A day is 24 hours, as all times are in UTC."""
-    if has(tree, "COLUMN_REF", "SUBQUERY", "WINDOW") or varies(tree):
+    if has(tree, "COLUMN_REF", "SUBQUERY", "WINDOW") or varies(tree) or udfs_in(tree):
         return None
     return _interval(bare(tree), ("INTERVAL", "VARCHAR") if or_text else ("INTERVAL",))
 
@@ -105,7 +105,7 @@ def _window(function: str, arguments: list[Tree]) -> TumblingWindow | None:
         not length
         or min(length) != 0
         or not max(length)
-        or any(has(part, "COLUMN_REF") or varies(part) for part in origin)
+        or any(has(part, "COLUMN_REF") or varies(part) or udfs_in(part) for part in origin)
     ):
         return None
     months, size_us = length

@@ -23,6 +23,7 @@ from dstream.expr.queries import column_types
 from dstream.expr.schemas import check_names, sql_type
 from dstream.expr.syntax import Expression, Tree
 from dstream.expr.trees import cast, column_of, columns_in, conjunction, expression, varies
+from dstream.expr.udfs import Signature, signatures
 from dstream.graph.graph import digest
 from dstream.operators.aggregate.results import WINDOW_END, WINDOW_START
 from dstream.operators.timing import Timing
@@ -138,7 +139,7 @@ class Relation:
         schema, kinds = self.rows.schema, []
         plain = [column_of(tree) in schema.names for tree in trees]
         if computed := tuple(self.item(tree).text for tree, is_plain in zip(trees, plain, strict=True) if not is_plain):
-            kinds = list(_kinds(schema, computed))
+            kinds = list(_kinds(schema, computed, signatures(*computed)))
         if len(kinds) != len(computed):
             raise unsupported("unnest() of a struct", "it gives several columns", "Write name.* or name.field instead.")
         names = [str(column_of(tree)) if is_plain else "" for tree, is_plain in zip(trees, plain, strict=True)]
@@ -245,5 +246,5 @@ def _stood_in(kind: str) -> str:
 
 
 @functools.lru_cache(maxsize=1024)
-def _kinds(schema: pa.Schema, items: tuple[str, ...]) -> tuple[str, ...]:
+def _kinds(schema: pa.Schema, items: tuple[str, ...], functions: tuple[Signature, ...]) -> tuple[str, ...]:
     return tuple(kind for _, kind in column_types(f"SELECT {', '.join(items)} FROM {ROWS}", **{ROWS: schema}))

@@ -18,6 +18,7 @@ from dstream.expr.database import SqlError, query, quote
 from dstream.expr.pipeline import ROWS
 from dstream.expr.schemas import format_schema, sql_type
 from dstream.expr.syntax import Expression, Tree, is_aggregate, walk
+from dstream.expr.udfs import Signature, signatures
 from dstream.operators.aggregate.columns import HIGH, KEPT, LOW, ROW, saved_as
 from dstream.operators.aggregate.partial_functions import Partial, Recipe, distinct_recipe, filter_clause, recipe_for
 from dstream.operators.grouping import Key, require_scalar
@@ -170,7 +171,9 @@ class AggregateSpec:
         """The values over no rows of aggregates that read only what `call` does, however wide the input."""
         read = columns_read([call.expression], self.input.names) | {TIME}
         try:
-            return _over_no_rows(pa.schema(f for f in self.input if f.name in read), tuple(aggregates))
+            return _over_no_rows(
+                pa.schema(f for f in self.input if f.name in read), tuple(aggregates), signatures(*aggregates)
+            )
         except SqlError as error:
             raise codes.INVALID_EXPRESSION(
                 f"{self.label}: {error}", f"The columns are: {format_schema(visible(self.input))}"
@@ -178,7 +181,7 @@ class AggregateSpec:
 
 
 @functools.lru_cache(maxsize=1024)
-def _over_no_rows(schema: pa.Schema, aggregates: tuple[str, ...]) -> pa.Table:
+def _over_no_rows(schema: pa.Schema, aggregates: tuple[str, ...], functions: tuple[Signature, ...]) -> pa.Table:
     listed = ", ".join(f"{sql} AS _ds_{at}" for at, sql in enumerate(aggregates))
     return query(f"SELECT {listed} FROM {ROWS}", **{ROWS: schema.append(pa.field(ROW, pa.int64())).empty_table()})
 

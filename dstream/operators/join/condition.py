@@ -12,8 +12,9 @@ import pyarrow as pa
 from dstream.core.errors import blame
 from dstream.core.hashing import Indices
 from dstream.core.matching import Mask, expand
+from dstream.expr import udfs
 from dstream.expr.database import SqlError, query
-from dstream.expr.syntax import Expression
+from dstream.expr.syntax import Expression, udfs_in
 
 _PAIRS_PER_QUERY, _BYTES_PER_QUERY = 1 << 20, 32 << 20
 _NONE = np.zeros(0, np.int64)
@@ -31,6 +32,7 @@ class Condition:
             f"SELECT {_PAIR} FROM pairs WHERE {expression.sql} ORDER BY 1",
         )
         self._join = f"FROM lefts JOIN rights ON {expression.sql}"
+        self.expression, self.udfs = expression, udfs_in(expression.tree)
         self.lefts = sorted(expression.mentions(lefts))
         self.rights = {column: name for column, name in rights.items() if expression.mentions([name])}
 
@@ -93,7 +95,8 @@ class Condition:
 
     def _run(self, sql: str, **tables: pa.Table) -> pa.Table:
         try:
-            return query(sql, **tables)
+            with udfs.scope(self.udfs, self._label):
+                return query(sql, **tables)
         except SqlError as error:
             blame(self._label, error)
 
