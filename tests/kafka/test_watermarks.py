@@ -95,6 +95,18 @@ def test_rows_from_elsewhere_count_as_one_more_partition(kafka, tmp_path):
     assert windows(rows) == {0: 1, 10: 1}
 
 
+def test_bounded_history_gives_way_to_the_slowest_partition(kafka, tmp_path, caplog):
+    caplog.set_level("INFO", "dstream")
+    topic, frames = kafka.topic(2), [pd.DataFrame({"t": pd.to_datetime([PAST_S + s], unit="s")}) for s in (12, 11, 1)]
+    with job(tmp_path) as ssc:
+        rows = counted(ssc.tableStream(frames, bounded=True).union(events(ssc, kafka, topic).select("t")))
+        send(kafka, topic, 0, 21, 95)
+        send(kafka, topic, 1, 35)
+        ssc.processAllAvailable()
+    assert windows(rows) == {0: 1, 10: 2, 20: 1}
+    assert f"held back by partition {topic}[1] of source" in caplog.text
+
+
 def test_an_empty_partition_holds_the_watermark_and_is_named(kafka, tmp_path, caplog):
     topic = kafka.topic(2)
     send(kafka, topic, 0, 1, 25)

@@ -1,6 +1,7 @@
 """A bounded source holds the watermark still while it is read, and lets go of it once it has ended."""
 
 import random
+import shutil
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -48,6 +49,8 @@ def test_history_in_any_order_is_never_late_and_then_the_live_source_leads(kind,
             view = counts(join(history, ssc.tableStream(present).named("live"))).toMemory()
             for _ in range(steps):
                 ssc.step()
+        if steps == 3:
+            shutil.rmtree(tmp_path / "in")
     wanted = f"SELECT window_start, window_end, count(*) AS n FROM {sliding_sql(10, 10)} GROUP BY ALL"
     wanted = sql(wanted, t=pa.concat_tables([past, *present]))
     assert_same(view.toArrow(), wanted.filter(pc.field("window_end") <= at(1035)))

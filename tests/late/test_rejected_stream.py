@@ -83,6 +83,7 @@ def test_a_buffered_sink_gets_the_last_rows_at_a_stop(tmp_path):
         letters.foreachBatch(lambda frame, *_: seen.extend(frame["reason"]))
         stamped = letters.withColumn("t", "now()").withWatermark("t", "0s")
         view = stamped.groupBy("reason", window=tumbling("1m")).agg("count(*) AS n", emit="updates").toMemory()
+        assert "rejectedStream" in ssc.explain()
         ssc.step(), ssc.step()
         assert not list(tmp_path.glob("dead/*.parquet"))
     assert pd.read_parquet(tmp_path / "dead")["reason"].tolist() == seen == view.toArrow()["reason"].to_pylist()
