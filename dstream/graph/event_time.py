@@ -259,7 +259,7 @@ class EventTime(Transform):
 
 def nearest_clocks(nodes: Sequence[Node]) -> list[EventTime]:
     """The steps whose watermarks make up those of these nodes."""
-    steps = inputs_first(nodes, lambda node: () if isinstance(node, EventTime) else node.parents)
+    steps = inputs_first(nodes, lambda node: () if isinstance(node, EventTime) else node.watermark_parents)
     return [node for node in steps if isinstance(node, EventTime)]
 
 

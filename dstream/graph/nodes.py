@@ -82,6 +82,11 @@ class Node:
         """The columns that it reads of a parent, given those that later steps read of it."""
         return None
 
+    @property
+    def watermark_parents(self) -> Sequence["Node"]:
+        """The parents whose watermarks make up its own."""
+        return self.parents
+
     def watermark(self, batch: Batch) -> Watermark:
         """The watermark of its output."""
         marks = [batch.watermarks[parent] for parent in self.parents] or [Watermark(EARLIEST, EARLIEST)]

@@ -3,7 +3,7 @@
 A `label` is the step as its user wrote it. Saved state is recognised by labels, so their spelling never changes.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -496,22 +496,56 @@ class Join(PlanNode):
 
 @dataclass(frozen=True, eq=False)
 class AsofJoin(PlanNode):
-    """Gives each left row the latest right row that is at least `lag_us` older, and at most `within_us`."""
+    """Gives each left row the latest right row that is at least `lag_us` older, and at most `within_us`.
+
+    If the right rows are a versioned table's, `log` has the whole log, followed by what orders it, and `keys` has the
+    log's column for each right column that is a part of the table's key.
+    """
 
     left: PlanNode
     right: PlanNode
     spec: JoinSpec
     within_us: int | None
     lag_us: int = 0
+    log: Project | None = None
+    keys: Mapping[str, str] | None = None
 
     @property
     def label(self) -> str:
         return f"{self.spec.label} {'at any age' if self.within_us is None else f'within {format_us(self.within_us)}'}"
 
     def derive(self, *given: Properties) -> Properties:
-        left, right = given
+        left, right = given[:2]
         zoned = left.zoned or right.zoned
         return replace(left, schema=self.spec.schema, zoned=zoned, window_columns=frozenset(), lateness_us=0)
+
+
+@dataclass(frozen=True, eq=False)
+class Versions(PlanNode):
+    """The `log` of a versioned `table`, for an as-of join. One that starts afresh also gets the table's rows."""
+
+    log: PlanNode
+    table: Upsert
+
+    @property
+    def label(self) -> str:
+        return f"versions of {self.table.label}"
+
+
+@dataclass(frozen=True, eq=False)
+class ProcessingTimeJoin(PlanNode):
+    """Matches each left row once, with the right rows that stand at the end of its batch."""
+
+    left: PlanNode
+    right: PlanNode
+    spec: JoinSpec
+
+    @property
+    def label(self) -> str:
+        return self.spec.label + ("" if self.spec.how == "inner" else f", {self.spec.how}")
+
+    def derive(self, *given: Properties) -> Properties:
+        return replace(given[0], schema=self.spec.schema)
 
 
 @dataclass(frozen=True, eq=False)

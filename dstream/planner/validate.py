@@ -69,6 +69,13 @@ def checked(node: N) -> N:
             bind_orders(given.schema, orders, per, label)
         case nodes.Join() | nodes.AsofJoin():
             _check_join(node)
+        case nodes.ProcessingTimeJoin(left, _, spec):
+            require_appending(left, "the left side of a lookup join", "Use a plain join, whose result updates.")
+            if spec.keeps_unmatched(RIGHT):
+                raise codes.UNSUPPORTED_JOIN(
+                    f"a lookup join emits rows only for its left side, so it cannot be a {spec.how} join.",
+                    "Make it an inner, left, semi or anti join. Or use a plain join, whose result updates.",
+                )
         case nodes.Map(given) | nodes.Process(given) | nodes.Export(given):
             # A retraction would need the function to give exactly one row for a row, and the same one as before.
             require_appending(given, node.label.partition("(")[0])

@@ -19,6 +19,7 @@ from dstream.operators.join.spec import JoinSpec, KeyPairs
 from dstream.planner import nodes
 from dstream.planner.nodes import Lookup, Values
 from dstream.planner.validate import checked
+from dstream.planner.versioned import asof_join, versions
 from dstream.sql.distances import bounds_in
 from dstream.sql.errors import unsupported
 from dstream.sql.relations import UNMADE, Column, Relation, fresh
@@ -83,13 +84,38 @@ def joined(
     return plan.build(columns, as_of)
 
 
+def temporal_join(
+    left: Relation, right: Relation, how: str, conditions: Sequence[Tree], columns: Sequence[Column], at: Tree
+) -> Relation:
+    """The join with the right side `FOR SYSTEM_TIME AS OF` a time, which is processing time if it is a constant."""
+    as_of = bool(columns_in(at))
+    if not (as_of or right.is_stream) or any(map(varies, conditions)):
+        return joined(left, right, how, conditions, columns)
+    timing = left.timing(at)
+    if not left.is_stream or (as_of and not (timing and timing.is_exact and timing.high <= 0)):
+        raise unsupported(
+            "FOR SYSTEM_TIME AS OF",
+            "it takes PROCTIME(), or the event time of a stream on its left",
+            "Give that stream withWatermark() on the column, or write PROCTIME() for the rows as they stand.",
+        )
+    _check_sides(left, right, how, as_of)
+    plan = _Plan(left, right, how, looks_up=not as_of, highs=[timing.high] if timing else [])
+    for condition in conditions:
+        plan.add(condition, as_of)
+    return plan.build(columns, as_of)
+
+
 @dataclass
 class _Plan:
-    """`lows` and `highs` bound the right event time minus the left. `implied` are the tests that they make needless."""
+    """`lows` and `highs` bound the right event time minus the left. `implied` are the tests that they make needless.
+
+    If it `looks_up`, it is a processing-time temporal join.
+    """
 
     left: Relation
     right: Relation
     how: str
+    looks_up: bool = False
     filters: tuple[list[Tree], list[Tree]] = field(default_factory=lambda: ([], []))
     keys: dict[str, tuple[Tree, Tree]] = field(default_factory=dict)
     tests: list[Tree] = field(default_factory=list)
@@ -104,12 +130,12 @@ class _Plan:
         if sides == {True} and self.how not in ("right", "full") and not (is_lookup or as_of):
             return self.filters[1].append(_untagged(condition))
         for ours, sign, theirs in _across([condition]):
-            is_exact = not (as_of and sign == "=") and self._bound(ours, sign, theirs)
+            is_exact = not (as_of and sign == "=") and self._bound(ours, sign, theirs, as_of)
             if sign == "=" and self._key(ours, theirs):
                 return None
             return (self.implied if is_exact else self.tests).append(condition)
         for bound in _across(bounds_in(condition)):
-            self._bound(*bound)
+            self._bound(*bound, as_of)
         return self.tests.append(condition)
 
     def build(self, columns: Sequence[Column], as_of: bool) -> Relation:
@@ -118,7 +144,8 @@ class _Plan:
         bounds = (max(self.lows), min(self.highs)) if self.lows and self.highs and not (as_of or updates) else None
         lag_us = self._lag() if as_of else None
         is_regular = right.is_stream and not (bounds or as_of) and (updates or how not in ("inner", "semi"))
-        null_safe = self._null_safe() if is_regular or (right.is_stream and not (self.keys or bounds or as_of)) else []
+        needs_key = is_regular or (right.is_stream and not (self.keys or bounds or as_of))
+        null_safe = self._null_safe() if needs_key and not self.looks_up else []
         tests = self.tests if as_of or (bounds and bounds[0] <= bounds[1]) else [*self.tests, *self.implied]
         bounds = bounds and (bounds[0], max(bounds))
         pairs = [*null_safe, *(self.keys[text] for text in sorted(self.keys))] or [self._constant_key()]
@@ -127,7 +154,8 @@ class _Plan:
         is_inner_as_of = as_of and how == "inner"
         left, ours = left.storing([key for key, _ in pairs], read if right.is_stream else None)
         right, theirs = _stored(right, [*(key for _, key in pairs), *[filled("true")] * is_inner_as_of], wanted)
-        if how == "semi" and right.is_stream and not (bounds or is_regular):  # A left row would read every repeat.
+        if how == "semi" and right.is_stream and not (bounds or is_regular or self.looks_up):
+            # A left row would read every repeat.
             right = right.then(nodes.Distinct(right.stream, right.names))
         wanted |= columns_in(*theirs[len(pairs) :])
         names = _right_names([*self.left.names, *left.names], sorted(wanted))
@@ -135,14 +163,15 @@ class _Plan:
         casts = {**left.casts, **{names[old]: kind for old, kind in right.casts.items() if old in names}}
         test = left.but(casts=casts).item(renamed(conjunction(tests), tags)) if tests else None
         on = [(str(column_of(our)), str(column_of(their))) for our, their in zip(ours, theirs, strict=False)]
-        ours_rows, step = left.stream, "asofJoin" if as_of else "join"
+        ours_rows, step = left.stream, "asofJoin" if as_of else "lookupJoin" if self.looks_up else "join"
         keys = KeyPairs(on, frozenset(range(len(null_safe))))
         spec = JoinSpec(step, ours_rows.schema, right.rows.schema, keys, "left" if as_of else how, names, test)
-        rows = checked(
-            nodes.Join(ours_rows, right.rows, spec, bounds, not (self.keys or null_safe))
-            if lag_us is None
-            else nodes.AsofJoin(ours_rows, right.rows, spec, None, lag_us)
-        )
+        if lag_us is not None:
+            rows = asof_join(ours_rows, right.rows, spec, None, lag_us)
+        elif self.looks_up:
+            rows = checked(nodes.ProcessingTimeJoin(ours_rows, right.rows, spec))
+        else:
+            rows = checked(nodes.Join(ours_rows, right.rows, spec, bounds, not (self.keys or null_safe)))
         shown = [dataclasses.replace(column, value=renamed(column.value, tags)) for column in columns]
         casts = {name: kind for name, kind in casts.items() if name in rows.schema.names}
         result = Relation(rows, shown, casts, left.pending)
@@ -179,10 +208,11 @@ class _Plan:
             )
         return filled("true"), filled("true")
 
-    def _bound(self, ours: Tree, sign: str, theirs: Tree) -> bool:
+    def _bound(self, ours: Tree, sign: str, theirs: Tree, as_of: bool) -> bool:
         """Note what `ours sign theirs` says of the event times, and return whether that is all that it says."""
-        our, their = self.left.timing(ours), self.right.timing(theirs)
-        if not (our and their):
+        right = self.right.but(rows=versions(self.right.rows)) if as_of and self.right.updates else self.right
+        our, their = self.left.timing(ours), right.timing(theirs)
+        if self.looks_up or not (our and their):
             return False
         if sign in ("<", "<=", "="):
             self.lows.append(our.low - their.high + (sign == "<"))

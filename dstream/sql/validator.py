@@ -20,6 +20,7 @@ from dstream.expr.trees import column_of, function_of, varies
 from dstream.graph.graph import digest
 from dstream.sql.errors import unsupported
 from dstream.sql.macros import WINDOW_FUNCTIONS
+from dstream.sql.system_time import attach_clauses, without_clauses
 
 MOST_CHARACTERS, MOST_LEVELS, MOST_PARTS = 100_000, 64, 50_000
 """Levels are counted with each CTE and alias written out where it is used. So are parts, as DuckDB binds them: it binds
@@ -32,7 +33,7 @@ _PARTS = {
     "SELECT_NODE": "modifiers cte_map select_list from_table where_clause group_expressions group_sets "
     "aggregate_handling having qualify",
     "SET_OPERATION_NODE": "modifiers cte_map setop_type setop_all children",
-    "BASE_TABLE": "alias table_name column_name_alias qualified_name",
+    "BASE_TABLE": "alias table_name column_name_alias qualified_name as_of",
     "SUBQUERY": "alias subquery column_name_alias",
     "JOIN": "left right condition join_type ref_type using_columns is_implicit nearest_count nearest_order_type",
     "TABLE_FUNCTION": "alias function column_name_alias with_ordinality",
@@ -66,6 +67,8 @@ _Size = tuple[int, int]
 class ValidatedQuery:
     """`ctes` has each CTE's given name and entry under its own name, and after every CTE that it reads."""
 
+    text: str = ""
+    """As DuckDB can parse it."""
     root: Tree = field(default_factory=dict)
     ctes: dict[str, tuple[str, Tree]] = field(default_factory=dict)
     inputs: set[str] = field(default_factory=set)
@@ -93,7 +96,9 @@ def validate(text: str, inputs: Collection[str]) -> ValidatedQuery:
     if "\0" in text:
         raise codes.PARSE_ERROR("sql cannot parse the query: it holds a NUL character.", "Write chr(0).")
     vetter = _Vetter()
-    vetter.found.root = parse_query(text, "sql")
+    vetter.found.text, clauses = without_clauses(text)
+    vetter.found.root = parse_query(vetter.found.text, "sql")
+    attach_clauses(parts_of(vetter.found.root), clauses)
     levels, parts = vetter.visit(vetter.found.root, {name: name for name in inputs}, {}, 0)
     _checked((levels, parts + vetter.shared_parts))
     return vetter.found

@@ -13,7 +13,8 @@ import numpy as np
 import pyarrow as pa
 
 from dstream.core.columns import TIME
-from dstream.core.matching import column, group_rows
+from dstream.core.hashing import Indices
+from dstream.core.matching import Mask, column, group_rows
 from dstream.core.task import Task
 from dstream.expr.database import query, quote
 from dstream.graph.contracts import Step
@@ -30,10 +31,13 @@ _ANY_AGE_US = 2**59
 
 
 class AsofJoin(StreamJoin):
-    """Every left row gives one output row, with its own event time. A right row must be at least `lag_us` older."""
+    """Every left row gives one output row, with its own event time. A right row must be at least `lag_us` older.
 
-    def __init__(self, spec: JoinSpec, within_us: int | None, lag_us: int = 0) -> None:
-        marks = [pa.field(due, pa.int64()) for due in (_ANSWER_AT, _DROP_AT)]
+    `more` are further columns of the right rows' state.
+    """
+
+    def __init__(self, spec: JoinSpec, within_us: int | None, lag_us: int = 0, more: Sequence[pa.Field] = ()) -> None:
+        self._marks = marks = [*(pa.field(due, pa.int64()) for due in (_ANSWER_AT, _DROP_AT)), *more]
         super().__init__("asof", spec, -(_ANY_AGE_US if within_us is None else within_us), -lag_us, marks)
         self._lasting, self._wait_us = within_us is None, lag_us if within_us is None else within_us
 
@@ -45,16 +49,16 @@ class AsofJoin(StreamJoin):
 
     def apply(self, task: Task, step: Step, inputs: Sequence[Any], store: Store) -> tuple[Any, pa.Table | None]:
         now = self.clocks(step, 0)
-        (lefts, keyless), rights = self._admit_lefts(task, inputs[LEFT]), self._admit_rights(task, inputs[RIGHT], store)
+        (lefts, keyless), rights = self._admit_lefts(task, inputs[LEFT]), self._admit_rights(task, inputs, store)
         waited, ready = (
             self.own(store.due(_ANSWER_AT, now[_ANSWER_AT]), LEFT),
             column(lefts, _ANSWER_AT) <= now[_ANSWER_AT],
         )
         asking = pa.concat_tables([waited, lefts.filter(ready)])
-        # A right row that has been dropped is too old for any of these, as `get_last` requires.
-        known = pa.concat_tables([self.own(store.get_last(asking, *self.sought(asking, LEFT)), RIGHT), rights])
+        known = pa.concat_tables([self.own(self._candidates(store, asking), RIGHT), rights])
         order, starts, ends = self.spans(asking, known)
         found = starts < ends
+        found[found] = self._matches(asking, known, order[ends[found] - 1], np.flatnonzero(found))
         count_unmatched(task, step, int(np.count_nonzero(~found)) + keyless.num_rows)
         answers = known.take(pa.array(order).take(pa.array(ends - 1, mask=~found)))
         output = pa.concat_tables([self.output(asking, answers), self.output(keyless, None)])
@@ -64,6 +68,14 @@ class AsofJoin(StreamJoin):
             return output, self.layout.changes(puts, [waited, overtaken])
         puts = [lefts.filter(~ready), rights.filter(column(rights, _DROP_AT) > now[_DROP_AT])]
         return output, self.layout.changes(puts, [waited, store.due(_DROP_AT, now[_DROP_AT])])
+
+    def _candidates(self, store: Store, asking: pa.Table) -> pa.Table:
+        """A right row that has been dropped is too old for any of these left rows, as `get_last` requires."""
+        return store.get_last(asking, *self.sought(asking, LEFT))
+
+    def _matches(self, asking: pa.Table, known: pa.Table, places: Indices, asked: Indices) -> Mask:
+        """Which of the left rows `asked` match their latest right rows, at `places`."""
+        return np.ones(len(asked), bool)
 
     def _overtake(self, store: Store, rights: pa.Table, now: int) -> tuple[pa.Table, pa.Table]:
         """Of the right rows that the watermark has passed: each key's latest, which is due no more, and the others."""
@@ -77,16 +89,20 @@ class AsofJoin(StreamJoin):
         return assign(latest, {_DROP_AT: pa.nulls(latest.num_rows, pa.int64())}), overtaken
 
     def _admit_lefts(self, task: Task, rows: pa.Table) -> tuple[pa.Table, pa.Table]:
-        marks = {_ANSWER_AT: column(rows, TIME) + 1, _DROP_AT: pa.nulls(rows.num_rows, pa.int64())}
-        return self.admit(task, LEFT, rows, marks)
+        marks = {field.name: pa.nulls(rows.num_rows, field.type) for field in self._marks}
+        return self.admit(task, LEFT, rows, marks | {_ANSWER_AT: column(rows, TIME) + 1})
 
-    def _admit_rights(self, task: Task, rows: pa.Table, store: Store) -> pa.Table:
-        """For each key and time among `rows`, the row to keep: the greatest, column by column, new or saved."""
+    def _with_saved(self, task: Task, rows: pa.Table, store: Store) -> pa.Table:
+        """New right rows as rows of state, after the saved ones that have their keys and times."""
         marks = {_ANSWER_AT: pa.nulls(rows.num_rows, pa.int64()), _DROP_AT: column(rows, TIME) + self._wait_us + 1}
         rows, _ = self.admit(
             task, RIGHT, rows, marks | dict.fromkeys((BATCH, PLACE), np.zeros(rows.num_rows, np.int64))
         )
-        rows = pa.concat_tables([self.own(store.get_exact(rows), RIGHT), rows])
+        return pa.concat_tables([self.own(store.get_exact(rows), RIGHT), rows])
+
+    def _admit_rights(self, task: Task, inputs: Sequence[pa.Table], store: Store) -> pa.Table:
+        """For each key and time among the right rows, the one to keep: the greatest, column by column, new or saved."""
+        rows = self._with_saved(task, inputs[RIGHT], store)
         order, begins = group_rows(rows, self.keys, [TIME])
         if begins.all():
             return rows

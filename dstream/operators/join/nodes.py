@@ -40,10 +40,7 @@ class TableJoinNode(Node):
         return stream and stream.map(self.label, TableJoin(self.spec, self.table(batch), batch.required_columns[self]))
 
     def needs(self, required: RequiredColumns, side: int) -> RequiredColumns:
-        if required is None or side != LEFT:
-            return None
-        tested = self.spec.condition.lefts if self.spec.condition else ()
-        return required.intersection(self.spec.sides[LEFT].names).union(self.spec.on[LEFT], tested)
+        return self.spec.left_needs(required) if side == LEFT else None
 
     def watermark(self, batch: Batch) -> Watermark:
         return batch.watermarks[self.parents[LEFT]]

@@ -94,6 +94,11 @@ class JoinSpec:
         """The right columns that are shown or tested."""
         return list({**self.renamed, **(self.condition.rights if self.condition else {})})
 
+    def left_needs(self, required: frozenset[str] | None) -> frozenset[str] | None:
+        """The left columns that it reads if it keeps no left row, given those that later steps read of it."""
+        tested = self.condition.lefts if self.condition else ()
+        return None if required is None else required.intersection(self.sides[LEFT].names).union(self.on[LEFT], tested)
+
     def keeps_unmatched(self, side: int) -> bool:
         """Whether a row of that side with no partner is in the output."""
         return self.how in (("left", "full", "anti") if side == LEFT else ("right", "full"))

@@ -74,14 +74,18 @@ class StreamJoin(Operator):
         raise NotImplementedError
 
     def prepare(self, task: Task, step: Step, side: int, data: Any) -> pa.Table:
-        rows, closed = materialize(data), self.closed_before(step, side)
-        if (late := column(rows, TIME) < closed).any():
-            detail = f"the join has closed for {SIDES[side]} rows before {format_time(closed)}"
-            reject_rows(task, "late", step.name, detail, rows.filter(late))
+        rows = materialize(data)
+        if (late := column(rows, TIME) < self.closed_before(step, side)).any():
+            self.reject_late(task, step, side, rows.filter(late))
             rows = rows.filter(~late)
         own = {saved(side, name): rows[name] for name in self.spec.sides[side].names}
         keys = with_hash(self.spec.keys(rows, side), self.keys)
         return pa.table({**dict(zip(keys.column_names, keys.columns, strict=True)), TIME: rows[TIME], **own})
+
+    def reject_late(self, task: Task, step: Step, side: int, rows: pa.Table) -> None:
+        """Set aside rows of that side from before `closed_before`."""
+        detail = f"the join has closed for {SIDES[side]} rows before {format_time(self.closed_before(step, side))}"
+        reject_rows(task, "late", step.name, detail, rows)
 
     def admit(self, task: Task, side: int, rows: pa.Table, marks: dict[str, Any]) -> tuple[pa.Table, pa.Table]:
         """Make prepared rows into rows of state: those that can match, and those with a null key."""

@@ -86,6 +86,10 @@ def _lower(plan: PlanNode, *inputs: Lowered) -> Lowered:
             return joins.join(plan, *inputs)
         case nodes.AsofJoin():
             return joins.asof_join(plan, *inputs)
+        case nodes.Versions():
+            return joins.versions(plan, *inputs)
+        case nodes.ProcessingTimeJoin():
+            return joins.processing_time_join(plan, *inputs)
         case nodes.Map(_, function, _, inferred, rejecting):
             mapping: Any = Mapping(function, plan.results, inferred, rejecting)
             schema = plan.results.schema

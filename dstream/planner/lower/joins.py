@@ -1,10 +1,22 @@
 """The steps of joins."""
 
+import functools
+
+import pyarrow as pa
+
+from dstream.core.columns import TIME
+from dstream.execution.dataset import Dataset
+from dstream.execution.unions import union_tables
+from dstream.graph.backfill import Insertions, Upstream
+from dstream.graph.graph import digest
+from dstream.graph.nodes import Transform
 from dstream.operators.join.asof import AsofJoin
 from dstream.operators.join.interval import IntervalJoin
 from dstream.operators.join.nodes import LookupJoin, StaticJoin
+from dstream.operators.join.processing_time import ProcessingTimeJoin, ProcessingTimeStep
 from dstream.operators.join.regular import JoinInput, RegularJoin
 from dstream.operators.join.unbounded import UnboundedJoin
+from dstream.operators.join.versioned import ARRIVAL, VersionedJoin, earlier_versions, numbered_log
 from dstream.operators.static_rows import table_digest
 from dstream.planner import nodes
 from dstream.planner.lower.changelogs import form_of, signed
@@ -39,7 +51,43 @@ def join(plan: nodes.Join, left: Lowered, right: Lowered | None = None) -> Lower
     )
 
 
-def asof_join(plan: nodes.AsofJoin, left: Lowered, right: Lowered) -> Lowered:
-    """The step that finds the latest right row."""
+def asof_join(plan: nodes.AsofJoin, left: Lowered, right: Lowered, log: Lowered | None = None) -> Lowered:
+    """The step that finds the latest right row, or the version that stood."""
     keeps = f"rows until the watermark passes them{'' if plan.within_us is not None else ', and the last of each key'}"
-    return left.stateful(plan.label, AsofJoin(plan.spec, plan.within_us, plan.lag_us), keeps, right.node)
+    if not (log and plan.log and plan.keys):
+        return left.stateful(plan.label, AsofJoin(plan.spec, plan.within_us, plan.lag_us), keeps, right.node)
+    orders = pa.schema(list(plan.log.schema)[len(plan.log.input.schema) :])
+    form = digest(*(node.fingerprint for node in Upstream(right.node).steps))
+    operator = VersionedJoin(plan.spec, plan.within_us, plan.lag_us, plan.keys, orders, form)
+    return _appended("events", left).stateful(plan.label, operator, keeps, right.node, log.node)
+
+
+def versions(plan: nodes.Versions, log: Lowered, table: Lowered) -> Lowered:
+    """A numbered log, with the rows that the table retracts. In a backfill, those are all that stood."""
+    names, label = plan.schema.names, plan.label
+    fns = (
+        functools.partial(numbered_log, names),
+        functools.partial(earlier_versions, names, str(plan.properties.time_column)),
+    )
+
+    def compute(batch: object, *both: Dataset) -> Dataset:
+        return union_tables([data.map(label, fn) for data, fn in zip(both, fns, strict=True)])
+
+    schema = pa.schema([*plan.schema, (TIME, pa.int64()), (ARRIVAL, pa.int64())])
+    return Lowered(Transform(label, [_appended("log", log).node, table.node], compute), schema)
+
+
+def processing_time_join(plan: nodes.ProcessingTimeJoin, left: Lowered, right: Lowered) -> Lowered:
+    """The step that keeps the right side, and looks left rows up in it."""
+    events, right = _appended("events", left).node, signed(right)
+    events.snapshots_all = True  # None is kept, so a backfill of the right side restores all of the state.
+    operator = ProcessingTimeJoin(plan.spec, plan.properties.timed, form_of(plan.right, right))
+    step = ProcessingTimeStep(plan.label, [events, right.node], operator)
+    step.keeps = f"every current right row{UNBOUNDED}"
+    return Lowered(step, operator.schema)
+
+
+def _appended(label: str, rows: Lowered) -> Lowered:
+    """An appending input of a step that needs a backfill, which must not reach the steps before it."""
+    step = Insertions(label, [rows.node], lambda batch, data: data, needs=lambda required, side: required)
+    return Lowered(step, rows.schema)
