@@ -6,6 +6,7 @@ import time
 import pytest
 
 from dstream import Checkpoint, DaskContext, StreamingContext
+from tests.files.logs import Logs
 
 
 class Bench:
@@ -62,3 +63,8 @@ def bench(tmp_path):
     bench = Bench(tmp_path)
     yield bench
     bench.stop()
+
+
+@pytest.fixture(params=["restarts", "stays up"])
+def logs(bench, request):
+    return Logs(bench, request.param == "restarts")

@@ -28,7 +28,8 @@ ssc.awaitTermination()
 """
 DIRECTIVES = {
     "create": ["create"],
-    "compress": ["create", "compress"],
+    # The lines that come during the script are later than the mtime that the compressed log is given.
+    "compress": ["create", "compress", "prerotate", "sleep 0.05", "endscript"],
     "delaycompress": ["create", "compress", "delaycompress"],
     "copytruncate": ["copytruncate"],
     "copytruncate-compress": ["copytruncate", "compress", "delaycompress"],

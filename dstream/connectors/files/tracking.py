@@ -164,6 +164,7 @@ class _Look:
     request: Request
     last: bool
     found: Found
+    _left: list[str] = field(default_factory=list)
     _judged: set[str] = field(default_factory=set)
     _replaced: dict[str, Entry] = field(default_factory=dict)
     _moved_to: dict[str, str] = field(default_factory=dict)
@@ -173,7 +174,7 @@ class _Look:
         """Each step is given the files that those before it have left."""
         self._each(self._stay, sorted(names & self.entries.keys()))
         # Of two files with equal content, the older is the earlier generation.
-        left = sorted(names - self._judged, key=lambda name: (self.listed[name].stamp, name))
+        self._left = left = sorted(names - self._judged, key=lambda name: (self.listed[name].stamp, name))
         for step in (self._copy, self._renamed, self._rotated, self._copied_short, self._new):
             self._each(step, [name for name in left if self.listed[name].size])
         for name in left:
@@ -207,7 +208,7 @@ class _Look:
     def _stay(self, name: str) -> None:
         stat, entry, reader = self.listed[name], self.entries[name], self._open(name)
         if entry.inode:
-            is_same = (entry.inode, entry.birth) == (stat.inode, self.tracker.watched.birth(name))
+            is_same = (entry.inode, entry.birth) == (stat.inode, self._birth(name))
         else:
             is_same = not self._kin(name).rotated
         if entry.is_of(stat) or (is_same and identity.is_stored_as(reader, entry)):
@@ -226,7 +227,13 @@ class _Look:
             return
         for original, is_sure in self._originals(name):
             copy, other, before = self._open(name), self._open(original), self.listed[original]
-            if not (copy.grows or stat.inode == before.inode != 0) or not identity.agree(copy.content, other.content):
+            try:
+                if not (copy.grows or stat.inode == before.inode != 0) or not identity.agree(
+                    copy.content, other.content
+                ):
+                    continue
+            except NotWhole:
+                copy.content.measure()  # Only the one that is not whole waits.
                 continue
             entry, length, own_length = self._entry(original), other.content.measure(), copy.content.measure()
             is_twin = self._kin(original).plain == self._kin(name).plain or stat.inode == before.inode != 0
@@ -240,7 +247,7 @@ class _Look:
             self.found.again |= own_length > length and original in self.found.files
             # One that can still grow gets no entry, since both would then be followed.
             # Nor does one whose original is about to go, since that one's entry then moves to it.
-            is_lasting = own_length > length or time.time() - self.tracker.watched.birth(name) / 1e9 > _COPY_S
+            is_lasting = own_length > length or time.time() - self._birth(name) / 1e9 > _COPY_S
             if is_twin and is_lasting and copy.content.compressed and entry and entry.offset >= min(length, own_length):
                 self._go_on(name, copy, entry._replace(offset=min(entry.offset, own_length)), repacked=True)
             elif is_sure and not (is_twin and copy.content.compressed):
@@ -273,12 +280,12 @@ class _Look:
         if not (stat := self.listed[name]).inode or self._kin(name).backup:
             return True
         is_rewritten = same_length and int(self.listed[original].stamp) > int(stat.stamp)
-        return int(stat.stamp) >= self.tracker.watched.birth(original) and not is_rewritten
+        return int(stat.stamp) >= self._birth(original) and not is_rewritten
 
     def _renamed(self, name: str) -> None:
         stat = self.listed[name]
         for key, entry in self._candidates(name, stat):
-            if stat.inode and entry.inode == stat.inode and entry.birth == self.tracker.watched.birth(name):
+            if stat.inode and entry.inode == stat.inode and entry.birth == self._birth(name):
                 if not (entry.birth or entry.is_of(stat)):  # The inode may have been used again.
                     continue
                 if identity.holds(reader := self._open(name), entry):
@@ -290,9 +297,27 @@ class _Look:
     def _rotated(self, name: str) -> None:
         reader = self._open(name)
         for key, entry in self._by_name(name):
-            if (key == name or not _is_older(self.listed[name], entry)) and identity.holds(reader, entry):
+            if identity.holds(reader, entry) and (key == name or not self._is_earlier(name, key, entry)):
                 return self._move(key, name, reader, entry)
         return None
+
+    def _is_earlier(self, name: str, key: str, entry: Entry) -> bool:
+        """Whether a file that holds what was read of a log is an earlier generation, which only begins alike.
+
+        An older mtime is no proof. Some programs keep only its seconds, and logrotate gives a compressed log the one
+        that the log had when logrotate began. So the file must be from before the job, or a later one must hold it too.
+        """
+        stat = self.listed[name]
+        if not (stat.inode and entry.inode) or int(stat.stamp) >= int(entry.stamp):
+            return False
+        if name in self.listing.outside and max(int(stat.stamp), self._birth(name)) < self.found.since:
+            return True
+        for later in self._left[self._left.index(name) + 1 :]:
+            with contextlib.suppress(NotWhole, Unreadable):
+                is_rival = later not in self._judged and (key, entry) in self._by_name(later)
+                if is_rival and identity.holds(self._open(later), entry):
+                    return True
+        return False
 
     def _copied_short(self, name: str) -> None:
         """Lines that come between a copy and the truncation may have been read, though the copy lacks them."""
@@ -379,7 +404,7 @@ class _Look:
         if repacked or moved or (stat.size == entry.size and not entry.is_of(stat)):
             if repacked or stat.size == entry.size:
                 entry = entry._replace(size=stat.size, stamp=str(stat.stamp))
-            self.found.moves[name] = entry = entry._replace(inode=stat.inode, birth=self.tracker.watched.birth(name))
+            self.found.moves[name] = entry = entry._replace(inode=stat.inode, birth=self._birth(name))
         self._judged.add(name)
         if not (entry.is_of(stat) and entry.offset == entry.length):
             self.found.files[name] = stat, entry
@@ -417,15 +442,16 @@ class _Look:
     def _open(self, name: str) -> Reader:
         return self.tracker.files.open(name, self.listed[name].size, self.listed[name].inode)
 
+    def _birth(self, name: str) -> int:
+        """That of the file that was listed, and of no other that has its name by now."""
+        watched, inode = self.tracker.watched, self.listed[name].inode
+        birth = watched.birth(name)
+        if inode and watched.stat(name).inode != inode:
+            raise Changed
+        return birth
+
     def _short(self, name: str) -> str:
         return self.tracker.watched.short(name)
 
     def _kin(self, name: str) -> Kin:
         return kin_of(self._short(name))
-
-
-def _is_older(stat: Stat, entry: Entry) -> bool:
-    """Whether a file was last written before the entry's was. Some programs keep only the seconds of an mtime."""
-    if not (stat.inode and entry.inode):
-        return False
-    return int(stat.stamp) + (0 if int(stat.stamp) % 10**9 else 10**9) < int(entry.stamp)
