@@ -5,6 +5,9 @@ A built-in step is a function from RDDs to an RDD that runs no action, so neighb
 
 import functools
 import operator
+import os
+import sys
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
@@ -23,17 +26,15 @@ from dstream.graph.batch import Batch
 from dstream.graph.nodes import Node, Transform
 from dstream.graph.sink import Callback, SinkNode
 from dstream.graph.window import WindowNode
-from dstream.operators.python import builtin
 from dstream.operators.python.calls import call, describe, lend, takes_time, transformed
 from dstream.operators.python.nodes import Combined, KeyedState, WindowTotals
 from dstream.operators.python.state import MapWithState, PythonState, ReduceWindow, UpdateByKey
 from dstream.operators.python.tabulate import tabulate
 from dstream.rdd.conf import StorageLevel
 from dstream.rdd.keyed import ResultIterable
-from dstream.rdd.loops import Function
-from dstream.rdd.pipeline import unfinished
+from dstream.rdd.loops import Function, Kind, size
 from dstream.rdd.placement import portable_hash
-from dstream.rdd.rdd import RDD
+from dstream.rdd.rdd import RDD, unfinished
 from dstream.ui.notebook.context import stream_html
 
 if TYPE_CHECKING:
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
 
 T_co = TypeVar("T_co", covariant=True)
 
+_RULE = "-" * 43
 _INVERSE_FROM_SLIDES = 5
 """A window shorter than this is reduced afresh, as in PySpark. It shows: only the inverse leaves spent keys behind."""
 
@@ -150,15 +152,26 @@ class DStream(Generic[T_co]):
         Args:
             func: Merges two rows into one. It must be associative.
         """
-        return self._builtin("reduce", functools.partial(builtin.reduce, func), func)
+        name = _at_caller("reduce")
+        return self._step("reduce", lambda rdd: rdd._own(name, Kind.MAP, _keyless).reduceByKey(func, 1).values(), func)
 
     def count(self) -> "DStream[Any]":
         """Replace each batch with the number of its rows. One with no partitions stays empty, as in PySpark."""
-        return self._builtin("count", builtin.count)
+        name = _at_caller("count")
+
+        def count(rdd: RDD) -> RDD:
+            return rdd._whole(name, lambda rows: [(None, size(rows))]).reduceByKey(operator.add, 1).values()
+
+        return self._step("count", count)
 
     def countByValue(self) -> "DStream[Any]":
         """Replace each batch with `(row, times seen)` pairs."""
-        return self._builtin("countByValue", functools.partial(builtin.count_by_value, self._num_partitions(None)))
+        name, num_partitions = _at_caller("countByValue"), self._num_partitions(None)
+
+        def count(rdd: RDD) -> RDD:
+            return rdd._own(name, Kind.MAP, lambda row: (row, 1)).reduceByKey(operator.add, num_partitions)
+
+        return self._step("countByValue", count)
 
     def union(self, other: "DStream[Any]") -> "DStream[Any]":
         """The rows of both streams.
@@ -369,7 +382,7 @@ class DStream(Generic[T_co]):
             windowDuration: The window's length.
             slideDuration: How often there is a result.
         """
-        keyed = self._builtin("reduceByWindow", builtin.under_one_key)
+        keyed = self._builtin("reduceByWindow", Kind.MAP, _keyless)
         totals = keyed.reduceByKeyAndWindow(reduceFunc, invReduceFunc, windowDuration, slideDuration, 1)
         return totals._step("values", lambda rdd: rdd.values())
 
@@ -380,7 +393,8 @@ class DStream(Generic[T_co]):
             windowDuration: The window's length.
             slideDuration: How often there is a result.
         """
-        counts = self._builtin("countByWindow", builtin.nonzero_sizes)
+        name = _at_caller("countByWindow")
+        counts = self._step("countByWindow", lambda rdd: rdd._whole(name, lambda rows: filter(None, [size(rows)])))
         return counts.reduceByWindow(operator.add, operator.sub, windowDuration, slideDuration)
 
     def countByValueAndWindow(
@@ -393,7 +407,7 @@ class DStream(Generic[T_co]):
             slideDuration: How often there is a result.
             numPartitions: How many partitions the result has.
         """
-        ones = self._builtin("countByValueAndWindow", builtin.ones)
+        ones = self._builtin("countByValueAndWindow", Kind.MAP, lambda row: (row, 1))
         return ones.reduceByKeyAndWindow(
             operator.add, operator.sub, windowDuration, slideDuration, numPartitions, operator.itemgetter(1)
         )
@@ -408,7 +422,7 @@ class DStream(Generic[T_co]):
             slideDuration: How often there is a result.
             numPartitions: How many partitions the result has.
         """
-        lists = self._builtin("groupByKeyAndWindow", builtin.in_lists)
+        lists = self._builtin("groupByKeyAndWindow", Kind.MAP_VALUES, lambda value: [value])
         grouped = lists.reduceByKeyAndWindow(operator.iadd, _drop_oldest, windowDuration, slideDuration, numPartitions)
         return grouped.mapValues(ResultIterable)
 
@@ -475,7 +489,7 @@ class DStream(Generic[T_co]):
         Args:
             num: The most rows to print.
         """
-        self._call_back("pprint", functools.partial(builtin.print_batch, whole(num, "num", 0)), timed=True)
+        self._call_back("pprint", functools.partial(_print_batch, whole(num, "num", 0)), timed=True)
 
     def saveAsTextFiles(
         self,
@@ -580,9 +594,10 @@ class DStream(Generic[T_co]):
         label, fingerprint = describe(method, functions)
         return self._derive(Transform(label, [self._node], compute, self._period_ms, fingerprint=fingerprint))
 
-    def _builtin(self, method: str, build: Callable[[str, RDD], RDD], *functions: Function) -> "DStream[Any]":
-        """Add `build(name, rdd)`, whose own steps are named after the user's line, not after dstream's functions."""
-        return self._step(method, functools.partial(build, f"{method}(at {builtin.calling_line()})"), *functions)
+    def _builtin(self, method: str, kind: Kind, fn: Function) -> "DStream[Any]":
+        """Add a row step whose function is ours."""
+        name = _at_caller(method)
+        return self._step(method, lambda rdd: rdd._own(name, kind, fn, keeps_keys=kind is Kind.MAP_VALUES))
 
     def _num_partitions(self, numPartitions: int | None) -> int:
         if numPartitions is None:
@@ -605,16 +620,15 @@ class DStream(Generic[T_co]):
         return self._combine(method, lambda left, right: getattr(left, method)(right, num_partitions), other)
 
     def _spans_ms(self, length: Duration, slide: Duration | None) -> tuple[int, int]:
-        length_ms = self._multiple(length, "windowDuration")
-        return length_ms, self._period_ms if slide is None else self._multiple(slide, "slideDuration")
+        def multiple(duration: Duration, what: str) -> int:
+            if (ms := to_ms(duration, what)) % (period_ms := self._period_ms):
+                raise codes.INVALID_DURATION(
+                    f"{what} must be a multiple of the stream's slide (batch) duration, {period_ms} ms, not {ms} ms."
+                )
+            return ms
 
-    def _multiple(self, duration: Duration, what: str) -> int:
-        ms = to_ms(duration, what)
-        if ms % self._period_ms:
-            raise codes.INVALID_DURATION(
-                f"{what} must be a multiple of the stream's slide (batch) duration, {self._period_ms} ms, not {ms} ms."
-            )
-        return ms
+        length_ms = multiple(length, "windowDuration")
+        return length_ms, self._period_ms if slide is None else multiple(slide, "slideDuration")
 
     def _keep(self, operator: PythonState, fn: Function, fingerprint: str, initial: Any) -> "DStream[Any]":
         if initial is not None and not isinstance(initial, RDD):
@@ -626,7 +640,7 @@ class DStream(Generic[T_co]):
         sc = self._sc
 
         def run(batch: Batch, dataset: Dataset) -> None:
-            call(fn, timed, sc, batch, dataset)
+            call(fn, timed, sc, batch, dataset)  # What it returns must not be taken for a count of rows.
 
         self._ssc._job.add_output(Callback(label, self._node, run))
 
@@ -646,6 +660,24 @@ def nodes_of(ssc: "StreamingContext", streams: Sequence[object], method: str, *,
             "Give the faster one a window that slides as the slower one does.",
         )
     return nodes
+
+
+def _at_caller(method: str) -> str:
+    """Such as `count(at job.py:12)`: errors and stages name a built-in step by the user's line, not by our function."""
+    stack = traceback.walk_stack(sys._getframe())
+    frame, line = next(at for at in stack if not at[0].f_globals.get("__name__", "").startswith("dstream."))
+    return f"{method}(at {os.path.basename(frame.f_code.co_filename)}:{line})"
+
+
+def _keyless(row: Any) -> tuple[None, Any]:
+    return None, row
+
+
+def _print_batch(num: int, time: datetime, rdd: RDD) -> None:
+    """The time and the first `num` rows, as PySpark prints them."""
+    rows = rdd.take(num + 1)
+    more = ["..."] if len(rows) > num else []
+    print(_RULE, f"Time: {time}", _RULE, *rows[:num], *more, "", sep="\n", flush=True)
 
 
 def _drop_oldest(values: list[Any], leaving: list[Any]) -> list[Any]:

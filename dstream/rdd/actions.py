@@ -1,13 +1,15 @@
 """Running actions. They compute no more partitions than they need, and no shuffle twice."""
 
 import contextlib
+import functools
 import itertools
+import math
 from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
+from dstream.core import codes
 from dstream.core.ordering import inputs_first
-from dstream.core.task import Task
 from dstream.execution.dataset import Dataset, Shuffle, current_scope
 from dstream.execution.formats import ROWS
 from dstream.rdd import loops
@@ -15,8 +17,6 @@ from dstream.rdd.loops import Function
 
 if TYPE_CHECKING:
     from dstream.rdd.rdd import RDD
-
-_GROWTH = 4
 
 
 def compute(rdd: "RDD", partitions: Iterable[int] | None) -> list[Any]:
@@ -28,32 +28,45 @@ def compute(rdd: "RDD", partitions: Iterable[int] | None) -> list[Any]:
     return list(itertools.chain.from_iterable(rdd.ctx._collect(rdd._dataset, partitions)))
 
 
-def take(rdd: "RDD", num: int) -> list[Any]:
-    """Read the first partition, then more and more of them while rows are missing."""
-    taken: list[Any] = []
-    num_partitions, done = rdd.getNumPartitions(), 0
-    if num <= 0:
-        return taken
-    with shuffled_once(rdd):
-        while len(taken) < num and done < num_partitions:
-            missing = num - len(taken)
-            likely = missing * done // len(taken) + 1 if taken else num_partitions
-            end = min(num_partitions, done + max(1, min(likely, done * _GROWTH)))
-            heads = rdd._whole("take", lambda rows, count=missing: list(itertools.islice(rows, count)))
-            taken += heads._rows(range(done, end))
-            done = end
-    return taken[:num]
-
-
 def best(rdd: "RDD", method: str, choose: Function, num: int, key: Function | None) -> list[Any]:
     """The `num` rows that `choose` prefers: in each partition, and then among those."""
     return choose(num, rdd._whole(method, lambda rows, by: choose(num, rows, key=by), key)._rows(), key=key)
 
 
-def visit(task: Task, step: str, index: int, rows: Iterable[Any], fn: Function) -> list[Any]:
-    """Call `fn` on each row, and return no rows."""
-    exhaust(loops.mapped(task, step, index, rows, fn))
-    return []
+def merged(method: str, merge: Function, totals: list[Any]) -> Any:
+    """Merge the partitions' results, of which there must be some."""
+    if not totals:
+        raise ValueError(f"{method}() of an empty RDD has no answer. Check isEmpty() first, or use fold.")
+    return functools.reduce(merge, totals)
+
+
+def aggregate(rdd: "RDD", method: str, zero: Function, add: Function, merge: Function) -> Any:
+    """Fold each partition into `zero()` with `add`, and those results into another with `merge`."""
+    return functools.reduce(merge, rdd._pipe(method, loops.folded, add, zero)._rows(), zero())
+
+
+def extreme(rdd: "RDD", pick: Function, key: Function | None) -> Any:
+    """The row that `pick`, which is `min` or `max`, chooses."""
+
+    def best(rows: Iterable[Any], by: Function | None) -> list[Any]:
+        found = pick(rows, key=by, default=rows)
+        return [] if found is rows else [found]
+
+    return merged(pick.__name__, functools.partial(pick, key=key), rdd._whole(pick.__name__, best, key)._rows())
+
+
+def tree_merge(rdd: "RDD", merge: Function, depth: int) -> list[Any]:
+    """Merge partitions of at most one row, for as long as a round saves the driver more work than it makes."""
+    if depth < 1:
+        raise codes.INVALID_ARGUMENT(f"depth must be at least 1, not {depth}.")
+    num_partitions = float(rdd.getNumPartitions())
+    fan_in = max(math.ceil(num_partitions ** (1 / depth)), 2)
+    while num_partitions > fan_in + num_partitions / fan_in:
+        num_partitions /= fan_in
+        count = int(num_partitions)
+        addressed = rdd._pipe("tree", lambda task, step, index, rows, n=count: [(index % n, row) for row in rows])
+        rdd = addressed.reduceByKey(merge, count, int).values()
+    return rdd._rows()
 
 
 def exhaust(result: object) -> None:

@@ -22,11 +22,9 @@ from dstream.execution.broadcast import Broadcast
 from dstream.execution.dataset import Dataset, union
 from dstream.execution.engine import Engine
 from dstream.execution.masters import connect
-from dstream.rdd import actions, persistence, placement, reading
+from dstream.rdd import actions, placement, reading
 from dstream.rdd.conf import SparkConf
-from dstream.rdd.external import left_out
-from dstream.rdd.partitions import union_of
-from dstream.rdd.rdd import RDD, checked
+from dstream.rdd.rdd import RDD, checked, left_out
 from dstream.rdd.reading import File, Options
 
 T = TypeVar("T")
@@ -167,7 +165,9 @@ class DaskContext:
         Args:
             rdds: The RDDs.
         """
-        return RDD(union_of(map(checked, rdds)), self)
+        recipes = [(rdd, checked(rdd)._unbuilt()) for rdd in rdds]
+        members = [recipe if isinstance(recipe, placement.Union) else rdd._dataset for rdd, recipe in recipes]
+        return RDD(placement.united(members), self)
 
     def textFile(
         self,
@@ -409,7 +409,7 @@ class DaskContext:
         for rdd in list(self._marked):
             if rdd in self._marked and (rdd._dataset.held or not rdd._dataset.num_partitions):
                 self._marked.discard(rdd)
-                persistence.cut_lineage(rdd)
+                rdd._cut_lineage()
         return results
 
 

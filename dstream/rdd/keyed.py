@@ -1,4 +1,4 @@
-"""Steps that bring the pairs of each key together. All but `partitionBy` combine before they shuffle.
+"""Steps that bring the pairs of each key together: aggregations, which combine before they shuffle, and joins.
 
 Keys come out in order of first appearance, and a key's values are met in the order of the input.
 """
@@ -6,14 +6,14 @@ Keys come out in order of first appearance, and a key's values are met in the or
 import functools
 import operator
 import pickle
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from dstream.core import pickles
 from dstream.core.settings import whole
 from dstream.core.task import Task
 from dstream.rdd import loops, placement
-from dstream.rdd.loops import Function
+from dstream.rdd.loops import Function, Kind
 
 if TYPE_CHECKING:
     from dstream.rdd.rdd import RDD
@@ -47,15 +47,6 @@ def partitions_after(rdd: "RDD", given: int | None) -> int:
     return whole(given, "numPartitions", min(before, 1))
 
 
-def partition_by(rdd: "RDD", num_partitions: int | None, partition_func: Function) -> "RDD":
-    """Shuffle the pairs, unless they are already partitioned in this way."""
-    num_partitions = partitions_after(rdd, num_partitions)
-    if rdd.partitioner == (num_partitions, partition_func):
-        return rdd
-    pairs = rdd._own("partitionBy", loops.mapped, _as_pair)
-    return rdd._wrap(placement.by_key(pairs._dataset, "partitionBy", num_partitions, partition_func))
-
-
 def combine(
     rdd: "RDD",
     method: str,
@@ -82,6 +73,31 @@ def group(rdd: "RDD", method: str, num_partitions: int | None, by: Function, loo
     return shuffled._pipe(method, merge, keeps_keys=True)
 
 
+def join(method: str, sides: Sequence["RDD"], num_partitions: int | None, emit: Function) -> "RDD":
+    """Pair each key with every item of `emit(*its values in each of the sides)`.
+
+    Values are tagged with their side, and the union is grouped. Sides that are partitioned alike are not shuffled.
+    """
+    count = len(sides)
+
+    def tag(side: int) -> "RDD":
+        return sides[side]._own(method, Kind.MAP_VALUES, lambda value: (side, value), keeps_keys=True)
+
+    def by_side(tagged: list[tuple[int, Any]]) -> Iterable[Any]:
+        values: list[list[Any]] = [[] for _ in range(count)]
+        for side, value in tagged:
+            values[side].append(value)
+        return emit(*values)
+
+    united = sides[0].ctx.union(map(tag, range(count)))
+    return group(united, method, num_partitions, placement.portable_hash, Kind.FLAT_MAP_VALUES, by_side)
+
+
+def cogrouped(*sides: list[Any]) -> list[tuple[ResultIterable, ...]]:
+    """The one value that `cogroup` has for a key."""
+    return [tuple(map(ResultIterable, sides))]
+
+
 def copier(zero: Any) -> Callable[[], Any]:
     """A maker of copies of `zero` as it is now, since users' functions may change the one that they are given."""
     if zero is None or type(zero) in (int, float, str, bytes, bool):
@@ -101,6 +117,7 @@ def shuffle(rdd: "RDD", num_partitions: int | None, partition_func: Function) ->
     return rdd._wrap(placement.by_key(dataset, dataset.name, partitions_after(rdd, num_partitions), partition_func))
 
 
-def _as_pair(row: Any) -> tuple[Any, Any]:
+def as_pair(row: Any) -> tuple[Any, Any]:
+    """Any two items as a tuple. Anything else fails."""
     key, value = row
     return key, value

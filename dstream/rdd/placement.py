@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow.compute as pc
 
+from dstream.core import codes
 from dstream.core.errors import blame
 from dstream.core.hashing import Indices, hash_columns
 from dstream.core.keys import encode_keys
@@ -50,9 +51,8 @@ def portable_hash(x: Any) -> int:
 def sliced(rows: Iterable[Any], num_partitions: int) -> Dataset:
     """Cut a collection into `num_partitions` runs of rows. PySpark cuts a list only between its pickled blocks."""
     if isinstance(rows, range):
-        return Leaf(
-            "range", ROWS, [rows[start:end] for start, end in _cuts(len(rows), num_partitions)], lambda task, part: part
-        )
+        ranges = [rows[start:end] for start, end in _cuts(len(rows), num_partitions)]
+        return Leaf("range", ROWS, ranges, lambda task, part: part)
     rows = list(rows)
     block = max(1, min(len(rows) // num_partitions, _SLICED_TOGETHER))
     parts = [rows[start * block : end * block] for start, end in _cuts(-(-len(rows) // block), num_partitions)]
@@ -73,9 +73,8 @@ def partitioned(dataset: Dataset, num_partitions: int) -> Dataset:
     def split(task: Task, index: int, data: Iterable[Any]) -> list[list[Any]]:
         rows = list(data)
         buckets: list[list[Any]] = [[] for _ in range(num_partitions)]
-        for turn, start in enumerate(
-            range(0, len(rows), _PARTITIONED_TOGETHER), _first_turn(index, num_partitions) + 1
-        ):
+        starts = range(0, len(rows), _PARTITIONED_TOGETHER)
+        for turn, start in enumerate(starts, _first_turn(index, num_partitions) + 1):
             buckets[turn % num_partitions] += rows[start : start + _PARTITIONED_TOGETHER]
         return buckets
 
@@ -85,9 +84,8 @@ def partitioned(dataset: Dataset, num_partitions: int) -> Dataset:
 def by_key(dataset: Dataset, step: str, num_partitions: int, partition_func: Callable[[Any], int]) -> Dataset:
     """Bring the pairs of each key together, unless they already are."""
     if partition_func is portable_hash:
-        return dataset.shuffle(
-            step, num_partitions, functools.partial(_split_by_hash, step, num_partitions), BY_PORTABLE_HASH
-        )
+        split = functools.partial(_split_by_hash, step, num_partitions)
+        return dataset.shuffle(step, num_partitions, split, BY_PORTABLE_HASH)
     split = functools.partial(_split_by, step, num_partitions, Frozen([partition_func]))
     return dataset.shuffle(step, num_partitions, split, partition_func)
 
@@ -100,12 +98,6 @@ class Partitioner(NamedTuple):
 
     def __call__(self, k: Any) -> int:
         return self.partitionFunc(k) % self.numPartitions
-
-
-def partitioner_of(dataset: Dataset) -> Partitioner | None:
-    """How the dataset's pairs were placed, if they were."""
-    placed = portable_hash if dataset.partitioner == BY_PORTABLE_HASH else dataset.partitioner
-    return Partitioner(dataset.num_partitions, placed) if callable(placed) and dataset.num_partitions else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,6 +128,39 @@ def united(members: Sequence[Dataset | Union]) -> Dataset | Union:
         if all(partitioner in (BY_HASH, BY_PORTABLE_HASH, UNKNOWN) for partitioner in placed):
             return Narrow("union", first.num_partitions, ROWS, datasets, _chained, partitioner=UNKNOWN)
     return Union(filled)
+
+
+def cartesian(left: Dataset, right: Dataset) -> Dataset:
+    """A partition for each two partitions, one of each dataset."""
+    across = right.num_partitions
+
+    def reads(index: int) -> list[tuple[int, int]]:
+        return [(0, index // across), (1, index % across)]
+
+    def product(task: Task, index: int, *parts: Iterable[Any]) -> Iterable[Any]:
+        return itertools.product(*parts)
+
+    return Narrow("cartesian", left.num_partitions * across, ROWS, [left, right], product, reads=reads, fans_out=True)
+
+
+def zipped(left: Dataset, right: Dataset) -> Dataset:
+    """Pair the rows of corresponding partitions."""
+    if left.num_partitions != right.num_partitions:
+        raise codes.PARTITION_MISMATCH(
+            f"zip needs RDDs with the same number of partitions, not {left.num_partitions} and {right.num_partitions}."
+        )
+
+    def pairs(task: Task, index: int, *parts: Iterable[Any]) -> Iterable[Any]:
+        missing = object()
+        for pair in itertools.zip_longest(*parts, fillvalue=missing):
+            if pair[0] is missing or pair[1] is missing:
+                raise codes.PARTITION_MISMATCH(
+                    f"zip needs the same number of rows in each partition, and partition {index} differs.",
+                    "Give both RDDs keys with zipWithIndex, and join them.",
+                )
+            yield pair
+
+    return Narrow("zip", left.num_partitions, ROWS, [left, right], pairs)
 
 
 def _cuts(size: int, num_partitions: int) -> list[tuple[int, int]]:

@@ -6,36 +6,25 @@ import itertools
 import operator
 import shlex
 import warnings
-from collections import Counter, defaultdict
+import weakref
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from types import GenericAlias
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from dstream.core import codes
+from dstream.core.errors import JobError
 from dstream.core.settings import whole
 from dstream.core.storage import Location, Storage
 from dstream.core.task import Task
-from dstream.execution.dataset import Dataset
+from dstream.execution.closures import Frozen
+from dstream.execution.dataset import Dataset, Leaf, current_scope
+from dstream.execution.formats import ROWS
 from dstream.execution.functions import step_name
-from dstream.rdd import (
-    actions,
-    external,
-    joins,
-    keyed,
-    loops,
-    partitions,
-    persistence,
-    placement,
-    reductions,
-    sampling,
-    sorting,
-    summaries,
-    writing,
-)
+from dstream.rdd import actions, keyed, loops, placement, reading, sampling, sorting, summaries, writing
 from dstream.rdd.conf import StorageLevel
-from dstream.rdd.external import left_out
-from dstream.rdd.joins import NO_MATCH
-from dstream.rdd.loops import Function
-from dstream.rdd.pipeline import Piped
+from dstream.rdd.loops import Function, Kind
 from dstream.rdd.placement import portable_hash
 from dstream.rdd.reading import Options
 from dstream.rdd.summaries import BoundedFloat, StatCounter
@@ -45,7 +34,29 @@ if TYPE_CHECKING:
 
 _WRITE = "Use saveAsTextFile or saveAsPickleFile, or write each partition yourself with foreachPartition."
 
+_GROWTH = 4
+_NO_MATCH = (None,)
+"""The values of the side of an outer join that lacks the key."""
+
 _ids = itertools.count()
+_unfinished: weakref.WeakKeyDictionary[Dataset, Frozen] = weakref.WeakKeyDictionary()
+
+
+class Unsupported(JobError, NotImplementedError):
+    """A part of PySpark that is tied to the JVM, Hadoop or Spark SQL."""
+
+    code = "UNSUPPORTED_FEATURE"
+
+
+def left_out(name: str, needs: str, remedy: str) -> Callable[..., NoReturn]:
+    """A method that only says what to use in its place."""
+
+    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+        raise Unsupported(f"{name} needs {needs}, which dstream does not have.", remedy)
+
+    refuse.__name__ = name
+    refuse.__doc__ = f"Not available. {remedy}\n\nArgs:\n    *args: Ignored.\n    **kwargs: Ignored."
+    return refuse
 
 
 class RDD:
@@ -84,7 +95,9 @@ class RDD:
     @property
     def partitioner(self) -> placement.Partitioner | None:
         """How the pairs are partitioned by key, or `None`. Call it with a key to get that key's partition."""
-        return placement.partitioner_of(self._dataset)
+        dataset = self._dataset
+        by = portable_hash if dataset.partitioner == placement.BY_PORTABLE_HASH else dataset.partitioner
+        return placement.Partitioner(dataset.num_partitions, by) if callable(by) and dataset.num_partitions else None
 
     def id(self) -> int:
         """A number that no other RDD has."""
@@ -128,7 +141,7 @@ class RDD:
             f: Takes a row and returns the new row.
             preservesPartitioning: Whether `f` leaves every key as it is, which can save a later shuffle.
         """
-        return self._pipe("map", loops.mapped, f, keeps_keys=preservesPartitioning)
+        return self._pipe("map", Kind.MAP, f, keeps_keys=preservesPartitioning)
 
     def flatMap(self, f: Function, preservesPartitioning: bool = False) -> "RDD":
         """Replace each row by the items of `f(row)`.
@@ -137,7 +150,7 @@ class RDD:
             f: Takes a row and returns an iterable of rows.
             preservesPartitioning: Whether `f` leaves every key as it is, which can save a later shuffle.
         """
-        return self._pipe("flatMap", loops.flattened, f, keeps_keys=preservesPartitioning)
+        return self._pipe("flatMap", Kind.FLAT_MAP, f, keeps_keys=preservesPartitioning)
 
     def filter(self, f: Function) -> "RDD":
         """Keep the rows for which `f` is true.
@@ -145,7 +158,7 @@ class RDD:
         Args:
             f: Takes a row and returns whether to keep it.
         """
-        return self._pipe("filter", loops.filtered, f, keeps_keys=True)
+        return self._pipe("filter", Kind.FILTER, f, keeps_keys=True)
 
     def mapPartitions(self, f: Function, preservesPartitioning: bool = False) -> "RDD":
         """Replace each partition by the rows that `f` makes of it.
@@ -190,15 +203,15 @@ class RDD:
         Args:
             f: Takes a row and returns its key.
         """
-        return self._pipe("keyBy", loops.keyed, f)
+        return self._pipe("keyBy", Kind.KEY_BY, f)
 
     def keys(self) -> "RDD":
         """The first item of each row."""
-        return self._own("keys", loops.mapped, operator.itemgetter(0))
+        return self._own("keys", Kind.MAP, operator.itemgetter(0))
 
     def values(self) -> "RDD":
         """The second item of each row."""
-        return self._own("values", loops.mapped, operator.itemgetter(1))
+        return self._own("values", Kind.MAP, operator.itemgetter(1))
 
     def mapValues(self, f: Function) -> "RDD":
         """Apply `f` to each pair's value. Keys stay in their partitions.
@@ -206,7 +219,7 @@ class RDD:
         Args:
             f: Takes a value and returns the new value.
         """
-        return self._pipe("mapValues", loops.values_mapped, f, keeps_keys=True)
+        return self._pipe("mapValues", Kind.MAP_VALUES, f, keeps_keys=True)
 
     def flatMapValues(self, f: Function) -> "RDD":
         """Pair each key with every item of `f(value)`. Keys stay in their partitions.
@@ -214,7 +227,7 @@ class RDD:
         Args:
             f: Takes a value and returns an iterable of values.
         """
-        return self._pipe("flatMapValues", loops.values_flattened, f, keeps_keys=True)
+        return self._pipe("flatMapValues", Kind.FLAT_MAP_VALUES, f, keeps_keys=True)
 
     # Unions, zips and repartitioning
 
@@ -224,7 +237,7 @@ class RDD:
         Args:
             other: The other RDD.
         """
-        return self._wrap(partitions.union_of([self, checked(other)]))
+        return self.ctx.union([self, other])
 
     def __add__(self, other: "RDD") -> "RDD":
         return self.union(other)
@@ -253,7 +266,7 @@ class RDD:
         Args:
             other: The other RDD.
         """
-        return partitions.cartesian(self, checked(other))
+        return self._wrap(placement.cartesian(self._dataset, checked(other)._dataset))
 
     def zip(self, other: "RDD") -> "RDD":
         """Pair the rows by position. Both RDDs need as many partitions, and as many rows in each.
@@ -261,11 +274,11 @@ class RDD:
         Args:
             other: The other RDD.
         """
-        return partitions.zipped(self, checked(other))
+        return self._wrap(placement.zipped(self._dataset, checked(other)._dataset))
 
     def zipWithIndex(self) -> "RDD":
         """Pair each row with its position. Unless there is one partition, this counts the rows at once."""
-        sizes = self._summaries("zipWithIndex", partitions.size) if self.getNumPartitions() > 1 else []
+        sizes = self._summaries("zipWithIndex", loops.size) if self.getNumPartitions() > 1 else []
         starts = [0, *itertools.accumulate(sizes)]
         return self._pipe("zipWithIndex", lambda task, step, index, rows: zip(rows, itertools.count(starts[index])))
 
@@ -283,7 +296,11 @@ class RDD:
             numPartitions: How many partitions the result has.
             partitionFunc: Returns a whole number for a key. That number modulo `numPartitions` is the key's partition.
         """
-        return keyed.partition_by(self, numPartitions, partitionFunc)
+        num_partitions = keyed.partitions_after(self, numPartitions)
+        if self.partitioner == (num_partitions, partitionFunc):
+            return self
+        pairs = self._own("partitionBy", Kind.MAP, keyed.as_pair)
+        return self._wrap(placement.by_key(pairs._dataset, "partitionBy", num_partitions, partitionFunc))
 
     def combineByKey(
         self,
@@ -355,9 +372,8 @@ class RDD:
             numPartitions: How many partitions the result has.
             partitionFunc: Returns a whole number for a key. That number modulo `numPartitions` is the key's partition.
         """
-        return keyed.combine(
-            self, "foldByKey", keyed.starter(zeroValue, func), func, func, numPartitions, partitionFunc
-        )
+        start = keyed.starter(zeroValue, func)
+        return keyed.combine(self, "foldByKey", start, func, func, numPartitions, partitionFunc)
 
     def groupByKey(self, numPartitions: int | None = None, partitionFunc: Function = portable_hash) -> "RDD":
         """Gather each key's values.
@@ -366,7 +382,7 @@ class RDD:
             numPartitions: How many partitions the result has.
             partitionFunc: Returns a whole number for a key. That number modulo `numPartitions` is the key's partition.
         """
-        return keyed.group(self, "groupByKey", numPartitions, partitionFunc, loops.values_mapped, keyed.ResultIterable)
+        return keyed.group(self, "groupByKey", numPartitions, partitionFunc, Kind.MAP_VALUES, keyed.ResultIterable)
 
     def groupBy(self, f: Function, numPartitions: int | None = None, partitionFunc: Function = portable_hash) -> "RDD":
         """Gather the rows that have the same `f(row)`.
@@ -376,7 +392,7 @@ class RDD:
             numPartitions: How many partitions the result has.
             partitionFunc: Returns a whole number for a key. That number modulo `numPartitions` is the key's partition.
         """
-        return self._pipe("groupBy", loops.keyed, f).groupByKey(numPartitions, partitionFunc)
+        return self._pipe("groupBy", Kind.KEY_BY, f).groupByKey(numPartitions, partitionFunc)
 
     def distinct(self, numPartitions: int | None = None) -> "RDD":
         """One of each set of equal rows.
@@ -411,7 +427,7 @@ class RDD:
             other: The other RDD.
             numPartitions: How many partitions the result has.
         """
-        return self._join("leftOuterJoin", [other], numPartitions, lambda a, b: itertools.product(a, b or NO_MATCH))
+        return self._join("leftOuterJoin", [other], numPartitions, lambda a, b: itertools.product(a, b or _NO_MATCH))
 
     def rightOuterJoin(self, other: "RDD", numPartitions: int | None = None) -> "RDD":
         """`join`, with `None` on the left for keys that this RDD lacks.
@@ -420,7 +436,7 @@ class RDD:
             other: The other RDD.
             numPartitions: How many partitions the result has.
         """
-        return self._join("rightOuterJoin", [other], numPartitions, lambda a, b: itertools.product(a or NO_MATCH, b))
+        return self._join("rightOuterJoin", [other], numPartitions, lambda a, b: itertools.product(a or _NO_MATCH, b))
 
     def fullOuterJoin(self, other: "RDD", numPartitions: int | None = None) -> "RDD":
         """`join`, with `None` on whichever side lacks the key.
@@ -430,7 +446,7 @@ class RDD:
             numPartitions: How many partitions the result has.
         """
         return self._join(
-            "fullOuterJoin", [other], numPartitions, lambda a, b: itertools.product(a or NO_MATCH, b or NO_MATCH)
+            "fullOuterJoin", [other], numPartitions, lambda a, b: itertools.product(a or _NO_MATCH, b or _NO_MATCH)
         )
 
     def cogroup(self, other: "RDD", numPartitions: int | None = None) -> "RDD":
@@ -445,7 +461,7 @@ class RDD:
         ...     sc.parallelize([("a", 1), ("a", 2)]).cogroup(sc.emptyRDD()).collect()
         [('a', (ResultIterable([1, 2]), ResultIterable([])))]
         """
-        return self._join("cogroup", [other], numPartitions, joins.cogrouped)
+        return self._join("cogroup", [other], numPartitions, keyed.cogrouped)
 
     def groupWith(self, other: "RDD", *others: "RDD") -> "RDD":
         """`cogroup` for any number of RDDs.
@@ -454,7 +470,7 @@ class RDD:
             other: The other RDD.
             *others: Any further RDDs.
         """
-        return self._join("groupWith", [other, *others], None, joins.cogrouped)
+        return self._join("groupWith", [other, *others], None, keyed.cogrouped)
 
     def subtractByKey(self, other: "RDD", numPartitions: int | None = None) -> "RDD":
         """The pairs whose keys `other` lacks.
@@ -472,8 +488,7 @@ class RDD:
             other: The other RDD.
             numPartitions: How many partitions the result has.
         """
-        left, right = joins.as_keys("subtract", self), joins.as_keys("subtract", checked(other))
-        return left.subtractByKey(right, numPartitions).keys()
+        return self._as_keys("subtract").subtractByKey(checked(other)._as_keys("subtract"), numPartitions).keys()
 
     def intersection(self, other: "RDD") -> "RDD":
         """The rows that both RDDs have, once each.
@@ -481,7 +496,7 @@ class RDD:
         Args:
             other: The other RDD.
         """
-        left, right = joins.as_keys("intersection", self), joins.as_keys("intersection", checked(other))
+        left, right = self._as_keys("intersection"), checked(other)._as_keys("intersection")
         return left._join("intersection", [right], None, lambda a, b: a[:1] if b else ()).keys()
 
     # Sorting
@@ -506,7 +521,7 @@ class RDD:
             ascending: Whether the least comes first.
             numPartitions: How many partitions the result has.
         """
-        return self._pipe("sortBy", loops.keyed, keyfunc).sortByKey(ascending, numPartitions).values()
+        return self._pipe("sortBy", Kind.KEY_BY, keyfunc).sortByKey(ascending, numPartitions).values()
 
     def repartitionAndSortWithinPartitions(
         self,
@@ -536,7 +551,8 @@ class RDD:
             fraction: The probability of keeping a row; with replacement, how often it is drawn on average.
             seed: Makes the draws repeatable. By default they differ from run to run.
         """
-        return sampling.sample(self, withReplacement, fraction, seed)
+        sampling.check([fraction])
+        return sampling.drawn(self, "sample", seed, lambda rng, row: sampling.copies(rng, withReplacement, fraction))
 
     def sampleByKey(self, withReplacement: bool, fractions: Mapping[Any, float], seed: int | None = None) -> "RDD":
         """`sample`, with a fraction for each key.
@@ -546,7 +562,10 @@ class RDD:
             fractions: The fraction for each key.
             seed: Makes the draws repeatable. By default they differ from run to run.
         """
-        return sampling.sample_by_key(self, withReplacement, fractions, seed)
+        sampling.check(fractions.values())
+        return sampling.drawn(
+            self, "sampleByKey", seed, lambda rng, row: sampling.copies(rng, withReplacement, fractions[row[0]])
+        )
 
     def randomSplit(self, weights: Sequence[float], seed: int | None = None) -> list["RDD"]:
         """An RDD for each weight. Every row is in exactly one of them.
@@ -594,7 +613,19 @@ class RDD:
         Args:
             num: How many rows to return.
         """
-        return actions.take(self, num)
+        taken: list[Any] = []
+        num_partitions, done = self.getNumPartitions(), 0
+        if num <= 0:
+            return taken
+        with actions.shuffled_once(self):
+            while len(taken) < num and done < num_partitions:
+                missing = num - len(taken)
+                likely = missing * done // len(taken) + 1 if taken else num_partitions
+                end = min(num_partitions, done + max(1, min(likely, done * _GROWTH)))
+                heads = self._whole("take", lambda rows, count=missing: list(itertools.islice(rows, count)))
+                taken += heads._rows(range(done, end))
+                done = end
+        return taken[:num]
 
     def first(self) -> Any:
         """The first row."""
@@ -604,7 +635,7 @@ class RDD:
 
     def isEmpty(self) -> bool:
         """Whether there are no rows."""
-        return not self._own("isEmpty", loops.mapped, lambda row: None).take(1)
+        return not self._own("isEmpty", Kind.MAP, lambda row: None).take(1)
 
     def top(self, num: int, key: Function | None = None) -> list[Any]:
         """The `num` greatest rows, greatest first.
@@ -640,7 +671,7 @@ class RDD:
 
     def count(self) -> int:
         """How many rows there are."""
-        return sum(self._summaries("count", partitions.size))
+        return sum(self._summaries("count", loops.size))
 
     def countByValue(self) -> dict[Any, int]:
         """How often each row occurs."""
@@ -659,7 +690,7 @@ class RDD:
         Args:
             f: Takes a row.
         """
-        self._pipe("foreach", actions.visit, f)._rows()
+        self._pipe("foreach", lambda *args: deque(Kind.MAP(*args), maxlen=0), f)._rows()
 
     def foreachPartition(self, f: Function) -> None:
         """Call `f` on each partition, on the workers. A task that is retried calls it again.
@@ -677,7 +708,7 @@ class RDD:
         Args:
             f: Merges two rows into one. It must be associative.
         """
-        return reductions.merged("reduce", f, self._pipe("reduce", loops.folded, f)._rows())
+        return actions.merged("reduce", f, self._pipe("reduce", loops.folded, f)._rows())
 
     def treeReduce(self, f: Function, depth: int = 2) -> Any:
         """Like `reduce`, but partitions' results are merged on the workers, in no particular order.
@@ -686,9 +717,7 @@ class RDD:
             f: Merges two rows into one. It must be associative.
             depth: About how many rounds of merging there are.
         """
-        return reductions.merged(
-            "treeReduce", f, reductions.tree_merge(self._pipe("treeReduce", loops.folded, f), f, depth)
-        )
+        return actions.merged("treeReduce", f, actions.tree_merge(self._pipe("treeReduce", loops.folded, f), f, depth))
 
     def fold(self, zeroValue: Any, op: Function) -> Any:
         """`aggregate` with one function for both jobs.
@@ -697,7 +726,7 @@ class RDD:
             zeroValue: The total to start from. It is used many times, so merging it in must change nothing.
             op: Merges two rows into one. It must be associative.
         """
-        return reductions.aggregate(self, "fold", keyed.copier(zeroValue), op, op)
+        return actions.aggregate(self, "fold", keyed.copier(zeroValue), op, op)
 
     def aggregate(self, zeroValue: Any, seqOp: Function, combOp: Function) -> Any:
         """Fold each partition into a copy of `zeroValue` with `seqOp`, then those into another with `combOp`.
@@ -712,7 +741,7 @@ class RDD:
         ...     sc.parallelize(["ab", "c"]).aggregate(0, lambda n, text: n + len(text), lambda a, b: a + b)
         3
         """
-        return reductions.aggregate(self, "aggregate", keyed.copier(zeroValue), seqOp, combOp)
+        return actions.aggregate(self, "aggregate", keyed.copier(zeroValue), seqOp, combOp)
 
     def treeAggregate(self, zeroValue: Any, seqOp: Function, combOp: Function, depth: int = 2) -> Any:
         """`aggregate`, merging as `treeReduce` does.
@@ -723,9 +752,8 @@ class RDD:
             combOp: Merges two totals into one.
             depth: About how many rounds of merging there are.
         """
-        totals = reductions.tree_merge(
-            self._pipe("treeAggregate", loops.folded, seqOp, keyed.copier(zeroValue)), combOp, depth
-        )
+        folded = self._pipe("treeAggregate", loops.folded, seqOp, keyed.copier(zeroValue))
+        totals = actions.tree_merge(folded, combOp, depth)
         return functools.reduce(combOp, totals) if totals else zeroValue
 
     def reduceByKeyLocally(self, func: Function) -> dict[Any, Any]:
@@ -745,7 +773,7 @@ class RDD:
         Args:
             key: Takes a row and returns what to compare. By default, rows themselves are compared.
         """
-        return reductions.extreme(self, max, key)
+        return actions.extreme(self, max, key)
 
     def min(self, key: Function | None = None) -> Any:
         """The least row; of equals, the first.
@@ -753,7 +781,7 @@ class RDD:
         Args:
             key: Takes a row and returns what to compare. By default, rows themselves are compared.
         """
-        return reductions.extreme(self, min, key)
+        return actions.extreme(self, min, key)
 
     def sum(self) -> Any:
         """The sum of the rows."""
@@ -862,7 +890,7 @@ class RDD:
             batchSize: Ignored.
             storageOptions: Options for the fsspec file system, such as credentials.
         """
-        writing.save(self, "saveAsPickleFile", Storage(path, storageOptions), writing.as_pickle)
+        writing.save(self, "saveAsPickleFile", Storage(path, storageOptions))
 
     # Caching and checkpointing
 
@@ -876,7 +904,13 @@ class RDD:
         Args:
             storageLevel: The level that `getStorageLevel` reports. Every level but `NONE` caches in memory.
         """
-        persistence.persist(self, storageLevel)
+        if not isinstance(storageLevel, StorageLevel):
+            raise TypeError(f"persist takes a StorageLevel, not {storageLevel!r}.")
+        if self._level not in (StorageLevel.NONE, storageLevel) and not self._is_local:
+            raise codes.INVALID_STATE(f"this RDD is already persisted as {self._level}.", "Call unpersist() first.")
+        if storageLevel != StorageLevel.NONE:
+            self._persist_dataset()
+        self._level, self.is_cached = storageLevel, True
         return self
 
     def unpersist(self, blocking: bool = False) -> "RDD":
@@ -885,7 +919,9 @@ class RDD:
         Args:
             blocking: Ignored.
         """
-        persistence.unpersist(self)
+        if self._level != StorageLevel.NONE and not self._is_local and self not in self.ctx._marked:
+            self._dataset.release()
+        self._level, self.is_cached = StorageLevel.NONE, False
         return self
 
     def getStorageLevel(self) -> StorageLevel:
@@ -894,11 +930,25 @@ class RDD:
 
     def checkpoint(self) -> None:
         """After the next action, write this RDD under `sc.setCheckpointDir`'s folder and drop its lineage."""
-        persistence.checkpoint(self)
+        root = self.ctx._checkpoints
+        if root is None and current_scope.get() is None:
+            raise codes.MISSING_CHECKPOINT(
+                "there is nowhere to checkpoint this RDD.", "Call sc.setCheckpointDir(path) first."
+            )
+        if root is None:  # PySpark would use the stream's checkpoint, and never clean these files out of it.
+            self.localCheckpoint()
+        elif not (self.is_checkpointed or self._is_local):
+            self._persist_dataset()
+            self.ctx._marked.add(self)
+            self._folder = Storage(f"{root[0]}/rdd-{self._id}", root[1])
+        self.is_checkpointed = True
 
     def localCheckpoint(self) -> None:
         """`checkpoint` without files: the cached partitions take the place of the lineage."""
-        persistence.local_checkpoint(self)
+        if not (self._is_cut or self._is_local):
+            self._persist_dataset()
+            self.ctx._marked.add(self)
+            self._is_local, self._folder, self._level = True, None, StorageLevel.MEMORY_AND_DISK_DESER
 
     def isCheckpointed(self) -> bool:
         """Whether a checkpoint of either kind has been taken."""
@@ -931,7 +981,7 @@ class RDD:
         """
         words, variables = shlex.split(command), dict(env or {})
         return self._whole(
-            f"pipe({words[0] if words else ''})", lambda rows: external.pipe(words, variables, checkCode, rows)
+            f"pipe({words[0] if words else ''})", lambda rows: loops.pipe(words, variables, checkCode, rows)
         )
 
     def collectWithJobGroup(self, groupId: str, description: str, interruptOnCancel: bool = False) -> list[Any]:
@@ -969,10 +1019,10 @@ class RDD:
         """The recipe, unless later steps must read this very dataset, because it is persisted."""
         return self._recipe if self._built is None or self._built.held is None else None
 
-    def _pending(self) -> tuple[Dataset, list[Piped]]:
+    def _pending(self) -> tuple[Dataset, list["_Piped"]]:
         """The nearest dataset that must be shared, and the narrow steps from there to here."""
         rdd, steps = self, []
-        while isinstance(step := rdd._unbuilt(), Piped):
+        while isinstance(step := rdd._unbuilt(), _Piped):
             steps.append(step)
             rdd = step.parent
         return rdd._dataset, steps[::-1]
@@ -983,7 +1033,7 @@ class RDD:
     def _pipe(self, method: str, loop: Function, *functions: Any, keeps_keys: bool = False) -> "RDD":
         """Add a narrow step, which is named after the first of the user's `functions`."""
         name = step_name(method, functions[0]) if functions and functions[0] is not None else method
-        return self._wrap(Piped(self, name, loop, functions, keeps_keys))
+        return self._wrap(_Piped(self, name, loop, functions, keeps_keys))
 
     def _own(self, method: str, loop: Function, *functions: Function, keeps_keys: bool = False) -> "RDD":
         """Add a narrow step whose functions are ours, and so are left out of its name."""
@@ -1006,7 +1056,32 @@ class RDD:
         return actions.compute(self, partitions)
 
     def _join(self, method: str, others: Sequence["RDD"], num_partitions: int | None, emit: Function) -> "RDD":
-        return joins.match(method, [self, *map(checked, others)], num_partitions, emit)
+        return keyed.join(method, [self, *map(checked, others)], num_partitions, emit)
+
+    def _as_keys(self, method: str) -> "RDD":
+        """Pair each row with `None`."""
+        return self._wrap(self._whole(method, lambda rows: zip(rows, itertools.repeat(None)))._dataset)
+
+    def _persist_dataset(self) -> None:
+        is_persisted = self._level != StorageLevel.NONE or self._is_local or self in self.ctx._marked
+        if not is_persisted and self._dataset.held is not None:  # Whoever has persisted that one may release it.
+            self._built = self._dataset.map("cache", lambda task, index, rows: rows, keeps_keys=True)
+        self._dataset.persist()
+
+    def _cut_lineage(self) -> None:
+        """Take the checkpoint that was asked for, once an action has computed some of this RDD."""
+        old, folder = self._dataset, self._folder
+        new: Dataset
+        if folder is None:
+            self.ctx.engine.collect(actions.drained(old))
+            new = Leaf("localCheckpoint", ROWS, [None] * old.num_partitions, _lost)
+            new.held = dict(old.held or {})
+        else:
+            paths = [folder.path(part) for part in writing.save(self, "checkpoint", folder)]
+            new = reading.pickle_files("checkpoint", [reading.File(folder, p, folder.fs.size(p)) for p in paths])
+            new.held = None if self._level == StorageLevel.NONE else {}
+        new.partitioner = old.partitioner
+        self._built, self._recipe, self._is_cut = new, None, True
 
 
 def checked(rdd: object) -> RDD:
@@ -1014,3 +1089,49 @@ def checked(rdd: object) -> RDD:
     if not isinstance(rdd, RDD):
         raise TypeError(f"an RDD is needed here, not {type(rdd).__name__}. Make one with sc.parallelize.")
     return rdd
+
+
+@dataclass(frozen=True, eq=False)
+class _Piped:
+    """A step that has yet to be put on its parent's dataset: `loop(task, name, index, rows, *functions)`.
+
+    An RDD makes its dataset only when an action, a shuffle, a union or `cache` needs it. That is when PySpark lists
+    files and pickles functions, so it is when we do.
+    """
+
+    parent: RDD
+    name: str
+    loop: Function
+    functions: tuple[Any, ...]
+    keeps_keys: bool
+
+    def __call__(self) -> Dataset:
+        dataset, earlier = self.parent._pending()
+        steps, frozen = [*earlier, self], _unfinished.pop(dataset, None) or Frozen()
+        end = frozen.add([function for step in steps for function in step.functions])
+        for step in steps:
+            fn = _Bound(step.name, step.loop, frozen, slice(end, end := end + len(step.functions)))
+            dataset = dataset.map(step.name, fn, keeps_keys=step.keeps_keys)
+        return dataset
+
+
+@dataclass(frozen=True, eq=False)
+class _Bound:
+    name: str
+    loop: Function
+    frozen: Frozen
+    own: slice
+
+    def __call__(self, task: Task, index: int, rows: Any) -> Any:
+        return self.loop(task, self.name, index, rows, *self.frozen.of(task)[self.own])
+
+
+def unfinished(dataset: Dataset) -> Dataset:
+    """Let the next step's functions be frozen with this one's, as neighbouring steps of a DStream are in PySpark."""
+    if isinstance(fn := getattr(dataset, "fn", None), _Bound):
+        _unfinished[dataset] = fn.frozen
+    return dataset
+
+
+def _lost(*task_and_part: Any) -> NoReturn:
+    raise RuntimeError("A partition of a local checkpoint is gone.")

@@ -88,21 +88,14 @@ Reader = Callable[[FileSplit], Iterable[Iterable[Any]]]
 
 def list_files(paths: Location, options: Options = None) -> list[File]:
     """The files of a comma-separated list of files, folders and globs. Names starting with `_` or `.` are left out."""
-    files = []
+    files: list[File] = []
     for pattern in re.split(r",(?![^{]*\})", os.fspath(paths)):
         if not pattern:  # It would mean the working directory.
             raise codes.PATH_NOT_FOUND("an input path is empty.", "Look for a stray comma, or an empty list of files.")
-        matched = [found for choice in _choices(pattern) for found in _matches(Storage(choice, options))]
-        if not matched:
+        storages = (Storage(choice, options) for choice in _choices(pattern))
+        if not (matched := [(storage, entry) for storage in storages for entry in _matches(storage)]):
             raise codes.PATH_NOT_FOUND(f"input path does not exist: {redact(pattern)}")
-        for storage, entry in matched:
-            for info in _inside(storage, entry):
-                file = File(storage, info["name"], info["size"])
-                if info["type"] == "directory":
-                    raise codes.READ_FAILED(
-                        f"{file.url} is a folder inside the input.", "Use a glob, such as folder/*/*."
-                    )
-                files.append(file)
+        files += [file for storage, entry in matched for file in _inside(storage, entry)]
     return files
 
 
@@ -110,7 +103,11 @@ def text_files(files: list[File], least: int, unicode: bool) -> Dataset:
     """A row for each line."""
     goal = max(1, min(sum(file.size for file in files) // max(least, 1), _BLOCK_BYTES))
     pieces = [piece for file in files if file.size for piece in _cut(file, None if file.unpacker else goal)]
-    return _leaf("textFile", [[piece] for piece in pieces], _lines if unicode else _byte_lines)
+
+    def byte_lines(piece: FileSplit) -> Iterator[list[bytes]]:
+        return ([line.encode("latin-1") for line in lines] for lines in _lines(piece, "latin-1"))
+
+    return _leaf("textFile", [[piece] for piece in pieces], _lines if unicode else byte_lines)
 
 
 def record_files(files: list[File], length: int) -> Dataset:
@@ -119,9 +116,12 @@ def record_files(files: list[File], length: int) -> Dataset:
         if file.size % length or file.unpacker:
             raise codes.READ_FAILED(f"{file.url} is not an uncompressed run of records of {length} bytes.")
     goal = max(1, _BLOCK_BYTES // length) * length
-    return _leaf(
-        "binaryRecords", [[p] for file in files for p in _cut(file, goal)], functools.partial(_records, length)
-    )
+
+    def records(piece: FileSplit) -> Iterator[list[bytes]]:
+        data = piece.file.read(piece.start, piece.end)
+        yield [data[start : start + length] for start in range(0, len(data), length)]
+
+    return _leaf("binaryRecords", [[piece] for file in files for piece in _cut(file, goal)], records)
 
 
 def whole_files(name: str, files: list[File], least: int, convert: Callable[[File], Any]) -> Dataset:
@@ -157,20 +157,24 @@ def _choices(pattern: str) -> list[str]:
     return [choice for word in braces[1].split(",") for choice in _choices(before + word + after)]
 
 
-def _matches(storage: Storage) -> list[tuple[Storage, dict[str, Any]]]:
+def _matches(storage: Storage) -> list[dict[str, Any]]:
     path = storage.path("")
     with storage.guard():
         with contextlib.suppress(FileNotFoundError):
-            return [(storage, storage.fs.info(path))]
-        found = storage.fs.glob(path, detail=True).values() if glob.has_magic(path) else []
-    return [(storage, entry) for entry in _visible(found)]
+            return [storage.fs.info(path)]
+        return _visible(storage.fs.glob(path, detail=True).values()) if glob.has_magic(path) else []
 
 
-def _inside(storage: Storage, entry: dict[str, Any]) -> list[dict[str, Any]]:
-    """A folder's entries, or a file's own, with links followed."""
+def _inside(storage: Storage, entry: dict[str, Any]) -> Iterator[File]:
+    """A folder's files, or just the one, with links followed."""
     with storage.guard():
         found = _visible(storage.fs.ls(entry["name"], detail=True)) if entry["type"] == "directory" else [entry]
-        return [storage.fs.info(info["name"]) if info.get("islink") else info for info in found]
+        found = [storage.fs.info(info["name"]) if info.get("islink") else info for info in found]
+    for info in found:
+        file = File(storage, info["name"], info["size"])
+        if info["type"] == "directory":
+            raise codes.READ_FAILED(f"{file.url} is a folder inside the input.", "Use a glob, such as folder/*/*.")
+        yield file
 
 
 def _visible(entries: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -218,10 +222,6 @@ def _lines(piece: FileSplit, encoding: str = "utf-8") -> Iterator[list[str]]:
             mark = ""
 
 
-def _byte_lines(piece: FileSplit) -> Iterator[list[bytes]]:
-    return ([line.encode("latin-1") for line in lines] for lines in _lines(piece, "latin-1"))
-
-
 def _next_line(file: File, position: int, limit: int) -> int:
     """Where the first line after `position` starts; or somewhere past `limit`, if none does by then."""
     stride = 1 << 14
@@ -232,11 +232,6 @@ def _next_line(file: File, position: int, limit: int) -> int:
         position += stride
         stride *= 2
     return position
-
-
-def _records(length: int, piece: FileSplit) -> Iterator[list[bytes]]:
-    data = piece.file.read(piece.start, piece.end)
-    yield [data[start : start + length] for start in range(0, len(data), length)]
 
 
 def _unpickled(piece: FileSplit) -> Iterator[list[Any]]:

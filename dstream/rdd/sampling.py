@@ -7,15 +7,14 @@ import itertools
 import math
 import secrets
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from random import Random
 from typing import TYPE_CHECKING, Any
 
 from dstream.core import codes
 from dstream.core.errors import JobError
 from dstream.core.task import Task
-from dstream.rdd import loops
-from dstream.rdd.loops import Function
+from dstream.rdd.loops import Function, Kind
 
 if TYPE_CHECKING:
     from dstream.rdd.rdd import RDD
@@ -30,26 +29,21 @@ class NegativeFraction(JobError, AssertionError):
     code = "INVALID_ARGUMENT"
 
 
-def sample(rdd: "RDD", with_replacement: bool, fraction: float, seed: int | None) -> "RDD":
-    """Draw each row with the same probability."""
-    _check([fraction])
-    return _drawn(rdd, "sample", seed, lambda random, row: _copies(random, with_replacement, fraction))
-
-
-def sample_by_key(rdd: "RDD", with_replacement: bool, fractions: Mapping[Any, float], seed: int | None) -> "RDD":
-    """Draw each pair with the probability of its key."""
-    _check(fractions.values())
-    return _drawn(rdd, "sampleByKey", seed, lambda random, row: _copies(random, with_replacement, fractions[row[0]]))
+def check(fractions: Iterable[float]) -> None:
+    """Refuse a fraction that is negative or NaN."""
+    for fraction in fractions:
+        if not fraction >= 0:
+            raise NegativeFraction(f"a fraction must be nonnegative, not {fraction}.")
 
 
 def random_split(rdd: "RDD", weights: Sequence[float], seed: int | None) -> list["RDD"]:
     """Every split makes the same draws, and keeps the rows whose draws fall in its own range."""
     if not all(weight >= 0 for weight in weights) or not (total := float(sum(weights))):
         raise codes.INVALID_ARGUMENT(f"weights must not be negative, and one must be positive: {weights!r}.")
-    shared = _fixed(seed)
+    shared = secrets.randbits(63) if seed is None else seed
 
     def between(low: float, high: float) -> Any:
-        return _drawn(rdd, "randomSplit", shared, lambda random, row: low <= random.random() < high)
+        return drawn(rdd, "randomSplit", shared, lambda random, row: low <= random.random() < high)
 
     edges = itertools.accumulate((weight / total for weight in weights), initial=0.0)
     return [between(low, high) for low, high in itertools.pairwise(edges)]
@@ -76,30 +70,20 @@ def take_sample(rdd: "RDD", with_replacement: bool, num: int, seed: int | None) 
     return rows[:num]
 
 
-def _drawn(rdd: "RDD", method: str, seed: int | None, copies: Function) -> "RDD":
-    """Repeat each row `copies(random, row)` times."""
-    fixed = _fixed(seed)
+def drawn(rdd: "RDD", method: str, seed: int | None, times: Function) -> "RDD":
+    """Repeat each row `times(random, row)` times."""
+    fixed = secrets.randbits(63) if seed is None else int(seed)
 
     def loop(task: Task, step: str, index: int, rows: Iterable[Any]) -> Iterable[Any]:
         random = Random(fixed ^ index)
         for _ in range(10):  # Neighbouring seeds start alike.
             random.randint(0, 1)
-        return loops.flattened(task, step, index, rows, lambda row: [row] * int(copies(random, row)))
+        return Kind.FLAT_MAP(task, step, index, rows, lambda row: [row] * int(times(random, row)))
 
     return rdd._pipe(method, loop, keeps_keys=True)
 
 
-def _fixed(seed: int | None) -> int:
-    return secrets.randbits(63) if seed is None else int(seed)
-
-
-def _check(fractions: Iterable[float]) -> None:
-    for fraction in fractions:
-        if not fraction >= 0:
-            raise NegativeFraction(f"a fraction must be nonnegative, not {fraction}.")
-
-
-def _copies(random: Random, replace: bool, mean: float) -> int:
+def copies(random: Random, replace: bool, mean: float) -> int:
     """A Bernoulli draw, or a Poisson one: by Knuth's product, or by arrival times where that would underflow."""
     if not replace:
         return random.random() < mean

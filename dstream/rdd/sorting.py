@@ -1,16 +1,15 @@
 """Sorts: sample the keys, cut them into ranges of about equal size, shuffle, and sort each partition stably."""
 
 import bisect
-import functools
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from random import Random
 from typing import TYPE_CHECKING, Any
 
 from dstream.core.task import Task
 from dstream.execution.closures import Frozen
-from dstream.rdd import keyed, loops, placement
-from dstream.rdd.loops import Function
+from dstream.rdd import keyed, placement
+from dstream.rdd.loops import Function, Kind
 
 if TYPE_CHECKING:
     from dstream.rdd.rdd import RDD
@@ -29,9 +28,24 @@ def sort_by_key(rdd: "RDD", ascending: bool, num_partitions: int | None, keyfunc
     num_partitions, [keyfunc] = keyed.partitions_after(rdd, num_partitions), Frozen([keyfunc]).thaw()
     if num_partitions == 1 and rdd.getNumPartitions():
         return sort_partitions(rdd._wrap(placement.coalesced(rdd._dataset, 1)), "sortByKey", ascending, keyfunc)
-    if not (samples := _key_samples(rdd, num_partitions, keyfunc)):
+    size = max(_SAMPLES_PER_RANGE * num_partitions // max(rdd.getNumPartitions(), 1), _LEAST_SAMPLES)
+
+    def sample(task: Task, step: str, index: int, pairs: Iterable[Any], by: Function) -> Iterable[Any]:
+        """Some sort keys of a partition, each with the number of rows that it stands for."""
+        pairs = list(pairs)
+        chosen = Random(index).sample(pairs, min(size, len(pairs)))
+        return Kind.MAP(task, step, index, chosen, lambda pair: (by(pair[0]), len(pairs) / len(chosen)))
+
+    if not (samples := sorted(rdd._pipe("sortByKey", sample, keyfunc)._rows(), key=lambda found: found[0])):
         return rdd
-    place = functools.partial(_range_of, _bounds(samples, num_partitions), ascending, keyfunc)
+    passed = list(itertools.accumulate(weight for _, weight in samples))
+    ends = (bisect.bisect_right(passed, passed[-1] * cut / num_partitions) for cut in range(1, num_partitions))
+    bounds = [samples[end][0] for end in ends]  # The greatest sort key of each range but the last.
+
+    def place(key: Any) -> int:
+        at = bisect.bisect_left(bounds, keyfunc(key))
+        return at if ascending else len(bounds) - at
+
     return sort_partitions(rdd.partitionBy(num_partitions, place), "sortByKey", ascending, keyfunc)
 
 
@@ -43,29 +57,3 @@ def sort_partitions(rdd: "RDD", method: str, ascending: bool, keyfunc: Function)
         return sorted(pairs, key=key, reverse=not ascending)
 
     return rdd._whole(method, order, None if keyfunc is identity else keyfunc, keeps_keys=True)
-
-
-def _key_samples(rdd: "RDD", num_partitions: int, keyfunc: Function) -> list[tuple[Any, float]]:
-    """Some sort keys of each partition, each with the number of rows that it stands for."""
-    size = max(_SAMPLES_PER_RANGE * num_partitions // max(rdd.getNumPartitions(), 1), _LEAST_SAMPLES)
-
-    def loop(task: Task, step: str, index: int, pairs: Iterable[Any], by: Function) -> Iterable[Any]:
-        pairs = list(pairs)
-        chosen = Random(index).sample(pairs, min(size, len(pairs)))
-        return loops.mapped(task, step, index, chosen, lambda pair: (by(pair[0]), len(pairs) / len(chosen)))
-
-    return rdd._pipe("sortByKey", loop, keyfunc)._rows()
-
-
-def _bounds(samples: list[tuple[Any, float]], num_partitions: int) -> list[Any]:
-    """The greatest sort key of each range but the last."""
-    samples.sort(key=lambda sample: sample[0])
-    passed = list(itertools.accumulate(weight for _, weight in samples))
-    return [
-        samples[bisect.bisect_right(passed, passed[-1] * cut / num_partitions)][0] for cut in range(1, num_partitions)
-    ]
-
-
-def _range_of(bounds: Sequence[Any], ascending: bool, keyfunc: Function, key: Any) -> int:
-    place = bisect.bisect_left(bounds, keyfunc(key))
-    return place if ascending else len(bounds) - place

@@ -187,7 +187,9 @@ def count_distinct(rdd: "RDD", relative_sd: float) -> int:
     sketches = rdd._summaries("countApproxDistinct", functools.partial(_least_hashes, size))
     if any(sketch is None for sketch in sketches):
         return rdd.distinct().count()
-    return _distinct_estimate(size, sketches)
+    # The more distinct rows there are, the closer to zero their `size` least hashes lie. Fewer are just counted.
+    least = np.unique(np.concatenate([np.empty(0, np.uint64), *sketches]))
+    return len(least) if len(least) < size else round((size - 1) * 2**64 / int(least[size - 1]))
 
 
 def _range_of(rows: Any) -> list[Any]:
@@ -252,9 +254,3 @@ def _least_hashes(size: int, rows: Iterator[Any]) -> Hashes | None:
             return None
         least = np.union1d(least, hash_columns([encoded], len(encoded)))[:size]
     return least
-
-
-def _distinct_estimate(size: int, sketches: Sequence[Hashes]) -> int:
-    """The more distinct rows there are, the closer to zero their `size` least hashes lie. Fewer are just counted."""
-    least = np.unique(np.concatenate([np.empty(0, np.uint64), *sketches]))
-    return len(least) if len(least) < size else round((size - 1) * 2**64 / int(least[size - 1]))

@@ -36,14 +36,18 @@ def save_text(rdd: "RDD", path: Location, compression_codec_class: str | None, s
     if codec is None:
         raise codes.UNSUPPORTED_FEATURE(f"{compression_codec_class} is not available.", f"Use {' or '.join(_CODECS)}.")
     suffix, pack = codec
-    save(rdd, "saveAsTextFile", Storage(path, storage_options), lambda rows: pack(_as_text(rows)), suffix)
+
+    def encode(rows: Iterable[Any]) -> bytes:
+        return pack(b"".join([(row if isinstance(row, bytes) else str(row).encode()) + b"\n" for row in rows]))
+
+    save(rdd, "saveAsTextFile", Storage(path, storage_options), encode, suffix)
 
 
-def save(rdd: "RDD", method: str, folder: Storage, encode: Callable[[Any], bytes], suffix: str = "") -> list[str]:
-    """Write the folder, and return the names of its parts."""
+def save(rdd: "RDD", method: str, folder: Storage, encode: loops.Function | None = None, suffix: str = "") -> list[str]:
+    """Write the folder, and return the names of its parts. By default each is a pickled list of rows."""
 
     def stage(task: Task, step: str, index: int, rows: Iterable[Any]) -> list[tuple[str, str]]:
-        [data] = loops.call(task, step, lambda: [encode(rows)])
+        [data] = loops.call(task, step, lambda: [encode(rows) if encode else pickles.dumps(list(rows))])
         folder.write(staged := f"{_STAGING}/{task.token}-{index}", data)
         return [(staged, f"part-{index:05}{suffix}")]
 
@@ -54,7 +58,11 @@ def save(rdd: "RDD", method: str, folder: Storage, encode: Callable[[Any], bytes
         folder.delete([_DONE, *(name for name in folder.list() if name.startswith("part-"))])
         folder.publish(moves)
     finally:
-        _tidy(folder)
+        folder.delete(f"{_STAGING}/{name}" for name in folder.list(_STAGING))
+        if folder.local:
+            with contextlib.suppress(OSError):  # Only an empty folder goes, and a repeated task may still be writing.
+                os.rmdir(folder.path(_STAGING))
+                os.rmdir(folder.path(""))
     parts = [final for _, final in moves]
     if not set(parts) <= set(folder.list()):
         raise codes.OUTPUT_MISSING(
@@ -62,15 +70,6 @@ def save(rdd: "RDD", method: str, folder: Storage, encode: Callable[[Any], bytes
         )
     folder.write(_DONE, b"")
     return parts
-
-
-def as_pickle(rows: Iterable[Any]) -> bytes:
-    """A part file that `reading.pickle_files` reads."""
-    return pickles.dumps(list(rows))
-
-
-def _as_text(rows: Iterable[Any]) -> bytes:
-    return b"".join([(row if isinstance(row, bytes) else str(row).encode()) + b"\n" for row in rows])
 
 
 def _claim(folder: Storage, inherited: Any) -> None:
@@ -88,11 +87,3 @@ def _is_left_over(names: list[str], batch: str, scope: Any) -> bool:
     if scope is None or names == [_STAGING]:
         return names == [_STAGING]
     return not names or (any(name.startswith(batch) for name in names) and batch + scope.name not in names)
-
-
-def _tidy(folder: Storage) -> None:
-    folder.delete(f"{_STAGING}/{name}" for name in folder.list(_STAGING))
-    if folder.local:
-        with contextlib.suppress(OSError):  # Only an empty folder goes, and a repeated task may still be writing.
-            os.rmdir(folder.path(_STAGING))
-            os.rmdir(folder.path(""))

@@ -8,16 +8,17 @@ import pytest
 
 from dstream.core.task import Task
 from dstream.rdd import bytecode, loops
+from dstream.rdd.loops import Kind
 from dstream.rdd.placement import portable_hash
 from tests.errors import raises
 
 LOOPS = {
-    "map": loops.mapped,
-    "flatMap": loops.flattened,
-    "filter": loops.filtered,
-    "keyBy": loops.keyed,
-    "mapValues": loops.values_mapped,
-    "flatMapValues": loops.values_flattened,
+    "map": Kind.MAP,
+    "flatMap": Kind.FLAT_MAP,
+    "filter": Kind.FILTER,
+    "keyBy": Kind.KEY_BY,
+    "mapValues": Kind.MAP_VALUES,
+    "flatMapValues": Kind.FLAT_MAP_VALUES,
 }
 MEANINGS = {
     "map": lambda fn, row: [fn(row)],
@@ -92,7 +93,7 @@ def assert_alike(wanted, got):
         assert str(caught.value).startswith(f"step {name} failed on ")
         assert len(repr(row)) > 20 or f" on {row!r}" in str(caught.value)
         assert str(caught.value).endswith(f": {type(error).__name__}: {error}")
-        assert "fusion.py" not in caught.value.trace
+        assert "loops.py" not in caught.value.trace
     else:
         assert repr(list(got())) == repr(rows)
 
