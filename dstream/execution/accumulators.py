@@ -205,8 +205,7 @@ class Accumulators:
             }
             for aid, accumulator in self._by_id.items():
                 saved = totals.get(aid)
-                initial = accumulator._initial
-                accumulator._value = _total(accumulator.aid, saved) if saved else copy.deepcopy(initial)
+                accumulator._value = _total(aid, saved) if saved else copy.deepcopy(accumulator._initial)
 
     def _next_id(self, series: str) -> str:
         self._issued[series] += 1

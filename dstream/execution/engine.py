@@ -17,9 +17,9 @@ from dstream.core.errors import DivergedTask, RemoteTraceback, Unavailable
 from dstream.core.messages import count, log
 from dstream.core.task import BatchInfo, running
 from dstream.execution.accumulators import Accumulators
-from dstream.execution.broadcast_store import BroadcastValue
+from dstream.execution.broadcast import BroadcastValue
 from dstream.execution.call_sites import CallSite
-from dstream.execution.cluster.handshake_worker import NotAdmitted
+from dstream.execution.cluster.handshake import NotAdmitted
 from dstream.execution.dataset import Dataset, current_scope
 from dstream.execution.execution import Ledger, TaskTiming, merge_ledgers
 from dstream.execution.executors import Executor, StageShape
@@ -45,11 +45,6 @@ class Scope:
         self.lock = threading.Lock()
         self.spoiled: DivergedTask | Unavailable | None = None
         self.stage_times: StageTimes = defaultdict(float)
-        self._timings: list[TaskTiming] = []
-
-    def timings(self) -> list[TaskTiming]:
-        """One for each task that counted, in the order of graphs and stages."""
-        return list(self._timings)
 
     def stage_ms(self) -> dict[str, float]:
         """The milliseconds that tasks took, summed by stage name."""
@@ -62,7 +57,6 @@ class Scope:
         """Record the timings of a stage that has run, and return them."""
         ran = ((index, self.ledger[key]) for index, key in shape.keys.items() if key in self.ledger)
         timings = [TaskTiming(shape.name, index, entry.worker, entry.seconds) for index, entry in ran]
-        self._timings += timings
         self.stage_times[shape.name, shape.sites] += 1000 * sum(timing.seconds for timing in timings)
         return timings
 
@@ -163,9 +157,8 @@ class Engine:
         if not fetch:
             return [[] for _ in targets]
         try:
-            if any(
-                index not in kept for kept, index in scope.persisted
-            ):  # Computed again, their notes would count twice.
+            # Computed again, their notes would count twice.
+            if any(index not in kept for kept, index in scope.persisted):
                 raise codes.RESULTS_LOST("the cluster has lost results that this batch had computed.")
             graph = stages.graph(scope.batch)
             graph.repeatable = repeatable

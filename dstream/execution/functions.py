@@ -1,15 +1,12 @@
-"""UDFs as steps: a name that shows where each is written, its fingerprint, and a guard that names it when it fails."""
+"""UDFs as steps: a name that shows where each is written, and its fingerprint."""
 
 import functools
 import hashlib
 import os
-from collections.abc import Callable, Iterable, Iterator
 from types import CodeType
 from typing import Any
 
 from dstream.core import sources
-from dstream.core.errors import blame
-from dstream.core.task import Task
 
 
 def step_name(method: str, fn: Any) -> str:
@@ -83,14 +80,6 @@ def legacy_fingerprint(fn: Any) -> str:
     code = getattr(fn, "__code__", None)
     described = (getattr(fn, "__name__", type(fn).__name__), code and _describe(code), plain)
     return hashlib.sha256(repr(described).encode()).hexdigest()[:12]
-
-
-def guarded(step: str, task: Task, fn: Callable[..., Iterable[Any]], *args: Any) -> Iterator[Any]:
-    """The rows of `fn(*args)`, with any error blamed on `step`."""
-    try:
-        yield from fn(*args)
-    except Exception as error:
-        blame(step, error, origin=task.origin)
 
 
 def _unwrap(fn: Any) -> Any:

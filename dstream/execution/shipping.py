@@ -14,7 +14,7 @@ from dstream.core import pickles
 from dstream.core.errors import DStreamError, UserCodeError
 from dstream.execution.allocators import ALLOCATORS
 from dstream.execution.cluster.dask_cleanup import tidy_when_due
-from dstream.execution.cluster.handshake_worker import Ticket, admit
+from dstream.execution.cluster.handshake import Ticket, admit
 from dstream.execution.execution import Result, TaskKey, first_failure, run_task
 
 

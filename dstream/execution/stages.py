@@ -99,7 +99,12 @@ class Stages:
         self.outputs = [[self._key(self._need(dataset, None, i), i) for i in indices] for dataset, indices in targets]
         while self._todo:
             stage, index = self._todo.pop()
-            self._build(stage, index)
+            inputs: list[Any] = []
+            expression = self._express(stage, stage.root, index, inputs, fuse=stage.feeds is None)
+            if stage.feeds is not None:
+                split = stage.functions.setdefault(stage.feeds, len(stage.functions))
+                expression = CallFunction(split, index, [expression])
+            stage.tasks[index] = (expression, inputs)
 
     def to_persist(self) -> list[tuple[Dataset, int, TaskKey]]:
         """The partitions that the graph computes and that are to be persisted."""
@@ -189,14 +194,6 @@ class Stages:
             stage.tasks[index] = (Read(root.format, 0), [])
             self._todo.append((stage, index))
         return stage
-
-    def _build(self, stage: Stage, index: int) -> None:
-        inputs: list[Any] = []
-        expression = self._express(stage, stage.root, index, inputs, fuse=stage.feeds is None)
-        if stage.feeds is not None:
-            split = stage.functions.setdefault(stage.feeds, len(stage.functions))
-            expression = CallFunction(split, index, [expression])
-        stage.tasks[index] = (expression, inputs)
 
     def _express(self, stage: Stage, dataset: Dataset, index: int, inputs: list[Any], fuse: bool = False) -> Expression:
         if (persisted := (dataset.held or {}).get(index)) is not None:

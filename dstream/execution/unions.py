@@ -1,6 +1,5 @@
 """Unions of streams. Branches of one stream that are united again must not multiply its partitions, as RDDs' would."""
 
-import functools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -31,11 +30,15 @@ def bounded(united: Dataset, concat: Concat | None = None) -> Dataset:
     before, num_partitions = united.num_partitions, sum(root.num_partitions for root in _roots(united))
     if before <= _MOST_COPIES * num_partitions:
         return united
+    join = concat or united.format.concat
 
     def reads(index: int) -> list[tuple[int, int]]:
         return [(0, old) for old in range(index * before // num_partitions, (index + 1) * before // num_partitions)]
 
-    coalesce = functools.partial(_coalesce, concat or united.format.concat)
+    def coalesce(task: Task, index: int, *parts: Any) -> Any:
+        task.origin = None  # The parts may come from different files.
+        return join(parts)
+
     return Narrow("coalesce", num_partitions, united.format, [united], coalesce, reads=reads)
 
 
@@ -50,8 +53,3 @@ def _roots(dataset: Dataset) -> tuple[Dataset, ...]:
 
 def _is_root(dataset: Dataset) -> bool:
     return not isinstance(dataset, Narrow) or dataset.fans_out
-
-
-def _coalesce(concat: Concat, task: Task, index: int, *parts: Any) -> Any:
-    task.origin = None  # The parts may come from different files.
-    return concat(parts)

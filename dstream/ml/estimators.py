@@ -17,7 +17,7 @@ from dstream.checkpoint.records import Json
 from dstream.core import codes, pickles
 from dstream.core.extras import need
 from dstream.core.task import Task
-from dstream.execution.broadcast_store import BroadcastValue
+from dstream.execution.broadcast import BroadcastValue
 from dstream.execution.dataset import Dataset
 from dstream.execution.functions import Fingerprint, legacy_fingerprint
 from dstream.expr.schemas import sql_type

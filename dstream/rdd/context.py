@@ -1,11 +1,13 @@
 """`DaskContext`: where a program meets its threads or its cluster."""
 
+import contextlib
 import functools
 import getpass
 import importlib
 import importlib.metadata
 import logging
 import os
+import re
 import sys
 import threading
 import time
@@ -14,6 +16,8 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar, NoReturn, Self, TypeVar
 
+from dask.system import CPU_COUNT
+
 from dstream.core import codes, launch, pickles
 from dstream.core.settings import Settings, whole
 from dstream.core.storage import Location, Storage, redact
@@ -21,7 +25,7 @@ from dstream.execution.accumulators import Accumulator, AccumulatorParam
 from dstream.execution.broadcast import Broadcast
 from dstream.execution.dataset import Dataset, union
 from dstream.execution.engine import Engine
-from dstream.execution.masters import connect
+from dstream.execution.executors import Executor, Threads
 from dstream.rdd import actions, placement, reading
 from dstream.rdd.conf import SparkConf
 from dstream.rdd.rdd import RDD, checked, left_out
@@ -72,7 +76,7 @@ class DaskContext:
         parallelism = given.get("spark.default.parallelism")
         self._parallelism = 0 if parallelism is None else whole(_typed(parallelism), "spark.default.parallelism")
         master = launch.current.master or master or given.get("spark.master") or self.settings.scheduler
-        self.engine = Engine(launch.current.connect(self.settings, lambda: connect(master)))
+        self.engine = Engine(launch.current.connect(self.settings, lambda: _executor_for(master)))
         self._client = getattr(self.engine.executor, "client", None)
         threads = master if isinstance(master, str) else "local[*]"
         self.master: str = self._client.scheduler.address if self._client else threads
@@ -205,9 +209,7 @@ class DaskContext:
             storageOptions: Options for the fsspec file system, such as credentials.
         """
         least, read = minPartitions or self.defaultMinPartitions, functools.partial(reading.whole_text, use_unicode)
-        return self._files(
-            path, storageOptions, lambda files: reading.whole_files("wholeTextFiles", files, least, read)
-        )
+        return self._files(path, storageOptions, functools.partial(reading.whole_files, "wholeTextFiles", least, read))
 
     def binaryFiles(self, path: Location, minPartitions: int | None = None, *, storageOptions: Options = None) -> RDD:
         """A `(url, bytes)` pair for each file, as it is stored.
@@ -218,7 +220,7 @@ class DaskContext:
             storageOptions: Options for the fsspec file system, such as credentials.
         """
         least, read = max(minPartitions or 0, self.defaultParallelism), lambda file: file.read(0, file.size)
-        return self._files(path, storageOptions, lambda files: reading.whole_files("binaryFiles", files, least, read))
+        return self._files(path, storageOptions, functools.partial(reading.whole_files, "binaryFiles", least, read))
 
     def binaryRecords(self, path: Location, recordLength: int, *, storageOptions: Options = None) -> RDD:
         """A row for each `recordLength` bytes of each file.
@@ -416,3 +418,25 @@ class DaskContext:
 def _typed(value: Any) -> Any:
     """A `SparkConf` keeps numbers as text."""
     return int(value) if isinstance(value, str) and value.isdecimal() else value
+
+
+def _executor_for(master: Any) -> Executor:
+    """`None` is the active Dask client, else threads; `"local[N]"` is threads; the rest name a cluster."""
+    if isinstance(master, Executor):
+        return master
+    if master is None and "distributed" in sys.modules:
+        with contextlib.suppress(ValueError):  # No client is active.
+            master = sys.modules["distributed"].default_client()
+    if master is None:
+        return Threads(CPU_COUNT)
+    if isinstance(master, str):
+        if local := re.fullmatch(r"local(?:\[\s*(\*|[1-9]\d*)\s*(?:,\s*\d+\s*)?\])?", master):
+            return Threads(CPU_COUNT if local[1] == "*" else int(local[1] or 1))
+        if not re.fullmatch(r"(?:tcp|tls|inproc|ucxx?|wss?)://.+|[^/\s]+:\d+", master):
+            raise codes.INVALID_ARGUMENT(
+                f"master {master!r} is neither threads nor a Dask scheduler.",
+                'Use "local[N]", "local[*]", an address such as "tcp://scheduler:8786", or a distributed.Client.',
+            )
+    from dstream.execution.cluster.executor import Cluster
+
+    return Cluster(master)

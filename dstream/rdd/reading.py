@@ -124,7 +124,7 @@ def record_files(files: list[File], length: int) -> Dataset:
     return _leaf("binaryRecords", [[piece] for file in files for piece in _cut(file, goal)], records)
 
 
-def whole_files(name: str, files: list[File], least: int, convert: Callable[[File], Any]) -> Dataset:
+def whole_files(name: str, least: int, convert: Callable[[File], Any], files: list[File]) -> Dataset:
     """A `(url, convert(file))` row for each file, with small files packed into about `least` partitions."""
     goal = min(-(-sum(file.size for file in files) // max(least, 1)), _BLOCK_BYTES)
     parts: list[list[FileSplit]] = []

@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks.processes import Processes
 from dstream import DaskContext, StreamingContext
-from dstream.execution.cluster import handshake_worker
+from dstream.execution.cluster import handshake
 from dstream.execution.cluster.placement import Placement
 from dstream.execution.cluster.speculation import SpeculativeRun
 from dstream.execution.cluster.worker_registry import WorkerRegistry
@@ -54,7 +54,7 @@ def test_a_scheduler_without_dstream_is_named(tmp_path, without_dstream):
 
 
 def test_other_versions_are_named(cluster, monkeypatch):
-    monkeypatch.setattr(handshake_worker, "VERSIONS", {**handshake_worker.VERSIONS, "duckdb": "0.9"}, raising=False)
+    monkeypatch.setattr(handshake, "VERSIONS", {**handshake.VERSIONS, "duckdb": "0.9"}, raising=False)
     with DaskContext(cluster.address) as sc, raises("CLUSTER_MISMATCH", r"but the driver has duckdb 0\.9"):
         sc.range(1).count()
 

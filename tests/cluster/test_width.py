@@ -62,7 +62,7 @@ def test_a_reader_fetches_a_piece_for_each_relay_and_returns_a_short_ledger(engi
     engine.collect(from_partitions("rows", ROWS, [[(key, 1)] for key in range(64)]).shuffle("deal", 64))
     assert (len(reads), len(engine.scope.notes(exchange.SCRATCH)[None])) == (64 * 8, 8)
     assert max(len(pickle.dumps(result)) for result in engine.executor.results[:64]) < 1000
-    assert len(engine.scope.timings()) == 128
+    assert sum(kind not in ("dstream-relay", "dstream-barrier") for kind, *_ in engine.scope.ledger) == 128
     assert list(engine.scope.stage_ms()) == ["rows -> shuffle", "collect"]
 
 

@@ -6,7 +6,7 @@ import os
 import pytest
 
 from dstream import DaskContext, StreamingContext
-from dstream.execution import broadcast_store
+from dstream.execution import broadcast
 from tests.errors import raises
 
 BATCHES = [[1, 2], [3], [], [4, 5]]
@@ -36,11 +36,11 @@ def test_a_broadcast_reaches_each_worker_once(client, tmp_path, monkeypatch):
         assert sorted(map(int, (tmp_path / "log").read_text().split())) == sorted([os.getpid(), *users])
         sent = [len(part) for graph in graphs for task in graph.values() for part in task.args if type(part) is bytes]
         assert 0 < max(sent) < 1 << 16
-        assert set(client.run(lambda: name in broadcast_store._received).values()) == {True}
+        assert set(client.run(lambda: name in broadcast._received).values()) == {True}
         shared = rdd = None
         gc.collect()
         sc.range(1).count()
-        assert set(client.run(lambda: name in broadcast_store._received).values()) == {False}
+        assert set(client.run(lambda: name in broadcast._received).values()) == {False}
 
 
 def run(sc, folder, build, batches):

@@ -27,7 +27,7 @@ from dstream.core.errors import JobError
 from dstream.core.secrets import is_secret_name
 from dstream.core.storage import Storage, redact
 from dstream.execution.accumulators import Accumulator
-from dstream.execution.broadcast_store import BroadcastValue
+from dstream.execution.broadcast import BroadcastValue
 from dstream.execution.dataset import Dataset
 from dstream.execution.engine import Engine
 from dstream.execution.functions import function_name

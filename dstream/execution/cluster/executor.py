@@ -21,7 +21,7 @@ from distributed.utils import format_dashboard_link
 from dstream.core import codes, pickles
 from dstream.core.errors import RemoteTraceback, Unavailable
 from dstream.execution.cluster.connection import Connection
-from dstream.execution.cluster.handshake_worker import NotAdmitted, Ticket
+from dstream.execution.cluster.handshake import NotAdmitted, Ticket
 from dstream.execution.cluster.placement import Placement
 from dstream.execution.cluster.speculation import Failures, InputLost, SpeculativeRun, TaskKilledWorkers
 from dstream.execution.cluster.worker_registry import WorkerRegistry
@@ -82,7 +82,7 @@ class Cluster(Executor):
     def run(
         self, graph: TaskGraph, fetch: Sequence[TaskKey], persist: Sequence[TaskKey]
     ) -> tuple[list[Result], list[Any]]:
-        return self._run(graph, fetch, persist, threading.Event())
+        return self._run(graph, fetch, persist, lambda: False)
 
     def learn(self, graph: TaskGraph, timings: Sequence[Sequence[TaskTiming]]) -> None:
         with self._lock:
@@ -102,12 +102,12 @@ class Cluster(Executor):
 
     def submit(self, fn: Callable[..., Any], *args: Any) -> BackgroundWork:
         key: TaskKey = ("dstream-merge", self.ids.draw(), 0, 0, 0)
-        graph, work = TaskGraph({key: DaskTask(key, _run_in_background, self.ticket, fn, *args)}), _Background()
+        graph, work = TaskGraph({key: DaskTask(key, _run_in_background, self.ticket, fn, *args)}), BackgroundWork()
 
         def run() -> None:
             with contextlib.suppress(concurrent.futures.InvalidStateError):  # It has been cancelled.
                 try:
-                    work.set_result(self._run(graph, [key], [], work.unwanted)[0][0].value)
+                    work.set_result(self._run(graph, [key], [], work.cancelled)[0][0].value)
                 except Exception as error:
                     work.set_exception(error)
 
@@ -153,7 +153,7 @@ class Cluster(Executor):
             self._registry.pause()
 
     def _run(
-        self, graph: TaskGraph, fetch: Sequence[TaskKey], persist: Sequence[TaskKey], unwanted: threading.Event
+        self, graph: TaskGraph, fetch: Sequence[TaskKey], persist: Sequence[TaskKey], unwanted: Callable[[], bool]
     ) -> tuple[list[Result], list[Any]]:
         ready = self._ready()
         if any(map(self.has_lost, graph.held)):
@@ -187,16 +187,6 @@ class Cluster(Executor):
             self._placement.meet(self._registry.workers())
             placed = self._placement.place(graph.shapes, workers)
             return placed, self._placement.longest(graph.shapes, placed) if graph.repeatable else None
-
-
-class _Background(concurrent.futures.Future[Any]):
-    def __init__(self) -> None:
-        super().__init__()
-        self.unwanted = threading.Event()
-
-    def cancel(self) -> bool:
-        self.unwanted.set()
-        return super().cancel()
 
 
 def _memory_per_thread(worker: Worker) -> int:

@@ -8,7 +8,6 @@ it repeats, so its results never mix two executions of a task; and if they did, 
 import concurrent.futures
 import functools
 import math
-import threading
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -20,6 +19,7 @@ import dask.config
 from dstream.core import codes
 from dstream.core.errors import Unavailable, UserCodeError
 from dstream.core.messages import count, log
+from dstream.core.ordering import inputs_first
 from dstream.execution.cluster.connection import Connection, Reply
 from dstream.execution.cluster.dask_cleanup import SPAN
 from dstream.execution.cluster.worker_registry import WorkerRegistry
@@ -119,7 +119,7 @@ class _View:
 
 
 class SpeculativeRun:
-    """Run once. Setting `unwanted` ends it early."""
+    """Run once. It ends early once `unwanted()` is true."""
 
     straggler_seconds = 2.0
     """The least time for which the other workers wait for a straggler."""
@@ -131,7 +131,7 @@ class SpeculativeRun:
         failures: Failures,
         graph: TaskGraph,
         place: Place,
-        unwanted: threading.Event,
+        unwanted: Callable[[], bool],
     ) -> None:
         self._connection, self._registry, self._graph = connection, registry, graph
         self._failures, self._place, self._unwanted = failures, place, unwanted
@@ -190,7 +190,7 @@ class SpeculativeRun:
             concurrent.futures.wait(replies, _POLL_SECONDS, concurrent.futures.FIRST_COMPLETED)
             if winner := next((copy for copy in self._copies if copy.results.done()), None):
                 return winner
-            if self._unwanted.is_set():
+            if self._unwanted():
                 raise concurrent.futures.CancelledError
             if self._client is not self._connection.client:
                 raise self._connection.lost()
@@ -307,9 +307,4 @@ def _downstream(graph: Mapping[TaskKey, Any], tasks: Iterable[TaskKey]) -> set[T
     for key, task in graph.items():
         for dependency in task.dependencies:
             readers[dependency].append(key)
-    reached, todo = set(), list(tasks)
-    while todo:
-        if (key := todo.pop()) not in reached:
-            reached.add(key)
-            todo += readers[key]
-    return reached
+    return set(inputs_first(tasks, readers.__getitem__))

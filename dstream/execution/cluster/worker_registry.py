@@ -18,9 +18,9 @@ from typing import Any
 from dstream.core import codes
 from dstream.core.errors import JobError, Unavailable
 from dstream.core.messages import log
-from dstream.execution.cluster import dask_cleanup, handshake_driver, handshake_worker
+from dstream.execution.cluster import dask_cleanup, handshake
 from dstream.execution.cluster.connection import Connection, Reply
-from dstream.execution.cluster.handshake_worker import Ticket
+from dstream.execution.cluster.handshake import Ticket
 from dstream.execution.executors import Check, Worker
 
 _STALE_SECONDS = 5
@@ -181,7 +181,7 @@ class WorkerRegistry:
         known = [at for at, member in self._members.items() if member.edition >= 0 and self._status(member) != "silent"]
         if known and self._connection.is_up:
             leave = self._connection.ask(
-                lambda client: client.run(handshake_worker.leave, self.ticket.driver, workers=known, on_error="ignore")
+                lambda client: client.run(handshake.leave, self.ticket.driver, workers=known, on_error="ignore")
             )
             concurrent.futures.wait([leave], 2)
 
@@ -189,7 +189,7 @@ class WorkerRegistry:
         some_fit = any(member.checked >= 0 for member in self._members.values())
         for address, member in self._members.items():
             if member.refusal and not (self._lenient and some_fit):
-                is_outage = isinstance(member.refusal, handshake_driver.Outage)
+                is_outage = isinstance(member.refusal, handshake.Outage)
                 code = codes.SERVICE_UNAVAILABLE if is_outage else codes.CLUSTER_MISMATCH
                 raise code(f"the worker at {address} {member.refusal}")
             member.tell_refusal(address)
@@ -232,7 +232,7 @@ class WorkerRegistry:
     async def _identify(self, client: Any) -> dict[str, Any]:
         identity = await client.scheduler.identity(n_workers=-1)
         if identity["id"] != self._scheduler:
-            await handshake_driver.check_scheduler(client)
+            await handshake.check_scheduler(client)
             self._scheduler = identity["id"]
         if time.monotonic() - self._tidied_at > _TIDY_SECONDS:
             self._tidied_at = time.monotonic()
@@ -248,7 +248,7 @@ class WorkerRegistry:
         self.dashboard_port, members = identity["services"].get("dashboard"), {}
         for address, info in identity["workers"].items():
             member = self._members.get(address)
-            if member is None or (member.edition >= 0 and now - member.visited_at > handshake_worker.LEASE_SECONDS / 2):
+            if member is None or (member.edition >= 0 and now - member.visited_at > handshake.LEASE_SECONDS / 2):
                 members[address] = _Member(info)
                 continue
             was_silent = self._status(member) == "silent"
@@ -287,13 +287,11 @@ class WorkerRegistry:
             is_due = now - member.visited_at > (_RECHECK_SECONDS if member.refusal else _RENEW_SECONDS)
             if address not in busy and self._status(member) != "silent" and (is_due or self._is_behind(member)):
                 alike[member.checked, member.broadcast_values if member.checked >= 0 else frozenset()][address] = member
-        for (
-            checked,
-            known,
-        ), members in alike.items():  # One request for each group, so a broadcast value is uploaded once.
+        # One request for each group, so a broadcast value is uploaded once.
+        for (checked, known), members in alike.items():
             kept, is_checked = frozenset(self._broadcast_values), checked == self._checks_edition
             request = functools.partial(
-                handshake_driver.visit_workers,
+                handshake.visit_workers,
                 addresses=list(members),
                 ticket=self.ticket,
                 checks=None if is_checked else pickle.dumps([prepare() for prepare in self._checks.values()]),

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from dstream.checkpoint.records import Json
 from dstream.core.task import Task
-from dstream.execution.broadcast_store import BroadcastValue
+from dstream.execution.broadcast import BroadcastValue
 from dstream.execution.dataset import Dataset
 from dstream.execution.engine import Scope
 from dstream.execution.functions import given

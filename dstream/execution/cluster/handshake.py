@@ -1,27 +1,33 @@
-"""A worker's side of the handshake: it passes the driver's checks, and receives its broadcast values.
+"""The handshake: a worker passes its driver's checks, and receives its broadcast values.
 
 Dask may give a task to a worker the moment it joins. So every task carries a ticket, and does nothing until the driver
 has visited its worker with that ticket or a later one. Nothing is registered with the scheduler, so other users'
 workers are not touched, and what a killed driver leaves behind expires.
+
+A task whose module is missing shuts its worker down, and code from another Python may crash it. So the first question
+to any process is a function of the standard library, and nothing of ours is sent until the answer matches.
 """
 
 import asyncio
 import importlib.metadata
 import pickle
+import pkgutil
 import sys
 import threading
 import time
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from dstream.core import codes
 from dstream.core.errors import Unavailable
-from dstream.execution import broadcast_store
+from dstream.execution import broadcast
 
 LEASE_SECONDS = 600
 
 _WAIT_SECONDS = 20
 _LIBRARIES = ("cloudpickle", "duckdb", "numpy", "pandas", "pyarrow")
+_VERSIONS = f"{__name__}:VERSIONS"
 
 
 class Ticket(NamedTuple):
@@ -74,9 +80,9 @@ async def visit(
                 refusal = "has been restarted."
             admission.edition, admission.refusal = ticket.edition, refusal
             for name, pickled in new.items():
-                broadcast_store.receive(name, pickled)
+                broadcast.receive(name, pickled)
             for name in admission.broadcast_values.difference(kept):
-                broadcast_store.discard(name)
+                broadcast.discard(name)
             admission.broadcast_values = set(kept)
         for key in [key for key, other in _admissions.items() if now - other.renewed_at > LEASE_SECONDS]:
             _end(key)
@@ -115,4 +121,60 @@ def _run_checks(checks: bytes) -> str | None:
 
 def _end(key: tuple[str, str]) -> None:
     for name in _admissions.pop(key, _Admission()).broadcast_values:
-        broadcast_store.discard(name)
+        broadcast.discard(name)
+
+
+# The driver's side, whose coroutines run on the client's loop
+
+
+class Outage(str):
+    """A refusal that may pass by itself, since it is the storage that is away."""
+
+
+async def check_scheduler(client: Any) -> None:
+    """The scheduler unpickles every graph, so it needs dstream too."""
+    try:
+        found = await client.run_on_scheduler(pkgutil.resolve_name, _VERSIONS)
+    except (ImportError, AttributeError) as error:
+        found = error
+    except ValueError:  # Its administrator has blocked the handler.
+        return
+    if fault := _mismatch(found, ["Python", "dstream"]):
+        raise codes.CLUSTER_MISMATCH(f"the Dask scheduler at {client.scheduler.address} {fault}")
+
+
+async def visit_workers(
+    client: Any,
+    addresses: Collection[str],
+    ticket: Ticket,
+    checks: bytes | None,
+    new: Mapping[str, bytes],
+    kept: Collection[str],
+    *,
+    are_new: bool,
+) -> dict[str, str | None]:
+    """For each worker that answered, why it is refused, or `None`."""
+    verdicts: dict[str, str | None] = dict.fromkeys(addresses)
+    if are_new:
+        found = await client.run(pkgutil.resolve_name, _VERSIONS, workers=list(addresses), on_error="return")
+        verdicts = {at: _mismatch(versions) for at, versions in found.items() if not isinstance(versions, OSError)}
+    if fit := [address for address, fault in verdicts.items() if fault is None]:
+        replies = await client.run(visit, ticket, checks, new, kept, workers=fit, on_error="return")
+        for address, reply in replies.items():
+            if isinstance(reply, OSError):
+                del verdicts[address]
+            elif isinstance(reply, Unavailable):
+                verdicts[address] = Outage(f"could not be checked: {reply}")
+            else:
+                verdicts[address] = f"could not be checked: {reply!r}" if isinstance(reply, Exception) else reply
+    return verdicts
+
+
+def _mismatch(found: Mapping[str, str] | Exception, names: Collection[str] = ()) -> str | None:
+    ours = pkgutil.resolve_name(_VERSIONS)
+    if isinstance(found, Exception):
+        return f"cannot import dstream: {found}\n  Install it there: pip install dask-dstream=={ours['dstream']}"
+    if differing := [name for name in names or ours if found.get(name) != ours[name]]:
+        theirs, mine = (", ".join(f"{name} {side.get(name)}" for name in differing) for side in (found, ours))
+        return f"has {theirs}, but the driver has {mine}.\n  Run every process from the same environment or image."
+    return None
