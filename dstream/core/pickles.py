@@ -33,6 +33,10 @@ _MOVED = {
     "dstream.dataset.rdd.keyed": "dstream.rdd.keyed",
     "dstream.dataset.rdd.placement": "dstream.rdd.placement",
     "dstream.dataset.rdd.summaries": "dstream.rdd.summaries",
+    "dstream.ml.centers": "dstream.ml.clustering",
+    "dstream.ml.columns": "dstream.ml.pipelines",
+    "dstream.ml.incremental": "dstream.ml.estimators",
+    "dstream.ml.labeled": "dstream.ml.linalg",
 }
 """The module paths that an earlier release pickled into state, and where their classes and functions are."""
 

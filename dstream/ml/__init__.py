@@ -6,9 +6,8 @@ The modules `linalg`, `clustering`, `regression` and `classification` are named 
 from dstream.ml.classification import LogisticRegressionModel, StreamingLogisticRegressionWithSGD
 from dstream.ml.clustering import StreamingKMeans, StreamingKMeansModel
 from dstream.ml.estimators import FittedModel, StreamingEstimator
-from dstream.ml.labeled import LabeledPoint
 from dstream.ml.learning import Diverged
-from dstream.ml.linalg import DenseVector, SparseVector, Vector, Vectors
+from dstream.ml.linalg import DenseVector, LabeledPoint, SparseVector, Vector, Vectors
 from dstream.ml.regression import LinearRegressionModel, StreamingLinearRegressionWithSGD
 
 __all__ = [

@@ -32,8 +32,7 @@ from dstream.graph.names import claim, counterparts
 from dstream.graph.nodes import Node, Transform
 from dstream.graph.stateful import Stateful, manifest_of
 from dstream.ml.learning import Learner, SavedModel, SaveModel, learned
-from dstream.ml.points import Points
-from dstream.ml.validation import RowValidator, rejects
+from dstream.ml.points import Points, RowValidator, rejects
 from dstream.rdd.rdd import RDD
 
 
@@ -342,7 +341,11 @@ class VectorAlgorithm(Algorithm):
 
         def compute(batch: Batch, rows: Dataset) -> Dataset:
             validator = RowValidator(label, self._size, rejecting, keyed=keyed)
-            score = functools.partial(_scored, self._learner(), binding.before(batch), validator)
+            learner, before = self._learner(), binding.before(batch)
+
+            def score(task: Task, index: int, data: Iterable[Any]) -> Iterator[Any]:
+                return validator.predictions(learner.model(before.read(task))._predict, data)
+
             return rows.map(label, score, keeps_keys=keyed)
 
         fingerprint = given(label, model=self._which())
@@ -356,9 +359,3 @@ def number(value: Any, what: str, low: float, high: float = math.inf, *, above: 
         limits = f"{'above' if above else 'of at least'} {low}{f' and at most {high}' if high < math.inf else ''}"
         raise codes.INVALID_ARGUMENT(f"{what} must be a number {limits}, not {value!r}.")
     return float(value)
-
-
-def _scored(
-    learner: Learner, before: SavedModel, validator: RowValidator, task: Task, index: int, rows: Iterable[Any]
-) -> Iterator[Any]:
-    return validator.predictions(learner.model(before.read(task))._predict, rows)

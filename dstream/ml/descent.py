@@ -19,8 +19,7 @@ from dstream.core.settings import whole
 from dstream.ml.algorithm import VectorAlgorithm, VectorModel, number
 from dstream.ml.learning import ROW, Diverged, Learner, Over
 from dstream.ml.linalg import Floats, as_vector
-from dstream.ml.points import Points
-from dstream.ml.validation import within_range
+from dstream.ml.points import Points, within_range
 from dstream.state.layout import Layout
 
 

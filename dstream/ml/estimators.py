@@ -3,22 +3,26 @@
 Each takes a copy of the user's object when it is made, and that object is never touched again.
 """
 
+import contextlib
 import copy
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from dstream.api.table import TableStream
 from dstream.checkpoint.records import Json
 from dstream.core import codes, pickles
+from dstream.core.errors import blame
 from dstream.core.extras import need
 from dstream.core.task import Task
-from dstream.execution.broadcast import BroadcastValue
 from dstream.execution.dataset import Dataset
+from dstream.execution.formats import materialize
 from dstream.execution.functions import Fingerprint, legacy_fingerprint
 from dstream.expr.schemas import sql_type
 from dstream.formats.locale import is_number
@@ -26,18 +30,36 @@ from dstream.graph.batch import Batch
 from dstream.graph.captured import settings_digest
 from dstream.graph.graph import digest
 from dstream.graph.nodes import Transform
+from dstream.graph.rejects import reject_rows
+from dstream.graph.row_fingerprints import fingerprints_of
 from dstream.ml.algorithm import Algorithm
-from dstream.ml.columns import Columns, Names
-from dstream.ml.incremental import PartialFit, state_of
-from dstream.ml.learning import Learner, SavedModel
-from dstream.ml.pipelines import is_fitted, is_stock, learns, parameters_of, steps_of, takes_one_column
+from dstream.ml.learning import ROW, RUNAWAY, Diverged, Learner, Over
+from dstream.ml.pipelines import (
+    ONE_COLUMN,
+    Columns,
+    Names,
+    in_precision_of,
+    is_fitted,
+    is_stock,
+    learns,
+    matrix_of,
+    parameters_of,
+    steps_of,
+    takes_one_column,
+    with_new_parameters,
+)
+from dstream.ml.points import LARGEST, refuse, rejects, within_range
 from dstream.ml.scoring import Answer, Load, require_table, scored
-from dstream.ml.validation import rejects
 from dstream.planner.nodes import Export
 from dstream.planner.validate import MOVE_BEFORE
+from dstream.state.layout import Layout
 
 _LONGEST_SHOWN = 60
 _CHOSEN = "not at their defaults"
+
+_WAITING = "_ds_waiting"
+_CHECKED_ROWS = 1000
+_LEARNED = ("coef_", "intercept_", "coefs_", "intercepts_", "cluster_centers_", "components_")
 
 
 class StreamingEstimator(Algorithm):
@@ -66,7 +88,13 @@ class StreamingEstimator(Algorithm):
         if not isinstance(estimator, base.BaseEstimator):
             raise codes.INVALID_ARGUMENT(f"StreamingEstimator needs a scikit-learn estimator, not {estimator!r}.")
         estimator = copy.deepcopy(estimator)
-        _check_steps(steps := steps_of(estimator))
+        if not (steps := steps_of(estimator)) or not learns(steps[-1]):
+            raise codes.INVALID_MODEL(
+                f"{type(steps[-1]).__name__ if steps else 'the pipeline'} cannot learn by batches: no partial_fit.",
+                "Choose an estimator that has, such as SGDRegressor; or fit this one first, and use FittedModel.",
+            )
+        for name in (type(step).__name__ for step in steps[:-1] if not learns(step) and not is_fitted(step)):
+            raise codes.INVALID_MODEL(f"the step {name} has no partial_fit.", "Fit it first, on a sample.")
         self._kind, parameters = type(steps[-1]).__name__, estimator.get_params()
         # An estimator with no seed would draw other numbers when a batch is run again.
         estimator.set_params(**{k: 0 for k, v in parameters.items() if _leaf(k) == "random_state" and v is None})
@@ -109,7 +137,11 @@ class StreamingEstimator(Algorithm):
         fields, count = [stream.schema.field(name) for name in names], len(settings.features.names)
         self._check_features(stream)
         for name, classes in settings.classes_of(names[count:]).items():
-            _check_classes(classes, stream.schema.field(name))
+            kind = stream.schema.field(name).type
+            with contextlib.suppress(pa.ArrowException):
+                if pa.array(classes).cast(kind).to_pylist() == classes:
+                    continue
+            raise codes.TYPE_MISMATCH(f"the classes {_shown(classes)} are not values of {name}, a {sql_type(kind)}.")
         for field in fields[count:]:
             if pa.types.is_nested(field.type) or (settings.classes is None and not _is_number(field.type)):
                 raise codes.TYPE_MISMATCH(
@@ -149,7 +181,13 @@ class StreamingEstimator(Algorithm):
         binding = self._bind(stream._job)
 
         def model(batch: Batch) -> Load:
-            return functools.partial(_if_fitted, settings, binding.before(batch))
+            before = binding.before(batch)
+
+            def if_fitted(task: Task) -> Any:
+                estimator = settings.model(state := before.read(task))
+                return estimator if state["rows"][0].as_py() or is_fitted(estimator) else None
+
+            return if_fitted
 
         return scored(stream, self._kind, settings.features, answer, onError, model, self._which())
 
@@ -244,28 +282,8 @@ class FittedModel:
         classes = getattr(model, "classes_", None)
         several = classes is not None and np.ndim(classes[0]) > 0
         answer = Answer.of(model, classes, several, method, output, outputType)
-        load = functools.partial(_opened, stream._job.engine.broadcast_value(model))
-        return scored(stream, type(model).__name__, self._features, answer, onError, lambda batch: load, model)
-
-
-def _opened(broadcast_value: BroadcastValue[Any], task: Task) -> Any:
-    return broadcast_value.value
-
-
-def _if_fitted(learner: Learner, before: SavedModel, task: Task) -> Any:
-    state = before.read(task)
-    model = learner.model(state)
-    return model if state["rows"][0].as_py() or is_fitted(model) else None
-
-
-def _check_steps(steps: list[Any]) -> None:
-    if not steps or not learns(steps[-1]):
-        raise codes.INVALID_MODEL(
-            f"{type(steps[-1]).__name__ if steps else 'the pipeline'} cannot learn by batches: no partial_fit.",
-            "Choose an estimator that has, such as SGDRegressor; or fit this one first, and use FittedModel.",
-        )
-    for step in (step for step in steps[:-1] if not learns(step) and not is_fitted(step)):
-        raise codes.INVALID_MODEL(f"the step {type(step).__name__} has no partial_fit.", "Fit it first, on a sample.")
+        name, shared = type(model).__name__, stream._job.engine.broadcast_value(model)
+        return scored(stream, name, self._features, answer, onError, lambda batch: lambda task: shared.value, model)
 
 
 def _classes(estimator: Any, given: Sequence[Any] | None, is_classifier: bool) -> list[Any] | None:
@@ -279,17 +297,6 @@ def _classes(estimator: Any, given: Sequence[Any] | None, is_classifier: bool) -
     if np.ndim(next(iter(classes))):  # Each of several targets has its own.
         return [np.unique(own).tolist() for own in classes]
     return np.unique(list(classes)).tolist()
-
-
-def _check_classes(classes: list[Any], target: pa.Field) -> None:
-    try:
-        fits = pa.array(classes).cast(target.type).to_pylist() == classes
-    except pa.ArrowException:
-        fits = False
-    if not fits:
-        raise codes.TYPE_MISMATCH(
-            f"the classes {_shown(classes)} are not values of {target.name}, a {sql_type(target.type)}."
-        )
 
 
 def _is_number(kind: pa.DataType) -> bool:
@@ -331,3 +338,144 @@ def _shown(value: Any, fingerprint: Callable[[Any], str] = settings_digest) -> s
     else:
         text = getattr(value, "__name__", type(value).__name__)
     return text if len(text) <= _LONGEST_SHOWN else f"{text[:_LONGEST_SHOWN]}... #{digest(text)}"
+
+
+@dataclass(frozen=True)
+class PartialFit(Learner):
+    """Trains an estimator, or a pipeline of them, with one call of `partial_fit` for each batch.
+
+    The state is one row, with the estimator pickled. Each batch unpickles a copy of its own in one task, and gives it
+    the rows in an order that follows from their values alone, so that neither partitions nor reruns show in the model.
+    Some estimators cannot begin with fewer than `least` rows. Until there are so many, they wait in the state.
+    """
+
+    label: str
+    features: Columns
+    target: Columns | None
+    classes: list[Any] | None
+    tuning: dict[str, Any]
+    least: int
+
+    default_name = "estimator"
+    layout = Layout(
+        pa.schema({ROW: pa.int64(), "rows": pa.int64(), "pickle": pa.large_binary(), _WAITING: pa.large_binary()}),
+        (),
+        (ROW,),
+    )
+    view = {"sql": "SELECT rows, pickle FROM state", "pickled": {"model": "pickle"}}  # noqa: RUF012
+    divides = False
+
+    def learn(self, state: pa.Table, over: Over) -> pa.Table:
+        if not (parts := [part for part in over(materialize) if part.num_rows]):
+            return state
+        seen, waiting = state["rows"][0].as_py(), state[_WAITING][0].as_py()
+        rows = pa.concat_tables([*parts, *([pickles.loads(waiting)] if waiting else [])], promote_options="permissive")
+        rows, estimator = _shuffled(rows, seen), self.model(state)
+        if not seen and rows.num_rows < self.least and not is_fitted(estimator):
+            return state_of(estimator, 0, rows)
+        try:
+            self._fit(estimator, rows)
+            self._check_error(state, estimator, rows[:_CHECKED_ROWS])
+            return state_of(estimator, seen + rows.num_rows)
+        except Exception as error:
+            blame(self.label, error)
+
+    def model(self, state: pa.Table) -> Any:
+        return with_new_parameters(pickles.loads_saved(state["pickle"][0].as_py())).set_params(**self.tuning)
+
+    def classes_of(self, targets: list[str]) -> dict[str, list[Any]]:
+        """The values that each may have. Several with one list of classes are flags, one for each class."""
+        if self.classes and isinstance(self.classes[0], list):
+            return dict(zip(targets, self.classes, strict=False))
+        return {targets[0]: self.classes} if self.classes and len(targets) == 1 else {}
+
+    def usable(self, names: list[str], rejecting: bool, task: Task, index: int, data: Any) -> pa.Table:
+        """On the map side: the good rows, with the columns that a stream spells as `names`, under the model's names."""
+        rows = materialize(data)
+        wanted = [*self.features.names, *(self.target.names if self.target else ())]
+        checks = [_usability(name, rows[name]) for name in names]
+        for name, classes in self.classes_of(names[len(self.features.names) :]).items():
+            known = pc.is_in(rows[name], pa.array(classes).cast(rows[name].type))
+            checks.append((f"{name} is not one of the classes", known.to_numpy()))
+        good = np.ones(rows.num_rows, bool)
+        for why, passed in checks:
+            if (failed := good & ~passed).any():
+                bad = rows.filter(failed)
+                if not rejecting:
+                    refuse(self.label, bad.select(names)[:1].to_pylist()[0], why)
+                reject_rows(task, "error", self.label, why, bad)
+                good &= passed
+        return rows.select(names).rename_columns(wanted).filter(good)
+
+    def _fit(self, estimator: Any, rows: pa.Table) -> None:
+        *transformers, last = steps_of(estimator)
+        values = self.features.features(rows, estimator)
+        target = [np.asarray(self.target.values(rows))] if self.target else []
+        for transformer in transformers:
+            if learns(transformer):
+                transformer.partial_fit(values, *target)
+            values = transformer.transform(values)
+            if (count := values.shape[0] if hasattr(values, "shape") else len(values)) != rows.num_rows:
+                raise ValueError(f"{type(transformer).__name__} turns {rows.num_rows} rows into {count}. {ONE_COLUMN}")
+        values = in_precision_of(getattr(last, "coef_", None), values)
+        try:
+            last.partial_fit(values, *target, **({} if self.classes is None else {"classes": self.classes}))
+        except ValueError as error:
+            if not any(sign in str(error) for sign in ("overflow", "non-finite parameter")):
+                raise
+            raise self._diverged(str(error)) from None
+        for name in _LEARNED:
+            learned = getattr(last, name, [])
+            parts: list[Any] = learned if type(learned) is list else [learned]
+            if not all(np.isfinite(part.data if hasattr(part, "toarray") else part).all() for part in parts):
+                raise self._diverged(f"its {name} is no longer finite.")
+
+    def _check_error(self, state: pa.Table, estimator: Any, rows: pa.Table) -> None:
+        """scikit-learn clips gradients, so a regressor that diverges has huge weights that never overflow."""
+        from sklearn.base import is_regressor
+
+        if self.target is None or not is_regressor(steps_of(estimator)[-1]) or not hasattr(estimator, "predict"):
+            return
+        labels = np.asarray(self.target.values(rows), float).ravel()
+
+        def error_of(model: Any) -> float:
+            return _root_mean_square(np.ravel(model.predict(self.features.features(rows, model))) - labels)
+
+        if (error := error_of(estimator)) > RUNAWAY * max(size := _root_mean_square(labels), 1):
+            earlier = self.model(state)
+            if not is_fitted(earlier) or error > error_of(earlier):
+                raise self._diverged(f"its root mean squared error is {error:.3g}, on targets of size {size:.3g}.")
+
+    def _diverged(self, sign: str) -> Diverged:
+        return Diverged(
+            f"{self.label} has diverged: {sign}",
+            "The model is as it was before this batch. Lower its learning rate, or scale the features.",
+        )
+
+
+def state_of(estimator: Any, rows: int, waiting: pa.Table | None = None) -> pa.Table:
+    """The state of an estimator that has learned from so many rows."""
+    row = [0, rows, pickles.dumps(estimator), None if waiting is None else pickles.dumps(waiting)]
+    return pa.table([[value] for value in row], schema=PartialFit.layout.schema)
+
+
+def _shuffled(rows: pa.Table, seed: int) -> pa.Table:
+    """Sorting takes away the order in which rows came, and shuffling the order that would bias a descent."""
+    hashes, phases = fingerprints_of(rows)
+    order = np.argsort(hashes) if phases is None else np.lexsort((phases, hashes))
+    return rows.take(order[np.random.RandomState(seed % 2**32).permutation(len(order))])
+
+
+def _root_mean_square(values: Any) -> float:
+    with np.errstate(over="ignore"):
+        return float(np.sqrt(np.mean(np.square(values))))
+
+
+def _usability(name: str, column: pa.ChunkedArray) -> tuple[str, Any]:
+    """What can be wrong with a column's values, and which of them are free of that."""
+    flaw = f"{name} is null, NaN, infinite or beyond {LARGEST:g}"
+    if pa.types.is_fixed_size_list(column.type):
+        return flaw, within_range(matrix_of(column)).all(axis=1)
+    if pa.types.is_floating(column.type):
+        return flaw, within_range(column.cast(pa.float64()).to_numpy())
+    return f"{name} is null", column.is_valid().to_numpy()

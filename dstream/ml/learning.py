@@ -5,6 +5,7 @@ so it may run any number of times. Rows stay in tasks: all that the driver sees 
 """
 
 import functools
+import itertools
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -30,7 +31,6 @@ RUNAWAY = 1000
 ROW = "_ds_row"
 """The subkey of a state that is one row."""
 
-_NBYTES = operator.attrgetter("nbytes")
 
 Over = Callable[[Callable[[Any], Any]], list[Any]]
 """Applies a function to each partition of a batch, and gives the results in order."""
@@ -98,44 +98,27 @@ class SaveModel(Operator):
 
 def learned(label: str, learner: Learner, before: SavedModel, batch: Batch, inputs: Sequence[Dataset]) -> Dataset:
     """One partition with the state after learning from each of `inputs` in turn, or with no rows if it is unchanged."""
-    if _in_one_task(learner, batch, inputs):
-        places = [(side, index) for side, dataset in enumerate(inputs) for index in range(dataset.num_partitions)]
-        learn = functools.partial(_learn_here, learner, before, [dataset.num_partitions for dataset in inputs])
-        return Narrow(label, 1, TABLES, inputs, learn, reads=lambda index: places)
-    passes = [functools.partial(on_workers, label, batch.engine.collect, dataset) for dataset in inputs]
-    return from_partitions(label, TABLES, [_learn(learner, before.read(batch.task()), passes)])
+    counts = [dataset.num_partitions for dataset in inputs]
+
+    def learn(task: Task, passes: Sequence[Over]) -> pa.Table:
+        after = functools.reduce(learner.learn, passes, state := before.read(task))
+        return learner.layout.schema.empty_table() if after is state else after
+
+    def on_workers(step: str, dataset: Dataset, fn: Callable[[Any], Any]) -> list[Any]:
+        results = batch.engine.collect(dataset.map(step, lambda task, index, partition: [fn(partition)], ROWS))
+        return [result for [result] in results]
+
+    def in_one_task(task: Task, index: int, *partitions: Any) -> pa.Table:
+        spans = itertools.pairwise(itertools.accumulate(counts, initial=0))
+        return learn(task, [functools.partial(_each, partitions[start:end]) for start, end in spans])
+
+    sizes = (size for dataset in inputs for size in on_workers("", dataset, operator.attrgetter("nbytes")))
+    if not learner.divides or max(counts) <= 1 or (learner.iterates and sum(sizes) <= batch.info.settings.task_bytes):
+        places = [(side, index) for side, count in enumerate(counts) for index in range(count)]
+        return Narrow(label, 1, TABLES, inputs, in_one_task, reads=lambda index: places)
+    passes = [functools.partial(on_workers, label, dataset) for dataset in inputs]
+    return from_partitions(label, TABLES, [learn(batch.task(), passes)])
 
 
-def on_workers(
-    label: str, collect: Callable[[Dataset], list[Any]], dataset: Dataset, fn: Callable[[Any], Any]
-) -> list[Any]:
-    """`Over`, with a task for each partition."""
-    return [result for [result] in collect(dataset.map(label, functools.partial(_summed, fn), ROWS))]
-
-
-def _in_one_task(learner: Learner, batch: Batch, inputs: Sequence[Dataset]) -> bool:
-    if not learner.divides or all(dataset.num_partitions <= 1 for dataset in inputs):
-        return True
-    sizes = (size for dataset in inputs for size in on_workers("", batch.engine.collect, dataset, _NBYTES))
-    return learner.iterates and sum(sizes) <= batch.info.settings.task_bytes
-
-
-def _learn_here(
-    learner: Learner, before: SavedModel, counts: list[int], task: Task, index: int, *partitions: Any
-) -> pa.Table:
-    left = iter(partitions)
-    passes = [functools.partial(_here, [next(left) for _ in range(count)]) for count in counts]
-    return _learn(learner, before.read(task), passes)
-
-
-def _learn(learner: Learner, state: pa.Table, passes: Sequence[Over]) -> pa.Table:
-    after = functools.reduce(learner.learn, passes, state)
-    return learner.layout.schema.empty_table() if after is state else after
-
-
-def _here(partitions: list[Any], fn: Callable[[Any], Any]) -> list[Any]:
+def _each(partitions: Sequence[Any], fn: Callable[[Any], Any]) -> list[Any]:
     return list(map(fn, partitions))
-
-
-def _summed(fn: Callable[[Any], Any], task: Task, index: int, partition: Any) -> list[Any]:
-    return [fn(partition)]

@@ -1,9 +1,8 @@
 """Scoring a TableStream: every row keeps its columns and its event time, and gains a model's answer."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -20,7 +19,7 @@ from dstream.expr.schemas import canonical, parse_schema
 from dstream.graph.batch import Batch
 from dstream.graph.contracts import RequiredColumns
 from dstream.graph.nodes import Node, Transform
-from dstream.ml.columns import Columns, as_column
+from dstream.ml.pipelines import Columns, as_column, is_stock
 from dstream.operators.mapping import Function, Mapping
 from dstream.operators.results import Results
 from dstream.operators.row_errors import Rejecting
@@ -51,6 +50,13 @@ class Answer:
         )
         return cls(method, canonical(found).field(0).with_name(name))
 
+    def added(self, model: Any, features: Columns, rows: pa.Table) -> pa.Table:
+        """The rows with the model's answers, which are null while there is no model."""
+        if model is None:
+            return rows.append_column(self.field, pa.nulls(rows.num_rows, self.field.type))
+        answers = getattr(model, self.method)(features.features(rows, model))
+        return rows.append_column(self.field, as_column(answers, rows.num_rows, self.field.type))
+
 
 def scored(
     stream: TableStream,
@@ -76,8 +82,17 @@ def scored(
         return None if required is None or rejecting else required - {answer.field.name} | read
 
     def build(parent: Node, schema: pa.Schema) -> Node:
+        def score(load: Load, task: Task, index: int, data: Any) -> pa.Table:
+            if not (rows := materialize(data)).num_rows:
+                return schema.empty_table()
+            loaded = load(task)
+            # scikit-learn's own models call no service, and give one and the same error for every row with a NaN.
+            how = None if loaded is None or rejecting is None else replace(rejecting, local=is_stock(loaded))
+            add = Function(label, functools.partial(answer.added, loaded, features), on_pandas=False)
+            return _Scoring(add, Results(schema, None), inferred=False, rejecting=how)(task, index, rows)
+
         def compute(batch: Batch, rows: Dataset) -> Dataset:
-            return rows.map(label, functools.partial(_score, label, model(batch), features, answer, schema, rejecting))
+            return rows.map(label, functools.partial(score, model(batch)))
 
         fingerprint = given(f"{label} {features} {answer.method}", model=which)
         return Transform(label, [parent], compute, fingerprint=fingerprint, needs=needs)
@@ -103,34 +118,6 @@ class _Scoring(Mapping):
             return self.results.gather(task, "", self._results(task, data))
         except Exception as error:
             blame(self.function.label, error, origin=task.origin)
-
-
-def _score(
-    label: str,
-    load: Load,
-    features: Columns,
-    answer: Answer,
-    schema: pa.Schema,
-    rejecting: Rejecting | None,
-    task: Task,
-    index: int,
-    data: Any,
-) -> pa.Table:
-    if not (rows := materialize(data)).num_rows:
-        return schema.empty_table()
-    model, kind = load(task), answer.field.type
-
-    def add(rows: pa.Table) -> pa.Table:
-        if model is None:
-            return rows.append_column(answer.field, pa.nulls(rows.num_rows, kind))
-        answers = getattr(model, answer.method)(features.features(rows, model))
-        return rows.append_column(answer.field, as_column(answers, rows.num_rows, kind))
-
-    # scikit-learn's own models call no service, and give one and the same error for every row with a NaN.
-    is_local = type(model).__module__.startswith("sklearn.")
-    rejecting = None if model is None or rejecting is None else dataclasses.replace(rejecting, local=is_local)
-    step = _Scoring(Function(label, add, on_pandas=False), Results(schema, None), inferred=False, rejecting=rejecting)
-    return step(task, index, rows)
 
 
 def _type(model: Any, classes: Any, several: bool, method: str) -> pa.DataType:

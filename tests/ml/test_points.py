@@ -6,9 +6,8 @@ import scipy.sparse
 
 from dstream import Checkpoint, ml
 from dstream.execution.engine import Engine
-from dstream.ml import LabeledPoint, Vectors, centers
-from dstream.ml.points import Points
-from dstream.ml.validation import RowValidator
+from dstream.ml import LabeledPoint, Vectors, clustering
+from dstream.ml.points import Points, RowValidator
 from tests.errors import raises
 from tests.ml import cases
 
@@ -113,15 +112,15 @@ def test_the_driver_is_sent_sums_and_no_rows(context, monkeypatch):
 @pytest.mark.parametrize("offset", [0, 1e9])
 @pytest.mark.parametrize("sparse", [False, True])
 def test_the_nearest_center_is_found_exactly(offset, sparse, monkeypatch):
-    monkeypatch.setattr(centers, "_CELLS", 50)
+    monkeypatch.setattr(clustering, "_CELLS", 50)
     random = np.random.default_rng(0)
     places = random.normal(size=(6, 4)) + offset
     places[4:] = places[0], places[1] * (1 + 1e-13)
     rows = (random.normal(size=(300, 4)) + offset) * (random.random((300, 4)) < 0.8)
     points = Points.of([ml.linalg.as_vector(scipy.sparse.csr_array([row]) if sparse else row) for row in rows], 4)
     distances = np.square(rows[:, None] - places).sum(axis=2)
-    assert centers.nearest(places, points).tolist() == distances.argmin(axis=1).tolist()
-    assert centers.cost(places, points) == pytest.approx(distances.min(axis=1).sum())
+    assert clustering.nearest(places, points).tolist() == distances.argmin(axis=1).tolist()
+    assert clustering.cost(places, points) == pytest.approx(distances.min(axis=1).sum())
 
 
 def test_kmeans_learns_from_sparse_points_as_from_their_dense_twins(context):
