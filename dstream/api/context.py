@@ -43,8 +43,7 @@ from dstream.expr.schemas import SchemaLike, parse_schema
 from dstream.graph.batch import Batch
 from dstream.graph.nodes import Node, Transform
 from dstream.graph.source import SourceNode
-from dstream.operators.python.calls import describe, transformed
-from dstream.operators.python.nodes import Combined
+from dstream.operators.python.nodes import Combined, describe, transformed
 from dstream.planner.lower import lower
 from dstream.planner.nodes import Scan
 from dstream.rdd.conf import StorageLevel

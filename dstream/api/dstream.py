@@ -26,8 +26,16 @@ from dstream.graph.batch import Batch
 from dstream.graph.nodes import Node, Transform
 from dstream.graph.sink import Callback, SinkNode
 from dstream.graph.window import WindowNode
-from dstream.operators.python.calls import call, describe, lend, takes_time, transformed
-from dstream.operators.python.nodes import Combined, KeyedState, WindowTotals
+from dstream.operators.python.nodes import (
+    Combined,
+    KeyedState,
+    WindowTotals,
+    call,
+    describe,
+    lend,
+    takes_time,
+    transformed,
+)
 from dstream.operators.python.state import MapWithState, PythonState, ReduceWindow, UpdateByKey
 from dstream.operators.python.tabulate import tabulate
 from dstream.rdd.conf import StorageLevel

@@ -26,10 +26,10 @@ from dstream.execution.broadcast import Broadcast
 from dstream.execution.dataset import Dataset, union
 from dstream.execution.engine import Engine
 from dstream.execution.executors import Executor, Threads
-from dstream.rdd import actions, placement, reading
+from dstream.rdd import actions, files, placement
 from dstream.rdd.conf import SparkConf
+from dstream.rdd.files import File, Options
 from dstream.rdd.rdd import RDD, checked, left_out
-from dstream.rdd.reading import File, Options
 
 T = TypeVar("T")
 
@@ -190,7 +190,7 @@ class DaskContext:
             storageOptions: Options for the fsspec file system, such as credentials.
         """
         least = minPartitions or self.defaultMinPartitions
-        return self._files(name, storageOptions, lambda files: reading.text_files(files, least, use_unicode))
+        return self._files(name, storageOptions, lambda found: files.text_files(found, least, use_unicode))
 
     def wholeTextFiles(
         self,
@@ -208,8 +208,8 @@ class DaskContext:
             use_unicode: Whether to decode the text as UTF-8. If not, it is given as bytes.
             storageOptions: Options for the fsspec file system, such as credentials.
         """
-        least, read = minPartitions or self.defaultMinPartitions, functools.partial(reading.whole_text, use_unicode)
-        return self._files(path, storageOptions, functools.partial(reading.whole_files, "wholeTextFiles", least, read))
+        least, read = minPartitions or self.defaultMinPartitions, functools.partial(files.whole_text, use_unicode)
+        return self._files(path, storageOptions, functools.partial(files.whole_files, "wholeTextFiles", least, read))
 
     def binaryFiles(self, path: Location, minPartitions: int | None = None, *, storageOptions: Options = None) -> RDD:
         """A `(url, bytes)` pair for each file, as it is stored.
@@ -220,7 +220,7 @@ class DaskContext:
             storageOptions: Options for the fsspec file system, such as credentials.
         """
         least, read = max(minPartitions or 0, self.defaultParallelism), lambda file: file.read(0, file.size)
-        return self._files(path, storageOptions, functools.partial(reading.whole_files, "binaryFiles", least, read))
+        return self._files(path, storageOptions, functools.partial(files.whole_files, "binaryFiles", least, read))
 
     def binaryRecords(self, path: Location, recordLength: int, *, storageOptions: Options = None) -> RDD:
         """A row for each `recordLength` bytes of each file.
@@ -231,7 +231,7 @@ class DaskContext:
             storageOptions: Options for the fsspec file system, such as credentials.
         """
         length = whole(recordLength, "recordLength")
-        return self._files(path, storageOptions, lambda files: reading.record_files(files, length))
+        return self._files(path, storageOptions, lambda found: files.record_files(found, length))
 
     def pickleFile(self, name: Location, minPartitions: int | None = None, *, storageOptions: Options = None) -> RDD:
         """What `saveAsPickleFile` wrote, in the same partitions. Unpickling runs code, so read only files you trust.
@@ -241,7 +241,7 @@ class DaskContext:
             minPartitions: Ignored.
             storageOptions: Options for the fsspec file system, such as credentials.
         """
-        return self._files(name, storageOptions, functools.partial(reading.pickle_files, "pickleFile"))
+        return self._files(name, storageOptions, functools.partial(files.pickle_files, "pickleFile"))
 
     def broadcast(self, value: T) -> Broadcast[T]:
         """Wrap a copy of `value`, which each worker receives once.
@@ -399,7 +399,7 @@ class DaskContext:
 
     def _files(self, paths: Location, options: Options, read: Callable[[list[File]], Dataset]) -> RDD:
         shown = ",".join(map(redact, os.fspath(paths).split(",")))
-        return RDD(lambda: read(reading.list_files(paths, options)), self).setName(shown)
+        return RDD(lambda: read(files.list_files(paths, options)), self).setName(shown)
 
     def _collect(self, dataset: Dataset, partitions: Iterable[int] | None) -> list[Any]:
         """Run an action, then take the checkpoints that were waiting for it."""

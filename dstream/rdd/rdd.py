@@ -22,11 +22,11 @@ from dstream.execution.closures import Frozen
 from dstream.execution.dataset import Dataset, Leaf, current_scope
 from dstream.execution.formats import ROWS
 from dstream.execution.functions import step_name
-from dstream.rdd import actions, keyed, loops, placement, reading, sampling, sorting, summaries, writing
+from dstream.rdd import actions, files, keyed, loops, placement, sampling, summaries
 from dstream.rdd.conf import StorageLevel
+from dstream.rdd.files import Options
 from dstream.rdd.loops import Function, Kind
 from dstream.rdd.placement import portable_hash
-from dstream.rdd.reading import Options
 from dstream.rdd.summaries import BoundedFloat, StatCounter
 
 if TYPE_CHECKING:
@@ -502,7 +502,7 @@ class RDD:
     # Sorting
 
     def sortByKey(
-        self, ascending: bool = True, numPartitions: int | None = None, keyfunc: Function = sorting.identity
+        self, ascending: bool = True, numPartitions: int | None = None, keyfunc: Function = keyed.identity
     ) -> "RDD":
         """Order the pairs by key. For more than one partition, this reads the RDD at once to sample it.
 
@@ -511,7 +511,7 @@ class RDD:
             numPartitions: How many partitions the result has.
             keyfunc: Takes a key and returns what to sort by.
         """
-        return sorting.sort_by_key(self, ascending, numPartitions, keyfunc)
+        return keyed.sort_by_key(self, ascending, numPartitions, keyfunc)
 
     def sortBy(self, keyfunc: Function, ascending: bool = True, numPartitions: int | None = None) -> "RDD":
         """Order the rows by `keyfunc(row)`.
@@ -528,7 +528,7 @@ class RDD:
         numPartitions: int | None = None,
         partitionFunc: Function = portable_hash,
         ascending: bool = True,
-        keyfunc: Function = sorting.identity,
+        keyfunc: Function = keyed.identity,
     ) -> "RDD":
         """`partitionBy`, then order each partition by `keyfunc(key)`.
 
@@ -539,7 +539,7 @@ class RDD:
             keyfunc: Takes a key and returns what to sort by.
         """
         placed = self.partitionBy(numPartitions, partitionFunc)
-        return sorting.sort_partitions(placed, "repartitionAndSortWithinPartitions", ascending, keyfunc)
+        return keyed.sort_partitions(placed, "repartitionAndSortWithinPartitions", ascending, keyfunc)
 
     # Sampling
 
@@ -880,7 +880,7 @@ class RDD:
         ...     sc.textFile("out").collect()
         ['1', 'b']
         """
-        writing.save_text(self, path, compressionCodecClass, storageOptions)
+        files.save_text(self, path, compressionCodecClass, storageOptions)
 
     def saveAsPickleFile(self, path: Location, batchSize: int = 10, *, storageOptions: Options = None) -> None:
         """Write a new folder that `sc.pickleFile` reads, with one pickle for each partition.
@@ -890,7 +890,7 @@ class RDD:
             batchSize: Ignored.
             storageOptions: Options for the fsspec file system, such as credentials.
         """
-        writing.save(self, "saveAsPickleFile", Storage(path, storageOptions))
+        files.save(self, "saveAsPickleFile", Storage(path, storageOptions))
 
     # Caching and checkpointing
 
@@ -1077,8 +1077,8 @@ class RDD:
             new = Leaf("localCheckpoint", ROWS, [None] * old.num_partitions, _lost)
             new.held = dict(old.held or {})
         else:
-            paths = [folder.path(part) for part in writing.save(self, "checkpoint", folder)]
-            new = reading.pickle_files("checkpoint", [reading.File(folder, p, folder.fs.size(p)) for p in paths])
+            paths = [folder.path(part) for part in files.save(self, "checkpoint", folder)]
+            new = files.pickle_files("checkpoint", [files.File(folder, p, folder.fs.size(p)) for p in paths])
             new.held = None if self._level == StorageLevel.NONE else {}
         new.partitioner = old.partitioner
         self._built, self._recipe, self._is_cut = new, None, True
