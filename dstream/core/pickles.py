@@ -40,7 +40,8 @@ _MOVED = {
 }
 """The module paths that an earlier release pickled into state, and where their classes and functions are."""
 
-_NEEDS_MIGRATION = re.compile(b"|".join([b"CodeType", *(re.escape(module.encode()) for module in _MOVED)]))
+# In a group of their own, the paths' common prefix is matched once, so a longer table does not slow the search.
+_NEEDS_MIGRATION = re.compile(b"CodeType|(?:%b)" % b"|".join(re.escape(module.encode()) for module in _MOVED))
 _catalog: ContextVar[Catalog | None] = ContextVar("catalog", default=None)
 _pickled_classes: weakref.WeakKeyDictionary[type, bytes | None] = weakref.WeakKeyDictionary()
 
