@@ -99,8 +99,6 @@ class Leaf(Dataset):
     `describe(part)` names its input, for the error of a task that has died.
     """
 
-    describe: Callable[[Any], str] | None = None
-
     def __init__(
         self,
         name: str,

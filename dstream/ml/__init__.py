@@ -3,10 +3,10 @@
 The modules `linalg`, `clustering`, `regression` and `classification` are named as MLlib's are.
 """
 
+from dstream.ml.algorithm import Diverged
 from dstream.ml.classification import LogisticRegressionModel, StreamingLogisticRegressionWithSGD
 from dstream.ml.clustering import StreamingKMeans, StreamingKMeansModel
 from dstream.ml.estimators import FittedModel, StreamingEstimator
-from dstream.ml.learning import Diverged
 from dstream.ml.linalg import DenseVector, LabeledPoint, SparseVector, Vector, Vectors
 from dstream.ml.regression import LinearRegressionModel, StreamingLinearRegressionWithSGD
 

@@ -12,8 +12,7 @@ from dstream.checkpoint.records import Json
 from dstream.core import codes
 from dstream.core.hashing import Indices
 from dstream.core.settings import whole
-from dstream.ml.algorithm import VectorAlgorithm, VectorModel, number
-from dstream.ml.learning import Learner, Over
+from dstream.ml.algorithm import Learner, Over, VectorAlgorithm, VectorModel, number
 from dstream.ml.linalg import Floats, as_vector
 from dstream.ml.points import Points, RowValidator, sums_by, within_range
 from dstream.rdd.rdd import RDD

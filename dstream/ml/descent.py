@@ -16,8 +16,7 @@ import pyarrow as pa
 from dstream.checkpoint.records import Json
 from dstream.core import codes
 from dstream.core.settings import whole
-from dstream.ml.algorithm import VectorAlgorithm, VectorModel, number
-from dstream.ml.learning import ROW, Diverged, Learner, Over
+from dstream.ml.algorithm import ROW, Diverged, Learner, Over, VectorAlgorithm, VectorModel, number
 from dstream.ml.linalg import Floats, as_vector
 from dstream.ml.points import Points, within_range
 from dstream.state.layout import Layout
@@ -164,14 +163,11 @@ class StreamingLinearAlgorithm(VectorAlgorithm):
         return self._set("convergenceTol", convergenceTol)
 
     def _set(self, setting: str, value: float) -> Self:
-        self._checked(**{setting: value})
+        self._learner(**{setting: value})
         setattr(self, setting, value)
         return self._changed()
 
-    def _learner(self) -> Learner:
-        return self._checked()
-
-    def _checked(self, **changes: float) -> Descent:
+    def _learner(self, **changes: float) -> Descent:
         given = {"regParam": self.regParam, **vars(self), **changes}
         return self._descent(
             number(given["stepSize"], "stepSize", 0, above=True),

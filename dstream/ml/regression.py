@@ -5,8 +5,8 @@ import functools
 import numpy as np
 import pyarrow as pa
 
+from dstream.ml.algorithm import RUNAWAY, Over
 from dstream.ml.descent import Descent, LinearModel, StreamingLinearAlgorithm, weights_of
-from dstream.ml.learning import RUNAWAY, Over
 from dstream.ml.linalg import Floats
 from dstream.ml.linalg import LabeledPoint as LabeledPoint
 from dstream.ml.points import Points
