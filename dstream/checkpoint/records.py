@@ -15,6 +15,9 @@ FORMAT = 3
 
 Json = Any
 
+GRAPH = "graph"
+"""The file in which `getOrCreate` saves a job's graph: a line of JSON, then a pickle. The job can do without it."""
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -94,7 +97,6 @@ class Commit:
 
 
 def encode(record: Plan | Commit | dict[str, Json]) -> bytes:
-    """The bytes of a record."""
     body = json.dumps(record, default=vars, separators=(",", ":")).encode() + b"\n"
     return b"dstream %d %08x\n" % (FORMAT, zlib.crc32(body)) + body
 
@@ -112,3 +114,22 @@ def decode(data: bytes, where: str) -> dict[str, Json]:
             f"{where} is damaged: it does not match its checksum.", "Restore it from a copy."
         )
     return json.loads(data[header.end() :])
+
+
+def encode_graph(header: dict[str, Json], pickled: bytes) -> bytes:
+    """The file's bytes, with a checksum of both parts."""
+    return json.dumps({**header, "crc32": _checksum(header, pickled)}).encode() + b"\n" + pickled
+
+
+def decode_graph(data: bytes | None) -> tuple[dict[str, Json], bytes] | None:
+    """The two parts; `None` if the file is missing or damaged, or is from before it had a checksum."""
+    line, _, pickled = (data or b"").partition(b"\n")
+    try:
+        header = json.loads(line)
+    except ValueError:
+        return None
+    return (header, pickled) if header.pop("crc32", None) == _checksum(header, pickled) else None
+
+
+def _checksum(header: dict[str, Json], pickled: bytes) -> int:
+    return zlib.crc32(pickled, zlib.crc32(json.dumps(header).encode()))

@@ -12,7 +12,6 @@ class Background:
     """Daemon threads, since a request that hangs must not keep the process alive."""
 
     def submit(self, work: Callable[[], None]) -> BackgroundWork:
-        """Start `work`."""
         future: Future[None] = Future()
         threading.Thread(target=_complete, args=[future, work], name="dstream-background", daemon=True).start()
         return future

@@ -7,8 +7,10 @@ the end, it forgets what it holds and reads the log again, exactly as a new driv
 import contextlib
 import functools
 import threading
-from collections import deque
-from collections.abc import Mapping, Sequence
+from collections import Counter, deque
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from dstream.checkpoint.records import Commit, Json, Plan
 from dstream.checkpoint.writer import Writer
@@ -21,33 +23,119 @@ from dstream.core.errors import (
     InputError,
     StorageRefused,
     Unavailable,
+    blame,
     one_line,
 )
 from dstream.core.launch import LaunchOptions
 from dstream.core.messages import count, log
 from dstream.core.progress import Progress
+from dstream.core.secrets import scrub_label
 from dstream.core.settings import Settings
-from dstream.core.task import Attempt, BatchInfo
-from dstream.driver import plan_overrides
+from dstream.core.task import Attempt, BatchInfo, Task
 from dstream.driver.background import Background, Inline
 from dstream.driver.backpressure import RateEstimator, task_memory
-from dstream.driver.cleaning import Cleaner
-from dstream.driver.compaction import Compactions
-from dstream.driver.planning import BatchRequest, Trigger, make_plan, with_passive_inputs
+from dstream.driver.maintenance import Cleaner, Compactions
+from dstream.driver.planning import BatchRequest, BatchTimes, Trigger, make_plan, with_passive_inputs
+from dstream.driver.resume import check_replans, check_sinks, record_dropped, replan_advice, resume, sink_history
 from dstream.driver.retry import RetryPolicy, as_outage
-from dstream.driver.running import Outcome, progress_of, run_batch
-from dstream.driver.sink_changes import check_sinks, sink_history
-from dstream.driver.timing import BatchTimes
+from dstream.execution.call_sites import made_by
 from dstream.execution.engine import Engine
+from dstream.execution.execution import SCRATCH
+from dstream.execution.formats import ROWS, TABLES, materialize
 from dstream.graph.batch import Batch
+from dstream.graph.event_time import EventTime
 from dstream.graph.graph import Graph
 from dstream.graph.names import record
 from dstream.graph.nodes import Node
 from dstream.graph.observer import Observer
-from dstream.graph.sink import SinkNode
-from dstream.graph.source import SourceNode
+from dstream.graph.rejects import REJECTS, UNMATCHED, WARNINGS
+from dstream.graph.sink import ROWS_OUT, Callback, SinkNode, digests
+from dstream.graph.source import ROWS_IN, SourceNode
+from dstream.graph.stateful import Stateful, manifest_of
 
+_MOST_STAGES = 8
 _MOST_WARNINGS = 10
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What an attempt produced. `counts` are the fields of `Progress` that tasks report."""
+
+    values: dict[Node, Json]
+    rejected_files: list[str]
+    scratch_files: list[str]
+    warnings: list[str]
+    counts: dict[str, Any]
+    digests: dict[str, Json]
+
+
+def run_batch(graph: Graph, batch: Batch, observers: Sequence[Observer], dropped: Mapping[str, Json]) -> Outcome:
+    """Steps 2 and 3, which count only once committed. `dropped` are the inputs that the user took out of the plan."""
+    rows_out: Counter[str] = Counter()
+    with batch.engine.batch(batch.info) as scope:
+        graph.set_watermarks(batch)
+        graph.build(batch)
+        with contextlib.ExitStack() as stack:
+            for node in graph.outputs:
+                if node in batch.computed:
+                    stack.enter_context(_reported(graph, batch, node, observers))
+            # These compute all that the batch must, and bring back nothing but notes.
+            drains = [d.map("", _drain_table if d.format is TABLES else _drain_rows, ROWS) for d in batch.forced]
+            batch.engine.run([(drain, range(drain.num_partitions)) for drain in drains])
+        for callback in graph.of_kind(Callback):
+            if (dataset := batch.computed.get(callback.parents[0])) is not None:
+                with _reported(graph, batch, callback, observers), made_by(graph.nodes.index(callback)):
+                    try:
+                        rows_out[callback.label] += callback.fn(batch, dataset) or 0
+                    except Exception as error:
+                        blame(callback.label, error)
+    rejects = {**scope.notes(REJECTS), **record_dropped(batch, dropped)}
+    rejected_files = {reason: [name for name, _ in files] for reason, files in rejects.items()}
+    for observer in observers:
+        observer.batch_ran(scope.stage_times, rejected_files)
+    rows_in, staged, unmatched = (
+        {name: sum(counts) for name, counts in scope.notes(channel).items() if name}
+        for channel in (ROWS_IN, ROWS_OUT, UNMATCHED)
+    )
+    slowest = Counter(scope.stage_ms()).most_common(_MOST_STAGES)
+    return Outcome(
+        values={node: node.save(batch, scope) for node in batch.names},
+        rejected_files=[name for names in rejected_files.values() for name in names],
+        scratch_files=scope.notes(SCRATCH).get(None, []),
+        warnings=list(scope.notes(WARNINGS)),
+        counts={
+            "rows_in": rows_in,
+            "rows_out": {**+rows_out, **staged},
+            "rejected": {reason: sum(count for _, count in files) for reason, files in rejects.items()},
+            "unmatched": unmatched,
+            "stage_ms": {scrub_label(stage): round(ms, 1) for stage, ms in slowest},
+        },
+        digests=digests(scope),
+    )
+
+
+def _drain_table(task: Task, index: int, data: Any) -> list[Any]:
+    materialize(data)
+    return []
+
+
+def _drain_rows(task: Task, index: int, data: Any) -> list[Any]:
+    return []  # A held partition is computed by a task of its own, and a sink has done its work by now.
+
+
+@contextlib.contextmanager
+def _reported(graph: Graph, batch: Batch, node: Node, observers: Sequence[Observer]) -> Iterator[None]:
+    event, failure = (batch.plan, graph.outputs.index(node), node.label), None
+    for observer in observers:
+        observer.output_started(*event)
+    try:
+        yield
+    except BaseException as error:
+        failure = error
+        raise
+    finally:
+        for observer in observers:
+            observer.output_ended(*event, failure)
 
 
 class Driver:
@@ -94,7 +182,6 @@ class Driver:
 
     @property
     def next_batch(self) -> int:
-        """The number of the next batch."""
         return self.commit.batch + 1 if self.commit else 0
 
     @property
@@ -145,7 +232,7 @@ class Driver:
 
     def _open(self) -> None:
         self._adopt(self.commit)
-        plan_overrides.check_replans(self._launch.replans, self.next_batch, self._dropped)
+        check_replans(self._launch.replans, self.next_batch, self._dropped)
         task = self._batch(Plan(self.next_batch, self.clock.now_ms(), 0)).task()
         for source in self._live_sources:
             source.source.begin(self.values.get(source), task)
@@ -182,7 +269,7 @@ class Driver:
                 with contextlib.suppress(Unavailable, StorageRefused):
                     self.writer.check()  # A newer driver's cleanup can cause any error here.
             if self._plan and isinstance(error, InputError | CheckpointError):
-                error.args = (f"{error}{plan_overrides.replan_advice(self._plan, error)}",)
+                error.args = (f"{error}{replan_advice(self._plan, error)}",)
             raise
 
     def _attempt(self, request: BatchRequest) -> Progress | None:
@@ -226,9 +313,7 @@ class Driver:
         plan = self.writer.pending_plan(following)
         storage, resets = self.writer.storage, self._resets_for(following)
         check_sinks(self.graph, commit, [*resets, *(plan.resets if plan else ())], self._launch)
-        claims, plan, self._dropped = plan_overrides.resume(
-            self.graph, storage, commit, plan, resets, self._launch.replans
-        )
+        claims, plan, self._dropped = resume(self.graph, storage, commit, plan, resets, self._launch.replans)
         self.commit, self.names, self._plan, self._is_retry = commit, claims.names, plan, plan is not None
         self.values = {node: saved.value for node, saved in claims.saved.items()}
         self.engine.accumulators.restore({**self._first_totals, **(commit.accumulators if commit else {})})
@@ -275,14 +360,24 @@ class Driver:
     def _batch(self, plan: Plan) -> Batch:
         attempt = Attempt(self.writer.epoch, self._is_retry)
         info = BatchInfo(self.writer.job, plan.batch, plan.time_ms, self.writer.storage, self.settings, attempt)
-        return Batch(
-            info, plan, self.engine, self.names, self.values, self.graph.required_columns, self._compactions.frozen()
-        )
+        frozen = self._compactions.frozen()
+        return Batch(info, plan, self.engine, self.names, self.values, self.graph.required_columns, frozen)
 
     def _make_commit(self, batch: Batch, outcome: Outcome, started_ms: int) -> Commit:
         plan = batch.plan
         merges = [] if plan.finish else self._compactions.before_commit(outcome.values, batch.info, self.commit)
-        progress = progress_of(self.graph, batch, outcome, started_ms, self.clock.now_ms(), self.timing.interval_ms)
+        progress = Progress(
+            plan.batch,
+            plan.time_ms,
+            started_ms,
+            self.clock.now_ms() - started_ms,
+            **outcome.counts,
+            input_bytes=sum(planned["size"] for planned in plan.inputs.values()),
+            backlog_bytes=sum(planned["backlog"] for planned in plan.inputs.values()),
+            watermark_us=EventTime.least(plan),
+            interval_ms=self.timing.interval_ms,
+            state_bytes={self.names[n]: manifest_of(outcome.values[n]).size for n in self.graph.of_kind(Stateful)},
+        )
         return Commit(
             batch=plan.batch,
             time_ms=plan.time_ms,

@@ -46,12 +46,8 @@ def explain(
         inputs, notes = f" <- {parents}" if parents else "", f"  [{'; '.join(facts)}]" if facts else ""
         lines.append(f"  {number}. {node.label or 'check rows for the sink'}{inputs}{notes}")
     num_partitions, datasets = _stand_in_batch(graph, names, engine, settings)
-    stages = engine.explain(datasets)
-    return PlanText(
-        "\n".join(
-            [*lines, "", f"Stages of a batch with {num_partitions} partitions", *(f"  {line}" for line in stages)]
-        )
-    )
+    lines += ["", f"Stages of a batch with {num_partitions} partitions"]
+    return PlanText("\n".join([*lines, *(f"  {line}" for line in engine.explain(datasets))]))
 
 
 def outline(graph: Graph, names: dict[Node, str], engine: Engine, settings: Settings) -> list[Outline]:
@@ -77,9 +73,8 @@ def _stand_in_batch(
 
 def _stand_in(node: Node, batch: Batch, num_partitions: int, *inputs: Any) -> Dataset | None:
     if isinstance(node, SourceNode):
-        return Leaf(
-            node.label, ROWS if node.source.schema is None else TABLES, [None] * num_partitions, lambda task, part: None
-        )
+        format = ROWS if node.source.schema is None else TABLES
+        return Leaf(node.label, format, [None] * num_partitions, lambda task, part: None)
     if isinstance(node, Transform) and node.eager:
         return bounded(union(inputs)).map(node.label, lambda task, index, data: data)
     return node.compute(batch, *inputs)

@@ -1,4 +1,4 @@
-"""The life cycle of one context's job.
+"""The life cycle of one context's job, and when its batches are cut: on the clock, or back to back to drain its input.
 
 One thread at a time drives it. A stop never interrupts a batch: it is a request that the driving thread honours.
 """
@@ -27,15 +27,13 @@ from dstream.core.progress import Progress
 from dstream.core.settings import Settings
 from dstream.core.storage import Location, Storage
 from dstream.core.task import BatchInfo, Task
-from dstream.driver import loops
 from dstream.driver.background import Background, Inline
 from dstream.driver.driver import Driver
 from dstream.driver.explain import explain
 from dstream.driver.planning import BatchRequest, Trigger
+from dstream.driver.resume import check_saved_sinks
 from dstream.driver.retry import RetryPolicy, restart_advice
-from dstream.driver.shared_storage_check import SharedStorageCheck
-from dstream.driver.sink_changes import check_saved_sinks
-from dstream.driver.startup import Startup
+from dstream.driver.startup import SharedStorageCheck, Startup
 from dstream.driver.totals import Totals
 from dstream.execution.engine import Engine
 from dstream.graph.graph import Graph
@@ -50,6 +48,9 @@ from dstream.state.store import Store
 T = TypeVar("T")
 
 _live: weakref.WeakSet["Job"] = weakref.WeakSet()
+
+_IDLE_AFTER_MS, _IDLE_POLL_MS = 1000, 100
+"""After a second with nothing to do, a job skips ticks, so that it looks for input about ten times a second."""
 
 
 class JobState(enum.Enum):
@@ -168,9 +169,8 @@ class Job:
     def explain(self) -> str:
         """The graph and its stages."""
         graph = Graph(self.outputs)
-        return explain(
-            graph, self.plans, claim(graph, self.newest_commit(), self.launch.resets).names, self.engine, self.settings
-        )
+        names = claim(graph, self.newest_commit(), self.launch.resets).names
+        return explain(graph, self.plans, names, self.engine, self.settings)
 
     def check_sinks(self) -> None:
         """Refuse a checkpoint that seems to be another job's, before anything is written to it."""
@@ -192,7 +192,7 @@ class Job:
         with self._stepping() as driver:
             if driver is None:
                 return
-            loops.run_available(driver, self.stopping, finish=finish or self.launch.finish)
+            run_available(driver, self.stopping, finish=finish or self.launch.finish)
             for node in driver.graph.of_kind(Stateful):
                 due = manifest_of(driver.values.get(node)).next_due(EVENT_DUE)
                 if due is not None and node.operator.owes_output and not driver.sealed:
@@ -329,10 +329,10 @@ class Job:
         self._driving.now = True
         try:
             if driver := self._open():
-                loops.run_live(driver, self.stopping)
+                run_live(driver, self.stopping)
                 if self._wants_last_tick and driver.graph.ticks and not driver.sealed:
                     driver.run(BatchRequest(Trigger.TICK, live=True))
-                    loops.flush(driver)
+                    flush(driver)
         except BaseException as error:
             self.error = error
             if not self.launch.on_job:  # The command reports it itself.
@@ -346,7 +346,7 @@ class Job:
             return
         try:
             if self.driver and not self.error and not self.driver.has_plan:
-                loops.flush(self.driver)
+                flush(self.driver)
         finally:
             self._close()
 
@@ -371,6 +371,51 @@ class Job:
                 log.warning("the temporary checkpoint %s is kept, as it holds rejected rows", self.storage.url)
             else:
                 shutil.rmtree(self.storage.root, ignore_errors=True)
+
+
+def run_live(driver: Driver, stop: threading.Event) -> None:
+    """Run a batch at each tick until `stop` is set or the job turns out to be sealed, then flush."""
+    behind, idle_ms, timing = False, 0, driver.timing
+    while not stop.is_set():
+        # A table job has no reason to wait while input does.
+        if not (behind or driver.has_plan or driver.sealed):
+            skipped = max(_IDLE_POLL_MS // timing.interval_ms - 1, 0) if idle_ms >= _IDLE_AFTER_MS else 0
+            driver.clock.wait(timing.wait_ms(driver.clock.now_ms()) + skipped * timing.interval_ms, stop)
+            if skipped:
+                timing.skip_to(driver.clock.now_ms())
+            if stop.is_set():
+                break
+        progress = driver.run(BatchRequest(Trigger.BACKLOG if behind else Trigger.TICK, live=True))
+        behind = not driver.graph.ticks and progress is not None and progress.backlog_bytes > 0
+        idle_ms = 0 if progress else idle_ms + timing.interval_ms
+        if driver.sealed:
+            return
+    flush(driver)
+
+
+def run_available(driver: Driver, stop: threading.Event, *, finish: bool) -> None:
+    """Use up the input that is there now, and emit what is due. With `finish`, close every window too."""
+    if driver.has_plan:
+        driver.run(BatchRequest(Trigger.BACKLOG, final=finish))
+    look, timers_ms = True, None
+    while not stop.is_set() and (
+        progress := driver.run(BatchRequest(Trigger.BACKLOG, look, finish, timers_ms=timers_ms))
+    ):
+        if look or progress.rows_in:  # Timers that set timers would otherwise keep it going for ever.
+            timers_ms = max(progress.time_ms, driver.clock.now_ms())
+        look = False
+    if finish:
+        while not stop.is_set() and driver.run(BatchRequest(Trigger.LAST_SLIDE, timers_ms=0)):
+            pass
+        while not stop.is_set() and not driver.sealed:
+            driver.run(BatchRequest(Trigger.FINISH))
+    flush(driver)
+
+
+def flush(driver: Driver) -> None:
+    """Commit what sources and steps hold in buffers."""
+    while not driver.sealed and driver.run(BatchRequest(Trigger.FLUSH, timers_ms=0)):
+        pass
 
 
 def _stop_live_jobs() -> None:

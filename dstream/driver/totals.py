@@ -24,7 +24,6 @@ class Totals(Observer):
     def __init__(self) -> None:
         self.batches = self.rows_in = self.rows_out = self.unmatched = 0
         self.rejected: Counter[str] = Counter()
-        self.last: Progress | None = None
         self.checkpoint = ""
         self.live = False
         self._warned_at = -float("inf")
@@ -32,18 +31,12 @@ class Totals(Observer):
         self._calm = 0
 
     def opened(self, commit: Commit | None) -> None:
-        if commit and self.last is None:
-            state = "has finished, at" if commit.sealed else "resumes after"
-            log.info(
-                "the job at %s %s batch %d (%s)",
-                self.checkpoint,
-                state,
-                commit.batch,
-                format_time(commit.time_ms * 1000),
-            )
+        if commit and not self.batches:
+            state, when = "has finished, at" if commit.sealed else "resumes after", format_time(commit.time_ms * 1000)
+            log.info("the job at %s %s batch %d (%s)", self.checkpoint, state, commit.batch, when)
 
     def batch_committed(self, progress: Progress) -> None:
-        self.batches, self.last = self.batches + 1, progress
+        self.batches += 1
         self.rows_in += sum(progress.rows_in.values())
         self.rows_out += sum(progress.rows_out.values())
         self.unmatched += sum(progress.unmatched.values())

@@ -22,7 +22,7 @@ from dstream.core.storage import Storage
 from dstream.core.task import BatchInfo
 from dstream.driver.driver import Driver
 from dstream.driver.job import Job
-from dstream.driver.shared_storage_check import SharedStorageCheck
+from dstream.driver.startup import SharedStorageCheck
 from dstream.graph.batch import Batch
 from dstream.graph.contracts import EngineSink
 from dstream.graph.graph import Graph
@@ -131,7 +131,8 @@ class Replay:
     def _start(self, stack: contextlib.ExitStack, resets: list[str]) -> Driver:
         job = self._job
         writer = Writer(self.storage, job.engine.executor.ids)
-        stack.enter_context(contextlib.closing(SharedStorageCheck(job.engine.executor))).require_checkpoint(writer)
+        check = stack.enter_context(contextlib.closing(SharedStorageCheck(job.engine.executor)))
+        check.require_checkpoint(self.storage, writer.job, writer.epoch)
         settings = dataclasses.replace(job.settings, retain=Retention(batches=sys.maxsize))
         launch = LaunchOptions(resets=resets, replaying=True)
         driver = Driver(self._graph, job.engine, writer, settings, job.clock, job.interval_ms, launch)

@@ -15,9 +15,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pyarrow as pa
 
-from dstream.checkpoint.graph_file import GRAPH, decode_graph
 from dstream.checkpoint.log import COMMITS, EPOCHS, JOB, PLANS, PUBLISHED, REJECTED, entry
-from dstream.checkpoint.records import Commit, Json, Plan, encode
+from dstream.checkpoint.records import GRAPH, Commit, Json, Plan, decode_graph, encode
 from dstream.connectors.staged import STAGED
 from dstream.core import codes
 from dstream.core.errors import OutputError

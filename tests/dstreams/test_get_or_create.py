@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 
 from dstream import DaskContext, StreamingContext, StreamingListener
-from dstream.checkpoint.graph_file import decode_graph, encode_graph
+from dstream.checkpoint.records import decode_graph, encode_graph
 from dstream.testing import jobOf
 from tests.dstreams.cases import total
 from tests.errors import raises

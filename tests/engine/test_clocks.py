@@ -10,7 +10,7 @@ import pytest
 from dstream import Checkpoint, tumbling
 from dstream.core.clock import Clock
 from dstream.driver.background import Inline
-from dstream.driver.timing import BatchTimes
+from dstream.driver.planning import BatchTimes
 from dstream.testing import jobOf, setClock
 from tests.engine.support import START_MS, context
 

@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 
 from dstream import Checkpoint, StreamingContext, UserCodeError
-from dstream.driver.timing import BatchTimes
+from dstream.driver.planning import BatchTimes
 from dstream.testing import jobOf
 from tests.engine.support import START_MS, as_totals, context, expected_totals, sales, totals
 from tests.errors import raises

@@ -169,7 +169,7 @@ def test_a_stop_ends_the_wait_and_says_what_was_left_undone():
 
 
 def test_a_request_that_hangs_is_reported_while_it_does(monkeypatch, caplog):
-    for module in ("retry", "heartbeat"):
+    for module in ("retry", "failover"):
         monkeypatch.setattr(f"dstream.driver.{module}.STALL_MS", 20)
     answer = threading.Event()
     store = Store(lambda kind, path: kind == "create" and "/commits/" in path and answer.wait())

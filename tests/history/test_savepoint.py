@@ -81,7 +81,7 @@ def test_output_that_the_old_job_owes_appears_once(shell, numbers, monkeypatch, 
     with pytest.raises(Killed), job("ckpt") as ssc, monkeypatch.context() as patch:
         ssc.step()
         patch.setattr(FileSink, "publish", kill)
-        patch.setattr("dstream.driver.loops.flush", kill)
+        patch.setattr("dstream.driver.job.flush", kill)
         try:
             ssc.step()
         finally:

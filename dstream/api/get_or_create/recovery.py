@@ -18,8 +18,8 @@ from typing import TYPE_CHECKING, Any
 
 from dstream.api.get_or_create import saved_graph
 from dstream.api.get_or_create.closure_scan import ClosureScan, checksums
-from dstream.checkpoint.graph_file import GRAPH, decode_graph, encode_graph
 from dstream.checkpoint.log import Log
+from dstream.checkpoint.records import GRAPH, decode_graph, encode_graph
 from dstream.core import codes, pickles
 from dstream.core.clock import Clock
 from dstream.core.launch import LaunchOptions
