@@ -15,8 +15,7 @@ from typing import Any
 
 from dstream.core import codes
 from dstream.core.storage import Storage
-from dstream.history.retained import Retained
-from dstream.history.savepoint import is_within
+from dstream.history.retained import Retained, is_within
 
 _WRITES = os.O_WRONLY | os.O_RDWR
 _PLACES: dict[str, list[tuple[int, int | None]]] = {

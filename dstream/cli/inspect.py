@@ -18,8 +18,7 @@ from dstream.core.progress import Progress
 from dstream.core.storage import Storage
 from dstream.expr.database import json_lines, query
 from dstream.history.checkpoint import batch_table, step_table
-from dstream.history.export import REASONS_FILE, export
-from dstream.history.rejected import Choice, newest_rejected, rejected_tables
+from dstream.history.rejected import REASONS_FILE, Choice, export, newest_rejected, rejected_tables
 from dstream.history.retained import Retained, first_replayable
 from dstream.history.savepoint import savepoint as make_savepoint
 from dstream.history.states import SavedState

@@ -10,8 +10,7 @@ from dstream.core.frames import to_pandas
 from dstream.core.progress import Progress
 from dstream.core.settings import whole
 from dstream.core.storage import Location, Storage
-from dstream.history.export import export
-from dstream.history.rejected import Choice, newest_rejected
+from dstream.history.rejected import Choice, export, newest_rejected
 from dstream.history.retained import Retained
 from dstream.history.savepoint import savepoint
 from dstream.history.states import SavedState
@@ -122,7 +121,12 @@ class Checkpoint:
 
 def batch_table(commits: Iterable[Commit]) -> pa.Table:
     """What each batch did."""
-    return pa.Table.from_pylist(list(map(_summary, commits)), _BATCHES)
+    rows = []
+    for commit in commits:
+        row = vars(Progress.from_json(commit.progress))
+        row |= {name: sum(row[name].values()) for name in _TOTALS}
+        rows.append(row | {"time": commit.time_ms, "watermark": row["watermark_us"], "sealed": commit.sealed})
+    return pa.Table.from_pylist(rows, _BATCHES)
 
 
 def step_table(commit: Commit | None) -> pa.Table:
@@ -130,12 +134,6 @@ def step_table(commit: Commit | None) -> pa.Table:
     steps = commit.steps if commit else {}
     rows = [{"name": name, "role": step.role, "reads": ", ".join(step.origins)} for name, step in steps.items()]
     return pa.Table.from_pylist(rows, pa.schema(dict.fromkeys(("name", "role", "reads"), pa.string())))
-
-
-def _summary(commit: Commit) -> dict[str, Any]:
-    progress = vars(Progress.from_json(commit.progress))
-    totals = {name: sum(progress[name].values()) for name in _TOTALS}
-    return progress | totals | {"time": commit.time_ms, "watermark": progress["watermark_us"], "sealed": commit.sealed}
 
 
 def _limit(limit: int | None) -> int | None:

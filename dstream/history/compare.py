@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from dstream.checkpoint.records import Commit, Json
 from dstream.core.hashing import Indices
+from dstream.core.matching import group_rows
 from dstream.core.messages import count
 from dstream.core.settings import Settings
 from dstream.core.storage import Storage
@@ -19,7 +20,7 @@ from dstream.graph.digests import EMPTY, TOLERANCE, agree, digest_of
 from dstream.graph.nodes import Node
 from dstream.graph.row_fingerprints import fingerprints_of
 from dstream.graph.sink import SinkNode
-from dstream.history.past import PastBatch
+from dstream.history.replay import PastBatch
 from dstream.history.retained import Retained
 from dstream.history.states import SavedState, in_order, slices
 
@@ -44,11 +45,9 @@ class Side(NamedTuple):
 
     @property
     def value(self) -> Json:
-        """What the commit saves for it."""
         return self.commit.steps[self.name].value
 
     def state(self) -> SavedState:
-        """That value, as state."""
         return SavedState(self.storage, self.commit, self.name)
 
 
@@ -154,9 +153,8 @@ def compare_state(old: Side, new: Side, last_equal: tuple[Side, Side] | None) ->
     if found := _other_columns(*(state.rows((0, 0)) for state in states)):
         return found
     earlier = [side.state() for side in last_equal or ()]
-    alike = earlier and all(
-        (state.layout, state.view) == (states[0].layout, states[0].view) for state in (*states, *earlier)
-    )
+    first = states[0].layout, states[0].view
+    alike = earlier and all((state.layout, state.view) == first for state in (*states, *earlier))
     left = []
     for slots in slices(max(state.manifest.size for state in states)):
         keys = None
@@ -164,7 +162,8 @@ def compare_state(old: Side, new: Side, last_equal: tuple[Side, Side] | None) ->
             changed = (now.keys_changed_since(then.manifest, slots) for now, then in zip(states, earlier, strict=True))
             if not (tables := [table for tables in changed for table in tables]):
                 continue
-            keys = states[0].distinct(tables)
+            order, begins = group_rows(keys := pa.concat_tables(tables), states[0].layout.keys)
+            keys = keys.take(order[begins])
         rows = [state.rows(slots, keys) for state in states]
         places = unmatched(*map(_unpickled, states, rows))
         left.append([_sample(s.as_text(own.take(at))) for s, own, at in zip(states, rows, places, strict=True)])
@@ -216,9 +215,8 @@ def _as_table(rows: Any) -> pa.Table:
 def _unpickled(state: SavedState, rows: pa.Table) -> Any:
     if not state.pickled:
         return rows
-    columns = (
-        state.values(rows, name) if name in state.pickled else rows[name].to_pylist() for name in rows.schema.names
-    )
+    names = rows.schema.names
+    columns = (state.values(rows, name) if name in state.pickled else rows[name].to_pylist() for name in names)
     return list(zip(*columns, strict=True))
 
 

@@ -6,6 +6,7 @@ after it was found missing.
 
 import bisect
 import contextlib
+import os
 import re
 from collections.abc import Iterator
 
@@ -13,7 +14,7 @@ from dstream.checkpoint.log import COMMITS, Log
 from dstream.checkpoint.records import Commit, Json, Plan
 from dstream.core import codes
 from dstream.core.columns import EARLIEST
-from dstream.core.errors import CheckpointError, DStreamError
+from dstream.core.errors import CheckpointError, DStreamError, OutputError
 from dstream.core.messages import log
 from dstream.core.storage import Storage
 from dstream.core.task import FILES
@@ -30,8 +31,7 @@ class Retained:
 
     def __init__(self, storage: Storage) -> None:
         self.storage, self.log = storage, Log(storage)
-        job = self.log.job()
-        if job is None:
+        if (job := self.log.job()) is None:
             raise codes.CHECKPOINT_NOT_FOUND(f"there is no checkpoint at {storage.url}.")
         self.job, self._reported = job, set[str]()
 
@@ -128,3 +128,26 @@ def files_in(value: Json) -> set[str]:
         return set().union(*map(files_in, value.values() if isinstance(value, dict) else value))
     folder, _, name = value.partition("/") if isinstance(value, str) else ("", "", "")
     return {value} if folder == FILES and re.fullmatch(r"\d{10,}-\w+-\d+\.[\w.]+", name) else set()
+
+
+def require_unused(target: Storage, checkpoint: Storage) -> None:
+    """Refuse a destination that holds anything, or that lies within the checkpoint."""
+    if is_within(target.url, checkpoint.url):
+        raise codes.OUTPUT_EXISTS(
+            f"{target.url} is inside the checkpoint, which is read-only.", "Choose another folder."
+        )
+    try:
+        if target.list() or (target.exists("") and not target.fs.isdir(target.path(""))):
+            raise in_use(target)
+    except NotADirectoryError:
+        raise in_use(target) from None
+
+
+def is_within(url: str, folder: str) -> bool:
+    """Whether `url` is `folder`, or lies inside it."""
+    url, folder = (text if "://" in text else os.path.realpath(text) for text in (url, folder))
+    return f"{url}/".startswith(f"{folder.rstrip('/')}/")
+
+
+def in_use(target: Storage) -> OutputError:
+    return codes.OUTPUT_EXISTS(f"{target.url} is in use: it is not an empty folder.", "Choose a new one.")

@@ -7,7 +7,6 @@ partly copied, which nothing opens. The copy has a new job id, so its sinks take
 import contextlib
 import dataclasses
 import json
-import os
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -19,12 +18,11 @@ from dstream.checkpoint.log import COMMITS, EPOCHS, JOB, PLANS, PUBLISHED, REJEC
 from dstream.checkpoint.records import GRAPH, Commit, Json, Plan, decode_graph, encode
 from dstream.connectors.staged import STAGED
 from dstream.core import codes
-from dstream.core.errors import OutputError
 from dstream.core.ids import Ids
 from dstream.core.storage import Storage
 from dstream.core.task import batch_of
 from dstream.history.rejected import rejected_files
-from dstream.history.retained import Cleaned, Retained, files_in
+from dstream.history.retained import Cleaned, Retained, files_in, in_use, require_unused
 
 _CLAIM = entry(EPOCHS, 0)
 _ATTEMPTS = 5
@@ -81,7 +79,7 @@ class Copy:
         try:
             target.create(_CLAIM, b"")
         except FileExistsError:
-            raise _in_use(target) from None
+            raise in_use(target) from None
 
     def add(self, names: Iterable[str], checksums: Checksums | None = None) -> None:
         """Copy those of the source's files that are not here yet. Raises `FileNotFoundError`.
@@ -104,7 +102,6 @@ class Copy:
                 list(pool.map(copy, [name for name in wanted if not name.endswith(".json")]))
 
     def write(self, name: str, data: bytes) -> None:
-        """Add one file."""
         self._copied.add(name)
         self.storage.write(name, data)
 
@@ -116,7 +113,7 @@ class Copy:
         try:
             self.storage.create(JOB, encode({"id": Ids().draw()}))
         except FileExistsError:  # A job was started there just as the folder was claimed.
-            raise _in_use(self.storage) from None
+            raise in_use(self.storage) from None
 
     @contextlib.contextmanager
     def undone_on_error(self) -> Iterator[None]:
@@ -131,25 +128,6 @@ class Copy:
                         with contextlib.suppress(OSError):
                             self.storage.fs.rmdir(self.storage.path(folder))
             raise
-
-
-def require_unused(target: Storage, checkpoint: Storage) -> None:
-    """Refuse a destination that holds anything, or that lies within the checkpoint."""
-    if is_within(target.url, checkpoint.url):
-        raise codes.OUTPUT_EXISTS(
-            f"{target.url} is inside the checkpoint, which is read-only.", "Choose another folder."
-        )
-    try:
-        if target.list() or (target.exists("") and not target.fs.isdir(target.path(""))):
-            raise _in_use(target)
-    except NotADirectoryError:
-        raise _in_use(target) from None
-
-
-def is_within(url: str, folder: str) -> bool:
-    """Whether `url` is `folder`, or lies inside it."""
-    url, folder = (text if "://" in text else os.path.realpath(text) for text in (url, folder))
-    return f"{url}/".startswith(f"{folder.rstrip('/')}/")
 
 
 def without_receipts(commit: Commit) -> Commit:
@@ -213,7 +191,3 @@ def _add_plan(copy: Copy, plan: Plan, checksums: Checksums, *, with_files: bool)
     checksums.learn(plan.inputs)
     copy.add(files_in(plan.inputs) if with_files else (), checksums)
     copy.write(entry(PLANS, plan.batch), encode(plan))
-
-
-def _in_use(target: Storage) -> OutputError:
-    return codes.OUTPUT_EXISTS(f"{target.url} is in use: it is not an empty folder.", "Choose a new one.")

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import pyarrow as pa
@@ -12,7 +12,6 @@ from dstream.checkpoint.records import Commit
 from dstream.core import codes, pickles
 from dstream.core.columns import visible
 from dstream.core.hashing import HASH, hashable, slots_of
-from dstream.core.matching import group_rows
 from dstream.core.saved_code import saved_by
 from dstream.core.settings import Settings
 from dstream.core.storage import Storage
@@ -71,12 +70,6 @@ class SavedState:
         common = {ref[:4] for ref in before} & {ref[:4] for ref in now}
         runs = (Run(ref, self.layout, self._task.batch) for ref in (*before, *now) if ref[:4] not in common)
         return [run.all().select([*self.layout.keys, HASH]) for run in runs]
-
-    def distinct(self, keys: Sequence[pa.Table]) -> pa.Table:
-        """Each of `keys` once."""
-        rows = pa.concat_tables(keys)
-        order, begins = group_rows(rows, self.layout.keys)
-        return rows.take(order[begins])
 
     def matching(self, where: str | None) -> Iterator[pa.Table]:
         """All rows that meet an SQL condition, in at least one table. It sees a pickled value as its `str`."""

@@ -78,7 +78,7 @@ def test_many_records_are_written_a_part_at_a_time(shell, monkeypatch):
     read("in", "csv", "a int, b int", "ckpt", maxFilesPerBatch=1, allowAllRejected=True)
     assert Checkpoint("ckpt").exportRejected("whole") == {"malformed/in": 300}
     assert sorted(file.read_text()[:3] for file in Path("whole/malformed/in").iterdir()) == ["a,b", "b,a"]
-    monkeypatch.setattr("dstream.history.export.BUFFER_BYTES", 1)
+    monkeypatch.setattr("dstream.history.rejected.BUFFER_BYTES", 1)
     assert Checkpoint("ckpt").exportRejected("parts") == {"malformed/in": 300}
     assert len(list(Path("parts/malformed/in").iterdir())) == 6
     assert len(pd.read_csv("parts/reasons.csv")) == 300

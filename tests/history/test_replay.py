@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from dstream import Checkpoint, StreamingContext
-from dstream.history.past import PastBatch
+from dstream.history.replay import PastBatch
 from tests.errors import raises
 from tests.history.conftest import contents
 
