@@ -4,7 +4,6 @@ import argparse
 import json
 import shlex
 from collections import Counter
-from collections.abc import Mapping
 
 import pyarrow as pa
 from dask.utils import format_bytes
@@ -47,7 +46,6 @@ def inspect(options: argparse.Namespace) -> int:
 
 
 def state(options: argparse.Namespace) -> int:
-    """One step's state."""
     if options.job is None:
         return _show_state(options, Storage(options.checkpoint))
     script.prepare(options.job, options.job_arguments, None)
@@ -55,13 +53,16 @@ def state(options: argparse.Namespace) -> int:
 
 
 def rejected(options: argparse.Namespace) -> int:
-    """The rejected rows, or dead letters."""
     retained, choice = Retained(Storage(options.checkpoint)), Choice(options.reason, options.first, options.last)
     if options.export is not None:
         if options.json or options.limit:
             raise UsageError("--export takes neither --json nor --limit; choose rows with --reason, --from and --to")
         target = Storage(options.export)
-        _show_export(export(retained, choice, target), target)
+        if written := export(retained, choice, target):
+            show_table(pa.table({"folder": list(written), "records": list(written.values())}))
+            print(f"Written to {target.url}, where {REASONS_FILE} says what is wrong with each.")
+        else:
+            print("No rejected rows, so nothing was written.")
     elif options.json:
         limited = options.limit and [newest_rejected(retained, choice, options.limit)]
         for rows in limited or rejected_tables(retained, choice):
@@ -172,14 +173,6 @@ def _show_rejected(retained: Retained, choice: Choice, limit: int) -> None:
     show_table(pa.table({"reason": [*totals], "rows": [*totals.values()], "first batch": firsts, "last batch": lasts}))
     if totals.total() > limit:
         print(f"Above are the last {limit} of {totals.total():,}. --limit N shows more, and --export DIR writes all.")
-
-
-def _show_export(written: Mapping[str, int], target: Storage) -> None:
-    if written:
-        show_table(pa.table({"folder": list(written), "records": list(written.values())}))
-        print(f"Written to {target.url}, where {REASONS_FILE} says what is wrong with each.")
-    else:
-        print("No rejected rows, so nothing was written.")
 
 
 def _print_json_lines(rows: pa.Table) -> None:

@@ -9,7 +9,6 @@ import os
 import sys
 from collections.abc import Sequence
 from datetime import UTC, datetime
-from typing import Any
 
 import dstream
 from dstream.cli import interrupts
@@ -64,6 +63,13 @@ def _batch(text: str) -> int:
     return int(text)
 
 
+def _replan(text: str) -> tuple[str, int]:
+    name, _, batch = text.rpartition(":")
+    if not name or not batch.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a source's name and a batch, such as files-orders:17")
+    return name, int(batch)
+
+
 def _time_ms(text: str) -> int:
     try:
         time = datetime.fromisoformat(text)
@@ -73,7 +79,8 @@ def _time_ms(text: str) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    from dstream.cli import run
+    from dstream.cli import inspect, replay, run
+    from dstream.graph.rejects import REASONS
 
     importlib.import_module("dstream.api.public")
     parser = argparse.ArgumentParser(prog="dstream", description="Exactly-once stream processing on Dask.")
@@ -85,48 +92,26 @@ def _parser() -> argparse.ArgumentParser:
     _add_running(running)
     running.add_argument("--until-idle", action="store_true", help="stop once the input that is there is used up")
     running.add_argument("--finish", action="store_true", help="--until-idle, then close every window for good")
-    run.add_options(running)
+    running.add_argument("--ui", metavar="[HOST:]PORT", help="serve a live page and metrics; on loopback by default")
+    running.add_argument("--standby", action="store_true", help="wait until no other driver is running the checkpoint")
+    replan = "drop a source's planned input for one batch, and go on with what is left of it"
+    running.add_argument("--replan", metavar="NAME:BATCH", type=_replan, action="append", default=[], help=replan)
+    accept = "confirm, at the batch that the error names, that the job drops all of its sinks or brings one back"
+    running.add_argument("--accept-sink-change", metavar="BATCH", type=int, help=accept)
     running.set_defaults(command=run.run)
     explain = commands.add_parser("explain", help="show a job's steps and stages")
     _add_script(explain)
     explain.set_defaults(command=run.explain)
 
-    _add_replay(commands.add_parser("replay", help="run retained batches again, under the same or edited code"))
-    _add_inspections(commands)
-    return parser
-
-
-def _add_script(parser: argparse.ArgumentParser, *, needs_checkpoint: bool = False) -> None:
-    parser.add_argument("job", metavar="JOB.py", help="an ordinary script; its own arguments go after --")
-    where = "where the job keeps its state: a path or an fsspec URL"
-    parser.add_argument("--checkpoint", metavar="URL", required=needs_checkpoint, help=where)
-    parser.add_argument("--partitions", metavar="N", type=_count, help="a fixed number of partitions")
-    parser.add_argument("--conf", metavar="FILE", help="a YAML file of Dask configuration, with settings under dstream")
-
-
-def _add_running(parser: argparse.ArgumentParser) -> None:
-    where = parser.add_mutually_exclusive_group()
-    where.add_argument("--scheduler", metavar="ADDRESS", help="run on this Dask cluster")
-    where.add_argument("--workers", metavar="N", type=_count, help="run on N worker processes on this machine")
-    parser.add_argument("--reset", metavar="NAME", action="append", default=[], help="drop one step's saved state")
-
-
-def _add_replay(parser: argparse.ArgumentParser) -> None:
-    from dstream.cli import replay
-
-    _add_script(parser, needs_checkpoint=True)
-    parser.add_argument("--from", dest="first", metavar="N", type=_batch, required=True, help="the first batch")
-    parser.add_argument("--to", dest="last", metavar="M", type=_batch, help="the last batch; by default the newest")
-    parser.add_argument("--into", metavar="DIR", required=True, help="a new folder, which takes all output")
-    parser.add_argument("--diff", action="store_true", help="compare with what was committed; exit 1 on a difference")
-    parser.add_argument("--callbacks", action="store_true", help="call foreachRDD, foreachBatch and pprint too")
-    _add_running(parser)
-    parser.set_defaults(command=replay.replay)
-
-
-def _add_inspections(commands: Any) -> None:
-    from dstream.cli import inspect
-    from dstream.graph.rejects import REASONS
+    again = commands.add_parser("replay", help="run retained batches again, under the same or edited code")
+    _add_script(again, needs_checkpoint=True)
+    again.add_argument("--from", dest="first", metavar="N", type=_batch, required=True, help="the first batch")
+    again.add_argument("--to", dest="last", metavar="M", type=_batch, help="the last batch; by default the newest")
+    again.add_argument("--into", metavar="DIR", required=True, help="a new folder, which takes all output")
+    again.add_argument("--diff", action="store_true", help="compare with what was committed; exit 1 on a difference")
+    again.add_argument("--callbacks", action="store_true", help="call foreachRDD, foreachBatch and pprint too")
+    _add_running(again)
+    again.set_defaults(command=replay.replay)
 
     saved = argparse.ArgumentParser(add_help=False)
     saved.add_argument("checkpoint", metavar="CHECKPOINT")
@@ -158,3 +143,19 @@ def _add_inspections(commands: Any) -> None:
     savepoint.add_argument("destination", metavar="DEST", help="a new folder")
     savepoint.add_argument("--batch", metavar="N", type=_batch, help="as it was after this batch")
     savepoint.set_defaults(command=inspect.savepoint)
+    return parser
+
+
+def _add_script(parser: argparse.ArgumentParser, *, needs_checkpoint: bool = False) -> None:
+    parser.add_argument("job", metavar="JOB.py", help="an ordinary script; its own arguments go after --")
+    where = "where the job keeps its state: a path or an fsspec URL"
+    parser.add_argument("--checkpoint", metavar="URL", required=needs_checkpoint, help=where)
+    parser.add_argument("--partitions", metavar="N", type=_count, help="a fixed number of partitions")
+    parser.add_argument("--conf", metavar="FILE", help="a YAML file of Dask configuration, with settings under dstream")
+
+
+def _add_running(parser: argparse.ArgumentParser) -> None:
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument("--scheduler", metavar="ADDRESS", help="run on this Dask cluster")
+    where.add_argument("--workers", metavar="N", type=_count, help="run on N worker processes on this machine")
+    parser.add_argument("--reset", metavar="NAME", action="append", default=[], help="drop one step's saved state")

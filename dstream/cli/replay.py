@@ -25,11 +25,7 @@ def replay(options: argparse.Namespace) -> int:
         raise UsageError(f"--to {options.last} is before --from {options.first}")
     script.prepare(options.job, options.job_arguments, options.conf)
     with contextlib.ExitStack() as stack:
-        master = options.scheduler
-        if options.workers:
-            from dstream.cli.local_cluster import local_cluster
-
-            master = stack.enter_context(local_cluster(options.workers))
+        master = script.master_of(options, stack)
         return script.inside_job(options, lambda job, storage: _replay(options, job, storage), master)
 
 
@@ -55,17 +51,12 @@ def _show_difference(title: str, difference: Difference) -> None:
     if difference.gone is not None and difference.new is not None:
         sides = enumerate((difference.gone, difference.new))
         marked = [rows.append_column("", pa.repeat(mark, rows.num_rows)) for mark, rows in sides]
-        for rows in _together(marked):
+        old, new = marked[0], marked[1].select(marked[0].column_names)
+        # In one table the two versions of a row are neighbours, but a column's type may have changed.
+        for rows in [in_order(pa.concat_tables([old, new]))] if old.schema.equals(new.schema) else marked:
             signs = pa.array(["-", "+"]).take(rows[rows.num_columns - 1])
             show_table(rows.remove_column(rows.num_columns - 1).add_column(0, "", signs))
     print(flush=True)
-
-
-def _together(tables: Sequence[pa.Table]) -> Sequence[pa.Table]:
-    """One table, in which the two versions of a row are neighbours, unless a column's type has changed."""
-    old, new = tables
-    new = new.select(old.column_names)
-    return [in_order(pa.concat_tables([old, new]))] if old.schema.equals(new.schema) else tables
 
 
 def _sum_up(diff: Diff) -> int:

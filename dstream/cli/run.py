@@ -11,7 +11,7 @@ from collections.abc import Callable
 from types import FrameType
 
 from dstream.cli import interrupts, script
-from dstream.cli.reporting import report
+from dstream.cli.reporting import ProgressLine, report
 from dstream.core import codes, launch
 from dstream.core.clock import Clock
 from dstream.core.errors import JobError, Unavailable
@@ -21,29 +21,11 @@ from dstream.driver.job import Job
 from dstream.driver.retry import RetryPolicy
 from dstream.execution.executors import Executor
 from dstream.ui.page.server import Page, report_on_pages
-from dstream.ui.progress_line import ProgressLine
 from dstream.ui.watch import Watch
 
 
 class _Explained(BaseException):
     """Ends a script at the point where it would have begun to run."""
-
-
-def add_options(parser: argparse.ArgumentParser) -> None:
-    """The options of `dstream run` that are for operating a job."""
-    parser.add_argument("--ui", metavar="[HOST:]PORT", help="serve a live page and metrics; on loopback by default")
-    parser.add_argument("--standby", action="store_true", help="wait until no other driver is running the checkpoint")
-    replan = "drop a source's planned input for one batch, and go on with what is left of it"
-    parser.add_argument("--replan", metavar="NAME:BATCH", type=_replan, action="append", default=[], help=replan)
-    accept = "confirm, at the batch that the error names, that the job drops all of its sinks or brings one back"
-    parser.add_argument("--accept-sink-change", metavar="BATCH", type=int, help=accept)
-
-
-def _replan(text: str) -> tuple[str, int]:
-    name, _, batch = text.rpartition(":")
-    if not name or not batch.isdecimal():
-        raise argparse.ArgumentTypeError(f"{text!r} is not a source's name and a batch, such as files-orders:17")
-    return name, int(batch)
 
 
 def run(options: argparse.Namespace) -> int:
@@ -60,13 +42,8 @@ def run(options: argparse.Namespace) -> int:
         if options.ui:
             page = stack.enter_context(Page(options.ui, lambda: Watch.of(*jobs)))
             log.info("the page is at %s", page.url)
-        master = options.scheduler
-        if options.workers:
-            from dstream.cli.local_cluster import local_cluster
-
-            master = stack.enter_context(local_cluster(options.workers))
         launch.current = launch.LaunchOptions(
-            master=master,
+            master=script.master_of(options, stack),
             checkpoint=options.checkpoint,
             partitions=options.partitions,
             until_idle=options.until_idle or options.finish,
@@ -135,8 +112,7 @@ def _connect_with_retries(standby: bool, settings: Settings, connect: Callable[[
                 raise codes.CLUSTER_UNAVAILABLE(str(error)) from cause
             raise
 
-    retry_policy = RetryPolicy(settings, Clock(), threading.Event(), endless=standby)
-    return retry_policy.run("the start", attempt)
+    return RetryPolicy(settings, Clock(), threading.Event(), endless=standby).run("the start", attempt)
 
 
 def _run_to_the_end(path: str, jobs: list[Job]) -> BaseException | None:

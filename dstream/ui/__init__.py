@@ -1,1 +1,1 @@
-"""A job as a progress line, notebook cards and a web page."""
+"""A job as notebook cards and a web page, and rows as text."""

@@ -6,11 +6,11 @@ import random
 import pytest
 
 from dstream import Checkpoint, Progress
+from dstream.cli.reporting import ProgressLine
 from dstream.core.settings import Settings
 from dstream.driver.backpressure import RateEstimator
 from dstream.execution.executors import Threads
 from dstream.testing import jobOf
-from dstream.ui.progress_line import ProgressLine
 from tests.engine.support import context
 
 MB = 1_000_000

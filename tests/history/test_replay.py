@@ -251,7 +251,7 @@ def test_beside_a_running_job_that_cleans(shell, monkeypatch):
 
         def meanwhile(*arguments):
             with monkeypatch.context() as patch:
-                patch.setattr("dstream.cli.guard._guarded", [])
+                patch.setattr("dstream.cli.script._guarded", [])
                 for _ in range(20):
                     live.step()
             return replanned(*arguments)
