@@ -49,10 +49,9 @@ from dstream.planner.nodes import Scan
 from dstream.rdd.conf import StorageLevel
 from dstream.rdd.context import DaskContext
 from dstream.rdd.rdd import RDD
-from dstream.ui import serving
 from dstream.ui.notebook.cells import kernel_shell
 from dstream.ui.notebook.context import InNotebook
-from dstream.ui.page.server import Page
+from dstream.ui.page.server import Page, serve
 from dstream.ui.watch import Watch
 
 
@@ -649,7 +648,7 @@ class StreamingContext:
         Args:
             address: `PORT`, on loopback, or `"HOST:PORT"`. Port 0 takes any free port.
         """
-        return serving.serve(self._job, address)
+        return serve(self._job, address)
 
     def _table(self, node: Node, schema: pa.Schema) -> TableStream:
         return TableStream(self, Scan(node, schema))

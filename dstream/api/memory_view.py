@@ -15,8 +15,7 @@ from dstream.graph.stateful import Stateful
 from dstream.operators.memory import Memory
 from dstream.ui.notebook.cells import kernel_shell
 from dstream.ui.notebook.context import show_live
-from dstream.ui.notebook.live import Picture, failure_picture
-from dstream.ui.notebook.pictures import Plot, table_picture
+from dstream.ui.notebook.live import Picture, Plot, failure_picture, table_picture
 from dstream.ui.watch import Watch
 
 if TYPE_CHECKING:

@@ -1,4 +1,4 @@
-"""Rows as text for a terminal. Control characters in them are shown, never sent."""
+"""Rows, times and tracebacks as text to show. Control characters in rows are shown, never sent."""
 
 import re
 import unicodedata
@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
+from dstream.core.progress import format_seconds
 from dstream.expr.database import query
 from dstream.formats.locale import is_number
 
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 _CONTROLS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 _GAP = "  "
 _NARROWEST = 12
+_MOST_FAILURE_CHARACTERS = 20_000
 
 
 def format_frame(frame: "pd.DataFrame") -> str:
@@ -83,3 +85,20 @@ def _padded(text: str, width: int, to_the_right: bool) -> str:
     text = shortened(text, width)
     padding = " " * (width - text_width(text))
     return padding + text if to_the_right else text + padding
+
+
+def format_ms(ms: float) -> str:
+    """A measured time, roughly.
+
+    >>> [format_ms(ms) for ms in (0, 0.26, 87, 1520, 200_000, 9_000_000)]
+    ['0 ms', '0.3 ms', '87 ms', '1.5 s', '3 min', '2.5 h']
+    """
+    if ms >= 1000:
+        return format_seconds(ms / 1000)
+    return f"{ms:.0f} ms" if ms >= 10 else f"{round(ms, 1):g} ms"
+
+
+def middle_cut(text: str) -> str:
+    """A traceback, without its middle if it is very long."""
+    half = _MOST_FAILURE_CHARACTERS // 2
+    return text if len(text) <= 2 * half else f"{text[:half]}\n…\n{text[-half:]}"

@@ -13,11 +13,10 @@ from dask.utils import format_bytes
 
 from dstream.core.durations import format_us
 from dstream.core.messages import count, format_time
-from dstream.core.progress import format_seconds
-from dstream.ui import diagram, frames, recent
+from dstream.ui import diagram, frames
+from dstream.ui.watch import ENDED
 
 _SPARK_BARS = 60
-_MOST_FAILURE_CHARACTERS = 20_000
 
 
 def render(macro: str, *arguments: Any) -> str:
@@ -37,17 +36,6 @@ def asset(name: str) -> str:
     return (resources.files("dstream.ui") / "templates" / name).read_text("utf-8")
 
 
-def format_ms(ms: float) -> str:
-    """A measured time, roughly.
-
-    >>> [format_ms(ms) for ms in (0, 0.26, 87, 1520, 200_000, 9_000_000)]
-    ['0 ms', '0.3 ms', '87 ms', '1.5 s', '3 min', '2.5 h']
-    """
-    if ms >= 1000:
-        return format_seconds(ms / 1000)
-    return f"{ms:.0f} ms" if ms >= 10 else f"{round(ms, 1):g} ms"
-
-
 def format_rate(rate: float) -> str:
     """Rows a second, roughly.
 
@@ -55,12 +43,6 @@ def format_rate(rate: float) -> str:
     ['0', '0.3', '1,234', '2.5M']
     """
     return f"{rate / 1e6:,.1f}M" if rate >= 1e6 else f"{rate:,.0f}" if rate >= 10 else f"{round(rate, 1):g}"
-
-
-def middle_cut(text: str) -> str:
-    """A traceback, without its middle if it is very long."""
-    half = _MOST_FAILURE_CHARACTERS // 2
-    return text if len(text) <= 2 * half else f"{text[:half]}\n…\n{text[-half:]}"
 
 
 def _bars(values: Sequence[float]) -> str:
@@ -83,10 +65,10 @@ def _parts() -> Any:
         counted=count,
         escaped=lambda text: "\t".join(map(frames.escaped, text.split("\t"))),
         interval=lambda ms: format_us(ms * 1000),
-        ms=format_ms,
+        ms=frames.format_ms,
         number="{:,}".format,
         quoted=shlex.quote,
         rate=format_rate,
         time=lambda us: format_time(us).partition(".")[0],
     )
-    return environment.from_string(asset("parts.html"), {"diagram": diagram, "ENDED": recent.ENDED}).module
+    return environment.from_string(asset("parts.html"), {"diagram": diagram, "ENDED": ENDED}).module

@@ -1,32 +1,207 @@
 """A job as cards, the page and metrics see it: plain data, with every secret masked.
 
 It is read from other threads, and takes no lock that the driver holds for longer than an append.
+The driver only counts and appends here, and all that is kept is bounded. Readers get copies.
 """
 
+import bisect
 import contextlib
 import threading
 import time
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dstream.checkpoint.records import Commit, Plan
+from dstream.checkpoint.writer import published_name
 from dstream.core.errors import DStreamError, format_failure
 from dstream.core.messages import log
 from dstream.core.progress import Progress
 from dstream.core.secrets import scrub
+from dstream.core.storage import Storage
 from dstream.driver.explain import described, outline
 from dstream.driver.job import Job
 from dstream.execution.engine import StageTimes
 from dstream.execution.stages import Outline
-from dstream.ui.html import format_ms, middle_cut
+from dstream.graph.observer import Observer
+from dstream.ui.frames import format_ms, middle_cut
 from dstream.ui.notebook.cells import name_cells
-from dstream.ui.recent import ENDED, RecentBatches, RecentStages
-from dstream.ui.samples import RejectedSamples, Samples
+
+STATUSES = ("failed", "waiting", "behind", "running", "idle", "standby", "starting", "stopped", "finished")
+"""Of several jobs, the status that comes first here speaks for all."""
+
+UNHEALTHY = ("failed", "waiting")
+ENDED = ("failed", "stopped", "finished")
+KEPT_BATCHES = 300
+DURATION_BOUNDS_MS = (10, 25, 50, 100, 250, 500, 1000, 2500, 5000, 10_000, 30_000, 60_000, 300_000)
+_COUNTED = ("rows_in", "rows_out", "rejected", "unmatched")
+_RATE_SECONDS = 30
+_BATCHES_FOR_STAGES = 20
+
+_ROWS = 4
+_KEPT_FILES = 16
+_SHOWN_CHARACTERS = 400
+_SEARCHED_CHARACTERS = 10_000
+
+Row = dict[str, Any]
 
 _LEAST_TIMEOUT_MS = 5000
 """A job is behind, or idle, after two intervals or this long. Less would flap with every hiccup."""
-T = TypeVar("T")
 
 _TIMEOUT_SECONDS = 1.5
+T = TypeVar("T")
+
+
+class RecentBatches(Observer):
+    """Times are seconds on the monotonic clock, since a job's own clock may be a manual one."""
+
+    def __init__(self) -> None:
+        self.began_at: float | None = None
+        """When the batch under way began, if there is one."""
+
+        self.has_input = False
+        self.committed_at = self.input_at = -float("inf")
+        self._opened_at = time.monotonic()
+        self._seen: deque[tuple[float, Progress]] = deque(maxlen=KEPT_BATCHES)
+        self._counts: dict[str, Counter[str]] = {name: Counter() for name in _COUNTED}
+        self._durations, self._duration_ms = [0] * (len(DURATION_BOUNDS_MS) + 1), 0.0
+        self._lock = threading.Lock()
+
+    def opened(self, commit: Commit | None) -> None:
+        if not self._seen:
+            self._opened_at = time.monotonic()
+
+    def batch_started(self, plan: Plan) -> None:
+        self.began_at, self.has_input = self.began_at or time.monotonic(), bool(plan.inputs)
+
+    def output_ended(self, plan: Plan, index: int, label: str, error: BaseException | None) -> None:
+        if isinstance(error, KeyboardInterrupt):
+            self.began_at = None
+
+    def batch_committed(self, progress: Progress) -> None:
+        with self._lock:
+            self.began_at, self.committed_at = None, time.monotonic()
+            if any(progress.rows_in.values()):
+                self.input_at = self.committed_at
+            self._seen.append((self.committed_at, progress))
+            for name, counts in self._counts.items():
+                counts.update(getattr(progress, name))
+            self._durations[bisect.bisect_left(DURATION_BOUNDS_MS, progress.duration_ms)] += 1
+            self._duration_ms += progress.duration_ms
+
+    def batches(self) -> list[Progress]:
+        """Oldest first."""
+        with self._lock:
+            return [progress for _, progress in self._seen]
+
+    def totals(self) -> dict[str, Any]:
+        """Counts for the whole run. `durations` counts batches by `DURATION_BOUNDS_MS`."""
+        with self._lock:
+            counts = {name: dict(counts) for name, counts in self._counts.items()}
+            durations = {"durations": list(self._durations), "duration_ms": self._duration_ms}
+            return {"batches": sum(self._durations), **counts, **durations}
+
+    def rates(self, now: float, interval_ms: int) -> dict[str, float]:
+        """Rows a second, over the half minute or the three intervals before `now`, whichever is longer.
+
+        A batch has an interval's worth of rows, so they are never spread over less than that.
+        """
+        with self._lock:
+            seen = list(self._seen)
+        known_since = seen[0][0] if len(seen) == KEPT_BATCHES else self._opened_at
+        since = max(known_since, now - max(_RATE_SECONDS, 3 * interval_ms / 1000))
+        inside = [progress for at, progress in seen if at > since]
+        seconds = max(now - since, interval_ms / 1000, 0.001)
+        return {name: sum(sum(getattr(p, name).values()) for p in inside) / seconds for name in ("rows_in", "rows_out")}
+
+    def stage_ms(self) -> dict[str, float]:
+        """Each stage's task time, as a mean over the last few batches, slowest first."""
+        batches = self.batches()[-_BATCHES_FOR_STAGES:]
+        sums: Counter[str] = Counter()
+        for progress in batches:
+            sums.update(progress.stage_ms)
+        return {stage: total / len(batches) for stage, total in sums.most_common()}
+
+
+def _stage_means(batches: Sequence[StageTimes], drawn: Sequence[Outline], labels: Sequence[str]) -> list[Row]:
+    """The times of the stages that ran, slowest first, under the numbers of the stages that are drawn.
+
+    The two differ: a small batch runs several drawn stages as one, and users' functions of whole RDDs add stages of
+    their own. Names do not tell stages apart, so steps are matched by where they were made. What is drawn goes by the
+    drawn steps, and a callback's actions by its label in `labels`.
+    """
+    of_site = {site: number for number, stage in enumerate(drawn, 1) for site in stage.sites if site.name}
+    of_node: dict[int, set[int]] = defaultdict(set)
+    for number, stage in enumerate(drawn, 1):
+        for site in stage.sites:
+            of_node[site.node].add(number)
+    sums: dict[tuple[str, tuple[int, ...]], float] = defaultdict(float)
+    for times in batches if drawn else ():
+        for (name, sites), ms in times.items():
+            # A step that is not drawn belongs to its node's stage, or to its last if nothing else places the stage.
+            options = [{of_site[site]} if site in of_site else of_node[site.node] for site in sites]
+            found = {min(each) for each in options if len(each) == 1} or {max(each) for each in options if each}
+            if stages := tuple(sorted(found)):
+                name = " -> ".join(drawn[number - 1].name for number in stages)
+            elif sites:
+                name = f"{labels[sites[-1].node]}: {name}"
+            sums[name, stages] += ms
+    slowest = Counter(sums).most_common()
+    return [{"name": name, "stages": stages, "ms": ms / len(batches)} for (name, stages), ms in slowest]
+
+
+class RejectedSamples:
+    """A few of the newest rows for each reason. The driver's thread notes files, and one other thread reads a few."""
+
+    def __init__(self) -> None:
+        self._files: dict[str, deque[str]] = {}
+        self._tails: dict[tuple[str, str], list[Row]] = {}
+
+    def note(self, reason: str, files: Sequence[str]) -> None:
+        """A batch has rejected rows for `reason` into `files`, the newest last."""
+        self._files.setdefault(reason, deque(maxlen=_KEPT_FILES)).extend(files)
+
+    def read(self, storage: Storage) -> tuple[list[Row], list[str]]:
+        """The rows, newest first, and the reasons whose newest files are all gone or damaged.
+
+        Each file is read once. One that cannot be is skipped, and tried again next time.
+        """
+        tails, samples, unreadable = {}, [], []
+        for reason, files in self._files.copy().items():
+            rows: list[Row] = []
+            for name in reversed(files.copy()):
+                if len(rows) < _ROWS:
+                    tails[reason, name] = self._tails.get((reason, name)) or _tail(storage, name, reason)
+                    rows += tails[reason, name]
+            samples += rows[:_ROWS]
+            if not rows:
+                unreadable.append(reason)
+        self._tails = tails
+        return sorted(samples, key=lambda row: -row["batch"]), unreadable
+
+
+def _tail(storage: Storage, staged: str, reason: str) -> list[Row]:
+    """A file's last rows, newest first."""
+    import pyarrow.parquet as pq
+
+    rows: deque[Row] = deque(maxlen=_ROWS)
+    try:
+        with storage.fs.open(storage.path(published_name(staged)), "rb") as file:
+            for part in pq.ParquetFile(file, buffer_size=1 << 16, pre_buffer=False).iter_batches(use_threads=False):
+                rows.extend(part.filter(pc.equal(part["reason"], reason))[-_ROWS:].to_pylist())
+    except (OSError, pa.ArrowException):
+        log.debug("could not read rejected rows", exc_info=True)
+        return []
+    texts = ("reason", "origin", "detail", "record")
+    return [{"batch": row["batch"], **{name: _short(row[name] or "") for name in texts}} for row in reversed(rows)]
+
+
+def _short(text: str) -> str:
+    masked = scrub(text[:_SEARCHED_CHARACTERS])  # First, since half a URL would not be known for one.
+    return masked if len(masked) <= _SHOWN_CHARACTERS else f"{masked[:_SHOWN_CHARACTERS]}…"
 
 
 class Probe(Generic[T]):
@@ -68,8 +243,8 @@ class Watch(RecentBatches):
         super().__init__()
         self._job, self._name, self._rejected = job, name, RejectedSamples()
         self._stages: Probe[list[Outline]] = Probe(self._read_stages, [], fresh_seconds=10)
-        self._samples = Probe(self._read_samples, Samples([], []), fresh_seconds=0)
-        self._stage_times = RecentStages()
+        self._samples = Probe(self._read_samples, (list[Row](), list[str]()), fresh_seconds=0)
+        self._stage_times: deque[StageTimes] = deque(maxlen=_BATCHES_FOR_STAGES)
         self._attempt: tuple[StageTimes, Mapping[str, Sequence[str]]] = {}, {}
         job.observers.append(self)
 
@@ -83,7 +258,7 @@ class Watch(RecentBatches):
 
     def batch_committed(self, progress: Progress) -> None:
         stage_times, staged = self._attempt
-        self._stage_times.add(stage_times)
+        self._stage_times.append(stage_times)
         if progress.rejected and self._job.driver and (commit := self._job.driver.commit):
             committed = set(commit.rejected_files)
             for reason in progress.rejected:  # The commit may be an older driver's, with other files.
@@ -120,14 +295,15 @@ class Watch(RecentBatches):
         """The summary, and the stages, workers and rejected rows as they were last seen."""
         executor = self._job.engine.executor
         cluster = {"workers": [worker._asdict() for worker in executor.workers()], "dashboard": executor.dashboard_link}
-        stages, samples, driver = self._stages.value, self._samples.value, self._job.driver
+        stages, (samples, unreadable), driver = self._stages.value, self._samples.value, self._job.driver
         labels = [node.label for node in driver.graph.nodes] if driver else []
+        times = _stage_means(self._stage_times.copy(), stages, labels)
         return {
             **self.summary(),
-            **masked({**cluster, "stages": described(stages), "stage_times": self._stage_times.means(stages, labels)}),
+            **masked({**cluster, "stages": described(stages), "stage_times": times}),
             "threads": None if executor.remote else executor.threads,
-            "rejected_samples": samples.rows,
-            "rejected_unreadable": samples.unreadable,
+            "rejected_samples": samples,
+            "rejected_unreadable": unreadable,
         }
 
     def refresh(self) -> None:
@@ -181,7 +357,7 @@ class Watch(RecentBatches):
         assert driver is not None
         return outline(driver.graph, driver.names, job.engine, job.settings)
 
-    def _read_samples(self) -> Samples:
+    def _read_samples(self) -> tuple[list[Row], list[str]]:
         assert self._job.storage is not None
         return self._rejected.read(self._job.storage)
 

@@ -7,7 +7,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from dstream import DaskContext, StreamingContext
-from dstream.ui import samples, watch
+from dstream.ui import watch
 from dstream.ui.page.server import Page
 from tests.errors import raises
 from tests.views.support import HOSTILE, PASSWORD, details, eventually, fetch
@@ -73,7 +73,7 @@ def test_health_fails_with_the_job_or_as_the_caller_chooses(ssc, page):
 
 def test_storage_that_hangs_holds_up_neither_the_page_nor_the_job(ssc, page, tmp_path, monkeypatch):
     release, calls = threading.Event(), []
-    monkeypatch.setattr(samples, "_tail", lambda *_: (calls.append(1), release.wait(), [])[-1])
+    monkeypatch.setattr(watch, "_tail", lambda *_: (calls.append(1), release.wait(), [])[-1])
     monkeypatch.setattr(watch, "_TIMEOUT_SECONDS", 0)
     sell(ssc, tmp_path, "bun,many", "jam,1")
     try:

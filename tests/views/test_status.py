@@ -6,7 +6,7 @@ import pytest
 
 from dstream import DaskContext, StreamingContext, Unavailable
 from dstream.core.progress import Progress
-from dstream.ui import recent, watch
+from dstream.ui import watch
 from dstream.ui.diagram import lay_out
 from tests.errors import raises
 from tests.views.support import eventually
@@ -24,8 +24,7 @@ class Time:
 @pytest.fixture
 def time(monkeypatch):
     time = Time()
-    for module in (recent, watch):
-        monkeypatch.setattr(module, "time", time)
+    monkeypatch.setattr(watch, "time", time)
     return time
 
 
@@ -118,7 +117,7 @@ def test_a_failure_has_the_users_traceback():
 
 
 def test_history_is_bounded_and_totals_are_not(time):
-    batches = recent.RecentBatches()
+    batches = watch.RecentBatches()
     for number in range(1000):
         time.now += 0.5
         batches.batch_committed(Progress(number, 0, 0, 30, rows_in={"a": 2, "b": 3}, stage_ms={"read": number}))
@@ -149,7 +148,7 @@ def test_a_stream_shows_its_columns_and_stages_without_running():
 
 
 def test_a_first_batch_is_an_intervals_worth_of_rows(time):
-    batches = recent.RecentBatches()
+    batches = watch.RecentBatches()
     time.now += 0.05
     batches.batch_committed(Progress(0, 0, 0, 30, rows_in={"a": 1000}))
     assert batches.rates(time.now, 10_000)["rows_in"] == 100

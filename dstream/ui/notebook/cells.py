@@ -29,9 +29,8 @@ def kernel_shell() -> Any:
 def current_cell() -> Cell:
     """In a kernel: the cell that is running, or else the one that ran last."""
     request = kernel_shell().get_parent()
-    return Cell(
-        request.get("metadata", {}).get("cellId"), request.get("content", {}).get("code", ""), request.get("header", {})
-    )
+    metadata, content = request.get("metadata", {}), request.get("content", {})
+    return Cell(metadata.get("cellId"), content.get("code", ""), request.get("header", {}))
 
 
 def name_cells(text: str) -> str:

@@ -3,7 +3,12 @@
 No job may outlive the user's means to stop it. Outside a kernel, none of this does anything.
 """
 
+import asyncio
 import contextlib
+import functools
+import re
+import sys
+import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
@@ -12,6 +17,7 @@ from typing import Any
 
 from dstream.checkpoint.records import Plan
 from dstream.core.messages import format_time, log
+from dstream.core.secrets import scrub
 from dstream.core.task import running
 from dstream.driver.explain import described, outline
 from dstream.driver.job import Job
@@ -20,14 +26,67 @@ from dstream.graph.names import claim
 from dstream.graph.nodes import Node
 from dstream.graph.observer import Observer
 from dstream.ui import html
-from dstream.ui.notebook.cells import Cell, current_cell, kernel_shell, on_event
+from dstream.ui.notebook.cells import Cell, current_cell, kernel_shell, name_cells, on_event
 from dstream.ui.notebook.live import Feed, Live, Picture, redraw_idle
-from dstream.ui.notebook.output import Tail
-from dstream.ui.recent import ENDED
-from dstream.ui.watch import Watch, masked
+from dstream.ui.watch import ENDED, Watch, masked
 
+_KEPT_CHARACTERS = 20_000
+_SHOWN_LINES = 200
+_COLOURS = re.compile(r"\x1b\[[0-9;]{0,30}[A-Za-z]")
 _RERUN = "Out of date: this is from an earlier run of the job's cell. Run this cell again to show the new job."
 _TAKEN_OVER = "Out of date: another context has gone on from this job's checkpoint."
+
+
+class Tail:
+    """While attached, keeps the end of what the threads for which `owns_thread()` holds print, for the job's card.
+
+    Left alone, it would land in whichever cell ran last, and grow the notebook for as long as the job runs.
+    """
+
+    def __init__(self, owns_thread: Callable[[], bool]) -> None:
+        self._owns_thread, self._text, self._lock = owns_thread, "", threading.RLock()
+
+    def __str__(self) -> str:
+        text = self._text
+        if len(text) == _KEPT_CHARACTERS:  # What is left of the first word may be a password, with nothing to show it.
+            text = re.sub(r"^\S*", "…", text)
+        lines = name_cells(scrub(_COLOURS.sub("", text))).strip("\n").split("\n")
+        return "\n".join(lines if len(lines) <= _SHOWN_LINES else ["…", *lines[-_SHOWN_LINES:]])
+
+    def attach(self) -> None:
+        _tails.append(self)
+        _divert()
+        on_event("post_run_cell", _divert_again)
+
+    def detach(self) -> None:
+        if self in _tails:
+            _tails.remove(self)
+
+
+_tails: list[Tail] = []
+
+
+def _write(write: Callable[[str], int], text: str) -> int:
+    tail = next((tail for tail in list(_tails) if tail._owns_thread()), None)
+    if tail is None:
+        return write(text)
+    with tail._lock:
+        tail._text = (tail._text + text[-_KEPT_CHARACTERS:])[-_KEPT_CHARACTERS:]
+    return len(text)
+
+
+def _divert() -> None:
+    """Only `write` is replaced. The stream itself stays, as the kernel and logging handlers hold on to it."""
+    streams: list[Any] = [sys.stdout, sys.stderr]
+    for stream in streams:
+        if getattr(stream.write, "func", None) is not _write:
+            stream.write = functools.partial(_write, stream.write)
+
+
+def _divert_again(result: object) -> None:
+    """IPython wraps `write` for each cell, and puts back what it found only after this event."""
+    with contextlib.suppress(RuntimeError):  # The cell was not run by the kernel's loop.
+        asyncio.get_running_loop().call_soon(_divert)
 
 
 @dataclass(eq=False)

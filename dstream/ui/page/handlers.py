@@ -21,8 +21,7 @@ from tornado.iostream import StreamClosedError
 from dstream.core.messages import format_time
 from dstream.ui import html
 from dstream.ui.page import charts, metrics
-from dstream.ui.recent import ENDED, STATUSES, UNHEALTHY
-from dstream.ui.watch import Watch
+from dstream.ui.watch import ENDED, STATUSES, UNHEALTHY, Watch
 
 _MOST_JOBS = 20
 _MOST_STREAMS = 3
@@ -71,7 +70,6 @@ class Site:
         return dict(list(enumerate(self.watched()))[-_MOST_JOBS:])
 
     def summaries(self) -> dict[int, dict[str, Any]]:
-        """Their summaries."""
         return {number: self.with_failure(job.summary()) for number, job in self.jobs().items()}
 
     def with_failure(self, job: dict[str, Any]) -> dict[str, Any]:
@@ -82,7 +80,6 @@ class Site:
 
 
 def application(site: Site) -> web.Application:
-    """The routes."""
     routes: list[Any] = [
         (r"/(?:static/(parts\.css|page\.css|page\.js))?", _Asset),
         (r"/bokeh/(bokeh\.min\.js)", _Bokeh, {"path": str(static_path() / "js")}),
@@ -173,9 +170,8 @@ class _Health(_Handler):
             self.refuse(400, f"ok takes some of these, with commas between: {', '.join(STATUSES)}")
         keys = ("name", "status", "detail", "lag_ms")
         jobs = [{"context": n, **{key: job[key] for key in keys}} for n, job in self.site.summaries().items()]
-        status = min(
-            (job["status"] for job in jobs), key=STATUSES.index, default="failed" if self.site.failure else "starting"
-        )
+        no_job = "failed" if self.site.failure else "starting"
+        status = min((job["status"] for job in jobs), key=STATUSES.index, default=no_job)
         self.set_status(200 if status in healthy else 503)
         self.finish({"status": status, "jobs": jobs})
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
-from dstream.ui.recent import DURATION_BOUNDS_MS, STATUSES
+from dstream.ui.watch import DURATION_BOUNDS_MS, STATUSES
 
 Summary = Mapping[str, Any]
 

@@ -15,7 +15,9 @@ from dstream.core import codes
 from dstream.core.errors import format_failure
 from dstream.core.extras import need
 from dstream.core.messages import log
+from dstream.driver.job import Job
 from dstream.ui import html
+from dstream.ui.frames import middle_cut
 from dstream.ui.watch import Watch
 
 _GOODBYE_SECONDS = 3
@@ -73,7 +75,7 @@ class Page:
         """Show what has ended the program, if that is a failure. A job that has failed itself keeps its own error."""
         if error is None or isinstance(error, KeyboardInterrupt) or (isinstance(error, SystemExit) and not error.code):
             return
-        self._site.failure = html.middle_cut(format_failure(error).rstrip())
+        self._site.failure = middle_cut(format_failure(error).rstrip())
 
     def close(self) -> None:
         """Send the last state to the browsers that are looking, and free the port."""
@@ -119,9 +121,21 @@ class Page:
 
 
 _pages: weakref.WeakSet[Page] = weakref.WeakSet()
+_served: dict[tuple[str, int], tuple[Page, list[Job]]] = {}
 
 
 def report_on_pages(error: BaseException | None) -> None:
     """Show how a script has ended on every page, those that it serves itself included."""
     for page in list(_pages):
         page.report(error)
+
+
+def serve(job: Job, address: str | int) -> Page:
+    """Show `job` on the page at `address`, which contexts share. It takes the place of jobs there that have ended."""
+    page, jobs = _served.get(parse_address(address), (None, []))
+    if page is None or not page.is_open:
+        jobs = []
+        page = Page(address, lambda: Watch.of(*jobs))
+        _served[page.address] = page, jobs
+    jobs[:] = [*(other for other in jobs if other is not job and not other.ended.is_set()), job]
+    return page
