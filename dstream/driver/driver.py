@@ -40,7 +40,7 @@ from dstream.driver.resume import check_replans, check_sinks, record_dropped, re
 from dstream.driver.retry import RetryPolicy, as_outage
 from dstream.execution.call_sites import made_by
 from dstream.execution.engine import Engine
-from dstream.execution.execution import SCRATCH
+from dstream.execution.exchange import SCRATCH
 from dstream.execution.formats import ROWS, TABLES, materialize
 from dstream.graph.batch import Batch
 from dstream.graph.event_time import EventTime

@@ -17,7 +17,6 @@ from dstream.core.errors import DivergedTask
 from dstream.core.ids import Ids
 from dstream.core.task import BatchInfo, Note, Task, running
 from dstream.execution import exchange
-from dstream.execution.exchange import SCRATCH as SCRATCH
 from dstream.execution.formats import Format, Rows, size_of
 
 TaskKey = tuple[str, str, int, int, int]
