@@ -38,7 +38,7 @@ from dstream.driver.maintenance import Cleaner, Compactions
 from dstream.driver.planning import BatchRequest, BatchTimes, Trigger, make_plan, with_passive_inputs
 from dstream.driver.resume import check_replans, check_sinks, record_dropped, replan_advice, resume, sink_history
 from dstream.driver.retry import RetryPolicy, as_outage
-from dstream.execution.call_sites import made_by
+from dstream.execution.dataset import made_by
 from dstream.execution.engine import Engine
 from dstream.execution.exchange import SCRATCH
 from dstream.execution.formats import ROWS, TABLES, materialize

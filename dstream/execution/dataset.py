@@ -4,12 +4,13 @@ A dataset is lineage, as an RDD is. Its functions run on workers, perhaps twice,
 The only thing about it that changes is which of its partitions are persisted (`held`), already computed.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 from dstream.core.task import Task
-from dstream.execution.call_sites import CallSite, next_site
 from dstream.execution.formats import ROWS, Format
 
 current_scope: ContextVar[Any] = ContextVar("scope", default=None)
@@ -20,6 +21,30 @@ BY_HASH = "hash"
 
 Reads = Callable[[int], Sequence[tuple[int, int]]]
 Split = Callable[[Task, int, Any], Sequence[Any]]
+
+
+class CallSite(NamedTuple):
+    """Which node of a job made a dataset, so that a stage of one batch can be found among the stages of another.
+
+    The `node`, by its position in the graph, had made `repeat` datasets of this `name` before this one.
+    """
+
+    node: int
+    name: str
+    repeat: int
+
+
+_maker: ContextVar[tuple[int, Counter[str]] | None] = ContextVar("call site", default=None)
+
+
+@contextlib.contextmanager
+def made_by(node: int) -> Iterator[None]:
+    """The datasets that this thread makes meanwhile are that node's."""
+    outer = _maker.set((node, Counter()))
+    try:
+        yield
+    finally:
+        _maker.reset(outer)
 
 
 class Dataset:
@@ -38,7 +63,10 @@ class Dataset:
         shuffles: bool = False,
     ) -> None:
         self.name, self.num_partitions, self.format = name, num_partitions, format
-        self.site = next_site("shuffle" if shuffles else name)
+        if maker := _maker.get():
+            (node, made), step = maker, "shuffle" if shuffles else name
+            self.site = CallSite(node, step, made[step])
+            made[step] += 1
         self.parents, self.partitioner = tuple(parents), partitioner
         self.held: dict[int, Any] | None = None
         # Inherited as well, so that an action on a batch's data belongs to that batch on any thread.

@@ -18,9 +18,8 @@ from dstream.core.messages import count, log
 from dstream.core.task import BatchInfo, running
 from dstream.execution.accumulators import Accumulators
 from dstream.execution.broadcast import BroadcastValue
-from dstream.execution.call_sites import CallSite
 from dstream.execution.cluster.handshake import NotAdmitted
-from dstream.execution.dataset import Dataset, current_scope
+from dstream.execution.dataset import CallSite, Dataset, current_scope
 from dstream.execution.execution import Ledger, TaskTiming, merge_ledgers
 from dstream.execution.executors import Executor, StageShape
 from dstream.execution.stages import Outline, Stages

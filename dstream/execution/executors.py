@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import dask.local
 
 from dstream.core.ids import Ids
-from dstream.execution.call_sites import CallSite
+from dstream.execution.dataset import CallSite
 from dstream.execution.execution import Result, TaskKey, TaskTiming
 
 Check = Callable[[], str | None]

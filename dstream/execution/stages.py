@@ -18,8 +18,7 @@ from dask.task_spec import TaskRef
 from dstream.core import pickles
 from dstream.core.ordering import inputs_first
 from dstream.core.task import BatchInfo
-from dstream.execution.call_sites import CallSite
-from dstream.execution.dataset import Dataset, Leaf, Narrow, Shuffle
+from dstream.execution.dataset import CallSite, Dataset, Leaf, Narrow, Shuffle
 from dstream.execution.execution import (
     CallFunction,
     Expression,

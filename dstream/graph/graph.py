@@ -8,8 +8,7 @@ from typing import TypeVar
 
 from dstream.core.ordering import inputs_first
 from dstream.core.sources import script
-from dstream.execution.call_sites import made_by
-from dstream.execution.dataset import Dataset
+from dstream.execution.dataset import Dataset, made_by
 from dstream.execution.functions import legacy_of
 from dstream.graph.batch import Batch
 from dstream.graph.captures import Captures
