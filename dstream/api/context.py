@@ -24,7 +24,7 @@ from dstream.connectors.frames import FrameSource
 from dstream.connectors.kafka import consumers
 from dstream.connectors.kafka.access import TIMEOUT, Access
 from dstream.connectors.kafka.offsets import Start
-from dstream.connectors.kafka.source import KafkaNode, as_pairs, kafka_source, release_workers
+from dstream.connectors.kafka.source import KafkaNode, KafkaSource, as_pairs, release_workers
 from dstream.connectors.metadata import Metadata
 from dstream.connectors.queue import queue_node
 from dstream.connectors.rate import RateSource
@@ -320,7 +320,7 @@ class StreamingContext:
             "timezone": timezone,
         }
         reading = functools.partial(make_options, format, onBadRecord, False, locale, allowAllRejected)
-        source = kafka_source(access, topics, format, schema, reading, metadata, startingOffsets, group, acceptLossAt)
+        source = KafkaSource(access, topics, format, schema, reading, metadata, startingOffsets, group, acceptLossAt)
         self._job.on_close.append(functools.partial(release_workers, self._job.engine.executor, access.name))
         return self._table(KafkaNode(source), source.schema)
 

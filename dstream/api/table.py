@@ -18,8 +18,7 @@ from dstream.connectors.databases.sink import DatabaseSink
 from dstream.connectors.delta.sink import DeltaSink
 from dstream.connectors.files.sink.sink import FileSink
 from dstream.connectors.kafka.access import TIMEOUT, topic_names
-from dstream.connectors.kafka.encoding import Encoder
-from dstream.connectors.kafka.sink import KafkaSink
+from dstream.connectors.kafka.sink import Encoder, KafkaSink
 from dstream.core import codes
 from dstream.core.durations import Duration, to_ms, to_us
 from dstream.core.frames import to_arrow

@@ -8,7 +8,7 @@ import pytest
 from confluent_kafka import KafkaError, Message
 
 from dstream import Checkpoint
-from dstream.connectors.kafka import consumers, fetching, prefetch
+from dstream.connectors.kafka import consumers, fetching
 from dstream.connectors.kafka.access import Access, Trouble
 from dstream.connectors.kafka.offsets import Span
 from dstream.core.errors import InputError
@@ -67,7 +67,7 @@ def test_each_batch_gets_just_its_spans_and_an_error_stops_the_batch_that_holds_
     damaged = (*places[1], dice.choice(logs[places[1]])) if seed % 2 else None
     lease = consumers.PooledConsumer(Scripted(dice, logs, damaged), Trouble(access), set(), consumers.Prefetches())
     monkeypatch.setattr(consumers, "connect", lambda *given: lease)
-    monkeypatch.setattr(prefetch, "MOST_BYTES", dice.choice([500, 10**6]))
+    monkeypatch.setattr(consumers, "MOST_BYTES", dice.choice([500, 10**6]))
     monkeypatch.setattr(fetching, "_CHUNK_MESSAGES", dice.choice([1, 7, 500]))
     starts = dict.fromkeys(places, 0)
     try:
@@ -119,7 +119,7 @@ def backlog(kafka):
 def test_a_backlog_is_not_fetched_again_for_each_batch(kafka, tmp_path, monkeypatch):
     (topic, wanted), others = backlog(kafka), set(consumers._prefetches)
     rows, asked = work_off(kafka, topic, tmp_path / "kept", monkeypatch)
-    monkeypatch.setattr(prefetch, "MOST_BYTES", 0)
+    monkeypatch.setattr(consumers, "MOST_BYTES", 0)
     plain_rows, plain_asked = work_off(kafka, topic, tmp_path / "plain", monkeypatch)
     assert rows == plain_rows == wanted
     assert len(Checkpoint(tmp_path / "kept").rejected()) == 24

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 
 from dstream.connectors.files.sink.recall import read_back
-from dstream.connectors.kafka.encoding import Encoder
+from dstream.connectors.kafka.sink import Encoder
 from dstream.core.storage import Storage
 from dstream.expr.database import json_lines
 from dstream.expr.schemas import canonical

@@ -1,7 +1,12 @@
-"""The consumers that a process keeps between batches, since connecting and logging in cost more than a small batch.
+"""What a process keeps between batches: consumers, which cost more to connect than a small batch, and prefetches.
 
 A consumer serves one task at a time, and is kept only if that task went well. Those that are kept are bounded in
 number, and closed when their job stops, or some time after it has died.
+
+Messages that came after the end of a span are kept for the next batch, so that they are not fetched twice.
+A broker sends a partition's messages a megabyte at a time, wherever a span ends. A segment of them has every message
+between its two offsets, and serves only a span that starts exactly where it does, so a job that has been set back or
+forward never meets one. Losing a segment costs a fetch and nothing else.
 """
 
 import atexit
@@ -12,9 +17,13 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from dstream.connectors.kafka.access import Access, Trouble
-from dstream.connectors.kafka.prefetch import Prefetch
+import numpy as np
+import pyarrow as pa
 
+from dstream.connectors.kafka.access import Access, Trouble
+from dstream.connectors.kafka.offsets import Span
+
+MOST_BYTES = 64 << 20
 FIXED = {
     "isolation.level": "read_committed",
     "auto.offset.reset": "error",
@@ -35,6 +44,49 @@ TUNING = {
     "fetch.queue.backoff.ms": 1,
     "queued.min.messages": 2000,
 }
+
+
+class Segment(NamedTuple):
+    """Tables in order of `offset`, none of them empty, with all of a partition's messages from some offset to `end`."""
+
+    end: int
+    tables: list[pa.Table]
+    batch: int = 0
+    size: int = 0
+
+    def split(self, offset: int) -> tuple[list[pa.Table], list[pa.Table]]:
+        """The messages before `offset`, and the others."""
+        cuts = [(table, int(np.searchsorted(table["offset"].to_numpy(), offset))) for table in self.tables]
+        return [table[:at] for table, at in cuts if at], [table[at:] for table, at in cuts if at < len(table)]
+
+
+class Prefetch:
+    """Shared by a process's tasks that fetch the same fields for one source. It holds `MOST_BYTES` at most."""
+
+    def __init__(self) -> None:
+        self._kept: dict[tuple[str, int, int], Segment] = {}
+        self._size, self._lock = 0, threading.Lock()
+
+    @property
+    def room_bytes(self) -> int:
+        """How much more it would take now."""
+        return MOST_BYTES - self._size
+
+    def take(self, spans: list[Span], batch: int) -> list[Segment]:
+        """The beginning of each span, which may be nothing. What a batch before the last one left is forgotten."""
+        with self._lock:
+            found = [self._kept.pop(span[:3], Segment(span.start, [])) for span in spans]
+            self._kept = {start: kept for start, kept in self._kept.items() if kept.batch >= batch - 1}
+            self._size = sum(kept.size for kept in self._kept.values())
+        return found
+
+    def offer(self, span: Span, batch: int, tables: list[pa.Table]) -> None:
+        """Keep the messages that follow `span`, if they fit."""
+        end, size = tables[-1]["offset"][-1].as_py() + 1, sum(table.get_total_buffer_size() for table in tables)
+        with self._lock:
+            if size <= self.room_bytes:
+                self._kept[span.topic, span.partition, span.end] = Segment(end, tables, batch, size)
+                self._size += size
 
 
 class Prefetches(dict[frozenset[str], Prefetch]):
@@ -103,7 +155,6 @@ def release(owner: str) -> None:
 
 
 def kept_count() -> int:
-    """How many consumers this process keeps."""
     return len(_kept)
 
 

@@ -7,9 +7,10 @@ Where a backlog follows a span, the rest of the broker's answer for that partiti
 
 import contextlib
 import itertools
+import operator
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from operator import countOf
 from typing import Any
@@ -19,11 +20,14 @@ import pyarrow as pa
 
 from dstream.connectors.kafka import consumers, offsets
 from dstream.connectors.kafka.access import Access
-from dstream.connectors.kafka.consumers import PooledConsumer
+from dstream.connectors.kafka.consumers import PooledConsumer, Prefetch
 from dstream.connectors.kafka.offsets import Span
-from dstream.connectors.kafka.prefetch import Prefetch
-from dstream.connectors.kafka.runs import MessageRun
 from dstream.core import codes
+
+HEADERS = pa.map_(pa.string(), pa.binary())
+TIMESTAMP = pa.timestamp("us", "UTC")
+
+_YEAR_10000_MS = 253_402_300_800_000
 
 _CHUNK_MESSAGES = 600
 """With over 700 alive at once, Python's cycle collector runs over them, which doubles the cost of reading."""
@@ -34,6 +38,52 @@ _TURN_S = 0.05
 _PERMANENT = ("TOPIC_AUTHORIZATION_FAILED", "_BAD_COMPRESSION", "_BAD_MSG", "_NOT_IMPLEMENTED", "MSG_SIZE_TOO_LARGE")
 
 _turns = threading.Lock()
+
+
+class MessageRun:
+    """Messages of one partition that came one after another. They become one table at the end of the list `into`.
+
+    Only C code visits each message, and none is kept. Each call's messages are copied at once, while they are in the
+    processor's cache, and into memory that is soon used again. Joining those pieces needs fresh memory, which is slow,
+    but does not hold the interpreter's lock.
+    """
+
+    def __init__(self, kind: Any, fields: Collection[str], into: list[pa.Table]) -> None:
+        self.into, self.size = into, 0
+        self._offsets: list[Any] = []
+        self._getters = {field: getattr(kind, field) for field in _COLUMNS if field == "value" or field in fields}
+        self._pieces: dict[str, list[pa.Array]] = {field: [] for field in self._getters}
+
+    def add(self, messages: list[Any], offsets: Any) -> int:
+        """Returns the bytes that they take."""
+        size: int = offsets.nbytes
+        self._offsets.append(offsets)
+        for field, getter in self._getters.items():
+            self._pieces[field].append(piece := _COLUMNS[field](map(getter, messages)))
+            size += piece.get_total_buffer_size()
+        self.size += size
+        return size
+
+    def finish(self) -> None:
+        columns = {field: pa.concat_arrays(pieces) for field, pieces in self._pieces.items()}
+        self.into.append(pa.table({"offset": np.concatenate(self._offsets), **columns}))
+
+
+def _bytes(values: Iterator[Any]) -> pa.Array:
+    return pa.array(list(values), pa.binary())
+
+
+def _timestamps(values: Iterator[Any]) -> pa.Array:
+    ms = np.fromiter(map(operator.itemgetter(1), values), np.int64)
+    return pa.array(ms * 1000, TIMESTAMP, mask=(ms < 0) | (ms >= _YEAR_10000_MS))
+
+
+def _headers(values: Iterator[Any]) -> pa.Array:
+    """A name may be repeated, and a map's key may not."""
+    return pa.array([dict(pairs or ()) for pairs in values], HEADERS)
+
+
+_COLUMNS = {"value": _bytes, "key": _bytes, "timestamp": _timestamps, "headers": _headers}
 
 
 @dataclass(frozen=True)
@@ -86,7 +136,9 @@ class _Fetch:
                 with _turn():
                     while self._consume(0):
                         pass
-            self._finish_runs()
+            for run in self._runs:
+                run.finish()
+            self._runs = []
             if self._left < before:
                 deadline = time.monotonic() + self._access.timeout_s
             elif time.monotonic() > deadline:
@@ -156,11 +208,6 @@ class _Fetch:
                 self._runs.append(MessageRun(self._kafka.Message, self._fetcher.fields, into))
             size = self._runs[-1].add(messages, at)
             self._room_bytes -= size if is_prefetch else 0
-
-    def _finish_runs(self) -> None:
-        for run in self._runs:
-            run.finish()
-        self._runs = []
 
     def _reach(self, number: int, offset: int, *, linger: bool) -> None:
         end, before = self._spans[number].end, self._next[number]

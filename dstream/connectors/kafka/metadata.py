@@ -38,11 +38,9 @@ class MetadataClient:
         self._wait_s = _POLL_S
 
     def close(self) -> None:
-        """Drop the connection."""
         self._admin = None
 
     def extents(self, topics: Sequence[str]) -> dict[str, Extent]:
-        """The topics as they are now."""
         with self._asking() as (kafka, admin):
             found = {topic: self._metadata(topic) for topic in topics}
             counts = {topic: len(metadata.topics[topic].partitions) for topic, metadata in found.items()}
@@ -55,12 +53,8 @@ class MetadataClient:
             if metadata.controller_id in metadata.brokers:  # The library asks no other broker for ids.
                 described = self._ask(self._admin.describe_topics, kafka.TopicCollection(list(topics)))
                 ids = {topic: str(one.topic_id) for topic, one in described.items() if str(one.topic_id) != _NO_ID}
-        return {
-            topic: Extent(
-                metadata.cluster_id, ids.get(topic), *([at[topic, n] for n in range(count)] for at in offsets)
-            )
-            for topic, count in counts.items()
-        }
+        bounds = {topic: [[at[topic, n] for n in range(count)] for at in offsets] for topic, count in counts.items()}
+        return {topic: Extent(metadata.cluster_id, ids.get(topic), *ends) for topic, ends in bounds.items()}
 
     def settings(self, topic: str) -> dict[str, str]:
         """The settings of a topic, which must exist; none if the broker will not tell them."""
@@ -107,17 +101,14 @@ class MetadataClient:
             if error is None and metadata.topics[topic].partitions:
                 return metadata
             if error is not None and error.code() == kafka.KafkaError.UNKNOWN_TOPIC_OR_PART:
-                raise self._unknown(topic)
+                alike = difflib.get_close_matches(topic, self._admin.list_topics(timeout=self._left_s()).topics, 1)
+                remedy = f'Did you mean "{alike[0]}"?' if alike else "Correct the name, or create the topic."
+                raise codes.TOPIC_NOT_FOUND(f'{self._access} has no topic "{topic}".', remedy)
             if error is not None and error.code() != kafka.KafkaError.LEADER_NOT_AVAILABLE:
                 raise codes.KAFKA_ACCESS_DENIED(
                     f'{self._access} denies access to topic "{topic}": {self._access.say(error)}'
                 )
             time.sleep(_POLL_S)
-
-    def _unknown(self, topic: str) -> Unavailable:
-        alike = difflib.get_close_matches(topic, self._admin.list_topics(timeout=self._left_s()).topics, 1)
-        remedy = f'Did you mean "{alike[0]}"?' if alike else "Correct the name, or create the topic."
-        return codes.TOPIC_NOT_FOUND(f'{self._access} has no topic "{topic}".', remedy)
 
     def _ask(self, request: Callable[..., Mapping[Any, Any]], *given: Any, **named: Any) -> dict[Any, Any]:
         while True:

@@ -101,9 +101,8 @@ def missing(span: Span, low: int, high: int) -> list[str]:
 def replaced(topic: str, offsets: list[int]) -> str:
     """What is lost with a topic that has been replaced."""
     unread = _few((f"{topic}[{partition}] from offset {at}" for partition, at in enumerate(offsets)), ", ")
-    return (
-        f'topic "{topic}" was recreated, or this is another cluster, so what followed in the old one is gone ({unread})'
-    )
+    cause = f'topic "{topic}" was recreated, or this is another cluster'
+    return f"{cause}, so what followed in the old one is gone ({unread})"
 
 
 def lost(losses: list[str], batch: int) -> InputError:

@@ -12,8 +12,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dstream.connectors.files.reader import Options
+from dstream.connectors.kafka.fetching import HEADERS, TIMESTAMP
 from dstream.connectors.kafka.offsets import Span
-from dstream.connectors.kafka.runs import HEADERS, TIMESTAMP
 from dstream.connectors.metadata import Metadata, metadata_columns
 from dstream.core import codes
 from dstream.core.messages import count
@@ -92,9 +92,8 @@ class Parser:
     @property
     def schema(self) -> pa.Schema:
         """The stream's columns."""
-        return pa.schema(
-            [*self.options.schema, *((name, self._type(f)) for f, name in self.metadata.items()), SOURCE_PARTITION]
-        )
+        metadata = [(name, self._type(field)) for field, name in self.metadata.items()]
+        return pa.schema([*self.options.schema, *metadata, SOURCE_PARTITION])
 
     def fields(self, columns: RequiredColumns) -> set[str]:
         """What must be fetched for the columns in use."""
@@ -135,10 +134,8 @@ class Parser:
         """The sound messages, and their payloads' columns. The others are rejected."""
         values = as_array(block["value"])
         faults = np.full(len(values), None, object)
-        faults[oversize := mask(pc.greater(pc.binary_length(values), MAX_RECORD_BYTES))] = (
-            f"the value has over {MAX_RECORD_BYTES:,} bytes. Its start is kept"
-        )
-        unfit = oversize.copy()
+        unfit = mask(pc.greater(pc.binary_length(values), MAX_RECORD_BYTES)).copy()
+        faults[unfit] = f"the value has over {MAX_RECORD_BYTES:,} bytes. Its start is kept"
         if text_keys:
             faults[bad_keys := not_utf8(as_array(block["key"]))] = 'the key is not UTF-8 text. "rawKey" reads any key'
             unfit |= bad_keys
@@ -187,9 +184,8 @@ class Parser:
         places = _of_spans(messages, [f"{span.topic}[{span.partition}], offset " for span in spans], pa.string())
         origins, values = concat(places, as_array(messages["offset"]).cast(pa.string())), as_array(messages["value"])
         oversize = pc.greater(pc.binary_length(values), MAX_RECORD_BYTES)
-        records = printable(
-            pc.fill_null(pc.if_else(oversize, pc.binary_slice(values, 0, _KEPT_OF_OVERSIZE), values), b"")
-        )
+        kept = pc.if_else(oversize, pc.binary_slice(values, 0, _KEPT_OF_OVERSIZE), values)
+        records = printable(pc.fill_null(kept, b""))
         details = pc.replace_substring_regex(pc.fill_null(faults, "the value is blank"), "^the line ", "the value ")
         details = pc.replace_substring(details, "does not have the file's", "does not have the schema's")
         first = f"{origins[0]}: {details[0]}"

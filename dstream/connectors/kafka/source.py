@@ -7,6 +7,7 @@ import contextlib
 import dataclasses
 import functools
 import math
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -18,7 +19,6 @@ from dstream.connectors.files.reader import Options
 from dstream.connectors.kafka import consumers, offsets
 from dstream.connectors.kafka.access import Access, topic_names
 from dstream.connectors.kafka.fetching import Fetcher
-from dstream.connectors.kafka.group_offsets import GroupOffsets
 from dstream.connectors.kafka.metadata import Extent, MetadataClient, at_start
 from dstream.connectors.kafka.offsets import Span, Start
 from dstream.connectors.kafka.payloads import Parser, message_columns, payload_schema
@@ -38,10 +38,62 @@ from dstream.graph.contracts import Request, RequiredColumns, Slice, SourceParti
 from dstream.graph.graph import digest
 from dstream.graph.source_partitions import PartitionedSourceNode
 
+_RETRY_S = 5.0
+_LAST_WAIT_S = 5.0
 _SIZES = "message sizes"
 _SAMPLE_PARTITIONS, _SAMPLE_OFFSETS = 8, 100
 _REMEMBERED_MESSAGES = 1000
 _UNKNOWN_BYTES = 1000
+
+
+class GroupOffsets:
+    """A copy of the committed offsets in a consumer group, for tools that show lag. The job never reads it.
+
+    A thread of its own writes only the newest offsets, so that a broker which is slow or refuses holds up no batch.
+    """
+
+    def __init__(self, access: Access, group: str) -> None:
+        self._access, self._group, self._changed = access, group, threading.Condition()
+        self._wanted: dict[str, list[int]] = {}
+        self._closing = False
+        self._thread = threading.Thread(target=self._run, name="dstream-kafka-group-offsets", daemon=True)
+        self._thread.start()
+
+    def show(self, offsets: dict[str, list[int]]) -> None:
+        """Have the group's offsets set to these."""
+        with self._changed:
+            self._wanted = offsets
+            self._changed.notify()
+
+    def close(self) -> None:
+        """Wait a little for the last offsets to be written."""
+        with self._changed:
+            self._closing = True
+            self._changed.notify()
+        self._thread.join(min(_LAST_WAIT_S, self._access.timeout_s))
+
+    def _run(self) -> None:
+        kafka, tried, failing = self._access.library(), dict[str, list[int]](), False
+        with contextlib.closing(consumers.connect(self._access, self._group).consumer) as consumer:
+            while True:
+                with self._changed:
+                    if self._wanted == tried and not self._closing:
+                        self._changed.wait(_RETRY_S if failing else None)
+                    wanted, closing = self._wanted, self._closing
+                if wanted != tried or failing:
+                    tried = wanted
+                    places = [kafka.TopicPartition(t, *at) for t, ends in wanted.items() for at in enumerate(ends)]
+                    try:
+                        errors = [place.error for place in consumer.commit(offsets=places, asynchronous=False)]
+                    except kafka.KafkaException as error:
+                        errors = [error]
+                    consumer.poll(0)  # Or its events would pile up.
+                    if any(errors) and not failing:
+                        cause = self._access.say(next(filter(None, errors)))
+                        log.warning('could not copy offsets to the group "%s", and goes on: %s', self._group, cause)
+                    failing = any(errors)
+                if closing:
+                    return
 
 
 class KafkaSource(first_input.RecordSource):
@@ -50,10 +102,25 @@ class KafkaSource(first_input.RecordSource):
     schema: pa.Schema
 
     def __init__(
-        self, access: Access, topics: list[str], parser: Parser, start: Start, group: str | None, accepted: int | None
+        self,
+        access: Access,
+        topics: str | Sequence[str],
+        format: str,
+        schema: SchemaLike | None,
+        reading: Callable[[], Options],
+        metadata: Metadata,
+        start: Start,
+        group: str | None,
+        accept_loss_at: int | None,
     ) -> None:
-        self.access, self._topics, self._parser = access, topics, parser
-        self._start, self._group, self._accepted = start, group, accepted
+        """`reading` is called once the format is known to be Kafka's."""
+        topics, payload = topic_names("kafkaStream", topics), payload_schema(format, schema)
+        if group is not None and not (isinstance(group, str) and group):
+            raise codes.INVALID_ARGUMENT(f"group is the name of a consumer group, not {group!r}.")
+        parser = Parser(format, dataclasses.replace(reading(), schema=payload), message_columns(metadata, payload))
+        self.access, self._topics, self._parser, self._group = access, topics, parser, group
+        self._accepted = None if accept_loss_at is None else whole(accept_loss_at, "acceptLossAt", 0)
+        self._start = offsets.check_start(start, topics)
         # Brokers come and go, so their addresses are no part of what it is known by. The topics' ids guard it instead.
         self.default_name, self.origin, self.schema = f"kafka-{topics[0]}", f"kafka:{','.join(topics)}", parser.schema
         self.format = parser.format
@@ -111,9 +178,8 @@ class KafkaSource(first_input.RecordSource):
         spans = [span for span in offsets.spans_of(range) if span.end > span.start]
         if spans and not self._is_just_planned(range):
             spans = self._still_there(range, spans)
-        return Leaf(
-            "kafkaStream", TABLES, offsets.partition_spans(spans, num_partitions), self._reading(range, columns)
-        )
+        shares = offsets.partition_spans(spans, num_partitions)
+        return Leaf("kafkaStream", TABLES, shares, self._reading(range, columns))
 
     def advance(self, position: Json, range: Json, task: Task) -> Json:
         topics = {
@@ -131,9 +197,8 @@ class KafkaSource(first_input.RecordSource):
     def committed(self, position: Json) -> None:
         if self._group:
             self._group_offsets = self._group_offsets or GroupOffsets(self.access, self._group)
-            self._group_offsets.show(
-                {t: place["offsets"] for t, place in position["topics"].items() if t in self._topics}
-            )
+            places = position["topics"].items()
+            self._group_offsets.show({topic: place["offsets"] for topic, place in places if topic in self._topics})
 
     def source_partitions(self, range: Json) -> list[SourcePartition]:
         spans = offsets.spans_of(range)
@@ -161,12 +226,8 @@ class KafkaSource(first_input.RecordSource):
         if spans := [span for span in offsets.spans_of(range) if span.end > span.start]:
             middle = min(spans[0].end, spans[0].start + _SAMPLE_OFFSETS)
             rest = [span for span in (spans[0]._replace(start=middle), *spans[1:]) if span.end > span.start]
-            shares = (
-                offsets.partition_spans(rest, lambda size: math.ceil(size / task.batch.settings.task_bytes))
-                if rest
-                else []
-            )
-            read = self._reading(range, columns)
+            read, task_bytes = self._reading(range, columns), task.batch.settings.task_bytes
+            shares = offsets.partition_spans(rest, lambda size: math.ceil(size / task_bytes)) if rest else []
             yield from (read(task, share).num_rows for share in ([spans[0]._replace(end=middle)], *shares))
 
     def _places(self, position: Json, task: Task) -> dict[str, Json]:
@@ -179,10 +240,8 @@ class KafkaSource(first_input.RecordSource):
         if self._start != "latest":
             return place
         if topic not in self._firsts:
-            storage, name = (
-                task.batch.storage,
-                f"{FILES}/{task.batch.number:010}-latest-{digest(topic, str(place['cluster']))}",
-            )
+            storage = task.batch.storage
+            name = f"{FILES}/{task.batch.number:010}-latest-{digest(topic, str(place['cluster']))}"
             with contextlib.suppress(FileExistsError):
                 storage.create(name, encode(place))
             self._firsts[topic] = decode(storage.read(name), f"{storage.url}/{name}")
@@ -193,9 +252,8 @@ class KafkaSource(first_input.RecordSource):
         places = {**self._firsts, **(position["topics"] if position else {})}
         if not self._firsts or (position and position["topics"] == places):
             return None
-        extents = {
-            t: Extent(p["cluster"], p["id"], p["offsets"], p["offsets"]) for t, p in places.items() if t in self._topics
-        }
+        read = {topic: place for topic, place in places.items() if topic in self._topics}
+        extents = {t: Extent(p["cluster"], p["id"], p["offsets"], p["offsets"]) for t, p in read.items()}
         return offsets.cut(batch, {t: e.lows for t, e in extents.items()}, extents, dict.fromkeys(extents, 1), 0)
 
     def _still_there(self, range: Json, spans: list[Span]) -> list[Span]:
@@ -248,26 +306,6 @@ class KafkaNode(PartitionedSourceNode):
         for topic in {topic for topic, _, _ in sizes}:
             self.source.learn(topic, *(sum(one[at] for one in sizes if one[0] == topic) for at in (1, 2)))
         return super().save(batch, scope)
-
-
-def kafka_source(
-    access: Access,
-    topics: str | Sequence[str],
-    format: str,
-    schema: SchemaLike | None,
-    reading: Callable[[], Options],
-    metadata: Metadata,
-    start: Start,
-    group: str | None,
-    accept_loss_at: int | None,
-) -> KafkaSource:
-    """`kafkaStream`'s source. `reading` is called once the format is known to be Kafka's."""
-    names, payload = topic_names("kafkaStream", topics), payload_schema(format, schema)
-    if group is not None and not (isinstance(group, str) and group):
-        raise codes.INVALID_ARGUMENT(f"group is the name of a consumer group, not {group!r}.")
-    parser = Parser(format, dataclasses.replace(reading(), schema=payload), message_columns(metadata, payload))
-    accepted = None if accept_loss_at is None else whole(accept_loss_at, "acceptLossAt", 0)
-    return KafkaSource(access, names, parser, offsets.check_start(start, names), group, accepted)
 
 
 def as_pairs(batch: Batch, messages: Dataset) -> Dataset:
