@@ -20,13 +20,12 @@ from dstream.connectors.files.lines import FixedRecordSource, LineSource
 from dstream.connectors.files.listing import Watched
 from dstream.connectors.files.options import inferred_earlier, make_options, reader_type, table_source
 from dstream.connectors.files.schemas import infer_schema
-from dstream.connectors.frames import FrameSource
 from dstream.connectors.kafka import consumers
 from dstream.connectors.kafka.access import TIMEOUT, Access
 from dstream.connectors.kafka.offsets import Start
 from dstream.connectors.kafka.source import KafkaNode, KafkaSource, as_pairs, release_workers
 from dstream.connectors.metadata import Metadata
-from dstream.connectors.queue import queue_node
+from dstream.connectors.queue import FrameSource, queue_node
 from dstream.connectors.rate import RateSource
 from dstream.connectors.snapshots import SnapshotSource, saved_schema
 from dstream.connectors.socket import SocketSource

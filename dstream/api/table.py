@@ -15,7 +15,7 @@ from dstream.api.table_arguments import Within, find_columns, listed, parse_item
 from dstream.connectors.adapters import CustomSink
 from dstream.connectors.custom import Sink
 from dstream.connectors.databases.sink import DatabaseSink
-from dstream.connectors.delta.sink import DeltaSink
+from dstream.connectors.delta import DeltaSink
 from dstream.connectors.files.sink.sink import FileSink
 from dstream.connectors.kafka.access import TIMEOUT, topic_names
 from dstream.connectors.kafka.sink import Encoder, KafkaSink

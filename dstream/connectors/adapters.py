@@ -17,8 +17,7 @@ import pyarrow.compute as pc
 
 from dstream.checkpoint.records import Json
 from dstream.connectors import custom
-from dstream.connectors.staged import CheckpointSink
-from dstream.connectors.transactional import reject_unfit
+from dstream.connectors.staged import CheckpointSink, reject_unfit
 from dstream.core import codes
 from dstream.core.columns import visible
 from dstream.core.errors import JobError, blame, one_line

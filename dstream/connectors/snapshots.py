@@ -52,16 +52,19 @@ class SnapshotSource(EngineSource):
         return digest(self.fingerprint, self.origin)
 
     def incompatibility(self, saved: Json) -> str | None:
-        return (
-            None if saved in _signatures(self.fingerprint, self.origin) else "has another loader or other columns now"
-        )
+        is_same = saved in _signatures(self.fingerprint, self.origin)
+        return None if is_same else "has another loader or other columns now"
 
     def plan(self, position: Json, request: Request) -> Slice | None:
         early, self._early = self._early, None
         now_ms = request.task.batch.time_ms
         if position is not None and now_ms - position["loaded_ms"] < self._refresh_ms:
             return None
-        data = self._encode(early[0] if early and time.monotonic() < early[1] else self._load())
+        try:
+            loaded = early[0] if early and time.monotonic() < early[1] else self._loader()
+        except Exception as error:
+            blame(self.label, error)
+        data = self._encode(loaded)
         sha256 = hashlib.sha256(data).hexdigest()
         if position is None or position["sha256"] != sha256:  # Otherwise workers keep the index that they have.
             position = {"file": request.task.write("arrow", data), "crc32": zlib.crc32(data), "sha256": sha256}
@@ -79,12 +82,6 @@ class SnapshotSource(EngineSource):
 
     def describe(self, range: Json) -> str:
         return f"a snapshot of {self.label}"
-
-    def _load(self) -> Any:
-        try:
-            return self._loader()
-        except Exception as error:
-            blame(self.label, error)
 
     def _encode(self, loaded: Any) -> memoryview:
         try:

@@ -146,7 +146,7 @@ class Storage:
                 return
             _write_local(path, data, durable)
             if durable:
-                _sync(posixpath.dirname(path))
+                sync(posixpath.dirname(path))
 
     def create(self, name: str, data: bytes) -> None:
         """Make a file appear whole and durably, or raise `FileExistsError`. Of any racing callers, one succeeds."""
@@ -216,7 +216,7 @@ def _move_local(moves: Iterable[tuple[str, str]]) -> None:
             _make_folder(posixpath.dirname(target))
             os.replace(source, target)
     for folder in folders:
-        _sync(folder)
+        sync(folder)
 
 
 def _create_local(path: str, data: bytes) -> None:
@@ -235,7 +235,7 @@ def _create_local(path: str, data: bytes) -> None:
     finally:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(draft)
-    _sync(folder)
+    sync(folder)
 
 
 def _write_local(path: str, data: bytes | memoryview, durable: bool) -> None:
@@ -258,12 +258,13 @@ def _make_folder(folder: str) -> None:
     if not os.path.isdir(folder):
         _make_folder(posixpath.dirname(folder))
         os.makedirs(folder, exist_ok=True)
-        _sync(posixpath.dirname(folder))
+        sync(posixpath.dirname(folder))
 
 
-def _sync(folder: str) -> None:
+def sync(path: str) -> None:
+    """Make a local file, or the names in a local folder, durable."""
     if os.name == "posix":  # Other systems cannot open a folder.
-        descriptor = os.open(folder, os.O_RDONLY)
+        descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)
         finally:

@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 
 import pyarrow as pa
 
-from dstream.connectors.transactional import TransactionalSink
+from dstream.connectors.staged import TransactionalSink
 from dstream.core.columns import TIME, hidden, visible
 from dstream.core.ordering import inputs_first
 from dstream.core.task import Task

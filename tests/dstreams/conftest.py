@@ -6,7 +6,6 @@ import time
 
 import pytest
 
-from dstream.connectors import receiver
 from tests.rdd.conftest import master  # noqa: F401
 
 TIMEOUT_S = 120
@@ -42,7 +41,7 @@ class Server:
 @pytest.fixture
 def deaf_server(monkeypatch):
     """It has its port, and refuses connections until `listener.listen()`."""
-    monkeypatch.setattr(receiver, "_CONNECT_S", TIMEOUT_S)
+    monkeypatch.setattr(socket, "_CONNECT_S", TIMEOUT_S)
     server = Server()
     with server.stack:
         yield server

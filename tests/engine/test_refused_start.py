@@ -8,7 +8,7 @@ import sqlite3
 import pytest
 
 from dstream import Checkpoint, InputError
-from dstream.connectors.frames import FrameSource
+from dstream.connectors.queue import FrameSource
 from dstream.core import launch
 from dstream.testing import driverOf, jobOf, openJob, setRunOptions
 from tests.engine.support import Store, as_totals, context, expected_totals, sales, totals

@@ -13,7 +13,8 @@ import pyarrow as pa
 import pytest
 
 from dstream import Checkpoint, StreamingContext
-from dstream.connectors.databases.table import TargetTable
+from dstream.connectors.databases import sink
+from dstream.connectors.databases.sink import TargetTable
 from dstream.testing import ManualClock, jobOf, setClock
 from tests.errors import raises
 from tests.stores import places, server
@@ -161,7 +162,6 @@ def test_an_upsert_into_sqlite_costs_the_same_in_a_large_table(sqlite, tmp_path)
 
 @pytest.mark.slow
 def test_an_upsert_into_postgres_never_scans_a_large_table(postgres, tmp_path, monkeypatch):
-    from dstream.connectors.databases import table
 
     def explaining(db, sql):
         if sql.startswith(("INSERT", "UPDATE", "DELETE")):
@@ -169,11 +169,11 @@ def test_an_upsert_into_postgres_never_scans_a_large_table(postgres, tmp_path, m
         return real(db, sql)
 
     tables = [pa.table({"a": range(30_000), "b": [None, "x"] * 15_000}), pa.table({"a": [0, 1], "b": [None, "x"]})]
-    plans, real = [], table.run
+    plans, real = [], sink.run
     with context(tmp_path) as ssc:
         postgres.write(ssc.tableStream(tables).groupBy("a", "b").agg("count(*) AS n"))
         ssc.step()
-        monkeypatch.setattr(table, "run", explaining)
+        monkeypatch.setattr(sink, "run", explaining)
         ssc.step()
     assert len(plans) == 6
     assert not [plan for plan in plans if "Seq Scan on t" in plan]

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from dstream import Superseded
-from dstream.connectors.transactional import TransactionalSink
+from dstream.connectors.staged import TransactionalSink
 from dstream.graph.sink import SinkNode
 from dstream.testing import driverOf, openJob
 from tests.stores import faults, places

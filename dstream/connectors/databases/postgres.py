@@ -6,9 +6,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from dstream.connectors.databases.address import Address
-from dstream.connectors.databases.dialect import SqlDialect, TableColumn, chunks, run, within
-from dstream.connectors.transactional import Rule
+from dstream.connectors.databases.dialect import Address, SqlDialect, TableColumn, chunks, run, within
+from dstream.connectors.staged import Rule
 from dstream.core import codes
 from dstream.expr.database import json_text, quote, quote_all
 from dstream.expr.schemas import sql_type
