@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from dstream.core.tracebacks import mask_uncaught_errors
+from dstream.core.secrets import mask_uncaught_errors
 
 __version__ = "0.3.0"
 

@@ -4,7 +4,6 @@ Libraries for object stores are optional, so their errors are known by HTTP stat
 """
 
 import errno
-from collections.abc import Iterator
 
 from dstream.core import codes
 from dstream.core.errors import DStreamError, Unavailable, one_line
@@ -78,10 +77,8 @@ def response_of(error: BaseException) -> tuple[int, str]:
     return 0, ""
 
 
-def _chain(error: BaseException) -> Iterator[BaseException]:
-    yield error
-    if error.__cause__ is not None:
-        yield error.__cause__
+def _chain(error: BaseException) -> list[BaseException]:
+    return [error] if error.__cause__ is None else [error, error.__cause__]
 
 
 def _classes(error: BaseException) -> set[str]:

@@ -81,7 +81,7 @@ def dumps_each(values: Iterable[Any]) -> list[bytes]:
 def dumps_code(code: Any) -> bytes:
     """Pickle functions, with whatever they use from the job's own modules."""
     job_modules()
-    return _dump(CodePickler, code)
+    return _dump_code(code)
 
 
 def build_catalog() -> Catalog:
@@ -93,7 +93,7 @@ def build_catalog() -> Catalog:
                 if value not in _pickled_classes:
                     _pickled_classes[value] = None  # One that holds the like of a lock is for the driver alone.
                     with contextlib.suppress(pickle.PicklingError, TypeError, RuntimeError):
-                        _pickled_classes[value] = _dump(CodePickler, value)
+                        _pickled_classes[value] = _dump_code(value)
                 if (pickled := _pickled_classes[value]) is not None:
                     catalog[module_name, name] = pickled
     return catalog
@@ -148,9 +148,9 @@ class SavedUnpickler(pickle.Unpickler):
         return found
 
 
-def _dump(pickler: type[cloudpickle.Pickler], value: Any) -> bytes:
+def _dump_code(value: Any) -> bytes:
     buffer = io.BytesIO()
-    pickler(buffer, _PROTOCOL).dump(value)
+    CodePickler(buffer, _PROTOCOL).dump(value)
     return buffer.getvalue()
 
 
@@ -158,8 +158,7 @@ def _is_job_class(value: type) -> bool:
     module, name = value.__module__, value.__qualname__
     if (catalog := _catalog.get()) is not None:
         return (module, name) in catalog and find_class(module, name) is value
-    in_job = module in job_modules()
-    return in_job and getattr(sys.modules.get(module), name, None) is value
+    return module in job_modules() and getattr(sys.modules.get(module), name, None) is value
 
 
 def job_modules() -> frozenset[str]:

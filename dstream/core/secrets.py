@@ -4,11 +4,15 @@ A secret is hidden wherever it stands if it has been declared, and otherwise whe
 Text may be a user's row of any length, so every pattern takes time in proportion to it.
 """
 
+import contextlib
 import functools
+import io
 import os
 import re
 import sys
-from collections.abc import Mapping
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any, TextIO, cast
 from urllib.parse import unquote
 
 _MASK = "***"
@@ -40,6 +44,11 @@ _IN_SEQUENCE = re.compile(  # An option, a pair or a header, and then its value.
 )
 _AFTER_SCHEME = re.compile(r"^(?:basic|bearer|token) (\S+)$", re.IGNORECASE)
 _declared: set[str] = set()
+
+_SHORTEST_VARIABLE = 6
+"""A variable's name is only a hint, and `TOKENIZERS_PARALLELISM=false` must not hide every "false"."""
+
+_printing = threading.RLock()
 
 
 def declare(url: str = "", options: Mapping[str, object] | None = None) -> None:
@@ -112,3 +121,32 @@ def scrub(text: str) -> str:
     for pattern in (_IN_URL, _ASSIGNED, _IN_HEADER, _IN_SEQUENCE):
         text = pattern.sub(lambda found: found[1] + _MASK, text)  # A template would import, even as Python exits.
     return text
+
+
+def mask_uncaught_errors() -> None:
+    """In any thread. It wraps the hooks that are in place, so that a crash reporter among them still gets the error."""
+    sys.excepthook = _masked(sys.excepthook)
+    sys.unraisablehook = _masked(sys.unraisablehook)
+    threading.excepthook = _masked(threading.excepthook)
+
+
+class _Masking(io.TextIOBase):
+    """Python writes each message and source line whole. Nothing is held back, as a hook may end the process."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        print(scrub(text), end="", file=self._stream, flush=True)
+        return len(text)
+
+
+def _masked(hook: Callable[..., object]) -> Callable[..., None]:
+    @functools.wraps(hook)
+    def report(*arguments: Any) -> None:
+        variables = () if sys.is_finalizing() else environment().items()
+        declare(options={name: value for name, value in variables if len(value) >= _SHORTEST_VARIABLE})
+        with _printing, contextlib.redirect_stderr(cast(TextIO, _Masking(sys.stderr))):
+            hook(*arguments)
+
+    return report

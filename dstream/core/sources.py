@@ -49,11 +49,6 @@ def script() -> list[str]:
     return [os.path.basename(str(file)), f"{zlib.crc32(text.encode()):08x}"] if text else []
 
 
-def words_of(file: str) -> frozenset[str]:
-    """The words and numbers that a source file spells out."""
-    return _words(text_of(file))
-
-
 def definition_of(code: CodeType, text: str | None = None) -> Definition | None:
     """The `def` or `lambda` that `code` was compiled from. Lambdas on one line are told apart by their columns."""
     found = _definitions(text or text_of(code.co_filename)).get((code.co_name, code.co_firstlineno), [])
@@ -81,7 +76,8 @@ def outline(definition: Definition) -> str:
 
     def describe(node: Any) -> Any:
         if isinstance(node, list):
-            return [describe(item) for item in node if not _says_nothing(item)]
+            # A constant alone in a statement, such as a docstring, says nothing.
+            return [describe(n) for n in node if not (isinstance(n, ast.Expr) and isinstance(n.value, ast.Constant))]
         if isinstance(node, ast.Name | ast.arg):
             name = node.id if isinstance(node, ast.Name) else node.arg
             return numbers.get(name, name)
@@ -112,12 +108,9 @@ def _assigned(body: list[Any]) -> Iterator[str]:
             yield node.id
 
 
-def _says_nothing(node: Any) -> bool:
-    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
-
-
 @functools.lru_cache(maxsize=64)
-def _words(text: str) -> frozenset[str]:
+def words_in(text: str) -> frozenset[str]:
+    """The words and numbers that source text spells out."""
     return frozenset(WORD.findall(text))
 
 

@@ -13,7 +13,8 @@ import hashlib
 import os
 import re
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
@@ -23,11 +24,14 @@ import numpy as np
 import pyarrow as pa
 
 from dstream.core import pickles, secrets, sources
+from dstream.core.ordering import inputs_first
+from dstream.core.secrets import scrub
 from dstream.core.storage import redact
 from dstream.execution.accumulators import Accumulator
 from dstream.execution.broadcast import Broadcast
 from dstream.execution.dataset import Leaf
-from dstream.execution.functions import code_digest
+from dstream.execution.functions import captured_by, code_digest
+from dstream.graph.nodes import Node
 from dstream.rdd.rdd import RDD
 
 _JOB_PACKAGES = tuple(f"dstream.{name}." for name in ("api", "ui", "driver", "rdd", "execution"))
@@ -38,6 +42,10 @@ _FEW_KEYS = 32
 _LONG = 8
 _OF_ADDRESS = re.compile(r"local|localhost|tcp|tls|\d{1,5}")
 _WRAPPERS = (property, staticmethod, classmethod, functools.partial)
+ORDER = "@"
+"""Ends the path at which the order of a value's dicts stands."""
+
+_MOST_SHARED, _MOST_SHOWN, _LONGEST_SHOWN = 16, 3, 40
 
 
 class Privacy(enum.IntEnum):
@@ -83,6 +91,9 @@ class Value:
         return digest == (self.slow_digest(salt) if digest.startswith("~") else Value(self.text).digest(salt))
 
 
+ABSENT = Value("absent")
+
+
 class _Data(NamedTuple):
     """A collection that many steps may share, and that has no links to code or to what holds it, so is read once."""
 
@@ -122,7 +133,7 @@ class CaptureReader:
     def _add_file(self, file: str | None) -> None:
         if file is not None and file not in self._files:
             self._files.add(file)
-            self._words |= sources.words_of(file)
+            self._words |= sources.words_in(sources.text_of(file))
 
     def read(self, value: Any, name: str = "") -> dict[str, Value]:
         """All that `value` is made of, by paths such as `.self.limit`."""
@@ -223,7 +234,8 @@ class CaptureReader:
             return "accumulator", {}
         if isinstance(value, RDD) and isinstance(value._dataset, Leaf):
             return "rdd", list(value._dataset.parts)
-        if type(value).__module__.startswith(_JOB_PACKAGES) or _is_model(value):
+        module = type(value).__module__  # A model that learns would read the checkpoint in order to be pickled.
+        if module.startswith(_JOB_PACKAGES) or (module.startswith("dstream.") and hasattr(type(value), "latestModel")):
             raise TypeError("it leads to the whole job")
         if isinstance(value, pa.Array | pa.ChunkedArray) and len(value) < self._left:  # Its buffers have padding.
             return "array", value.to_pylist()
@@ -344,11 +356,6 @@ def _is_written(name: str, member: Any) -> bool:
     return not name.startswith(("__", "_abc_")) and (not hasattr(member, "__get__") or isinstance(member, _WRAPPERS))
 
 
-def _is_model(value: Any) -> bool:
-    """A model that learns would read the checkpoint in order to be pickled."""
-    return type(value).__module__.startswith("dstream.") and hasattr(type(value), "latestModel")
-
-
 def _names_secret(name: str) -> bool:
     """In code, `key` is a row's key."""
     return name != "key" and secrets.is_secret_name(name)
@@ -371,3 +378,71 @@ def compiled(code: CodeType) -> str:
 @functools.lru_cache(maxsize=4096)
 def _scrypt(text: str, salt: str) -> str:
     return hashlib.scrypt(text.encode(), salt=salt.encode(), n=1 << 14, r=8, p=1, dklen=4).hex()
+
+
+class Captures:
+    """The values that each saved step depends on, and what a commit holds of them so that look-alike steps stay apart.
+
+    They are read once, before the first batch. `twins` are the saved steps, grouped by their kind and their code.
+    """
+
+    def __init__(self, twins: Iterable[Sequence[Node]]) -> None:
+        self._reader = CaptureReader()
+        self._own: dict[Node, dict[str, Value]] = {}
+        self._paths: dict[Node, dict[str, list[Value]]] = {}
+        self._all: dict[Node, dict[str, Value]] = {}
+        self.saved: dict[Node, str] = {}
+        """As `path=digest` pairs. A value that is not in the job's source is there only if a twin has another."""
+        for group in twins:
+            self._all |= {node: self._gather(node) for node in group}
+            apart = [path for path in differences(map(self.of, group)) if self._tells_apart(group, path)]
+            self.saved |= {node: _digests(self.of(node), apart) for node in group}
+
+    def of(self, node: Node) -> Mapping[str, Value]:
+        """What a step and those before it have captured, by a digest of each value's path."""
+        return self._all[node]
+
+    def describe(self, node: Node, others: Sequence[Node]) -> str:
+        """Such as `level='INFO', password`: where a step differs from others. Only public values are shown."""
+        apart, shown = set(differences(map(self.of, [node, *others]))), []
+        for path, values in self._paths[node].items():
+            if not apart.isdisjoint([_key(path), _key(path) + ORDER]):
+                name, value = path.rpartition(".")[2], values[-1]
+                is_plain = value.privacy is Privacy.PUBLIC and len(value.text) <= _LONGEST_SHOWN
+                shown.append(scrub(f"{name}={value.order or value.text}") if is_plain else f"its own {name}")
+        return ", ".join(shown[:_MOST_SHOWN])
+
+    def _tells_apart(self, twins: Sequence[Node], path: str) -> bool:
+        """The order of a dict counts only between twins whose dicts are equal."""
+        pairs = {(self.of(node).get(path.removesuffix(ORDER)), self.of(node).get(path)) for node in twins}
+        return not path.endswith(ORDER) or len(pairs) > len({value and value.text for value, _ in pairs})
+
+    def _gather(self, node: Node) -> dict[str, Value]:
+        found = self._paths[node] = defaultdict(list)
+        for step in () if node.role == "sink" else inputs_first([node], lambda step: step.parents):
+            if step not in self._own:
+                given = captured_by(step.fingerprint).items()
+                self._own[step] = {p: v for name, value in given for p, v in self._reader.read(value, name).items()}
+            for path, value in self._own[step].items():
+                found[path].append(value)
+        nearest_first = sorted(found, key=lambda path: (path.count(".") or 2, path))
+        values = {_key(path): Value.of(found[path]) for path in nearest_first}
+        return values | {key + ORDER: Value(value.order, value.privacy) for key, value in values.items() if value.order}
+
+
+def differences(captures: Iterable[Mapping[str, Value]]) -> list[str]:
+    """The paths at which some steps' values are not all equal."""
+    steps = list(captures)
+    paths = sorted({path for values in steps for path in values})
+    return [path for path in paths if len({values.get(path, ABSENT).text for values in steps}) > 1]
+
+
+def _key(path: str) -> str:
+    return hashlib.sha256(ascii(path).encode()).hexdigest()[:8]
+
+
+def _digests(values: Mapping[str, Value], apart: list[str]) -> str:
+    """Public values are for a twin that an edit may add."""
+    public = [path for path, value in values.items() if value.privacy is Privacy.PUBLIC and ORDER not in path]
+    public = public[:_MOST_SHARED]
+    return " ".join(f"{path}={values.get(path, ABSENT).digest(path)}" for path in dict.fromkeys([*apart, *public]))

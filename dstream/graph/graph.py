@@ -11,7 +11,7 @@ from dstream.core.sources import script
 from dstream.execution.dataset import Dataset, made_by
 from dstream.execution.functions import legacy_of
 from dstream.graph.batch import Batch
-from dstream.graph.captures import Captures
+from dstream.graph.captured import Captures
 from dstream.graph.contracts import RequiredColumns
 from dstream.graph.nodes import Node
 from dstream.graph.source import SourceNode

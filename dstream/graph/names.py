@@ -19,8 +19,7 @@ from dstream.checkpoint.records import Commit, Json, Saved
 from dstream.core import codes
 from dstream.core.ordering import inputs_first
 from dstream.execution.functions import legacy_of
-from dstream.graph.captured import Privacy
-from dstream.graph.captures import ABSENT, ORDER, differences
+from dstream.graph.captured import ABSENT, ORDER, Privacy, differences
 from dstream.graph.graph import Graph, digest
 from dstream.graph.nodes import Node
 
@@ -42,7 +41,7 @@ def record(graph: Graph, node: Node, value: Json = None) -> Saved:
     """A node as a commit holds it."""
     assert node.role is not None
     origins = [node.origin] if node.origin else sorted(source.source.origin for source in graph.sources[node])
-    traits = [digest(node.fingerprint), graph.lineages[node], graph.captures.saved(node)]
+    traits = [digest(node.fingerprint), graph.lineages[node], graph.captures.saved[node]]
     files = node.files(value) if value else []
     return Saved(node.role, node.default_name, origins, traits, node.signature(), value, files, node.can_drop(value))
 
@@ -51,7 +50,9 @@ def claim(graph: Graph, commit: Commit | None, resets: Collection[str] = ()) -> 
     """Match the job's nodes with a commit's steps, leaving out the steps in `resets`."""
     steps = commit.steps if commit else {}
     nodes = {node: record(graph, node) for node in graph.nodes if node.role}
-    _check_given_names(nodes)
+    for name, times in Counter(node.given_name for node in nodes if node.given_name).items():
+        if times > 1:
+            raise codes.DUPLICATE_NAME(f"{times} steps are named {name!r}.", "Give each a name of its own.")
     matches = _Matcher(graph, nodes, steps).match(resets)
     names = _name(nodes, matches, steps)
     known = sorted({*steps, *names.values()})
@@ -100,7 +101,6 @@ def traits_like(graph: Graph, node: Node, saved: Saved) -> list[str]:
 
 
 def reset_command(name: str) -> str:
-    """How to drop a step's state."""
     return f"dstream run JOB.py --reset {name if ' ' not in name else repr(name)}"
 
 
@@ -115,7 +115,7 @@ class _Matcher:
     def match(self, resets: Collection[str]) -> dict[Node, str]:
         """The name of the saved step that each node is, if any. Doubt about state that is to be kept is an error."""
         for same_traits in (2, 1, 0, None):
-            evidence: list[Callable[[list[Node], list[str]], Options]] = [_any_of]
+            evidence: list[Callable[[list[Node], list[str]], Options]] = [dict.fromkeys]
             if same_traits is not None:
                 evidence += [self._by_captures, self._by_neighbours]
             if same_traits == 2:
@@ -173,7 +173,7 @@ class _Matcher:
     def _may_be_new(self, node: Node, name: str) -> bool:
         """Whether a node lacks a value that set a step apart from its twins. One may have gone and another come."""
         step, now = self._steps[name], self._graph.captures.of
-        twins = {other: theirs for other, theirs in self._matches.items() if _are_twins(self._steps[theirs], step)}
+        twins = {other: theirs for other, theirs in self._matches.items() if _kind(self._steps[theirs]) == _kind(step)}
         then, is_unedited = _captures(step), traits_like(self._graph, node, step) == step.traits[:2]
         saved = {other: _captures(self._steps[theirs]) for other, theirs in twins.items()}
         apart = [path for path, own in then.items() if any(theirs.get(path, own) != own for theirs in saved.values())]
@@ -193,9 +193,8 @@ class _Matcher:
         """A value that no rival has kept, such as the time of the start, says nothing. All the others must agree."""
         now, then = self._graph.captures.of, {name: _captures(self._steps[name]) for name in names}
         paths = {path for saved in then.values() for path in saved}
-        kept = [
-            path for path in paths if any(self._agrees(node, then[name], path) for node in rivals for name in names)
-        ]
+        pairs = list(itertools.product(rivals, then.values()))
+        kept = [path for path in paths if any(self._agrees(node, saved, path) for node, saved in pairs)]
         # What a step has not saved, having had no twin to differ from, could be all that matters.
         unsaved = [path for path in differences(map(now, rivals)) if path not in paths and ORDER not in path]
         unseen = (now(node).get(path, ABSENT) for node in rivals for path in unsaved)
@@ -245,21 +244,13 @@ class _Matcher:
         return {node: [name] for node, name in zip(rivals, names, strict=True)}
 
 
-def _are_twins(one: Saved, other: Saved) -> bool:
-    return (one.role, one.base, one.origins, one.traits[:2]) == (
-        other.role,
-        other.base,
-        other.origins,
-        other.traits[:2],
-    )
+def _kind(step: Saved) -> object:
+    """Equal for twins."""
+    return step.role, step.base, step.origins, step.traits[:2]
 
 
 def _linked(one: Node, other: Node) -> bool:
     return any(a in inputs_first([b], lambda step: step.parents) for a, b in ((one, other), (other, one)))
-
-
-def _any_of(rivals: list[Node], names: list[str]) -> Options:
-    return dict.fromkeys(rivals, names)
 
 
 def _groups(options: Options) -> Iterator[tuple[list[Node], list[str]]]:
@@ -281,12 +272,6 @@ def _incompatibility(node: Node, now: Saved, then: Saved) -> str | None:
         return f"is now a {now.role} step, and was a {then.role} step"
     is_same_kind = now.base.partition("-")[0] == then.base.partition("-")[0]
     return node.incompatibility(then.signature) if is_same_kind else "is now another kind of step"
-
-
-def _check_given_names(nodes: Collection[Node]) -> None:
-    for name, times in Counter(node.given_name for node in nodes if node.given_name).items():
-        if times > 1:
-            raise codes.DUPLICATE_NAME(f"{times} steps are named {name!r}.", "Give each a name of its own.")
 
 
 def _name(nodes: Collection[Node], matches: Mapping[Node, str], steps: Collection[str]) -> dict[Node, str]:

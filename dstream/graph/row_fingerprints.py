@@ -4,9 +4,14 @@ Sums of floats differ in their last bits when they are added in another order, s
 phase adds up their `asinh`, each with a weight for its place, and so moves by about a change's relative size, or by its
 absolute size below 1. A fingerprint depends on the row's value alone. Commits hold sums of fingerprints, so they never
 change.
+
+A digest stands for any amount of rows, whatever their order and however they are split among tasks.
+It is `[rows, sum of hashes in hex, x, y]`. Each row with floats is a unit step in the direction of its hash
+plus its phase, and `(x, y)` is where all the steps lead: rounding barely moves that point, and any other change does.
 """
 
 import itertools
+import math
 import zlib
 from collections.abc import Mapping, Sequence, Set
 from types import BuiltinFunctionType, FunctionType
@@ -17,6 +22,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from dstream.checkpoint.records import Json
+from dstream.core.columns import DELETED, PREFIX
 from dstream.core.hashing import Hashes, Indices, hash_columns
 from dstream.execution.formats import pick
 
@@ -28,6 +35,11 @@ _DEPTH = 24
 
 _SHALLOW = 3
 _ODD = np.uint64(0x9E3779B97F4A7C15)
+
+TOLERANCE = 1e-9
+"""Phases that are no further apart count as equal."""
+
+EMPTY = [0, "0", 0.0, 0.0]
 
 
 class RowFingerprints(NamedTuple):
@@ -171,9 +183,8 @@ def _of_level(values: Sequence[Any], depth: int) -> RowFingerprints:
         members = _of_values(list(itertools.chain.from_iterable(groups)), depth + 1)
         ordered = np.repeat([tag not in ("set", "dict") for *_, tag in nested], counts)
         found = _of_groups(members, np.fromiter(map(len, groups), np.int64, len(groups)), ordered)
-        parts.append(
-            RowFingerprints(found.hashes + np.repeat([_salt(tag) for *_, tag in nested], counts), found.phases)
-        )
+        salts = np.repeat([_salt(tag) for *_, tag in nested], counts)
+        parts.append(RowFingerprints(found.hashes + salts, found.phases))
         order += [places for places, *_ in nested]
     back = np.empty(len(values), np.int64)
     back[np.concatenate(order)] = np.arange(len(values))
@@ -225,3 +236,38 @@ def _parts(value: Any) -> list[Any]:
         return [reduced] if isinstance(reduced, str) else [*reduced[1:3], *(list(rest or ()) for rest in reduced[3:5])]
     except Exception:  # A row need not be picklable, and its fingerprint must not fail the job.
         return []
+
+
+def output_of(rows: Any) -> Any:
+    """What a sink's reader sees of the rows that the sink is given, with whether each is a retraction."""
+    if not isinstance(rows, pa.Table):
+        return rows
+    return rows.select([name for name in rows.column_names if name == DELETED or not name.startswith(PREFIX)])
+
+
+def digest_of(rows: Any) -> Json:
+    """Of a table or a list."""
+    hashes, phases = fingerprints_of(rows)
+    x = y = 0.0
+    if phases is not None:  # Measured from where a phase of 0 leads, so that a row without floats adds nothing.
+        half = phases / 2
+        length, direction = 2 * np.sin(half), fraction(hashes) * math.tau + half
+        x, y = float((length * np.cos(direction)).sum()), float((length * np.sin(direction)).sum())
+    return [len(hashes), f"{int(hashes.sum()):x}", x, y]
+
+
+def combined(digests: Sequence[Json]) -> Json:
+    """Of all the rows that `digests` stand for."""
+    rows, hashes, xs, ys = zip(EMPTY, *digests, strict=True)
+    return [sum(rows), f"{sum(int(text, 16) for text in hashes) % 2**64:x}", math.fsum(xs), math.fsum(ys)]
+
+
+def agree(one: Json, other: Json) -> bool:
+    """Whether two digests are of the same rows, but for rounding.
+
+    >>> agree(digest_of([("a", 0.1 + 0.2), ("b", 1)]), digest_of([("b", 1), ("a", 0.3)]))
+    True
+    >>> agree(digest_of([("a", 0.3)]), digest_of([("a", 0.30001)]))
+    False
+    """
+    return one[:2] == other[:2] and math.dist(one[2:], other[2:]) <= TOLERANCE * math.sqrt(one[0])

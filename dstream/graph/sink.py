@@ -11,8 +11,8 @@ from dstream.execution.engine import Scope
 from dstream.execution.formats import ROWS, TABLES, materialize
 from dstream.graph.batch import Batch
 from dstream.graph.contracts import EngineSink
-from dstream.graph.digests import combined, digest_of, output_of
 from dstream.graph.nodes import Node
+from dstream.graph.row_fingerprints import combined, digest_of, output_of
 
 ROWS_OUT = "rows out"
 _RECEIPT = "receipt"

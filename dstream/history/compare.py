@@ -14,12 +14,11 @@ from dstream.core.settings import Settings
 from dstream.core.storage import Storage
 from dstream.core.task import BatchInfo, Task
 from dstream.expr.database import SqlError
-from dstream.graph import retained
 from dstream.graph.contracts import EngineSink
-from dstream.graph.digests import EMPTY, TOLERANCE, agree, digest_of
 from dstream.graph.nodes import Node
-from dstream.graph.row_fingerprints import fingerprints_of
+from dstream.graph.row_fingerprints import EMPTY, TOLERANCE, agree, digest_of, fingerprints_of
 from dstream.graph.sink import SinkNode
+from dstream.graph.window import between, read_rows
 from dstream.history.replay import PastBatch
 from dstream.history.retained import Retained
 from dstream.history.states import SavedState, in_order, slices
@@ -222,9 +221,9 @@ def _unpickled(state: SavedState, rows: pa.Table) -> Any:
 
 def _entered(side: Side) -> Iterator[Any]:
     info = BatchInfo("", side.commit.batch, side.commit.time_ms, side.storage, Settings.load())
-    for kept in retained.between(info, side.value["items"] if side.value else [], info.time_ms - 1, info.time_ms):
+    for kept in between(info, side.value["items"] if side.value else [], info.time_ms - 1, info.time_ms):
         for file in kept["files"]:
-            yield from retained.read_rows(side.name, Task("", in_batch=info), file)
+            yield from read_rows(side.name, Task("", in_batch=info), file)
 
 
 def _other_columns(old: pa.Table, new: pa.Table) -> Difference | None:

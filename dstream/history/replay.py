@@ -32,11 +32,11 @@ from dstream.execution.dataset import Dataset
 from dstream.expr.database import query, quote
 from dstream.graph.batch import Batch
 from dstream.graph.contracts import EngineSink, EngineSource, Request, RequiredColumns, Slice, SourcePartition
-from dstream.graph.digests import output_of
 from dstream.graph.event_time import EventTime
 from dstream.graph.graph import Graph
 from dstream.graph.names import claim, counterparts
 from dstream.graph.nodes import Node
+from dstream.graph.row_fingerprints import output_of
 from dstream.graph.sink import Callback, SinkNode
 from dstream.graph.source import SourceNode
 from dstream.history.rejected import folder_name

@@ -5,13 +5,13 @@ from operator import add, sub
 
 import pytest
 
-from dstream.graph import retained
+from dstream.graph import window
 from dstream.testing import Simulation, simulate
 
 
 @pytest.fixture
 def eager_packing(monkeypatch):
-    monkeypatch.setattr(retained, "_TOGETHER", 2)
+    monkeypatch.setattr(window, "_TOGETHER", 2)
 
 
 def is_packed(run):
@@ -21,7 +21,7 @@ def is_packed(run):
 @pytest.mark.parametrize("seed", range(3))
 def test_packed_windows_equal_a_recount(seed, eager_packing, monkeypatch):
     rng = random.Random(seed)
-    monkeypatch.setattr(retained, "_PACK_BYTES", rng.choice([300, 10**6]))
+    monkeypatch.setattr(window, "_PACK_BYTES", rng.choice([300, 10**6]))
     batches = [rng.choices("abc", k=rng.choice([0, 1, 3])) for _ in range(30)]
     slide = rng.randint(1, 3)
     length = rng.randint(5 * slide, 17)

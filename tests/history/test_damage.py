@@ -150,7 +150,7 @@ def test_a_damaged_older_commit_does_not_stop_the_job_or_its_cleaning(tmp_path, 
 
 
 def test_a_savepoint_notices_a_flipped_bit_in_any_file_that_it_copies(tmp_path, monkeypatch):
-    monkeypatch.setattr("dstream.graph.retained._TOGETHER", 2)
+    monkeypatch.setattr("dstream.graph.window._TOGETHER", 2)
     for number in range(9):
         (tmp_path / "in").mkdir(exist_ok=True)
         (tmp_path / f"in/{number}.json").write_text(f'{{"k": {number}}}\n' + "broken\n" * (number == 0))

@@ -12,7 +12,7 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
-from dstream.graph.digests import agree, combined, digest_of
+from dstream.graph.row_fingerprints import agree, combined, digest_of
 from dstream.history.compare import unmatched
 
 
