@@ -210,26 +210,25 @@ class Probe(Generic[T]):
     `value` is the last answer that came. At most one call is under way, and none unless someone asks.
     """
 
-    def __init__(self, ask: Callable[[], T], value: T, fresh_seconds: float) -> None:
-        self.value, self._ask, self._fresh_seconds = value, ask, fresh_seconds
-        self._asked_at = -float("inf")
-        self._asking = threading.Lock()
+    def __init__(self, value: T, fresh_seconds: float) -> None:
+        self.value, self._fresh_seconds = value, fresh_seconds
+        self._asked_at, self._asking = -float("inf"), threading.Lock()
 
     @property
     def expected(self) -> bool:
         """Whether an answer is on its way, and worth waiting a moment for."""
         return self._asking.locked() and time.monotonic() - self._asked_at < _TIMEOUT_SECONDS
 
-    def refresh(self) -> None:
+    def refresh(self, ask: Callable[[], T]) -> None:
         """Ask again, on another thread, if the value is stale."""
         if time.monotonic() - self._asked_at >= self._fresh_seconds and self._asking.acquire(blocking=False):
             self._asked_at = time.monotonic()
             with contextlib.suppress(RuntimeError):  # Python is exiting.
-                threading.Thread(target=self._run, name="dstream-probe", daemon=True).start()
+                threading.Thread(target=self._run, args=[ask], name="dstream-probe", daemon=True).start()
 
-    def _run(self) -> None:
+    def _run(self, ask: Callable[[], T]) -> None:
         try:
-            self.value = self._ask()
+            self.value = ask()
         except Exception:  # If it matters to the job, the driver meets it too, and reports it.
             log.debug("could not refresh a part of the page", exc_info=True)
         finally:
@@ -242,8 +241,8 @@ class Watch(RecentBatches):
     def __init__(self, job: Job, name: str) -> None:
         super().__init__()
         self._job, self._name, self._rejected = job, name, RejectedSamples()
-        self._stages: Probe[list[Outline]] = Probe(self._read_stages, [], fresh_seconds=10)
-        self._samples = Probe(self._read_samples, (list[Row](), list[str]()), fresh_seconds=0)
+        self._stages: Probe[list[Outline]] = Probe([], fresh_seconds=10)
+        self._samples = Probe((list[Row](), list[str]()), fresh_seconds=0)
         self._stage_times: deque[StageTimes] = deque(maxlen=_BATCHES_FOR_STAGES)
         self._attempt: tuple[StageTimes, Mapping[str, Sequence[str]]] = {}, {}
         job.observers.append(self)
@@ -308,9 +307,9 @@ class Watch(RecentBatches):
 
     def refresh(self) -> None:
         """Have stale details fetched."""
-        if self._job.driver is not None:
-            self._stages.refresh()
-            self._samples.refresh()
+        if driver := self._job.driver:
+            self._stages.refresh(lambda: outline(driver.graph, driver.names, driver.engine, driver.settings))
+            self._samples.refresh(lambda: self._rejected.read(driver.writer.storage))
 
     @property
     def is_expecting(self) -> bool:
@@ -351,15 +350,6 @@ class Watch(RecentBatches):
         """A batch as numbers alone."""
         numbers = {key: sum(v.values()) if isinstance(v, Mapping) else v for key, v in vars(progress).items()}
         return {**numbers, "lag_ms": self._lag_of(progress)}
-
-    def _read_stages(self) -> list[Outline]:
-        job, driver = self._job, self._job.driver
-        assert driver is not None
-        return outline(driver.graph, driver.names, job.engine, job.settings)
-
-    def _read_samples(self) -> tuple[list[Row], list[str]]:
-        assert self._job.storage is not None
-        return self._rejected.read(self._job.storage)
 
 
 def masked(value: Any) -> Any:

@@ -37,58 +37,6 @@ _RERUN = "Out of date: this is from an earlier run of the job's cell. Run this c
 _TAKEN_OVER = "Out of date: another context has gone on from this job's checkpoint."
 
 
-class Tail:
-    """While attached, keeps the end of what the threads for which `owns_thread()` holds print, for the job's card.
-
-    Left alone, it would land in whichever cell ran last, and grow the notebook for as long as the job runs.
-    """
-
-    def __init__(self, owns_thread: Callable[[], bool]) -> None:
-        self._owns_thread, self._text, self._lock = owns_thread, "", threading.RLock()
-
-    def __str__(self) -> str:
-        text = self._text
-        if len(text) == _KEPT_CHARACTERS:  # What is left of the first word may be a password, with nothing to show it.
-            text = re.sub(r"^\S*", "…", text)
-        lines = name_cells(scrub(_COLOURS.sub("", text))).strip("\n").split("\n")
-        return "\n".join(lines if len(lines) <= _SHOWN_LINES else ["…", *lines[-_SHOWN_LINES:]])
-
-    def attach(self) -> None:
-        _tails.append(self)
-        _divert()
-        on_event("post_run_cell", _divert_again)
-
-    def detach(self) -> None:
-        if self in _tails:
-            _tails.remove(self)
-
-
-_tails: list[Tail] = []
-
-
-def _write(write: Callable[[str], int], text: str) -> int:
-    tail = next((tail for tail in list(_tails) if tail._owns_thread()), None)
-    if tail is None:
-        return write(text)
-    with tail._lock:
-        tail._text = (tail._text + text[-_KEPT_CHARACTERS:])[-_KEPT_CHARACTERS:]
-    return len(text)
-
-
-def _divert() -> None:
-    """Only `write` is replaced. The stream itself stays, as the kernel and logging handlers hold on to it."""
-    streams: list[Any] = [sys.stdout, sys.stderr]
-    for stream in streams:
-        if getattr(stream.write, "func", None) is not _write:
-            stream.write = functools.partial(_write, stream.write)
-
-
-def _divert_again(result: object) -> None:
-    """IPython wraps `write` for each cell, and puts back what it found only after this event."""
-    with contextlib.suppress(RuntimeError):  # The cell was not run by the kernel's loop.
-        asyncio.get_running_loop().call_soon(_divert)
-
-
 @dataclass(eq=False)
 class _Origin:
     """Where a job came from, and the variables that hold its context. Its displays keep this, but not the job."""
@@ -105,7 +53,7 @@ class InNotebook(Observer):
     """Made with the context. `context` is anything that has `stop` as a `StreamingContext` does."""
 
     def __init__(self, context: Any, job: Job) -> None:
-        self._context, self._job, self._tail = context, job, Tail(self._owns_thread)
+        self._context, self._job, self._printed, self._printing = context, job, "", threading.RLock()
         self._origin = _origin_of[job] = _Origin(current_cell(), type(context), weakref.ref(context))
         self._shown_in: Cell | None = None
         self._started_in: Cell | None = None
@@ -130,7 +78,8 @@ class InNotebook(Observer):
     def start(self, standby: bool) -> None:
         """Start the job, with its output going to its card, and show that."""
         if self._started_in is None:
-            self._tail.attach()
+            _divert()
+            on_event("post_run_cell", _divert_again)
             self._job.observers.append(self)
         self._started_in = current_cell()
         self._job.start(standby)
@@ -165,7 +114,11 @@ class InNotebook(Observer):
         return Picture({"text/plain": "\n".join(filter(None, plain)), "text/html": html.standalone("card", job, as_of)})
 
     def _output(self) -> Picture:
-        text = str(self._tail)
+        text = self._printed
+        if len(text) == _KEPT_CHARACTERS:  # What is left of the first word may be a password, with nothing to show it.
+            text = re.sub(r"^\S*", "…", text)
+        lines = name_cells(scrub(_COLOURS.sub("", text))).strip("\n").split("\n")
+        text = "\n".join(lines if len(lines) <= _SHOWN_LINES else ["…", *lines[-_SHOWN_LINES:]])
         return Picture({"text/plain": text, "text/html": html.standalone("output", text) if text else "<div></div>"})
 
     def _owns_thread(self) -> bool:
@@ -173,11 +126,6 @@ class InNotebook(Observer):
         if not (job.started and job.driver):
             return job.started and job.driving
         return job.driving or bool(task and task.in_batch and task.in_batch.job == job.driver.writer.job)
-
-    def _stop(self, which: str) -> None:
-        if self._job.started:
-            log.info("stopping the job %s", which)
-        self._context.stop(stopSparkContext=False)
 
 
 _open: list[InNotebook] = []
@@ -190,8 +138,7 @@ def show_live(
 ) -> None:
     """Display something that follows a job until it ends. By default it is drawn anew each time, as if changed."""
     origin = _origin_of.get(job) if hinted else None
-    feed = Feed(draw, version, job.ended.is_set, lambda: job.started and not job.ended.is_set())
-    Live(feed, lambda: origin.hint if origin else "").show()
+    Live(Feed(job, draw, version), lambda: origin.hint if origin else "").show()
 
 
 def stream_html(job: Job, node: Node, title: str, columns: Sequence[tuple[str, str]] = ()) -> str:
@@ -203,7 +150,6 @@ def stream_html(job: Job, node: Node, title: str, columns: Sequence[tuple[str, s
 
 def _still_open() -> list[InNotebook]:
     for ended in [each for each in _open if each._job.ended.is_set()]:
-        ended._tail.detach()
         with contextlib.suppress(ValueError):
             _open.remove(ended)
     return list(_open)
@@ -214,7 +160,9 @@ def _supersede(origin: _Origin, which: str, hint: str) -> None:
     origin.hint = hint
     for each in _still_open():
         if each._origin is origin:
-            each._stop(which)
+            if each._job.started:
+                log.info("stopping the job %s", which)
+            each._context.stop(stopSparkContext=False)
     redraw_idle()
 
 
@@ -235,3 +183,27 @@ def _stop_the_replaced(result: object) -> None:
         if not names and any(isinstance(variables.get(name), origin.kind) for name in origin.names):
             _supersede(origin, f"that {min(origin.names)} held before", _RERUN)
         origin.names = names
+
+
+def _write(write: Callable[[str], int], text: str) -> int:
+    """What a job prints would land in whichever cell ran last, and grow the notebook. Its card keeps the end of it."""
+    owner = next((each for each in list(_open) if each._owns_thread()), None)
+    if owner is None:
+        return write(text)
+    with owner._printing:
+        owner._printed = (owner._printed + text[-_KEPT_CHARACTERS:])[-_KEPT_CHARACTERS:]
+    return len(text)
+
+
+def _divert() -> None:
+    """Only `write` is replaced. The stream itself stays, as the kernel and logging handlers hold on to it."""
+    streams: list[Any] = [sys.stdout, sys.stderr]
+    for stream in streams:
+        if getattr(stream.write, "func", None) is not _write:
+            stream.write = functools.partial(_write, stream.write)
+
+
+def _divert_again(result: object) -> None:
+    """IPython wraps `write` for each cell, and puts back what it found only after this event."""
+    with contextlib.suppress(RuntimeError):  # The cell was not run by the kernel's loop.
+        asyncio.get_running_loop().call_soon(_divert)

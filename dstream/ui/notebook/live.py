@@ -21,6 +21,7 @@ from dstream.core.errors import format_failure
 from dstream.core.frames import to_pandas
 from dstream.core.messages import count
 from dstream.core.secrets import scrub
+from dstream.driver.job import Job
 from dstream.formats.locale import is_number
 from dstream.ui import html
 from dstream.ui.frames import format_frame
@@ -54,15 +55,11 @@ def failure_picture(error: BaseException) -> Picture:
 
 
 class Feed(NamedTuple):
-    """`draw` is called whenever `version` has changed, and for the last time once `is_over`.
+    """`draw` is called whenever `version` has changed, and for the last time once the job has ended."""
 
-    `is_moving` says whether a job changes it in the background. If not, it is brought up to date as each cell ends.
-    """
-
+    job: Job
     draw: Callable[[], Picture]
     version: Callable[[], object]
-    is_over: Callable[[], bool]
-    is_moving: Callable[[], bool]
 
 
 @dataclass(eq=False)
@@ -80,7 +77,7 @@ class Live:
         assert self.feed is not None
         self._publisher = kernel_shell().display_pub
         with _drawing:
-            is_over, self._drawn = self.feed.is_over(), self.feed.version()
+            is_over, self._drawn = self.feed.job.ended.is_set(), self.feed.version()
             self._picture = self.feed.draw()
             self._published = self._picture, self.hint()
             self._publisher.publish(*_with_hint(*self._published), transient={"display_id": self._id})
@@ -90,7 +87,7 @@ class Live:
 
     def _redraw(self) -> None:
         if feed := self.feed:
-            began, is_over = time.monotonic(), feed.is_over()
+            began, is_over = time.monotonic(), feed.job.ended.is_set()
             if (version := feed.version()) != self._drawn:
                 try:
                     self._picture = feed.draw()
@@ -127,7 +124,7 @@ _thread: threading.Thread | None = None
 def redraw_idle(result: object = None) -> None:
     """Bring up to date what no job is changing. A notebook may be saved, or its kernel ended, once a cell has run."""
     for live in list(_shown):
-        if not ((feed := live.feed) and feed.is_moving()):
+        if not ((feed := live.feed) and feed.job.started and not feed.job.ended.is_set()):
             with _drawing:
                 live._redraw()
 

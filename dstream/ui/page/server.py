@@ -68,7 +68,6 @@ class Page:
 
     @property
     def is_open(self) -> bool:
-        """Whether it still serves."""
         return self._thread.is_alive()
 
     def report(self, error: BaseException | None) -> None:
