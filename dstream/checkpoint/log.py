@@ -3,8 +3,7 @@
 import contextlib
 import dataclasses
 
-from dstream.checkpoint import pool
-from dstream.checkpoint.records import Commit, Json, Plan, Saved, decode
+from dstream.checkpoint.records import Commit, Json, Plan, Saved, decode, unpack
 from dstream.core import codes
 from dstream.core.errors import CheckpointError
 from dstream.core.messages import savepoint_remedy
@@ -62,7 +61,7 @@ class Log:
             name, items = self._pool
             if name != fields["pool"]:
                 name, items = self._pool = fields["pool"], self._read(fields["pool"])["items"]
-            pool.unpack(fields, items)
+            unpack(fields, items)
         commit = Commit(**{**fields, "steps": {name: Saved(**saved) for name, saved in fields["steps"].items()}})
         if commit.batch != batch:
             raise self.damaged(f"{entry(COMMITS, batch)} holds batch {commit.batch}")
@@ -102,7 +101,6 @@ class Log:
         return commit
 
     def damaged(self, fault: str) -> CheckpointError:
-        """The error for a checkpoint that is not whole."""
         return codes.CHECKPOINT_CORRUPT(
             f"the checkpoint at {self.storage.url} is damaged or partly copied: {fault}.",
             "Restore it from a whole copy, or give the job a new checkpoint and output to start from the beginning.",

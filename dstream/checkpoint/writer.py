@@ -9,8 +9,7 @@ import json
 from collections.abc import Callable
 
 from dstream.checkpoint.log import COMMITS, EPOCHS, JOB, LEASES, PLANS, PRECOMMITS, PUBLISHED, REJECTED, Log, entry
-from dstream.checkpoint.pool import Pool
-from dstream.checkpoint.records import Commit, Plan, encode
+from dstream.checkpoint.records import Commit, Plan, Pool, encode
 from dstream.core import codes
 from dstream.core.errors import CheckpointError, DStreamError, Superseded
 from dstream.core.ids import Ids

@@ -167,7 +167,6 @@ class Job:
         self.outputs.append(node)
 
     def explain(self) -> str:
-        """The graph and its stages."""
         graph = Graph(self.outputs)
         names = claim(graph, self.newest_commit(), self.launch.resets).names
         return explain(graph, self.plans, names, self.engine, self.settings)
@@ -228,7 +227,6 @@ class Job:
         return ended
 
     def raise_error(self) -> None:
-        """Raise what made the job fail, if it has."""
         if self.error is not None:
             self.error_seen = True
             raise self.error

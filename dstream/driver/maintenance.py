@@ -12,7 +12,6 @@ keeps its files from being cleaned up, so a driver that cannot be sure of its la
 import contextlib
 import functools
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 
 from dstream.checkpoint.records import Commit, Json, Plan
 from dstream.checkpoint.writer import Writer
@@ -104,22 +103,17 @@ def _unmap(batch: BatchInfo, files: list[str]) -> None:
     CACHE.discard(batch, files)
 
 
-@dataclass
-class _Entry:
-    merge: Merge
-    work: BackgroundWork | None = None
-
-
 class Compactions:
     """At most one for each stateful step. Each commit calls `before_commit`, and once it is acknowledged, `start`."""
 
     def __init__(self, executor: Executor) -> None:
         self._executor = executor
-        self._entries: dict[Node, _Entry] = {}
+        self._merges: dict[Node, Merge] = {}
+        self._works: dict[Node, BackgroundWork] = {}
 
     def frozen(self) -> dict[Node, int]:
         """For each step, the newest layer that its tasks must leave alone."""
-        return {node: entry.merge.layer for node, entry in self._entries.items()}
+        return {node: merge.layer for node, merge in self._merges.items()}
 
     def before_commit(self, values: dict[Node, Json], batch: BatchInfo, previous: Commit | None) -> list[str]:
         """Put finished compactions into `values`, and choose new ones. Returns the ids for the commit to list.
@@ -127,50 +121,45 @@ class Compactions:
         The batch waits for one in two cases, in each of which runs would otherwise pile up without limit: compaction
         has fallen far behind, or the last driver ended before its own did, as that of a short-lived job always does.
         """
-        abandoned = bool(previous and previous.merges and not self._entries)
+        abandoned = bool(previous and previous.merges and not self._merges)
         for node in values:
             if not isinstance(node, Stateful) or values[node] is None or node.operator.buffers:
                 continue
             waits = abandoned or len(manifest_of(values[node]).layers()) > _MOST_LAYERS
             if waits:
                 self._choose(node, values[node])
-            entry = self._entries.get(node)
-            if entry and (waits or (entry.work and entry.work.done())):
-                del self._entries[node]
-                values[node] = self._adopt(entry, values[node], batch)
+            if node in self._merges and (waits or (node in self._works and self._works[node].done())):
+                values[node] = self._adopt(node, values[node], batch)
             self._choose(node, values[node])
-        return [entry.merge.id for entry in self._entries.values()]
+        return [merge.id for merge in self._merges.values()]
 
     def start(self, commit: Commit, batch: BatchInfo) -> None:
         """Start the compactions that the batch's commit has just listed."""
-        for entry in self._entries.values():
-            if entry.work is None and entry.merge.id in commit.merges:
-                entry.work = self._submit(entry.merge, batch)
+        for node, merge in self._merges.items():
+            if node not in self._works and merge.id in commit.merges:
+                self._works[node] = self._executor.submit(merge.run, batch, self._executor.ids)
 
     def close(self) -> None:
         """Let running compactions end, so that nothing writes to the checkpoint once the job has stopped."""
-        for work in (entry.work for entry in self._entries.values() if entry.work):
+        for work in self._works.values():
             with contextlib.suppress(Exception):
                 work.result(_WAIT_SECONDS)
         self.forget()
 
     def forget(self) -> None:
         """Give up all compactions. Their files become garbage."""
-        for entry in self._entries.values():
-            if entry.work:
-                entry.work.cancel()
-        self._entries.clear()
+        for work in self._works.values():
+            work.cancel()
+        self._merges, self._works = {}, {}
 
     def _choose(self, node: Stateful, value: Json) -> None:
         layout = node.operator.layout
-        if node not in self._entries and (merge := choose_merge(layout, manifest_of(value), self._executor.ids)):
-            self._entries[node] = _Entry(merge)
+        if node not in self._merges and (merge := choose_merge(layout, manifest_of(value), self._executor.ids)):
+            self._merges[node] = merge
 
-    def _submit(self, merge: Merge, batch: BatchInfo) -> BackgroundWork:
-        return self._executor.submit(merge.run, batch, self._executor.ids)
-
-    def _adopt(self, entry: _Entry, value: Json, batch: BatchInfo) -> Json:
-        merge, work = entry.merge, entry.work or self._submit(entry.merge, batch)
+    def _adopt(self, node: Node, value: Json, batch: BatchInfo) -> Json:
+        merge = self._merges.pop(node)
+        work = self._works.pop(node, None) or self._executor.submit(merge.run, batch, self._executor.ids)
         try:
             written = work.result()
         except CheckpointError:

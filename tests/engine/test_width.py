@@ -7,8 +7,7 @@ import pyarrow as pa
 import pytest
 
 from dstream import Checkpoint
-from dstream.checkpoint.pool import Pool
-from dstream.checkpoint.records import Commit, Saved
+from dstream.checkpoint.records import Commit, Pool, Saved
 from dstream.core.clock import Clock
 from dstream.core.settings import Settings
 from dstream.core.storage import Storage
@@ -22,7 +21,7 @@ CHECKPOINT = "sim://store/ckpt"
 
 
 def test_a_commit_does_not_repeat_the_runs_of_idle_steps(monkeypatch):
-    monkeypatch.setattr("dstream.checkpoint.pool._LEAST_BYTES", 1000)
+    monkeypatch.setattr("dstream.checkpoint.records._LEAST_BYTES", 1000)
     store, sizes = Store(), []
 
     def run(batches):
@@ -51,7 +50,7 @@ def test_a_commit_does_not_repeat_the_runs_of_idle_steps(monkeypatch):
 
 def test_a_pool_is_not_used_after_a_commit_that_does_not_name_it(tmp_path, monkeypatch):
     """Another driver's commit may have won, and the cleaner then takes the pool for garbage."""
-    monkeypatch.setattr("dstream.checkpoint.pool._LEAST_BYTES", 1)
+    monkeypatch.setattr("dstream.checkpoint.records._LEAST_BYTES", 1)
     pool, task = Pool(), Task("id", in_batch=BatchInfo("", 0, 0, Storage(tmp_path), Settings()))
     commit = Commit(
         0, 0, 0, 1, 0, False, {"step": Saved("state", "", [], [], None, None, ["run"], False)}, {}, [], [], {}

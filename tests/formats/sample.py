@@ -23,7 +23,7 @@ def write(path):
     with contextlib.ExitStack() as stack:
         # So that a small job has what a large one would: merges under way, a pool, and packed windows.
         stack.enter_context(mock.patch("dstream.state.compaction._FAN_IN", 2))
-        stack.enter_context(mock.patch("dstream.checkpoint.pool._LEAST_BYTES", 1))
+        stack.enter_context(mock.patch("dstream.checkpoint.records._LEAST_BYTES", 1))
         stack.enter_context(mock.patch("dstream.graph.window._TOGETHER", 2))
         run, sender = stack.enter_context(running(0, price=1, retain=2, retries=0, partitions=2))
         driverOf(run.ssc).cleaner.every = 1

@@ -125,7 +125,7 @@ def test_with_no_commit_left_the_rejected_rows_still_show(ran):
 
 
 def test_a_damaged_pool_costs_the_batches_that_share_it(tmp_path, monkeypatch):
-    monkeypatch.setattr("dstream.checkpoint.pool._LEAST_BYTES", 1)
+    monkeypatch.setattr("dstream.checkpoint.records._LEAST_BYTES", 1)
     with context(tmp_path / "ckpt") as ssc:
         totals(ssc, 6).toMemory()
         ssc.tableStream([pd.DataFrame({"n": [1]})]).dropDuplicates().toMemory()

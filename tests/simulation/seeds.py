@@ -14,7 +14,7 @@ def simulate(seed, faults=None, batches=10, strict=True):
     with (
         # So that a short job often merges in the background, and pools its commits' entries.
         mock.patch("dstream.state.compaction._FAN_IN", 2),
-        mock.patch("dstream.checkpoint.pool._LEAST_BYTES", 1),
+        mock.patch("dstream.checkpoint.records._LEAST_BYTES", 1),
         # Reads that a task would make at once come in turn, so that a seed fixes their order.
         mock.patch("dstream.execution.exchange.ThreadPoolExecutor", lambda *_: nullcontext(SimpleNamespace(map=map))),
     ):
