@@ -12,8 +12,7 @@ from dstream.checkpoint.records import Json
 from dstream.core import codes
 from dstream.core.errors import JobError
 from dstream.core.frames import to_arrow
-from dstream.core.hashing import hash_columns, hashable
-from dstream.core.keys import encode_keys
+from dstream.core.hashing import encode_keys, hash_columns, hashable
 from dstream.core.task import Task
 from dstream.execution.dataset import Dataset, Leaf, from_partitions, union
 from dstream.execution.formats import ROWS, TABLES

@@ -12,8 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from dstream.core import pickles
-from dstream.core.hashing import Indices, partition_of
-from dstream.core.keys import hash_keys
+from dstream.core.hashing import Indices, hash_keys, partition_of
 from dstream.core.matching import hashes_of
 
 

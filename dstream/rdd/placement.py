@@ -12,8 +12,7 @@ import pyarrow.compute as pc
 
 from dstream.core import codes
 from dstream.core.errors import blame
-from dstream.core.hashing import Indices, hash_columns
-from dstream.core.keys import encode_keys
+from dstream.core.hashing import Indices, encode_keys, hash_columns
 from dstream.core.task import Task
 from dstream.execution.closures import Frozen
 from dstream.execution.dataset import BY_HASH, Dataset, Leaf, Narrow, from_partitions, union

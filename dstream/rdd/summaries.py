@@ -12,8 +12,7 @@ import numpy as np
 
 from dstream.core import codes
 from dstream.core.errors import JobError
-from dstream.core.hashing import Hashes, hash_columns
-from dstream.core.keys import encode_keys
+from dstream.core.hashing import Hashes, encode_keys, hash_columns
 
 if TYPE_CHECKING:
     from dstream.rdd.rdd import RDD

@@ -14,8 +14,7 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
-from dstream.core.hashing import HASH, SLOTS, hash_columns, partition_of, slots_of
-from dstream.core.keys import encode_keys, hash_keys
+from dstream.core.hashing import HASH, SLOTS, encode_keys, hash_columns, hash_keys, partition_of, slots_of
 from dstream.core.matching import group_rows, match
 from tests.errors import raises
 

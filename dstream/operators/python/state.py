@@ -20,8 +20,7 @@ import pyarrow.compute as pc
 from dstream.checkpoint.records import Json
 from dstream.core import pickles
 from dstream.core.errors import NO_ROW, JobError, blame
-from dstream.core.hashing import Indices, hash_columns, partition_of
-from dstream.core.keys import encode_keys
+from dstream.core.hashing import Indices, encode_keys, hash_columns, partition_of
 from dstream.core.task import Task
 from dstream.execution.closures import Frozen
 from dstream.execution.formats import ROWS, Format, members_of, pick
