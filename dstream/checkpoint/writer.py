@@ -11,8 +11,8 @@ from collections.abc import Callable
 from dstream.checkpoint.log import COMMITS, EPOCHS, JOB, LEASES, PLANS, PRECOMMITS, PUBLISHED, REJECTED, Log, entry
 from dstream.checkpoint.records import Commit, Plan, Pool, encode
 from dstream.core import codes
+from dstream.core.clock import Ids
 from dstream.core.errors import CheckpointError, DStreamError, Superseded
-from dstream.core.ids import Ids
 from dstream.core.messages import log
 from dstream.core.settings import Retention
 from dstream.core.storage import Storage

@@ -1,14 +1,14 @@
-"""The clock, which is passed in so that a test can replay any run."""
+"""The clock and random ids, which are passed in so that a test can replay any run."""
 
 import contextlib
 import functools
+import secrets
 import sys
 import threading
 import time
 from pathlib import Path
 from typing import Any
 
-from dstream.core.ids import Ids
 from dstream.core.messages import log
 from dstream.core.progress import format_seconds
 
@@ -18,6 +18,14 @@ _CONFIRM_MS = 60_000
 _NOISE_MS = 1000
 _RESTART_MS = 600_000
 """A clock that was changed during a longer stop has probably been that way for a while."""
+
+
+class Ids:
+    """Ids that no other execution draws. They ignore `random.seed`, which users' code may call."""
+
+    def draw(self) -> str:
+        """Sixteen hexadecimal digits."""
+        return secrets.token_hex(8)
 
 
 class Clock:

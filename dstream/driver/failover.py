@@ -18,9 +18,8 @@ from dstream.checkpoint.log import EPOCHS, LEASES, Log, entry
 from dstream.checkpoint.records import decode
 from dstream.checkpoint.writer import Writer
 from dstream.core import codes
-from dstream.core.clock import Clock
+from dstream.core.clock import Clock, Ids
 from dstream.core.errors import CheckpointError, Superseded, Unavailable
-from dstream.core.ids import Ids
 from dstream.core.launch import LaunchOptions
 from dstream.core.messages import log
 from dstream.core.progress import format_seconds

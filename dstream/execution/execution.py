@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from dstream.core import codes
+from dstream.core.clock import Ids
 from dstream.core.errors import DivergedTask
-from dstream.core.ids import Ids
 from dstream.core.task import BatchInfo, Note, Task, running
 from dstream.execution import exchange
 from dstream.execution.formats import Format, Rows, size_of

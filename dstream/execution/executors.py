@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import dask.local
 
-from dstream.core.ids import Ids
+from dstream.core.clock import Ids
 from dstream.execution.dataset import CallSite
 from dstream.execution.execution import Result, TaskKey, TaskTiming
 

@@ -18,7 +18,7 @@ from dstream.checkpoint.log import COMMITS, EPOCHS, JOB, PLANS, PUBLISHED, REJEC
 from dstream.checkpoint.records import GRAPH, Commit, Json, Plan, decode_graph, encode
 from dstream.connectors.staged import STAGED
 from dstream.core import codes
-from dstream.core.ids import Ids
+from dstream.core.clock import Ids
 from dstream.core.storage import Storage
 from dstream.core.task import batch_of
 from dstream.history.rejected import rejected_files

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
+from dstream.core.clock import Ids
 from dstream.core.hashing import slots_of
-from dstream.core.ids import Ids
 from dstream.core.task import BatchInfo, Task
 from dstream.state.cache import CACHE
 from dstream.state.layout import Layout

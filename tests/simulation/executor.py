@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 
-from dstream.core.ids import Ids
+from dstream.core.clock import Ids
 from dstream.core.ordering import inputs_first
 from dstream.execution.executors import Executor
 

@@ -8,8 +8,8 @@ import pyarrow as pa
 import pytest
 
 from dstream.core import hashing
+from dstream.core.clock import Ids
 from dstream.core.hashing import partition_of, slots_of, with_hash
-from dstream.core.ids import Ids
 from dstream.core.matching import hashes_of
 from dstream.core.settings import Settings
 from dstream.core.storage import Storage
