@@ -133,8 +133,8 @@ def _read(name: str, batches: list[Json], current: list[Dataset]) -> Dataset:
 
 
 def _retain(name: str, num_partitions: int, placed: Any, task: Task, index: int, rows: Iterable[Any]) -> list[Any]:
-    file = None
-    if rows := list(rows):
+    rows, file = list(rows), None
+    if rows:
         data = ROWS.encode(rows)
         file = [index, *CACHE.write(task, "pickle", pa.py_buffer(data), memoryview), 0, len(data)]
     task.note(_RETAINED, name, (num_partitions, placed, file))

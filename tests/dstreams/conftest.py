@@ -41,7 +41,7 @@ class Server:
 @pytest.fixture
 def deaf_server(monkeypatch):
     """It has its port, and refuses connections until `listener.listen()`."""
-    monkeypatch.setattr(socket, "_CONNECT_S", TIMEOUT_S)
+    monkeypatch.setattr("dstream.connectors.socket._CONNECT_S", TIMEOUT_S)
     server = Server()
     with server.stack:
         yield server

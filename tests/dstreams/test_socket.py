@@ -8,7 +8,7 @@ import pytest
 
 from dstream import Checkpoint, DaskContext, StreamingContext, StreamingListener
 from dstream.checkpoint.writer import Writer
-from dstream.connectors import socket
+from dstream.connectors.socket import MAX_LINE_BYTES, REFUSED, LineSplitter
 from dstream.testing import Simulation
 from tests.dstreams.conftest import TIMEOUT_S, deliver
 from tests.errors import raises
@@ -29,14 +29,14 @@ def step_until(ssc, done):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_lines_do_not_depend_on_where_chunks_end(seed, monkeypatch):
-    monkeypatch.setattr(socket, "MAX_LINE_BYTES", 8)
+    monkeypatch.setattr("dstream.connectors.socket.MAX_LINE_BYTES", 8)
     rng = random.Random(seed)
     for _ in range(200):
-        data, lines, at = bytes(rng.choices(b"abc\r\n", [5, 5, 5, 2, 2], k=60)), socket.LineSplitter(), 0
+        data, lines, at = bytes(rng.choices(b"abc\r\n", [5, 5, 5, 2, 2], k=60)), LineSplitter(), 0
         while at < len(data):
             lines.feed(data[at : (at := at + rng.randint(1, 8))])
         lines.end(broken=False)
-        got = [None if line.startswith(socket.REFUSED) else line for line in lines.whole.split(b"\n")[:-1]]
+        got = [None if line.startswith(REFUSED) else line for line in lines.whole.split(b"\n")[:-1]]
         assert got == [line if len(line) <= 8 else None for line in data.splitlines()]
 
 
@@ -88,7 +88,7 @@ def test_a_line_past_the_limit_is_rejected_and_the_next_is_read(server, tmp_path
     ssc, lines = collecting(server, checkpoint=tmp_path)
     with ssc:
         ssc.step()
-        limit = socket.MAX_LINE_BYTES
+        limit = MAX_LINE_BYTES
         server.accept().sendall(b"a" * limit + b"\n" + b"b" * (3 * limit) + b"\nc\n")
         step_until(ssc, lambda: len(lines) == 2)
     assert lines == ["a" * limit, "c"]
@@ -97,7 +97,7 @@ def test_a_line_past_the_limit_is_rejected_and_the_next_is_read(server, tmp_path
 
 
 def test_a_full_buffer_holds_the_sender_back_and_loses_nothing(server, monkeypatch):
-    monkeypatch.setattr(socket, "BUFFER_BYTES", 100_000)
+    monkeypatch.setattr("dstream.connectors.socket.BUFFER_BYTES", 100_000)
     ssc, lines = collecting(server)
     with ssc:
         ssc.step()

@@ -23,7 +23,6 @@ import pyarrow as pa
 from dstream.connectors.kafka.access import Access, Trouble
 from dstream.connectors.kafka.offsets import Span
 
-MOST_BYTES = 64 << 20
 FIXED = {
     "isolation.level": "read_committed",
     "auto.offset.reset": "error",
@@ -35,6 +34,7 @@ REFUSED = {"group.id": "Pass it as group=...", "auto.commit.enable": "To show of
 
 MOST_KEPT = 32
 KEPT_S = 300.0
+MOST_BYTES = 64 << 20
 
 TUNING = {
     # A range is known to be there, and a fetch that waits for more holds up the next one on its connection.
