@@ -16,7 +16,7 @@ from dstream.api.table import TableStream, plan_of
 from dstream.connectors.adapters import CustomSource
 from dstream.connectors.custom import Source
 from dstream.connectors.files.files import Files
-from dstream.connectors.files.lines import FixedRecordSource, LineSource
+from dstream.connectors.files.lines import RowSource
 from dstream.connectors.files.listing import Watched
 from dstream.connectors.files.options import inferred_earlier, make_options, reader_type, table_source
 from dstream.connectors.files.schemas import infer_schema
@@ -473,7 +473,7 @@ class StreamingContext:
         >>> testing.batches(StreamingContext().textFileStream("*.txt"))
         [['one', 'two']]
         """
-        source = LineSource(directory, storageOptions, skipFiles)
+        source = RowSource(Watched(directory, storageOptions, skipFiles))
         return self._dstream(SourceNode("textFileStream", source, self._job.interval_ms))
 
     def binaryRecordsStream(
@@ -492,7 +492,7 @@ class StreamingContext:
             skipFiles: As for `textFileStream`.
             storageOptions: fsspec's options for `directory`.
         """
-        source = FixedRecordSource(directory, whole(recordLength, "recordLength"), storageOptions, skipFiles)
+        source = RowSource(Watched(directory, storageOptions, skipFiles), whole(recordLength, "recordLength"))
         return self._dstream(SourceNode("binaryRecordsStream", source, self._job.interval_ms))
 
     def kafkaPairStream(

@@ -6,6 +6,7 @@ one line, and records are the same from whichever of their boundaries the readin
 """
 
 import contextlib
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -17,7 +18,7 @@ import pyarrow.compute as pc
 from dstream.expr.database import query
 from dstream.expr.schemas import sql_type
 from dstream.formats.json_records import read_json, validated
-from dstream.formats.locale import Locale
+from dstream.formats.locale import Ambiguous, Locale
 from dstream.formats.records import (
     Mask,
     Offsets,
@@ -34,12 +35,14 @@ from dstream.formats.records import (
     matches,
     slices,
 )
-from dstream.formats.text_values import read_values
+from dstream.formats.values import read_values
 
 _MISQUOTED = "a quote is not closed, or a quote or a carriage return is out of place. See quote=... and escape=..."
 _BOM = "\ufeff"
 _CONTROLS = {"0": "\0", "b": "\b", "n": "\n", "r": "\r", "t": "\t", "Z": "\x1a"}
 """The letters that MySQL and PostgreSQL write after a backslash."""
+
+_NUMBER = re.compile(rb" *[+-]?\d")
 
 
 class Quoting(NamedTuple):
@@ -152,7 +155,8 @@ class Dialect:
         if (marked := firsts == _BOM.encode()[0]).any():  # Each file that was joined into this one may have had one.
             sieve.records = pc.utf8_ltrim(sieve.records, _BOM)
         if (blank := (firsts <= ord(" ")) | (firsts == ord(self.delimiter)) | marked).any():
-            blank[blank] = matches(sieve.records.filter(blank), self._blank)
+            pattern = r"^\s*$" if self.null_rows else rf"^[\s{self._mark}]*$"
+            blank[blank] = matches(sieve.records.filter(blank), pattern)
             sieve.drop(blank)
         # Arrow takes a quote that is never closed, or is followed by more text, for part of the value.
         data = np.frombuffer(joined(sieve.records), np.uint8)
@@ -248,10 +252,6 @@ class Dialect:
         return f"{self._mark} *" if self.spaced else self._mark
 
     @property
-    def _blank(self) -> str:
-        return r"^\s*$" if self.null_rows else rf"^[\s{self._mark}]*$"
-
-    @property
     def _unclosed(self) -> str:
         opened = self.quoting.quoted().removesuffix(_hex(self.quoting.quote))
         return f"^{' *' if self.spaced else ''}(?:{self._field(strict=True)}{self._parting})*{opened}$"
@@ -288,3 +288,91 @@ def read_field(texts: pa.Array, kind: pa.DataType, locale: Locale) -> Values:
     as_json = replace(locale, decimal=None, json=True)
     values = read_json(pc.if_else(invalid, None, texts), kind, as_json)
     return Values(values.array, first_fault([fault_where(invalid, "the field is not valid JSON"), values.faults]))
+
+
+def find_quoting(dialect: Dialect, head: bytes, quote: str | None, escape: str | None, quoted_header: bool) -> Dialect:
+    """Complete a dialect from the first records. `quote` and `escape` are the options, where given.
+
+    A way of quoting is chosen if it explains lines that the standard one cannot. Until the file has shown one, the
+    others stay as fallbacks, for a record that only they can read.
+    """
+    fields = head.lstrip(b"\r\n").partition(b"\n")[0].split(dialect.delimiter.encode())
+    numbered = next((at for at, field in enumerate(fields[: dialect.width]) if _NUMBER.match(field)), None)
+    plain = Quoting('"' if quote is None else quote)
+    dialect = replace(dialect, quoting=plain, fallbacks=(), numbered=numbered)
+    if escape not in ("", plain.quote) and (escape or "\\") not in (dialect.delimiter, plain.quote):
+        dialect = _with_escape(dialect, head, escape)
+    shows_quotes = quoted_header or (dialect.quoting.escape and not dialect.quoting.bare)
+    return dialect if quote is not None or shows_quotes or dialect.width == 1 else _with_quote(dialect, head)
+
+
+def _with_escape(dialect: Dialect, head: bytes, given: str | None) -> Dialect:
+    plain, escape = dialect.quoting, given or "\\"
+    inside, bare = Quoting(plain.quote, escape), Quoting(plain.quote, escape, True)
+    as_mysql, as_spark = replace(dialect, quoting=bare), replace(dialect, quoting=inside, fallbacks=(bare, plain))
+    if given and not plain.quote:
+        return as_mysql
+    undecided = as_spark if given else replace(dialect, fallbacks=(inside,) if plain.quote else ())
+    mark, special = re.escape(escape), re.escape(f"{plain.quote}{dialect.delimiter}")
+    if escape.encode() not in head or not matches(pa.array([head]), rf"{mark}[{special}{mark}N\r\n]")[0]:
+        return undecided
+    if head.endswith(f"{escape}\n".encode()):  # The last lines may be half of a record, so they show nothing.
+        head = head[: head.replace(f"{escape}\n".encode(), b"  ").rfind(b"\n") + 1]
+    standard, within, anywhere = (
+        _sound_lines(replace(dialect, quoting=way), head) for way in (plain, inside if plain.quote else plain, bare)
+    )
+    # Spark leaves a backslash outside quotes as it is, and MySQL escapes it.
+    unquoted = re.sub(inside.quoted().encode(), b"", head) if plain.quote else head
+    has_nulls = re.search(rf"(?m)(?:^|[{special}]){mark}N(?:[{special}]|\r?$)".encode(), unquoted) is not None
+    doubles = 2 * escape.encode() in unquoted
+    is_bare = anywhere.sum() > within.sum() or (anywhere.sum() == within.sum() and (doubles or has_nulls))
+    sound = anywhere if is_bare else within
+    gained, lost = (sound & ~standard).sum(), (standard & ~sound).sum()
+    if given or gained > 2 * lost or (has_nulls and 2 * escape.encode() in head and not lost):
+        return as_mysql if is_bare else as_spark
+    if gained and lost <= 2 * gained and (is_bare or 2 * escape.encode() in head):
+        raise Ambiguous(
+            "a backslash is an escape in some of its records and plain text in others",
+            'Pass escape="\\\\" if it is an escape, as Spark and MySQL write it, or escape="" if it is text',
+        )
+    return undecided
+
+
+def _with_quote(dialect: Dialect, head: bytes) -> Dialect:
+    """Whether quotes enclose fields or are text. A comma-separated file follows RFC 4180 unless it has broken it."""
+    literal, has_commas = dialect.quoting._replace(quote=""), dialect.delimiter == ","
+    wary = replace(dialect, fallbacks=(*dialect.fallbacks, literal))
+    undecided = dialect if has_commas else wary
+    if b'"' not in head:
+        return undecided
+    joined = dialect.bounds(head)[0]
+    if has_commas and len(joined) == len(line_bounds(head)):
+        return dialect
+    bounds, unclosed = wary.bounds(head)
+    records, merged = slices(head, bounds), len(np.unique(np.searchsorted(joined, np.setdiff1d(bounds, joined))))
+    has_quote, sound = matches(records, '"'), dialect.fits(records, strict=True)
+    full = replace(dialect, quoting=literal).fits(records)
+    if unclosed is not None and not wary.looks_like_rows(head[unclosed:]):  # The rest of its field may be yet to come.
+        has_quote &= bounds[:-1] < unclosed
+    edge = re.escape(dialect.delimiter)
+    needed = int((has_quote & sound & (~full | matches(records, rf'[^"{edge}]""[^{edge}\r\n]'))).sum())
+    enclosed, misplaced = int((has_quote & sound).sum()), int((has_quote & full & ~sound).sum())
+    stray = misplaced - 2 * merged
+    if (needed and 2 * needed >= stray) or (merged > 2 and stray <= 0) or enclosed > max(misplaced, len(records) / 2):
+        return dialect
+    is_slight = stray <= 0 and dialect.numbered is None and len(bounds) - len(joined) == merged
+    if merged and (stray > 0 if has_commas else is_slight):
+        raise Ambiguous(
+            "a quote either opens a field of several lines, or is text in one of several rows",
+            """Pass quote='"' if quotes enclose fields, or quote="" if they are text""",
+        )
+    if not has_commas and misplaced and 2 * misplaced >= enclosed:
+        return replace(dialect, quoting=literal, fallbacks=(dialect.quoting,))
+    return undecided
+
+
+def _sound_lines(dialect: Dialect, head: bytes) -> Mask:
+    """Which lines are in a record that is written exactly by the rules of a dialect."""
+    bounds = dialect.bounds(head)[0]
+    sound = dialect.fits(slices(head, bounds), strict=True)
+    return sound[np.searchsorted(bounds, line_bounds(head)[:-1], "right") - 1]

@@ -12,7 +12,6 @@ import pyarrow.compute as pc
 from dstream.expr.database import SqlError, literal, query
 from dstream.expr.schemas import sql_type
 from dstream.formats.locale import Locale
-from dstream.formats.nested import entries_of, is_sequence, list_of, struct_of
 from dstream.formats.records import (
     Mask,
     Offsets,
@@ -21,14 +20,18 @@ from dstream.formats.records import (
     all_begin_with,
     as_array,
     concat,
+    entries_of,
     fault_where,
     first_fault,
+    is_sequence,
     joined,
+    list_of,
     mask,
     matches,
+    struct_of,
 )
-from dstream.formats.text_values import read_values
 from dstream.formats.twin_names import stems
+from dstream.formats.values import read_values
 
 MAX_DEPTH = 256
 

@@ -3,17 +3,20 @@
 The only digits that are dropped are those past the microsecond, in a type that counts microseconds.
 """
 
+import functools
 import re
+from datetime import datetime, timedelta, tzinfo
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from dstream.core import codes
 from dstream.expr.database import SqlError, literal, query
 from dstream.formats.locale import EITHER_ORDER, EPOCH_UNITS, Locale
 from dstream.formats.records import Values, fault_where, first_fault, joined, mask, matches
-from dstream.formats.zones import FIRST_S, LAST_S, to_utc
 
 _NAME = "[a-z]{3,9}"
 _DAY = (
@@ -63,6 +66,10 @@ _COUNTED = """
         (rest // {per_second})::bigint AS nanos, true AS zoned
     FROM split"""
 
+_DAY_S, _SECOND, _EPOCH = 86400, timedelta(seconds=1), datetime(1970, 1, 1)
+_FIRST_S, _LAST_S = ((moment - _EPOCH) // _SECOND for moment in (datetime.min, datetime.max))
+"""The seconds since the epoch at which the year 1 begins, and the year 9999 ends."""
+
 
 def check_format(format: str) -> None:
     """Refuse a `timestampFormat` that DuckDB cannot use, or that has no directive."""
@@ -96,10 +103,10 @@ def cast_times(texts: pa.Array, kind: pa.DataType, locale: Locale) -> pa.Array |
             array = texts.cast(route)
             if unit:
                 least, most = (bound.as_py() // _PER_SECOND[unit] for bound in pc.min_max(array).values())
-                if least < FIRST_S or most > LAST_S:
+                if least < _FIRST_S or most > _LAST_S:
                     return None
             elif locale.timezone and not route.tz:
-                array = to_utc(array.view(pa.int64()), locale.timezone, _PER_SECOND[route.unit])
+                array = _to_utc(array.view(pa.int64()), locale.timezone, _PER_SECOND[route.unit])
             return without_nanos(array.view(pa.timestamp(unit or route.unit)), kind).cast(kind)
         except pa.ArrowInvalid:
             continue
@@ -140,7 +147,7 @@ def read_times(texts: pa.Array, kind: pa.DataType, locale: Locale) -> Values:
             moments = _or_else(_formatted(distinct, format), moments)
         if locale.timezone and pa.types.is_timestamp(kind):
             seconds = moments["seconds"].combine_chunks()
-            seconds = pc.if_else(moments["zoned"], seconds, to_utc(seconds, locale.timezone))
+            seconds = pc.if_else(moments["zoned"], seconds, _to_utc(seconds, locale.timezone))
             moments = moments.set_column(0, "seconds", seconds)
         if day_first is None:
             either = matches(distinct, EITHER_ORDER) & mask(moments["seconds"].combine_chunks().is_null())
@@ -182,7 +189,7 @@ def _formatted(texts: pa.Array, format: str) -> pa.Table:
 
 
 def _counted(texts: pa.Array, unit: str) -> pa.Table:
-    sql = _COUNTED.format(pattern=literal(_COUNT), per_second=_PER_SECOND[unit], first=FIRST_S, last=LAST_S)
+    sql = _COUNTED.format(pattern=literal(_COUNT), per_second=_PER_SECOND[unit], first=_FIRST_S, last=_LAST_S)
     return query(sql, t=pa.table({"x": texts}))
 
 
@@ -211,3 +218,36 @@ def _as_kind(moments: pa.Table, kind: pa.DataType) -> pa.Array:
         count = f"seconds::hugeint * {_PER_SECOND[kind.unit]} + nanos // {step}"
         sql = f"CASE WHEN nanos % {step} = 0 OR {kind.unit == 'us'} THEN try_cast({count} AS bigint) END"
     return query(f"SELECT {sql} FROM t", t=moments)[0].combine_chunks().view(kind)
+
+
+def find_zone(name: str) -> tzinfo:
+    """The zone with this IANA name, or this fixed offset."""
+    try:
+        fixed = datetime.strptime(name, "%z").tzinfo if re.match(r"[+-]", name) else None
+        return fixed or ZoneInfo(name)
+    except (ZoneInfoNotFoundError, ValueError, TypeError, OSError):
+        raise codes.INVALID_ARGUMENT(
+            f"timezone {name!r} is not a time zone.",
+            'Give a name such as "Europe/Paris", or an offset such as "+05:30".',
+        ) from None
+
+
+def _to_utc(counts: pa.Array, zone: str, per_second: int = 1) -> pa.Array:
+    """Counts since the epoch on the zone's clocks, as counts since the epoch in UTC.
+
+    A time that the clocks skip or repeat takes the offset from before the change, as in Spark and in Python. So 02:30
+    in a skipped hour is 03:30, and a time in a repeated hour is the first of the two.
+    """
+    seconds = np.clip(pc.fill_null(counts, 0).to_numpy() // per_second, _FIRST_S, _LAST_S)
+    at = functools.partial(_offsets_s, find_zone(zone))
+    days, places = np.unique(seconds // _DAY_S, return_inverse=True)
+    first, last = at(days * _DAY_S), at((days + 1) * _DAY_S - 1)
+    offsets, changing = first[places], (first != last)[places]
+    distinct, places = np.unique(seconds[changing], return_inverse=True)
+    offsets[changing] = at(distinct)[places]
+    return pc.subtract_checked(counts, pa.array(offsets * per_second))
+
+
+def _offsets_s(zone: tzinfo, seconds: NDArray[np.int64]) -> NDArray[np.int64]:
+    offsets = (zone.utcoffset(_EPOCH + second * _SECOND) or timedelta() for second in seconds.tolist())
+    return np.array([offset // _SECOND for offset in offsets], np.int64)

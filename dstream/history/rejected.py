@@ -19,12 +19,12 @@ import pyarrow as pa
 from dstream.checkpoint.log import REJECTED
 from dstream.checkpoint.records import Commit, Saved
 from dstream.connectors.files.sink.formats import FORMATS
+from dstream.connectors.files.sink.recall import from_json
 from dstream.core import codes
 from dstream.core.errors import JobError
 from dstream.core.storage import Storage
 from dstream.core.task import batch_of
 from dstream.expr.database import SqlError
-from dstream.formats.rereading import from_json
 from dstream.graph.rejects import REASONS, SCHEMA, Form
 from dstream.history.retained import Retained, require_unused
 

@@ -14,7 +14,7 @@ from dstream.expr.calls import bare, has, respell
 from dstream.expr.database import literal, quote
 from dstream.expr.schemas import canonical, find_column, sql_type
 from dstream.expr.syntax import Expression, is_aggregate, walk
-from dstream.formats.nested import is_sequence
+from dstream.formats.records import is_sequence
 from dstream.operators.projection import bind
 
 

@@ -15,7 +15,7 @@ from dstream.core.frames import to_pandas
 from dstream.core.task import Task
 from dstream.execution.formats import materialize
 from dstream.expr.schemas import canonical, format_schema
-from dstream.formats.nested import is_sequence
+from dstream.formats.records import is_sequence
 from dstream.graph.rejects import reject_rows
 from dstream.operators.results import BadResult, Results, as_table
 from dstream.operators.row_errors import Rejecting, WrongSchema

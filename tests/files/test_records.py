@@ -16,7 +16,7 @@ from dstream.expr.schemas import parse_schema
 from dstream.formats.json_records import MAX_DEPTH, read_records
 from dstream.formats.locale import PLAIN, Locale
 from dstream.formats.records import Sieve, all_begin_with, line_bounds
-from dstream.formats.text_values import read_values
+from dstream.formats.values import read_values
 from tests.errors import raises
 from tests.files.test_growing import parquet
 

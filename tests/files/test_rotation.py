@@ -11,7 +11,7 @@ import pyarrow as pa
 import pytest
 
 from dstream import tumbling
-from dstream.connectors.files import departed, edits, ledger
+from dstream.connectors.files import identity, ledger, tracking
 from dstream.connectors.files.listing import Watched
 from tests.errors import raises
 from tests.files.logs import Logs
@@ -263,7 +263,7 @@ def test_an_edited_file_is_no_new_one_for_its_backup_or_its_new_name_but_a_copy_
 
 
 def test_a_large_growing_file_is_checked_a_part_at_a_time(bench, monkeypatch):
-    monkeypatch.setattr(edits, "_STEP_BYTES", 1_000_000)
+    monkeypatch.setattr(identity, "_STEP_BYTES", 1_000_000)
     path = bench.write("a", "".join(f"{number:09}\n" for number in range(400_000)))
     ssc = bench.start("text", then=lambda stream: stream.where("false"))
     for _ in range(2):
@@ -280,8 +280,7 @@ def test_a_large_growing_file_is_checked_a_part_at_a_time(bench, monkeypatch):
 
 def test_a_folder_that_is_copied_elsewhere_or_renamed_within_is_not_read_again(logs, monkeypatch):
     monkeypatch.setattr(ledger, "_MOST_RECENT", 2)
-    monkeypatch.setattr(departed, "KEPT", 2)
-    monkeypatch.setattr("dstream.connectors.files.tracking.KEPT", 2)
+    monkeypatch.setattr(tracking, "KEPT", 2)
     for number in range(9):
         logs.put(f"new/{number}", f"{number}\n")
     before = logs.read()

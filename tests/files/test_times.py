@@ -12,7 +12,7 @@ import pytest
 from dstream.connectors.files.reader import Options
 from dstream.expr.schemas import parse_schema
 from dstream.formats.locale import PLAIN
-from dstream.formats.text_values import read_values
+from dstream.formats.values import read_values
 from tests.errors import raises
 
 EPOCH, TEN = datetime(1970, 1, 1), datetime(2024, 5, 1, 10)

@@ -3,6 +3,7 @@
 Offsets in a packed file, which is compressed or in an encoding such as UTF-16, count its unpacked UTF-8 bytes.
 """
 
+import atexit
 import bz2
 import codecs
 import hashlib
@@ -10,6 +11,7 @@ import io
 import lzma
 import os
 import re
+import threading
 import zipfile
 import zlib
 from collections.abc import Callable, Hashable, Iterator
@@ -21,17 +23,19 @@ import pyarrow as pa
 from zlib_ng import gzip_ng, zlib_ng
 
 from dstream.connectors.files.listing import Stat, Watched
-from dstream.connectors.files.open_streams import STREAMS
 
 SMALL_BYTES = 1 << 20
 """A file up to this size is fetched at once, and its fingerprint covers all of it."""
 
 _END_BYTES = 64 << 10
 _CHUNK_BYTES = 1 << 20
+_ASCII = '\r\n",;|\t{a0'
 _DAMAGE: tuple[type[Exception], ...] = (
     *(EOFError, OSError, UnicodeError),
     *(zlib.error, cast(type[Exception], zlib_ng.error), lzma.LZMAError, zipfile.BadZipFile, pa.ArrowException),
 )
+
+_KEPT_BYTES = 96 << 20
 
 
 class Changed(Exception):
@@ -40,6 +44,11 @@ class Changed(Exception):
 
 class NotWhole(Exception):
     """The file is still being written, or is damaged."""
+
+    @property
+    def reason(self) -> str:
+        """Why the file waits."""
+        return f"it is still being written, or is damaged ({self})"
 
 
 class Unreadable(Exception):
@@ -63,18 +72,16 @@ class Checksum:
 
 
 class Content:
-    """With `unpacks`, a compressed file is known by its suffix. `wide` is an encoding in which ASCII is not itself.
+    """With `unpacks`, a compressed file is known by its suffix, or if it has an `encoding` by its first bytes.
 
-    A file of `text` also shows both by its first bytes. `place` is the name under which the file is stored, which
-    differs from `name` once it has been rotated. Nothing past `limit` unpacked bytes is read.
+    `place` is the name under which the file is stored, which differs from `name` once it has been rotated.
+    Nothing past `limit` unpacked bytes is read.
     """
 
-    def __init__(
-        self, watched: Watched, name: str, size: int, *, unpacks: bool, wide: str | None = None, text: bool = False
-    ) -> None:
+    def __init__(self, watched: Watched, name: str, size: int, *, unpacks: bool, encoding: str | None) -> None:
         self.watched, self.name, self.size, self.label = watched, name, size, watched.label(name)
         self.place, self.inode, self.limit = name, 0, 2**63
-        self._unpacks, self._wide, self._text = unpacks, wide, text
+        self._unpacks, self._encoding = unpacks, encoding
         self._head, self._tail = b"", (0, b"")
         self._checksum: Checksum | None = None
 
@@ -90,9 +97,9 @@ class Content:
 
     @cached_property
     def wide(self) -> str | None:
-        """The encoding from which it is turned into UTF-8."""
-        if self._wide or not self._text:
-            return self._wide
+        """The encoding from which it is turned into UTF-8: one in which ASCII is not itself, or that a mark names."""
+        if self._encoding is None or _ASCII.encode(self._encoding) != _ASCII.encode():
+            return self._encoding
         start = next(self._chunks(None, 4), b"") if self.compressed else self.raw(0, 4)
         return next((encoding for mark, encoding in _MARKS.items() if start.startswith(mark)), None)
 
@@ -165,7 +172,7 @@ class Content:
         if not self._unpacks:
             return None
         opener = _OPENERS.get(self.watched.short(self.place).rpartition(".")[2].lower())
-        magic = self._text and not opener and _MAGIC.match(self.raw(0, 10))
+        magic = self._encoding and not opener and _MAGIC.match(self.raw(0, 10))
         return _OPENERS[magic.lastgroup or ""] if magic else opener
 
     def _fetch(self, start: int, end: int) -> bytes:
@@ -286,3 +293,32 @@ _OPENERS: dict[str, Callable[[Any], Any]] = {
     "xz": lzma.open,
     "zip": _open_zip,
 }
+
+
+class OpenStreams:
+    """Streams that cannot seek, kept where they stopped, so that a file's next range goes on from the one before it.
+
+    The least recently used comes first. Each can give what lies at its `start` and after.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._idle: list[tuple[Hashable, Any, int]] = []
+        atexit.register(self._idle.clear)  # A stream cannot be closed once Python has unloaded its library.
+
+    def take(self, identity: Hashable, start: int) -> Any:
+        """The stream that is nearest before `start`, if there is one."""
+        with self._lock:
+            alike = ((stream.start, at) for at, (own, stream, _) in enumerate(self._idle) if own == identity)
+            usable = [(own, at) for own, at in alike if own <= start]
+            return self._idle.pop(max(usable)[1])[1] if usable else None
+
+    def keep(self, identity: Hashable, stream: Any, size: int) -> None:
+        """Give back a stream that holds `size` bytes of memory."""
+        with self._lock:
+            self._idle.append((identity, stream, size))
+            while sum(size for _, _, size in self._idle) > _KEPT_BYTES:
+                del self._idle[0]
+
+
+STREAMS = OpenStreams()

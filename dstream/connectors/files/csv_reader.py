@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from codecs import BOM_UTF8
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -18,12 +19,10 @@ from dstream.connectors.files.reader import Cut, Ending, ParsedRows, Piece, Room
 from dstream.connectors.files.sink.formats import PUBLISHED
 from dstream.core.messages import log
 from dstream.core.task import Task
-from dstream.formats.csv_quoting import find_quoting
-from dstream.formats.csv_records import STANDARD, Dialect, Quoting, read_field
-from dstream.formats.inference import lone_text, text_type
+from dstream.formats.csv_records import STANDARD, Dialect, Quoting, find_quoting, read_field
+from dstream.formats.inference import for_texts, lone_text, text_type
 from dstream.formats.locale import Ambiguous, Locale, is_number
 from dstream.formats.records import Offsets, Sieve, blocks, first_bytes, mask, matches
-from dstream.formats.widening import for_texts
 from dstream.graph.rejects import warn
 
 _LINE_BYTES = 16 << 10
@@ -157,7 +156,7 @@ class CsvReader(LineReader):
     @cached_property
     def _header(self) -> Header:
         head = self._bytes(0, SMALL_BYTES)
-        header = find_header(head, super()._data_start(), self.options, self._utf8)
+        header = find_header(head, len(BOM_UTF8) * head.startswith(BOM_UTF8), self.options, self._utf8)
         if len(head) == SMALL_BYTES and (header is None or header.end == len(head)):
             raise Unreadable(f"has no header within its first {SMALL_BYTES:,} bytes.", "Remove what comes before it.")
         if header and self._is_own:
@@ -180,8 +179,15 @@ class CsvReader(LineReader):
         """Whether `toFiles` wrote it, so that an empty field is a null and nothing else is."""
         return PUBLISHED.search(self.content.label) is not None
 
-    def _data_start(self) -> int:
+    @cached_property
+    def _start(self) -> int:
         return self._header.end
+
+    def _head(self) -> Sieve:
+        """The first records, which show how the file spells its values."""
+        raw = self._bytes(self._start, self._start + SMALL_BYTES)
+        data = self._utf8(raw if len(raw) < SMALL_BYTES else raw[: raw.rfind(b"\n") + 1])
+        return Sieve(data, self._bounds(data))
 
     def _bounds(self, data: bytes) -> Offsets:
         return self._dialect.bounds(data)[0]

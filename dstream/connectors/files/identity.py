@@ -13,12 +13,19 @@ from zlib_ng.zlib_ng import crc32
 
 from dstream.connectors.files.content import SMALL_BYTES, Content
 from dstream.connectors.files.ledger import Entry
+from dstream.connectors.files.listing import Stat
 from dstream.connectors.files.reader import Reader
 
 _SAMPLES = 8
 _SAMPLED_BYTES = 16 << 10
 _SEARCHED_ROWS = 4096
 _BETWEEN_RECORDS = re.compile(rb"([\r\n]+|\}[, ]*\{)")
+
+_FIRST_BYTES, _LIVE_BYTES, _STEP_BYTES = 1 << 30, 1 << 20, 32 << 20
+_PER_NEW_BYTE = 2
+
+Passes = dict[str, tuple[int, int, int, int] | None]
+"""For each growing file, how far its check has got and the CRC there, and where it is to end and with what."""
 
 
 class Sample(NamedTuple):
@@ -129,3 +136,26 @@ def _spread(records: Sequence[tuple[int, bytes]]) -> list[tuple[int, bytes]]:
     records = [each for each in records if counts[each[1]] == 1] or records
     places = {at * (len(records) - 1) // (_SAMPLES - 1) for at in range(_SAMPLES)} if records else ()
     return [records[at] for at in sorted(places)]
+
+
+def finds_edit(reader: Reader, stat: Stat, entry: Entry, passes: Passes, *, live: bool) -> bool:
+    """Read again what was read of a file that has changed, for an edit between the ends that the fingerprint covers.
+
+    A large file that is only growing would cost its whole size at every batch, so it is checked a part at a time.
+    A compressed file needs none of this, since it ends in a checksum of its own.
+    """
+    content, name = reader.content, reader.content.name
+    if entry.span <= SMALL_BYTES or content.compressed or entry.is_of(stat):
+        return False
+    at, crc, end, expected = 0, 0, entry.checked, entry.crc
+    stop = end
+    if stat.size > entry.size and stat.inode == entry.inode:
+        budget = _FIRST_BYTES if name not in passes else _LIVE_BYTES if live else _STEP_BYTES
+        at, crc, end, expected = passes.get(name) or (at, crc, end, expected)
+        stop = min(end, at + budget + _PER_NEW_BYTE * (stat.size - entry.size))
+    crc = content.crc(at, stop, crc)
+    if stop == end and crc != expected:
+        passes.pop(name, None)
+        return True
+    passes[name] = None if stop == end else (stop, crc, end, expected)
+    return False

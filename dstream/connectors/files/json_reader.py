@@ -16,11 +16,10 @@ from dstream.connectors.files.reader import Ending, Piece, Room
 from dstream.core.task import Task
 from dstream.expr.database import SqlError
 from dstream.formats import json_records
-from dstream.formats.inference import json_fields
+from dstream.formats.inference import for_objects, json_fields
 from dstream.formats.json_bounds import PUNCTUATION, are_records, is_document, object_end, record_blocks, record_bounds
 from dstream.formats.locale import Locale
 from dstream.formats.records import MAX_RECORD_BYTES, Offsets, Sieve, all_begin_with, line_bounds, matches
-from dstream.formats.widening import for_objects
 from dstream.graph.rejects import warn
 
 _MAX_INFERRED_KEYS = 2000
@@ -104,9 +103,6 @@ class JsonReader(LineReader):
                     f"that the schema lacks, such as {keys[min(others)]}. "
                     "If that is right, pass allowMissingColumns=True",
                 )
-
-    def _bounds(self, data: bytes) -> Offsets:
-        return record_bounds(data)
 
     def _most_rows(self, data: bytes) -> int:
         """Objects that are not the value of a key."""

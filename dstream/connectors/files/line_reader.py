@@ -14,10 +14,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dstream.connectors.files.content import SMALL_BYTES, Content, Unreadable
+from dstream.connectors.files.content import SMALL_BYTES, Unreadable
 from dstream.connectors.files.ledger import Entry
-from dstream.connectors.files.listing import Watched
-from dstream.connectors.files.reader import UNFINISHED, Cut, Ending, Options, ParsedRows, Piece, Reader, Room
+from dstream.connectors.files.reader import UNFINISHED, Cut, Ending, ParsedRows, Piece, Reader, Room
 from dstream.core.task import Task
 from dstream.formats.records import MAX_RECORD_BYTES, Offsets, Sieve, concat, line_blocks, line_bounds, printable
 from dstream.graph.rejects import Form
@@ -25,14 +24,12 @@ from dstream.graph.rejects import Form
 _GLANCE_BYTES = 16 << 10
 _KEPT_OF_OVERSIZE = 1 << 10
 _CELL_BYTES = 4
-_ASCII = '\r\n",;|\t{a0'
 
 
 class LineReader(Reader):
     """A format says what its records are, and how they become columns."""
 
-    padding = b""
-    """Bytes that change nothing at the end of a record."""
+    is_text = True
 
     @abstractmethod
     def _parse(self, task: Task, sieve: Sieve, wanted: pa.Schema, closed: bool) -> dict[str, pa.Array]:
@@ -42,16 +39,14 @@ class LineReader(Reader):
     def _ending(self, tail: bytes) -> tuple[Ending, int]:
         """How what follows the last sure record looks, and how many of its bytes that judgement is about."""
 
-    def _data_start(self) -> int:
+    @cached_property
+    def _start(self) -> int:
         """Where the first record begins."""
         return len(codecs.BOM_UTF8) if self._glance.startswith(codecs.BOM_UTF8) else 0
 
     def _top_ending(self) -> Ending:
         """How finished the top of the file looks, given that it cannot be read."""
         return Ending.COMPLETE
-
-    def _bounds(self, data: bytes) -> Offsets:
-        return line_bounds(data)
 
     def _most_rows(self, data: bytes) -> int:
         """About how many rows these bytes can give."""
@@ -129,12 +124,6 @@ class LineReader(Reader):
         head = self._utf8(self._bytes(0, self._start)).decode(errors="replace").removeprefix("\ufeff")
         return super()._form()._replace(head=head, encoding=self.options.encoding)
 
-    def _head(self) -> Sieve:
-        """The first records, which show how the file spells its values."""
-        raw = self._bytes(self._start, self._start + SMALL_BYTES)
-        data = self._utf8(raw if len(raw) < SMALL_BYTES else raw[: raw.rfind(b"\n") + 1])
-        return Sieve(data, self._bounds(data))
-
     def _weight(self, start: int, size: int) -> float:
         """What a byte counts for. The start of a file stands for the rest, unless that is read anyway."""
         sample = self._bytes(start, start + max(size, _GLANCE_BYTES)) if self.content.packed else self._glance
@@ -143,14 +132,6 @@ class LineReader(Reader):
     @cached_property
     def _cells(self) -> int:
         return sum(map(_leaves, self.options.schema.types))
-
-    def _open(self, watched: Watched, name: str, size: int, options: Options) -> Content:
-        wide = _ASCII.encode(options.encoding) != _ASCII.encode()
-        return Content(watched, name, size, unpacks=True, wide=options.encoding if wide else None, text=True)
-
-    @cached_property
-    def _start(self) -> int:
-        return self._data_start()
 
     @cached_property
     def _glance(self) -> bytes:
@@ -188,7 +169,7 @@ class LineReader(Reader):
         if not entry.unterminated:
             return entry.offset
         rest, newline, _ = self._bytes(entry.offset, entry.offset + _GLANCE_BYTES).partition(b"\n")
-        if rest.removesuffix(b"\r").strip(self.padding):
+        if rest.removesuffix(b"\r"):
             raise Unreadable(
                 f"had a last line with no newline, which was taken as whole, but has grown at byte {entry.offset}.",
                 "To read on, put a newline at that byte; what follows it then counts as a line of its own. "

@@ -6,10 +6,13 @@ The name of a file that is watched alone is empty, and that of a file beside it 
 
 import contextlib
 import copy
+import ctypes
 import heapq
 import os
 import posixpath
 import re
+import struct
+import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -17,10 +20,8 @@ from urllib.parse import unquote
 
 from fsspec.utils import glob_translate
 
-from dstream.connectors.files.local_files import birth_ns
-from dstream.connectors.files.rotation import here_or_above, kin_of
+from dstream.connectors.files.rotation import kin_of
 from dstream.connectors.files.sink.partitions import NULL
-from dstream.connectors.files.table_formats import MARKERS, possible_tables_above, refuse_tables
 from dstream.core import codes
 from dstream.core.errors import StorageRefused
 from dstream.core.storage import Location, Storage
@@ -34,6 +35,15 @@ _WEB = ("http://", "https://")
 BESIDE = "../"
 _FIRST_WORD = re.compile("[._-]")
 _WILDCARD = re.compile(r"[*?]|\[.+\]")
+
+_AT_FDCWD, _STATX_BTIME, _STATX_BYTES, _BTIME_AT = -100, 0x800, 256, 80
+_STATX = getattr(ctypes.CDLL(None), "statx", None) if sys.platform == "linux" else None
+
+_MARKERS = ("_delta_log", ".hoodie", "metadata")
+"""The folders whose content can show that their parent is a table."""
+
+_MARKED = re.compile(r"(?P<table>|.*/)(?:(?P<delta>_delta_log)/|(?P<hudi>\.hoodie)/|metadata/[^/]*\.metadata\.json)")
+_TABLE_NAMES = {"delta": "a Delta Lake", "hudi": "an Apache Hudi", "table": "an Apache Iceberg"}
 
 
 class Stat(NamedTuple):
@@ -65,6 +75,11 @@ class Listing:
     hidden: list[str] = field(default_factory=list)
     logs: list[str] = field(default_factory=list)
     unentered: list[str] = field(default_factory=list)
+
+    @property
+    def everything(self) -> dict[str, Stat]:
+        """The files in the path and outside it."""
+        return self.files | self.outside if self.outside else self.files
 
 
 class Watched:
@@ -125,16 +140,7 @@ class Watched:
             for name, stat in listed.items():
                 if self._matches(name):
                     found.files[name] = stat
-                elif any(
-                    map(
-                        self._matches,
-                        [
-                            *here_or_above(kin_of(name).family),
-                            posixpath.splitext(kin_of(name).plain)[0],
-                            kin_of(name).plain,
-                        ],
-                    )
-                ):
+                elif any(map(self._matches, kin_of(name).origins)):
                     found.outside[name] = stat
         if checkpoint and checkpoint.url.startswith(f"{self.storage.url}/"):
             own = f"{checkpoint.url[len(self.storage.url) + 1 :]}/"
@@ -145,7 +151,7 @@ class Watched:
                 for part in (found.files, found.outside)
             )
         above = self._logs_above("" in found.files) if first and found.files else ()
-        refuse_tables([*map(self.label, found.logs), *above], map(self.label, found.files))
+        _refuse_tables([*map(self.label, found.logs), *above], map(self.label, found.files))
         return found
 
     def stat(self, name: str) -> Stat:
@@ -156,13 +162,21 @@ class Watched:
         return Stat.of(os.stat(self.path(name)))
 
     def birth(self, name: str) -> int:
-        """When a file was created, in ns, or 0 if that is not known."""
-        return birth_ns(self.path(name)) if self.storage.local else 0
+        """When a file was created, in ns, or 0 if unknown. It tells a file from a deleted one whose inode it has."""
+        if not self.storage.local:
+            return 0
+        if _STATX is None:
+            return int(getattr(os.stat(self.path(name)), "st_birthtime", 0) * 1e9)
+        found = ctypes.create_string_buffer(_STATX_BYTES)
+        if _STATX(_AT_FDCWD, os.fsencode(self.path(name)), 0, _STATX_BTIME, found):
+            return 0
+        seconds, nanoseconds = struct.unpack_from("qI", found, _BTIME_AT)
+        return seconds * 10**9 + nanoseconds if struct.unpack_from("I", found)[0] & _STATX_BTIME else 0
 
     def _logs_above(self, is_file: bool) -> Iterator[str]:
         root, url = self.storage.root, self.storage.url
-        for folder in () if is_file else possible_tables_above(root):
-            for marker in MARKERS:
+        for folder in () if is_file else _possible_tables_above(root):
+            for marker in _MARKERS:
                 # A job need not have the right to look above its own folder.
                 with contextlib.suppress(OSError, StorageRefused), self.storage.guard():
                     names = map(posixpath.basename, self.storage.fs.ls(f"{folder}/{marker}", detail=False))
@@ -226,7 +240,7 @@ class Watched:
             with contextlib.suppress(FileNotFoundError), os.scandir(real) as entries:
                 for entry in entries:
                     name, is_folder = entry.name, entry.is_dir()
-                    if is_folder and name in MARKERS:
+                    if is_folder and name in _MARKERS:
                         inside = os.listdir(entry.path) if name == "metadata" else [""]
                         found.logs += [f"{folder}{name}/{file}" for file in inside]
                     if _is_hidden_folder(name) if is_folder else _is_hidden(name):
@@ -261,12 +275,12 @@ class Watched:
             if self.atomic:  # An object store lists all that is below a prefix at once.
                 listed = self.storage.fs.find(self.storage.path(""), detail=True).items()
             else:
-                listed = self.storage.walk(lambda name: _is_hidden_folder(name) and name not in MARKERS)
+                listed = self.storage.walk(lambda name: _is_hidden_folder(name) and name not in _MARKERS)
             for path, info in listed:
                 if info["type"] != "file" or path.endswith("/") or not f"{path}/".startswith(f"{root}/"):
                     continue
                 *folders, base = (name := path[len(root) + 1 :]).split("/")
-                if any(folder in MARKERS for folder in folders):
+                if any(folder in _MARKERS for folder in folders):
                     found.logs.append(name)
                 hidden = next((at for at, folder in enumerate(folders, 1) if _is_hidden_folder(folder)), 0)
                 if hidden or _is_hidden(base):
@@ -313,3 +327,28 @@ def _below(root: str, name: str) -> str:
 def _stat_of(info: Mapping[str, Any]) -> Stat:
     stamps = (info.get(key) for key in ("ETag", "etag", "mtime", "updated", "LastModified", "last_modified", "created"))
     return Stat(info["size"], str(next((stamp for stamp in stamps if stamp is not None), "")))
+
+
+def _refuse_tables(paths: Iterable[str], files: Iterable[str]) -> None:
+    """Raise if one of `paths` belongs to the log of a table that holds one of `files`. All are whole URLs."""
+    marked = filter(None, map(_MARKED.match, paths))
+    tables = {found["table"]: _TABLE_NAMES[found.lastgroup or "table"] for found in marked}
+    prefixes = tuple(tables)
+    if file := next((file for file in files if file.startswith(prefixes)), None) if tables else None:
+        table = next(table for table in tables if file.startswith(table))
+        raise codes.READ_FAILED(
+            f"{table[:-1]} is {tables[table]} table, and not a folder of loose files. Only its log says which files "
+            "count, so rows would be read twice after a compaction, and deleted rows would be read too.",
+            "Export its rows to another folder with the table's own library, and read that. "
+            "If the table only lies below the watched folder, leave it out with a glob.",
+        )
+
+
+def _possible_tables_above(folder: str) -> Iterator[str]:
+    """The folders of which this one may be a partition, or the data.
+
+    >>> list(_possible_tables_above("/lake/orders/data/day=1"))
+    ['/lake/orders/data', '/lake/orders']
+    """
+    while "=" in (base := posixpath.basename(folder)) or base == "data":
+        yield (folder := posixpath.dirname(folder))

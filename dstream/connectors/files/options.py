@@ -11,19 +11,18 @@ from dstream.checkpoint.records import Saved
 from dstream.connectors.files.csv_reader import CsvReader
 from dstream.connectors.files.files import Files
 from dstream.connectors.files.json_reader import JsonReader
+from dstream.connectors.files.lines import TextReader
 from dstream.connectors.files.parquet_reader import ParquetReader
 from dstream.connectors.files.reader import Options, Reader
 from dstream.connectors.files.tables import TableSource, saved_schema
-from dstream.connectors.files.text_reader import TextReader
 from dstream.connectors.metadata import Metadata, metadata_columns
 from dstream.core import codes
 from dstream.core.durations import Duration, to_us
 from dstream.core.settings import whole
 from dstream.expr.schemas import SchemaLike, format_schema, parse_schema, schema_option
 from dstream.formats.locale import EPOCH_UNITS
-from dstream.formats.text_times import check_format
+from dstream.formats.text_times import check_format, find_zone
 from dstream.formats.twin_names import with_distinct_names
-from dstream.formats.zones import find_zone
 
 _READERS: dict[str, type[Reader]] = {r.format: r for r in (CsvReader, JsonReader, ParquetReader, TextReader)}
 _FORMATS_OF = {"encoding": ["csv", "json", "text"], "timestampFormat": ["csv", "json"], "timezone": ["csv", "json"]}

@@ -21,11 +21,10 @@ from zlib_ng.zlib_ng import crc32_combine
 from dstream.checkpoint.records import Json
 from dstream.connectors.files import identity, ledger
 from dstream.connectors.files.content import SMALL_BYTES, Changed, Checksum, NotWhole
-from dstream.connectors.files.files import Files, Opened
+from dstream.connectors.files.files import Files, Opened, relocate
 from dstream.connectors.files.ledger import Entry
 from dstream.connectors.files.listing import BESIDE, Stat, natural_order
 from dstream.connectors.files.reader import Cut, Reader, Room
-from dstream.connectors.files.relocation import relocate
 from dstream.connectors.files.rotation import kin_of
 from dstream.connectors.files.tracking import Found, Tracker
 from dstream.connectors.files.waiting import Waiting
@@ -120,7 +119,7 @@ class Planner:
         short, stamp = self._watched.short(name), files[name][0].stamp
         kin = kin_of(short)
         log = kin.rotated
-        if log and isinstance(stamp, int) and (name.startswith(BESIDE) or self._tracker.is_listed(log)):
+        if log and isinstance(stamp, int) and (name.startswith(BESIDE) or log in (self._tracker.listed or ())):
             return natural_order(log), 0, stamp, -len(kin.plain), [-ord(each) for each in kin.plain]
         return natural_order(short), 1
 
@@ -197,16 +196,21 @@ class Planner:
                 stat = present or member.stat
                 if stat != member.stat and not self._has_only_grown(member, reader, stat):
                     raise Changed
-                self.waiting.see(name, stat, known, member.stat.size)
+                grown = self.waiting.see(name, stat, known, member.stat.size).grown
                 try:
                     cut = self._ask(reader, known, budget, request)
-                    entry = self._entry(member, reader, stat, cut, request) if cut.pieces else None
+                    entry = _entry(member, reader, stat, cut, grown, request) if cut.pieces else None
                 finally:  # Other bytes could cause any error.
                     reader.content.refetch()
                     if known and not identity.is_stored_as(reader, known):
                         raise Changed
             except (FileNotFoundError, Changed) as error:
-                self._check_not_lost(member, begun, error)
+                # A file that is half read must still be there under some name. One that is not begun may be deleted.
+                if begun and known:
+                    if not relocate(self._files, name, known):
+                        raise
+                elif isinstance(error, FileNotFoundError):
+                    self.waiting.see(name, member.stat).held = True
                 raise _Moved from None
         if not (entry or cut.held) and rests:
             self._tracker.rest(name, stat)
@@ -217,36 +221,6 @@ class Planner:
             return stat.size > member.stat.size
         is_same = stat.inode == member.stat.inode != 0 and self._watched.birth(member.name) == member.birth
         return is_same and stat.size > member.stat.size and not reader.content.compressed
-
-    def _check_not_lost(self, member: Member, begun: bool, error: Exception) -> None:
-        """A file that is half read must still be there under some name. One that is not yet begun may be deleted."""
-        if begun and member.entry:
-            if not relocate(self._files, member.name, member.entry):
-                raise error
-        elif isinstance(error, FileNotFoundError):
-            self.waiting.expect(member.name, member.stat)
-
-    def _entry(self, member: Member, reader: Reader, stat: Stat, cut: Cut, request: Request) -> Entry:
-        known, content = member.entry, reader.content
-        start, offset = cut.pieces[0].start, cut.pieces[-1].end
-        span = reader.span(offset)
-        fingerprint = content.fingerprint(span)
-        checked, crc = (known.checked, known.crc) if known else (0, 0)
-        # Tasks add the checksums of their pieces. They read only parts of a Parquet file.
-        if reader.grows:
-            end = offset if span <= SMALL_BYTES and not content.packed else start
-        else:
-            end = span if self._watched.storage.local and span > SMALL_BYTES else 0
-        return Entry(
-            *(stat.size, str(stat.stamp), offset, cut.length, span, fingerprint, cut.unterminated),
-            grown=self.waiting.has_grown(member.name),
-            inode=stat.inode,
-            birth=member.birth,
-            checked=max(checked, end),
-            crc=content.crc(checked, end, crc),
-            samples=identity.sampled(reader, known, start, offset),
-            batch=request.task.batch.number,
-        )
 
     def _ask(self, reader: Reader, known: Entry | None, budget: float, request: Request) -> Cut:
         content, name = reader.content, reader.content.name
@@ -263,10 +237,33 @@ class Planner:
         except NotWhole as error:
             if request.final:
                 raise
-            cut = Cut(0, held=f"it is still being written, or is damaged ({error})")
+            cut = Cut(0, held=error.reason)
         if cut.held:
             self.waiting.hold(name, cut.held, request, gave_pieces=bool(cut.pieces))
         return cut
+
+
+def _entry(member: Member, reader: Reader, stat: Stat, cut: Cut, grown: bool, request: Request) -> Entry:
+    known, content = member.entry, reader.content
+    start, offset = cut.pieces[0].start, cut.pieces[-1].end
+    span = reader.span(offset)
+    fingerprint = content.fingerprint(span)
+    checked, crc = (known.checked, known.crc) if known else (0, 0)
+    # Tasks add the checksums of their pieces. They read only parts of a Parquet file.
+    if reader.grows:
+        end = offset if span <= SMALL_BYTES and not content.packed else start
+    else:
+        end = span if content.watched.storage.local and span > SMALL_BYTES else 0
+    return Entry(
+        *(stat.size, str(stat.stamp), offset, cut.length, span, fingerprint, cut.unterminated),
+        grown=grown,
+        inode=stat.inode,
+        birth=member.birth,
+        checked=max(checked, end),
+        crc=content.crc(checked, end, crc),
+        samples=identity.sampled(reader, known, start, offset),
+        batch=request.task.batch.number,
+    )
 
 
 def _parse_cohort(data: pa.Buffer) -> list[Member]:

@@ -104,7 +104,7 @@ class Reader(ABC):
     """One file, as it was at `size`. Any method may raise `Changed`, `NotWhole` or `Unreadable`."""
 
     format: str
-    content: Content
+    is_text = False
 
     grows = True
     """Whether bytes that are appended to the file are further records."""
@@ -112,7 +112,8 @@ class Reader(ABC):
     _has_warned = False
 
     def __init__(self, watched: Watched, name: str, size: int, options: Options) -> None:
-        self.options, self.content = options, self._open(watched, name, size, options)
+        self.options, encoding = options, options.encoding if self.is_text else None
+        self.content = Content(watched, name, size, unpacks=self.grows, encoding=encoding)
         self.folders = {column.lower(): value for column, value in folder_values(name).items()}
 
     @abstractmethod
@@ -145,9 +146,6 @@ class Reader(ABC):
     def span(self, offset: int) -> int:
         """The stored bytes that all before `offset` comes from."""
         return offset if self.grows and not self.content.packed else self.content.size
-
-    def _open(self, watched: Watched, name: str, size: int, options: Options) -> Content:
-        return Content(watched, name, size, unpacks=self.grows)
 
     def _length(self, entry: Entry | None) -> int:
         known = entry and self.content.packed and entry.size == self.content.size

@@ -40,6 +40,16 @@ class Kin(NamedTuple):
         """The name that all generations of one log have in common."""
         return self.rotated or self.backup or self.numbered or self.plain
 
+    @property
+    def origins(self) -> list[str]:
+        """The names that it may have been made from."""
+        return [*here_or_above(self.family), posixpath.splitext(self.plain)[0], self.plain]
+
+    @property
+    def is_shifted(self) -> bool:
+        """Whether it is a name, such as `app.log.2.gz`, that each rotation gives to another file."""
+        return re.search(r"\.\d{1,3}$", self.plain) is not None
+
 
 @functools.lru_cache(1 << 16)
 def kin_of(name: str) -> Kin:
@@ -61,11 +71,6 @@ def kin_of(name: str) -> Kin:
 def is_compressed(name: str) -> bool:
     """By its suffix."""
     return kin_of(name).plain != name
-
-
-def is_shifted(name: str) -> bool:
-    """Whether it is a name, such as `app.log.2.gz`, that each rotation gives to another file."""
-    return re.search(r"\.\d{1,3}$", kin_of(name).plain) is not None
 
 
 def is_rotated_from(name: str, origin: str) -> bool:

@@ -5,18 +5,16 @@ Input that outgrows it stops the job before the commit, with the schema that the
 
 import contextlib
 import dataclasses
-import functools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import pyarrow as pa
 
 from dstream.connectors.files.content import SMALL_BYTES, Changed, NotWhole
-from dstream.connectors.files.files import Files
+from dstream.connectors.files.files import Files, relocate
 from dstream.connectors.files.identity import is_stored_as
 from dstream.connectors.files.ledger import Entry
 from dstream.connectors.files.listing import folder_values, natural_order
 from dstream.connectors.files.reader import Piece, Reader
-from dstream.connectors.files.relocation import relocate
 from dstream.connectors.first_input import DryRun
 from dstream.core import codes
 from dstream.core.errors import InputError
@@ -28,8 +26,7 @@ from dstream.expr.schemas import canonical, schema_option, sql_type
 from dstream.formats.csv_records import read_field
 from dstream.formats.inference import as_text_if_unknown, merge_fields, text_type
 from dstream.formats.locale import PLAIN, is_number
-from dstream.formats.text_values import without_null_words
-from dstream.formats.widening import for_array
+from dstream.formats.values import without_null_words
 
 Part = tuple[str, Entry | int, Sequence[Piece | None]]
 """A file's name, its entry in the plan or else its size, and pieces of it. `None` stands for its start."""
@@ -110,9 +107,8 @@ def _widened(
     for name, extent, pieces in parts:
         with contextlib.suppress(InputError), files.blaming(name):
             reader = files.open(name, extent) if isinstance(extent, int) else _planned(files, name, extent)
-            widen = functools.partial(_widen_typed, reader) if reader.format == "parquet" else reader.widen
             for piece in (piece for piece in pieces if not (piece and piece.oversize)):
-                changed += [f for f in widen(task, piece, wanted, columns is None) if f not in schema]
+                changed += [f for f in reader.widen(task, piece, wanted, columns is None) if f not in schema]
             for field in (field for field in wanted if reader.folders.get(field.name.lower()) is not None):
                 text = reader.folders[field.name.lower()]
                 if read_field(pa.array([text]), field.type, PLAIN).faults is not None:
@@ -132,20 +128,6 @@ def _planned(files: Files, name: str, entry: Entry) -> Reader:
     if (moved := relocate(files, name, entry)) is None:
         raise Changed
     return moved
-
-
-def _widen_typed(reader: Reader, task: Task, piece: Piece | None, wanted: pa.Schema, closed: bool) -> list[pa.Field]:
-    """`Reader.widen` for a file whose columns have types of their own, as which it is read."""
-    known = {field.name.lower(): field for field in wanted}
-    own = [field for field in reader.infer() if closed or field.name.lower() in known]
-    if piece is None or not own:
-        return []
-    schema = canonical(pa.schema(own))
-    fields = [field for field in schema if field.name.lower() not in known]
-    for name, column in reader.read(task, piece, schema, False).columns.items():
-        if field := known.get(name.lower()):
-            fields += [field.with_type(for_array(field.type, part, closed)) for part in column.chunks]
-    return fields
 
 
 def _reconciled(

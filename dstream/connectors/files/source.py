@@ -5,18 +5,17 @@ If the file has been rotated since the plan, the task finds it under its new nam
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from dstream.checkpoint.records import Json
 from dstream.connectors.files import ledger
 from dstream.connectors.files.content import Changed
-from dstream.connectors.files.files import Files, Opened
+from dstream.connectors.files.files import Files, Opened, relocate
 from dstream.connectors.files.ledger import Entry
 from dstream.connectors.files.planner import Planner
 from dstream.connectors.files.reader import ParsedRows, Piece, Reader
-from dstream.connectors.files.relocation import relocate
 from dstream.core.messages import count, log
 from dstream.core.task import Task
 from dstream.graph.contracts import EngineSource, Request, Slice
@@ -68,7 +67,7 @@ class FileSource(EngineSource):
         return [*ledger.files(position), *(position["cohort"] or [])[:1]]
 
     def describe(self, range: Json) -> str:
-        return describe(self._files, [name for name, _, _ in range["files"]]) or f"renamed files at {self.origin}"
+        return describe(self._files, range["files"]) or f"renamed files at {self.origin}"
 
     def _partition(self, range: Json, num_partitions: Callable[[int], int]) -> list[list[Share]]:
         """The range in order, as at least one partition, each of about the same size."""
@@ -89,8 +88,9 @@ class FileSource(EngineSource):
         return list(partitioned.values()) or [[]]
 
 
-def describe(files: Files, names: Sequence[str]) -> str:
-    """Files in a few words."""
+def describe(files: Files, shares: Sequence[Sequence[Any]]) -> str:
+    """The files of some shares, or of a range, in a few words."""
+    names = [name for name, _, _ in shares]
     others = f" and {count(len(names) - 3, 'more file')}" if len(names) > 3 else ""
     return ", ".join(map(files.watched.label, names[:3])) + others
 

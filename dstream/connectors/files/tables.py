@@ -57,9 +57,7 @@ class TableSource(FileSource, first_input.RecordSource):
     def read(self, range: Json, columns: RequiredColumns, num_partitions: Callable[[int], int]) -> Dataset:
         partitioned = self._partition(range, num_partitions)
         read = self._reading([share for shares in partitioned for share in shares], columns)
-        return Leaf(
-            "fileStream", TABLES, partitioned, read, lambda shares: describe(self._files, [s.name for s in shares])
-        )
+        return Leaf("fileStream", TABLES, partitioned, read, functools.partial(describe, self._files))
 
     def advance(self, position: Json, range: Json, task: Task) -> Json:
         return first_input.advanced(super().advance(position, range, task), range)
@@ -110,7 +108,7 @@ def _read(
     wanted = pa.schema([field for field in schema if columns is None or field.name in columns])
     closed, tables = files.options.inferred and len(wanted) == len(schema), []
     whole = schema.append(pa.field(file_column, pa.string())) if file_column else schema
-    task.origin = describe(files, [share.name for share in shares])
+    task.origin = describe(files, shares)
     for reader, rows in read_shares(files, task, shares, wanted, closed):
         with files.blaming(reader.content.name):
             arrays = [_column(reader, rows, field, columns is None or field.name in columns) for field in schema]
@@ -126,9 +124,8 @@ def _column(reader: Reader, rows: ParsedRows, field: pa.Field, wanted: bool) -> 
     own, text = rows.columns.get(field.name), reader.folders.get(field.name.lower())
     if text is None or not wanted or (own is not None and not own.null_count):
         return pa.nulls(rows.count, field.type) if own is None else own
-    value, faults = read_field(
-        pa.array([text]), field.type, dataclasses.replace(PLAIN, timezone=reader.options.timezone)
-    )
+    locale = dataclasses.replace(PLAIN, timezone=reader.options.timezone)
+    value, faults = read_field(pa.array([text]), field.type, locale)
     if faults is not None:
         raise Unreadable(
             f"is in a folder whose {field.name} {faults[0]}.", "Give the column another type in schema=..."

@@ -11,8 +11,10 @@ A file that has changed, or is new, is the first of these that fits:
 """
 
 import contextlib
+import posixpath
 import time
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NoReturn
@@ -20,21 +22,11 @@ from typing import NoReturn
 from dstream.checkpoint.records import Json
 from dstream.connectors.files import identity, ledger
 from dstream.connectors.files.content import Changed, NotWhole, Unreadable
-from dstream.connectors.files.departed import KEPT, Departed
-from dstream.connectors.files.edits import EditCheck
 from dstream.connectors.files.files import Files
 from dstream.connectors.files.ledger import Entry
-from dstream.connectors.files.listing import BESIDE, Listing, Stat
+from dstream.connectors.files.listing import BESIDE, Listing, Stat, Watched
 from dstream.connectors.files.reader import Reader
-from dstream.connectors.files.rotation import (
-    SUFFIXES,
-    Kin,
-    here_or_above,
-    is_compressed,
-    is_rotated_from,
-    is_shifted,
-    kin_of,
-)
+from dstream.connectors.files.rotation import SUFFIXES, Kin, here_or_above, is_compressed, is_rotated_from, kin_of
 from dstream.connectors.files.waiting import Waiting
 from dstream.core.messages import count, log
 from dstream.graph.contracts import Request
@@ -46,9 +38,8 @@ _MOST_HIDDEN = 1000
 _COPY_S = 10
 """How long a file that may be a copy waits for its original to be truncated, where its name does not say."""
 
-
-class _Unsettled(Exception):
-    """The listing does not fit the files."""
+KEPT = 1024
+"""How many departed files are remembered. One may be out of sight while it is compressed under a temporary name."""
 
 
 @dataclass
@@ -78,12 +69,8 @@ class Tracker:
         """Drop what may follow from a batch that was not committed."""
         self.done: dict[str, Stat] = {}
         self.copies: dict[str, tuple[Stat, str, Stat]] = {}
-        self.departed, self.edits = Departed(), EditCheck()
-        self._listed: dict[str, Stat] | None = None
-
-    def is_listed(self, name: str) -> bool:
-        """Whether the last look found a file of this name."""
-        return name in (self._listed or ())
+        self.departed, self.passes = Departed(self.watched), identity.Passes()
+        self.listed: dict[str, Stat] | None = None
 
     def rest(self, name: str, stat: Stat) -> None:
         """The file has nothing to read until it changes."""
@@ -94,8 +81,8 @@ class Tracker:
         """These are about to be committed."""
         for key, entry in entries.items():
             self.departed.discard(key)
-            if entry and key != (name := ledger.name_of(key)):
-                self.departed.add(key, self.watched.short(name), entry)
+            if entry and key != ledger.name_of(key):
+                self.departed.add(key, entry)
             elif entry and entry.offset == entry.length:
                 self.rest(key, Stat(entry.size, int(entry.stamp) if entry.inode else entry.stamp, entry.inode))
         self.departed.trim()
@@ -103,22 +90,22 @@ class Tracker:
     def look(self, position: Json, request: Request) -> Found:
         """List the path, and judge each file that has changed."""
         for attempt in range(_LISTINGS - 1):
-            with contextlib.suppress(_Unsettled):
+            with contextlib.suppress(Changed):
                 return self._look(position, request, last=False)
             time.sleep(_PAUSE_S * attempt)
         return self._look(position, request, last=True)
 
     def _look(self, position: Json, request: Request, *, last: bool) -> Found:
-        listing = self.watched.files(request.task.batch.storage, first=not (position or self._listed))
-        listed, before = listing.files | listing.outside if listing.outside else listing.files, self.done
+        listing = self.watched.files(request.task.batch.storage, first=not (position or self.listed))
+        listed, before = listing.everything, self.done
         self._say(listing, position)
-        if self._listed is None:
+        if self.listed is None:
             gone = ledger.unlisted(request.task, position, listed, KEPT)
         else:
-            gone = ledger.look_up(request.task, position, self._listed.keys() - listed.keys())
+            gone = ledger.look_up(request.task, position, self.listed.keys() - listed.keys())
         for key, entry in sorted(gone.items(), key=lambda item: item[1].batch):
-            self.departed.add(key, self.watched.short(ledger.name_of(key)), entry)
-        self._listed, self.done = listed, {name: stat for name, stat in listed.items() if before.get(name) == stat}
+            self.departed.add(key, entry)
+        self.listed, self.done = listed, {name: stat for name, stat in listed.items() if before.get(name) == stat}
         names = listed.keys() - self.done.keys()
         names = {
             name for name in names if request.final or not self.waiting.is_stuck(name, listed[name], live=request.live)
@@ -133,7 +120,7 @@ class Tracker:
         since = position["since"] if position and position.get("since") is not None else max(stamps, default=0)
         found = _Look(self, listing, listed, entries, position, request, last, Found(since)).judge(names)
         self.waiting.forget_missing(listed, found.moves)
-        self.edits.keep_only(listed)
+        self.passes = {name: reached for name, reached in self.passes.items() if name in listed}
         self.copies = {name: copy for name, copy in self.copies.items() if name in listed}
         if not found.moves:
             self.departed.trim()
@@ -187,23 +174,21 @@ class _Look:
         for name in (name for name in names if name not in self._judged):
             try:
                 step(name)
+            except (FileNotFoundError, Changed):
+                if not self.last:
+                    raise Changed from None
+                self._judged.add(name)
+                self._doubts = self.found.again = True
             except Exception as error:
                 self._judged.add(name)
-                self._cannot_judge(name, error)
-
-    def _cannot_judge(self, name: str, error: Exception) -> None:
-        if isinstance(error, FileNotFoundError | Changed):
-            if not self.last:
-                raise _Unsettled from None
-            self._doubts = self.found.again = True
-        elif isinstance(error, NotWhole | Unreadable) and name in self.listing.outside:
-            self.tracker.rest(name, self.listed[name])
-        elif isinstance(error, NotWhole) and not self.request.final:
-            self.tracker.waiting.see(name, self.listed[name])
-            self.tracker.waiting.hold(name, f"it is still being written, or is damaged ({error})", self.request)
-        else:
-            with self.tracker.files.blaming(name):
-                raise error
+                if isinstance(error, NotWhole | Unreadable) and name in self.listing.outside:
+                    self.tracker.rest(name, self.listed[name])
+                elif isinstance(error, NotWhole) and not self.request.final:
+                    self.tracker.waiting.see(name, self.listed[name])
+                    self.tracker.waiting.hold(name, error.reason, self.request)
+                else:
+                    with self.tracker.files.blaming(name):
+                        raise
 
     def _stay(self, name: str) -> None:
         stat, entry, reader = self.listed[name], self.entries[name], self._open(name)
@@ -215,10 +200,8 @@ class _Look:
             self._go_on(name, reader, entry)
         else:
             self._replaced[name] = entry
-            self.tracker.edits.forget(name)
-            self.tracker.departed.add(
-                name, self._short(name), entry, replaced=True, truncated=is_same and stat.inode > 0
-            )
+            self.tracker.passes.pop(name, None)
+            self.tracker.departed.add(name, entry, replaced=True, truncated=is_same and stat.inode > 0)
 
     def _copy(self, name: str) -> None:
         stat = self.listed[name]
@@ -227,16 +210,15 @@ class _Look:
             return
         for original, is_sure in self._originals(name):
             copy, other, before = self._open(name), self._open(original), self.listed[original]
+            is_link = stat.inode == before.inode != 0
             try:
-                if not (copy.grows or stat.inode == before.inode != 0) or not identity.agree(
-                    copy.content, other.content
-                ):
+                if not ((copy.grows or is_link) and identity.agree(copy.content, other.content)):
                     continue
             except NotWhole:
                 copy.content.measure()  # Only the one that is not whole waits.
                 continue
             entry, length, own_length = self._entry(original), other.content.measure(), copy.content.measure()
-            is_twin = self._kin(original).plain == self._kin(name).plain or stat.inode == before.inode != 0
+            is_twin = self._kin(original).plain == self._kin(name).plain or is_link
             if is_twin:  # Either may have been made from the other.
                 ranks = [(-n, is_compressed(each), each) for n, each in ((own_length, name), (length, original))]
                 if not entry and name in self.listing.files and ranks[0] < ranks[1]:
@@ -268,12 +250,8 @@ class _Look:
         if kin.numbered and self.request.live and stat.inode and time.time() - int(stat.stamp) / 1e9 < _COPY_S:
             others += [(other, False) for other in self._named([kin.numbered])]
         for other, is_sure in others:
-            if other != name and self.listed[other].size and (other in self.listing.files or self._is_followed(other)):
+            if other != name and self.listed[other].size and (self._is_wanted(other) or self._entry(other)):
                 yield other, is_sure
-
-    def _is_followed(self, name: str) -> bool:
-        """Whether a file outside the path is read, or is about to be."""
-        return bool(self._entry(name) or self._was_rotated_out(name))
 
     def _may_be_copied(self, name: str, original: str, same_length: bool) -> bool:
         """Not if it is older than the original, or if that has been written since and has not grown."""
@@ -284,7 +262,7 @@ class _Look:
 
     def _renamed(self, name: str) -> None:
         stat = self.listed[name]
-        for key, entry in self._candidates(name, stat):
+        for key, entry in self._candidates(name, by_inode=True):
             if stat.inode and entry.inode == stat.inode and entry.birth == self._birth(name):
                 if not (entry.birth or entry.is_of(stat)):  # The inode may have been used again.
                     continue
@@ -296,7 +274,7 @@ class _Look:
 
     def _rotated(self, name: str) -> None:
         reader = self._open(name)
-        for key, entry in self._by_name(name):
+        for key, entry in self._candidates(name):
             if identity.holds(reader, entry) and (key == name or not self._is_earlier(name, key, entry)):
                 return self._move(key, name, reader, entry)
         return None
@@ -314,7 +292,7 @@ class _Look:
             return True
         for later in self._left[self._left.index(name) + 1 :]:
             with contextlib.suppress(NotWhole, Unreadable):
-                is_rival = later not in self._judged and (key, entry) in self._by_name(later)
+                is_rival = later not in self._judged and (key, entry) in self._candidates(later)
                 if is_rival and identity.holds(self._open(later), entry):
                     return True
         return False
@@ -322,7 +300,7 @@ class _Look:
     def _copied_short(self, name: str) -> None:
         """Lines that come between a copy and the truncation may have been read, though the copy lacks them."""
         stat, reader = self.listed[name], self._open(name)
-        for key, entry in self._by_name(name):
+        for key, entry in self._candidates(name):
             origin = self._short(ledger.name_of(key))
             if is_rotated_from(self._short(name), origin) and identity.is_start_of(reader, entry):
                 if self.tracker.watched.stat(name) != stat:
@@ -331,17 +309,13 @@ class _Look:
                     return self._move(key, name, reader, entry._replace(offset=reader.content.measure()))
         return None
 
-    def _by_name(self, name: str) -> list[tuple[str, Entry]]:
-        stat = self.listed[name]
-        return self._candidates(name, stat._replace(inode=-stat.inode))  # No inode is negative.
-
     def _new(self, name: str) -> None:
         stat = self.listed[name]
-        if self._kin(name).rotated and stat.inode and (self._doubts or not self._has_held_still(name)):
+        if self._kin(name).rotated and stat.inode and (self._doubts or self._kin(name).family in self._restless):
             raise Changed
         if entry := self._replaced.get(name):
             reader, moved_to = self._open(name), self._moved_to.get(name)
-            may_be_edit = self._kin(moved_to).backup if moved_to is not None else not is_shifted(name)
+            may_be_edit = self._kin(moved_to).backup if moved_to is not None else not kin_of(name).is_shifted
             if may_be_edit and identity.is_edit_of(reader, entry):
                 self._stop(name)
             if moved_to is None:
@@ -349,34 +323,32 @@ class _Look:
                 if entry.offset < entry.length or entry.grown:
                     lost = "%s has been replaced, and the old file is not found. Its last lines may not have been read"
                     log.warning(lost, self.tracker.watched.label(name))
-        if name in self.listing.files or self._was_rotated_out(name):
+        if self._is_wanted(name):
             self.found.files[name] = stat, None
         elif name not in self.found.moves:
             self.tracker.rest(name, stat)
 
-    def _has_held_still(self, name: str) -> bool:
-        """Whether no generation of its log was renamed during the listing, which could show one under two names."""
-        return self._kin(name).family not in self._restless
-
     @cached_property
     def _restless(self) -> set[str]:
-        again = self.tracker.watched.files(self.request.task.batch.storage, first=False)
-        listings = (self.listed, again.files | again.outside)
+        """The logs of which a generation was renamed during the listing, which could show it under two names."""
+        listings = self.listed, self.tracker.watched.files(self.request.task.batch.storage, first=False).everything
         before, after = ({(name, stat.inode) for name, stat in listed.items()} for listed in listings)
         return {self._kin(name).family for name, _ in before - after}
 
-    def _was_rotated_out(self, name: str) -> bool:
-        """Whether a file outside the path is a generation of a log that came and went between two looks."""
+    def _is_wanted(self, name: str) -> bool:
+        """Whether a file is in the path, or is a generation of a log that came and went between two looks."""
+        if name in self.listing.files:
+            return True
         stamp, rotated = self.listed[name].stamp, self._kin(name).rotated
         if not (rotated and isinstance(stamp, int) and stamp > self.found.since):
             return False
         logs = [self.listed[log] for log in self._named(here_or_above(rotated))]
         return is_compressed(name) or all(int(log.stamp) >= stamp or not log.size for log in logs)
 
-    def _candidates(self, name: str, stat: Stat) -> list[tuple[str, Entry]]:
+    def _candidates(self, name: str, *, by_inode: bool = False) -> list[tuple[str, Entry]]:
         """First the one with its mtime, which compression keeps, and then those that were read furthest."""
-        departed = self.tracker.departed
-        keys = (key for key in departed.candidates(self._short(name), stat) if key not in self._moved_to)
+        departed, stat = self.tracker.departed, self.listed[name]
+        keys = departed.candidates(name, stat, by_inode) - self._moved_to.keys()
         pairs = ((key, departed.entries[key]) for key in keys if key == name or ledger.name_of(key) != name)
         return sorted(pairs, key=lambda p: (p[1].stamp != str(stat.stamp), -p[1].offset, p[1].batch, p[0]))
 
@@ -398,7 +370,7 @@ class _Look:
             if reader.grows and entry.checked > entry.offset:
                 entry = entry._replace(checked=0, crc=0, unterminated=False)
             entry = entry._replace(length=content.measure(), span=span, fingerprint=content.fingerprint(span))
-        elif self.tracker.edits.finds_one(reader, stat, entry, live=self.request.live):
+        elif identity.finds_edit(reader, stat, entry, self.tracker.passes, live=self.request.live):
             self._stop(name)
         # A file that has only grown gets its entry along with its new records.
         if repacked or moved or (stat.size == entry.size and not entry.is_of(stat)):
@@ -410,7 +382,7 @@ class _Look:
             self.found.files[name] = stat, entry
 
     def _stop(self, name: str) -> NoReturn:
-        raise self.tracker.files.edited(name) if self.last else _Unsettled
+        raise self.tracker.files.edited(name) if self.last else Changed
 
     def _entry(self, name: str) -> Entry | None:
         """That of a file that is still what it was."""
@@ -421,14 +393,9 @@ class _Look:
     def _named(self, plain_names: list[str]) -> list[str]:
         """The files that have one of these names, compressed or not."""
         names = (plain + suffix for plain in plain_names for suffix in ("", *SUFFIXES))
-        if self._is_lone:
+        if not (first := next(iter(self.listed))) or first.startswith(BESIDE):  # A file is watched alone.
             names = ("" if name == self._short("") else BESIDE + name for name in names)
         return [name for name in names if name in self.listed]
-
-    @cached_property
-    def _is_lone(self) -> bool:
-        first = next(iter(self.listed))
-        return not first or first.startswith(BESIDE)
 
     @cached_property
     def _links(self) -> dict[int, list[str]]:
@@ -455,3 +422,75 @@ class _Look:
 
     def _kin(self, name: str) -> Kin:
         return kin_of(self._short(name))
+
+
+class Departed:
+    """Ledger entries whose files have left their names, oldest first, and which of them a newly found file may be.
+
+    This only narrows the search, so that a new file is opened only if something speaks for it. Content decides.
+    """
+
+    def __init__(self, watched: Watched) -> None:
+        self._short = watched.short
+        self.entries: dict[str, Entry] = {}
+        self._clues: dict[str, list[Hashable]] = {}
+        self._keys: defaultdict[Hashable, set[str]] = defaultdict(set)
+
+    def add(self, key: str, entry: Entry, *, replaced: bool = False, truncated: bool = False) -> None:
+        """`replaced` says that its name has just got other content. If it was `truncated`, any file may be its copy."""
+        self.discard(key)
+        self.entries[key] = entry
+        self._clues[key] = [*_clues_left(self._short(ledger.name_of(key)), entry, replaced, key != ledger.name_of(key))]
+        self._clues[key] += ["truncated"] if truncated else []
+        for clue in self._clues[key]:
+            self._keys[clue].add(key)
+
+    def discard(self, key: str) -> None:
+        """It has been found, or its name has an entry of its own again."""
+        self.entries.pop(key, None)
+        for clue in self._clues.pop(key, ()):
+            self._keys[clue].discard(key)
+            if not self._keys[clue]:
+                del self._keys[clue]
+
+    def trim(self) -> None:
+        """Forget all but the newest."""
+        for key in list(self.entries)[:-KEPT]:
+            self.discard(key)
+
+    def candidates(self, name: str, stat: Stat, by_inode: bool) -> set[str]:
+        """The keys of those that this file may be."""
+        clues = _clues_shown(self._short(name), stat, by_inode) if self.entries else ()
+        return {key for clue in clues for key in self._keys.get(clue, ())}
+
+
+def _clues_left(name: str, entry: Entry, replaced: bool, former: bool) -> Iterator[Hashable]:
+    kin = kin_of(name)
+    yield "name", kin.plain
+    if entry.inode:
+        yield "inode", entry.inode
+    yield "mtime", entry.stamp, posixpath.basename(name) if entry.inode else ""
+    if not is_compressed(name):
+        yield from [("uncompressed", kin.family), ("name", posixpath.splitext(name)[0])]
+    if replaced or (former and kin.rotated):
+        yield "replaced", kin.family
+    elif former:
+        yield "replaced", kin.plain
+
+
+def _clues_shown(name: str, stat: Stat, by_inode: bool) -> Iterator[Hashable]:
+    kin = kin_of(name)
+    yield "truncated"
+    if is_compressed(name):  # Such as app.log.May01.gz.
+        yield "uncompressed", posixpath.splitext(kin.plain)[0]
+    plain = here_or_above(kin.plain) if is_compressed(name) else [name]
+    for origin in (*plain, *here_or_above(kin.rotated), *here_or_above(kin.backup)):
+        yield "name", origin
+    for family in here_or_above(kin.family) if kin.family != kin.plain else ():
+        yield "replaced", family
+        if is_compressed(name):
+            yield "uncompressed", family
+    if stat.inode:  # The mtime goes with a file to another disk, and is all that an entry of format 2 has.
+        yield from (("mtime", str(stat.stamp), base) for base in (posixpath.basename(name), ""))
+    if by_inode:
+        yield "inode", stat.inode

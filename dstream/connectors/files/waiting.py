@@ -4,6 +4,7 @@ A last line without a newline may be whole, or half written. It is taken only on
 While it only waits for time to pass, it holds the watermark, so that it is no later than the lines before it.
 """
 
+import contextlib
 import math
 import os
 import time
@@ -12,7 +13,6 @@ from dataclasses import dataclass
 
 from dstream.connectors.files.ledger import Entry
 from dstream.connectors.files.listing import Stat, Watched
-from dstream.connectors.files.local_files import open_for_writing
 from dstream.connectors.files.reader import Ending
 from dstream.connectors.files.rotation import kin_of
 from dstream.core.messages import log
@@ -33,7 +33,7 @@ _EARLIER_RUN = -1
 
 
 @dataclass
-class _Sighting:
+class Sighting:
     """A file at one size. It needs no look before `retry_at`, and has waited since the batch `waits_from`."""
 
     stat: Stat
@@ -52,18 +52,18 @@ class Waiting:
 
     def __init__(self, watched: Watched, settle_ms: int | None) -> None:
         self._watched, self._settle_s = watched, None if settle_ms is None else settle_ms / 1000
-        self._seen: dict[str, _Sighting] = {}
+        self._seen: dict[str, Sighting] = {}
         self._open: tuple[object, set[str]] = None, set()
 
-    def see(self, name: str, stat: Stat, known: Entry | None = None, earlier_size: int = 0) -> None:
+    def see(self, name: str, stat: Stat, known: Entry | None = None, earlier_size: int = 0) -> Sighting:
         """Note a file as it is now. `earlier_size` is one that it has had before."""
         last = self._seen.get(name)
         if last and last.stat == stat:
-            return
+            return last
         last = last if last and last.stat.inode == stat.inode and last.stat.size <= stat.size else None
         sizes = {earlier_size, known.size if known else 0, last.stat.size if last else 0}
         smaller = [size for size in sizes if 0 < size < stat.size]
-        self._seen[name] = _Sighting(
+        self._seen[name] = Sighting(
             stat,
             time.monotonic() - max(time.time() - stat.stamp / 1e9 if isinstance(stat.stamp, int) else 0, 0),
             grown=bool(smaller or (last and last.grown) or (known and known.grown)),
@@ -71,15 +71,7 @@ class Waiting:
             was_begun=bool(known and known.is_of(stat)),
             held=bool(last and last.held),
         )
-
-    def expect(self, name: str, stat: Stat) -> None:
-        """A file was found, and was gone when its turn came."""
-        self.see(name, stat)
-        self._seen[name].held = True
-
-    def has_grown(self, name: str) -> bool:
-        """Whether the file has been seen at two sizes."""
-        return self._seen[name].grown
+        return self._seen[name]
 
     def is_changing(self, name: str) -> bool:
         """Whether the file could not be read last time, and has only just changed."""
@@ -165,9 +157,20 @@ class Waiting:
         if not self._watched.storage.local:
             return False
         if self._open[0] is not request:
-            self._open = request, open_for_writing()
+            self._open = request, _open_for_writing()
         return os.path.realpath(self._watched.path(name)) in self._open[1]
 
     def _age(self, name: str) -> float:
         """Seconds for which the file has been still. The machine's clock counts only as the file is first seen."""
         return time.monotonic() - self._seen[name].since
+
+
+def _open_for_writing() -> set[str]:
+    """The real paths of the files that are being written by those processes that this one may look at."""
+    import psutil
+
+    paths: set[str] = set()
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error, OSError):
+            paths.update(file.path for file in process.open_files() if getattr(file, "mode", "w") != "r")
+    return paths
