@@ -63,7 +63,6 @@ class CustomSource(EngineSource):
         self._failing = False
 
     def node(self) -> SourceNode:
-        """The step that reads it."""
         return (PartitionedSourceNode if self._partitioned else SourceNode)(self.label, self)
 
     def close(self) -> None:

@@ -183,7 +183,6 @@ class Queue(SourceNode):
 
 
 def queue_node(sc: DaskContext, rdds: Iterable[Any], one_at_a_time: bool, default: Any, period_ms: int) -> Queue:
-    """The node for `queueStream`'s arguments."""
 
     def dataset_of(batch: Any) -> Dataset:
         if not isinstance(batch, RDD | Iterable):

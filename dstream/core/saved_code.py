@@ -38,7 +38,6 @@ class ForeignBytecode(StateMismatch):
 
 @functools.lru_cache(maxsize=1024)
 def reduce_code(code: CodeType) -> tuple[Any, ...]:
-    """How to pickle it."""
     source = _loaded_sources[code] if code in _loaded_sources else _source_of(code)
     known_as = (code.co_name, code.co_filename, code.co_freevars)
     return load_code, (_PYTHON, importlib.util.MAGIC_NUMBER, marshal.dumps(code), source, *known_as)

@@ -56,7 +56,6 @@ def outline(graph: Graph, names: dict[Node, str], engine: Engine, settings: Sett
 
 
 def described(stages: Sequence[Outline]) -> list[dict[str, Any]]:
-    """Stages as JSON."""
     return [{key: getattr(stage, key) for key in ("name", "steps", "tasks", "inputs")} for stage in stages]
 
 

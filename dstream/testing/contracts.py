@@ -9,8 +9,9 @@ import reprlib
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import pandas as pd
 import pyarrow as pa
 
 from dstream.api.public import Checkpoint, StreamingContext, TableStream, tumbling
@@ -21,9 +22,6 @@ from dstream.core.messages import count, log
 from dstream.core.storage import Storage
 from dstream.graph.sink import SinkNode
 from dstream.testing.simulation import Simulation, _Crash
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 Row = tuple[int | None, str | None]
 
@@ -76,7 +74,7 @@ def checkSource(
         if addBad is not None:
             bad.append(addBad())
 
-    def before_commit(frame: "pd.DataFrame", batch: int) -> None:
+    def before_commit(frame: pd.DataFrame, batch: int) -> None:
         attempts.setdefault(batch, []).append(_rows(frame))
         if acknowledged and acknowledged() > sum(len(tries[0]) for n, tries in attempts.items() if n < batch):
             early.append(batch)
@@ -206,7 +204,7 @@ def checkSink(
         got = _rows(read())
         _compare(got if exactlyOnce else set(got), committed, f"{when}, the destination")
 
-    def before_commit(frame: "pd.DataFrame", batch: int) -> None:
+    def before_commit(frame: pd.DataFrame, batch: int) -> None:
         if interruptions:
             interruptions.pop()
             try:

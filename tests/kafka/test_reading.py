@@ -218,14 +218,14 @@ def test_consumers_are_reused_and_closed(kafka, tmp_path, monkeypatch):
         def step():
             kafka.send(topic, ["a"])
             ssc.step()
-            return len(made), consumers.kept_count()
+            return len(made), len(consumers._kept)
 
         assert [step(), step(), step()] == [(1, 1)] * 3
         with monkeypatch.context() as patch:
             patch.setattr(consumers, "KEPT_S", 0)
             consumers.close_unused()
         assert step() == (2, 1)
-    assert consumers.kept_count() == 0
+    assert len(consumers._kept) == 0
     for lease in made:
         with pytest.raises(RuntimeError, match="closed"):
             lease.consumer.poll(0)
@@ -238,7 +238,7 @@ def test_a_process_keeps_only_so_many_consumers(kafka, tmp_path, monkeypatch):
     with job(tmp_path) as ssc:
         reads = [collect(ssc.kafkaStream(kafka.servers, topic, "text")) for _ in range(4)]
         ssc.step()
-        assert (consumers.kept_count(), reads) == (2, [[{"value": "a"}]] * 4)
+        assert (len(consumers._kept), reads) == (2, [[{"value": "a"}]] * 4)
 
 
 @pytest.mark.slow
@@ -248,8 +248,8 @@ def test_workers_close_their_consumers_when_the_job_stops(kafka, client, tmp_pat
     with job(tmp_path, client) as ssc:
         collect(ssc.kafkaStream(kafka.servers, topic, "text"))
         ssc.step()
-        assert sum(client.run(consumers.kept_count).values()) == 1
-    assert sum(client.run(consumers.kept_count).values()) == 0
+        assert sum(client.run(lambda: len(consumers._kept)).values()) == 1
+    assert sum(client.run(lambda: len(consumers._kept)).values()) == 0
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -154,10 +154,6 @@ def release(owner: str) -> None:
     _close(lambda kept: kept.owner == owner)
 
 
-def kept_count() -> int:
-    return len(_kept)
-
-
 def close_unused() -> None:
     """Close the consumers that no batch has used for a long time."""
     _close(lambda kept: time.monotonic() - kept.since_s >= KEPT_S)

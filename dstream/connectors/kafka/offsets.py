@@ -159,7 +159,6 @@ def partition_spans(spans: list[Span], num_partitions: Callable[[int], int]) -> 
 
 
 def describe(spans: Iterable[Span]) -> str:
-    """Spans in a few words."""
     return _few((str(span) for span in spans if span.end > span.start), ", ") or "no message"
 
 

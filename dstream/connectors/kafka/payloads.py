@@ -14,7 +14,6 @@ import pyarrow.compute as pc
 from dstream.connectors.files.reader import Options
 from dstream.connectors.kafka.fetching import HEADERS, TIMESTAMP
 from dstream.connectors.kafka.offsets import Span
-from dstream.connectors.metadata import Metadata, metadata_columns
 from dstream.core import codes
 from dstream.core.messages import count
 from dstream.core.task import Task
@@ -30,7 +29,7 @@ from dstream.graph.source import ROWS_IN
 from dstream.graph.source_partitions import SOURCE_PARTITION
 
 _VALUE_TYPES = {"json": None, "csv": None, "text": pa.string(), "bytes": pa.binary()}
-_METADATA = {
+METADATA = {
     "key": pa.string(),
     "rawKey": pa.binary(),
     "topic": pa.string(),
@@ -39,7 +38,7 @@ _METADATA = {
     "timestamp": TIMESTAMP,
     "headers": HEADERS,
 }
-_USUAL = ("key", "topic", "partition", "offset", "timestamp")
+USUAL_METADATA = ("key", "topic", "partition", "offset", "timestamp")
 _BLOCK_BYTES = 8 << 20
 _KEPT_OF_OVERSIZE = 1 << 10
 
@@ -61,11 +60,6 @@ def payload_schema(format: str, schema: SchemaLike | None) -> pa.Schema:
             f"format {format!r} gives the one column value.", "Omit the schema, and use select()."
         )
     return columns
-
-
-def message_columns(metadata: Metadata, payload: pa.Schema) -> dict[str, str]:
-    """The column for each of the messages' other fields that the user asks for."""
-    return metadata_columns(metadata, payload, _METADATA, _USUAL, "kafka")
 
 
 class _Messages(Sieve):
@@ -91,7 +85,6 @@ class Parser:
 
     @property
     def schema(self) -> pa.Schema:
-        """The stream's columns."""
         metadata = [(name, self._type(field)) for field, name in self.metadata.items()]
         return pa.schema([*self.options.schema, *metadata, SOURCE_PARTITION])
 
@@ -100,13 +93,12 @@ class Parser:
         return {"key" if field == "rawKey" else field for field in self._wanted_metadata(columns)}
 
     def parse(self, task: Task, tables: list[pa.Table], spans: list[Span], columns: RequiredColumns) -> pa.Table:
-        """The rows of what was fetched."""
         least = _BLOCK_BYTES // 32 if self.format == "bytes" else _BLOCK_BYTES  # With no parsing, a copy is the cost.
         parsed = [self._parse_block(task, block, spans, columns) for block in _blocks(tables, least)]
         return pa.concat_tables(parsed) if parsed else self.schema.empty_table()
 
     def _type(self, field: str) -> pa.DataType:
-        return pa.binary() if (field, self.format) == ("key", "bytes") else _METADATA[field]
+        return pa.binary() if (field, self.format) == ("key", "bytes") else METADATA[field]
 
     def _wanted_metadata(self, columns: RequiredColumns) -> dict[str, str]:
         return {field: name for field, name in self.metadata.items() if columns is None or name in columns}

@@ -21,8 +21,8 @@ from dstream.connectors.kafka.access import Access, topic_names
 from dstream.connectors.kafka.fetching import Fetcher
 from dstream.connectors.kafka.metadata import Extent, MetadataClient, at_start
 from dstream.connectors.kafka.offsets import Span, Start
-from dstream.connectors.kafka.payloads import Parser, message_columns, payload_schema
-from dstream.connectors.metadata import Metadata
+from dstream.connectors.kafka.payloads import METADATA, USUAL_METADATA, Parser, payload_schema
+from dstream.connectors.metadata import Metadata, metadata_columns
 from dstream.core import codes
 from dstream.core.errors import InputError
 from dstream.core.messages import log
@@ -117,7 +117,8 @@ class KafkaSource(first_input.RecordSource):
         topics, payload = topic_names("kafkaStream", topics), payload_schema(format, schema)
         if group is not None and not (isinstance(group, str) and group):
             raise codes.INVALID_ARGUMENT(f"group is the name of a consumer group, not {group!r}.")
-        parser = Parser(format, dataclasses.replace(reading(), schema=payload), message_columns(metadata, payload))
+        options = dataclasses.replace(reading(), schema=payload)
+        parser = Parser(format, options, metadata_columns(metadata, payload, METADATA, USUAL_METADATA, "kafka"))
         self.access, self._topics, self._parser, self._group = access, topics, parser, group
         self._accepted = None if accept_loss_at is None else whole(accept_loss_at, "acceptLossAt", 0)
         self._start = offsets.check_start(start, topics)
