@@ -79,7 +79,7 @@ def _time_ms(text: str) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    from dstream.cli import inspect, replay, run
+    from dstream.cli import inspect, run
     from dstream.graph.rejects import REASONS
 
     importlib.import_module("dstream.api.public")
@@ -111,7 +111,7 @@ def _parser() -> argparse.ArgumentParser:
     again.add_argument("--diff", action="store_true", help="compare with what was committed; exit 1 on a difference")
     again.add_argument("--callbacks", action="store_true", help="call foreachRDD, foreachBatch and pprint too")
     _add_running(again)
-    again.set_defaults(command=replay.replay)
+    again.set_defaults(command=inspect.replay)
 
     saved = argparse.ArgumentParser(add_help=False)
     saved.add_argument("checkpoint", metavar="CHECKPOINT")

@@ -58,19 +58,6 @@ class ProgressLine(Observer):
             self.erase()
 
     def batch_committed(self, progress: Progress) -> None:
-        line = self._line(progress)
-        if self._in_place:
-            print(f"\r{line[: shutil.get_terminal_size().columns - 1]}\x1b[K", end="", file=self._stream, flush=True)
-        elif time.monotonic() - self._logged_at >= _LOG_EVERY_SECONDS:
-            self._logged_at = time.monotonic()
-            print(f"dstream: {line}", file=self._stream, flush=True)
-
-    def erase(self) -> None:
-        """Leave the terminal's line empty."""
-        if self._in_place:
-            print("\r\x1b[K", end="", file=self._stream, flush=True)
-
-    def _line(self, progress: Progress) -> str:
         self._rows_in += sum(progress.rows_in.values())
         self._rows_out += sum(progress.rows_out.values())
         self._rejected += sum(progress.rejected.values())
@@ -85,4 +72,14 @@ class ProgressLine(Observer):
         parts.append(f"{count(self._rows_in, 'row')} in, {self._rows_out:,} out, {self._rejected:,} rejected")
         if progress.watermark_us is not None:
             parts.append(f"watermark {format_time(progress.watermark_us)}")
-        return " | ".join(parts)
+        line = " | ".join(parts)
+        if self._in_place:
+            print(f"\r{line[: shutil.get_terminal_size().columns - 1]}\x1b[K", end="", file=self._stream, flush=True)
+        elif time.monotonic() - self._logged_at >= _LOG_EVERY_SECONDS:
+            self._logged_at = time.monotonic()
+            print(f"dstream: {line}", file=self._stream, flush=True)
+
+    def erase(self) -> None:
+        """Leave the terminal's line empty."""
+        if self._in_place:
+            print("\r\x1b[K", end="", file=self._stream, flush=True)

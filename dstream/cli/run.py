@@ -24,10 +24,6 @@ from dstream.ui.page.server import Page, report_on_pages
 from dstream.ui.watch import Watch
 
 
-class _Explained(BaseException):
-    """Ends a script at the point where it would have begun to run."""
-
-
 def run(options: argparse.Namespace) -> int:
     """Run the script, wait for any job that it leaves running, and sum up."""
     script.prepare(options.job, options.job_arguments, options.conf)
@@ -77,13 +73,13 @@ def explain(options: argparse.Namespace) -> int:
     jobs: list[Job] = []
 
     def interrupt(job: Job) -> None:
-        raise _Explained
+        raise script.Built
 
     launch.current = launch.LaunchOptions(
         checkpoint=options.checkpoint, partitions=options.partitions, on_job=jobs.append, on_open=interrupt
     )
     try:
-        with contextlib.suppress(_Explained):
+        with contextlib.suppress(script.Built):
             script.execute(options.job)
     except Exception as error:
         report(error)

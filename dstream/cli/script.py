@@ -40,7 +40,7 @@ _PLACES: dict[str, list[tuple[int, int | None]]] = {
 _guarded: list[str] = []
 
 
-class _Built(BaseException):
+class Built(BaseException):
     """Ends a script at the point where its job would have begun to run."""
 
 
@@ -93,14 +93,14 @@ def inside_job(options: argparse.Namespace, work: Callable[[Job, Storage], int],
                 outcomes.append(work(job, job.storage))
         except Exception as error:  # Not for the script's own handlers.
             outcomes.append(error)
-        raise _Built
+        raise Built
 
     earlier, partitions = launch.current, getattr(options, "partitions", None)
     launch.current = launch.LaunchOptions(
         master=master, checkpoint=options.checkpoint, partitions=partitions, on_open=instead, replaying=True
     )
     try:
-        with guarding(options.checkpoint), contextlib.suppress(_Built):
+        with guarding(options.checkpoint), contextlib.suppress(Built):
             execute(options.job)
     except SystemExit as error:  # Its status would be taken for the command's.
         outcomes.append(codes.NOTHING_TO_RUN(f"{options.job} exited, with {error.code or 0}, before it started a job."))

@@ -120,7 +120,6 @@ class Checkpoint:
 
 
 def batch_table(commits: Iterable[Commit]) -> pa.Table:
-    """What each batch did."""
     rows = []
     for commit in commits:
         row = vars(Progress.from_json(commit.progress))
@@ -130,7 +129,6 @@ def batch_table(commits: Iterable[Commit]) -> pa.Table:
 
 
 def step_table(commit: Commit | None) -> pa.Table:
-    """The steps that a commit saves."""
     steps = commit.steps if commit else {}
     rows = [{"name": name, "role": step.role, "reads": ", ".join(step.origins)} for name, step in steps.items()]
     return pa.Table.from_pylist(rows, pa.schema(dict.fromkeys(("name", "role", "reads"), pa.string())))

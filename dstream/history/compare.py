@@ -50,26 +50,16 @@ class Side(NamedTuple):
         return SavedState(self.storage, self.commit, self.name)
 
 
-class Subject(NamedTuple):
-    """A step, or the rejected rows."""
-
-    role: str
-    name: str
-
-    def __str__(self) -> str:
-        return f'{self.role} "{self.name}"' if self.name else self.role
-
-
 class Diff:
     """`batches` has, for each thing compared, the batches in which it differs. `unseen` are the callbacks."""
 
     def __init__(self, live: Retained, storage: Storage, real_sinks: Mapping[SinkNode, EngineSink]) -> None:
         self._live, self._storage, self._real_sinks = live, storage, real_sinks
-        self.batches: dict[Subject, list[int]] = {}
+        self.batches: dict[str, list[int]] = {}
         self.unseen: dict[str, None] = {}
         self._last_equal: dict[Node, tuple[Side, Side]] = {}
 
-    def add(self, past: PastBatch, commit: Commit, names: Mapping[Node, str]) -> list[tuple[Subject, Difference]]:
+    def add(self, past: PastBatch, commit: Commit, names: Mapping[Node, str]) -> list[tuple[str, Difference]]:
         """Compare one batch. Returns the differences of what has not differed before."""
         firsts = []
         with self._live.reading(max(commit.batch - bool(self._last_equal), 0)):
@@ -83,9 +73,9 @@ class Diff:
 
     def _compare(
         self, past: PastBatch, commit: Commit, names: Mapping[Node, str]
-    ) -> Iterator[tuple[Subject, Difference | None]]:
+    ) -> Iterator[tuple[str, Difference | None]]:
         for node, name in ((node, name) for node, name in names.items() if node.role in _COMPARED):
-            subject, was = Subject(str(node.role), name), past.was.get(node)
+            subject, was = f'{node.role} "{name}"', past.was.get(node)
             if isinstance(node, SinkNode) and node not in self._real_sinks:
                 self.unseen[node.label] = None
             elif was is None or past.commit.steps[was].role != node.role:
@@ -95,8 +85,8 @@ class Diff:
                 yield subject, self._compare_step(node, *sides, is_first=not self.batches.get(subject))
         for name, step in past.commit.steps.items():
             if step.role in _COMPARED and name not in past.was.values():
-                yield Subject(step.role, name), Difference("the job has no such step now")
-        yield Subject("rejected rows", ""), compare_rejected(past.commit, commit)
+                yield f'{step.role} "{name}"', Difference("the job has no such step now")
+        yield "rejected rows", compare_rejected(past.commit, commit)
 
     def _compare_step(self, node: Node, old: Side, new: Side, is_first: bool) -> Difference | None:
         if isinstance(node, SinkNode):

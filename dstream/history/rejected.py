@@ -32,24 +32,6 @@ REASONS_FILE = "reasons.csv"
 BUFFER_BYTES = 32 << 20
 
 
-class RejectedFile(NamedTuple):
-    """What one task rejected for one reason."""
-
-    name: str
-    data: bytes
-
-    def rows(self, source: Retained) -> pa.Table:
-        """Its rows, checked against their checksums if it has any."""
-        import pyarrow.parquet as pq
-
-        try:
-            return pq.ParquetFile(pa.BufferReader(self.data), page_checksum_verification=True).read(use_threads=False)
-        except (pa.ArrowException, OSError, UnicodeError) as error:
-            raise codes.CHECKPOINT_CORRUPT(
-                f"{source.storage.url}/{REJECTED}/{self.name} is damaged: {error}", "Restore it, or delete it."
-            ) from None
-
-
 class Choice(NamedTuple):
     """Which rejected rows are wanted: those of a `reason`, in the batches from `first` to `last`."""
 
@@ -58,10 +40,22 @@ class Choice(NamedTuple):
     last: int | None = None
 
 
+def read_rejected(source: Retained, name: str, data: bytes) -> pa.Table:
+    """What one task rejected for one reason, checked against the file's checksums if it has any."""
+    import pyarrow.parquet as pq
+
+    try:
+        return pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True).read(use_threads=False)
+    except (pa.ArrowException, OSError, UnicodeError) as error:
+        raise codes.CHECKPOINT_CORRUPT(
+            f"{source.storage.url}/{REJECTED}/{name} is damaged: {error}", "Restore it, or delete it."
+        ) from None
+
+
 def rejected_files(
     source: Retained, commit: Commit | None, choice: Choice | None = None, *, newest_first: bool = False
-) -> Iterator[RejectedFile]:
-    """The files of the chosen batches, by default those up to `commit`, whose own may still be staged."""
+) -> Iterator[tuple[str, bytes]]:
+    """Each file's name and bytes. By default, of the batches up to `commit`, whose own may still be staged."""
     _, first, last = choice or Choice(last=commit.batch if commit else None)
     staged = {name.rpartition("/")[2]: [name] for name in (commit.rejected_files if commit else ())}
     for name in sorted({*staged, *source.storage.list(REJECTED)}, reverse=newest_first):
@@ -69,7 +63,7 @@ def rejected_files(
             # Publishing moves a file from the first place to the second, and a user may delete it there.
             for place in (*staged.get(name, ()), f"{REJECTED}/{name}"):
                 with contextlib.suppress(FileNotFoundError):
-                    yield RejectedFile(name, source.storage.read(place))
+                    yield name, source.storage.read(place)
                     break
 
 
@@ -77,8 +71,8 @@ def rejected_tables(source: Retained, choice: Choice, *, newest_first: bool = Fa
     """Each file's rows, which share their batch, reason and form."""
     if choice.reason not in (None, *REASONS):
         raise codes.INVALID_ARGUMENT(f"{choice.reason!r} is not a reason.", f"The reasons are: {', '.join(REASONS)}")
-    for file in rejected_files(source, source.newest(), choice, newest_first=newest_first):
-        rows = file.rows(source)
+    for name, data in rejected_files(source, source.newest(), choice, newest_first=newest_first):
+        rows = read_rejected(source, name, data)
         if choice.reason in (None, rows["reason"][0].as_py()):
             yield rows
 

@@ -31,7 +31,7 @@ from dstream.driver.startup import SharedStorageCheck
 from dstream.execution.dataset import Dataset
 from dstream.expr.database import query, quote
 from dstream.graph.batch import Batch
-from dstream.graph.contracts import EngineSink, EngineSource, Request, RequiredColumns, Slice, SourcePartition
+from dstream.graph.contracts import EngineSink, EngineSource, Request, RequiredColumns, Slice
 from dstream.graph.event_time import EventTime
 from dstream.graph.graph import Graph
 from dstream.graph.names import claim, counterparts
@@ -47,6 +47,10 @@ from dstream.operators.join.nodes import LookupNode
 CHECKPOINT = "checkpoint"
 """The replay's own, beside the folders of its sinks."""
 
+_READ_ONLY = (
+    *("default_name", "origin", "schema", "passive"),
+    *("signature", "incompatibility", "source_partitions", "files", "describe"),
+)
 _REPLAY_OF = "a replay of "
 CALLBACK = f"{_REPLAY_OF}a callback"
 """The origin of a sink that records what a callback would be given."""
@@ -60,22 +64,13 @@ class PastSource(EngineSource):
 
     def __init__(self, real: EngineSource) -> None:
         self._real = real
-        self.default_name, self.origin = real.default_name, real.origin
-        self.schema, self.passive = real.schema, real.passive
+        for name in _READ_ONLY:
+            setattr(self, name, getattr(real, name))
         self.position: Json = None
 
     def __getattr__(self, name: str) -> Any:
         """What a kind of source adds to the contract for its own node."""
         return getattr(vars(self).get("_real"), name)
-
-    def source_partitions(self, range: Json) -> list[SourcePartition]:
-        return self._real.source_partitions(range)
-
-    def signature(self) -> Json:
-        return self._real.signature()
-
-    def incompatibility(self, saved: Json) -> str | None:
-        return self._real.incompatibility(saved)
 
     def plan(self, position: Json, request: Request) -> Slice | None:
         return self._real.plan(position, request) if self.passive else None
@@ -85,12 +80,6 @@ class PastSource(EngineSource):
 
     def advance(self, position: Json, range: Json, task: Task) -> Json:
         return self._real.advance(position, range, task) if self.passive and self.position is None else self.position
-
-    def files(self, position: Json) -> list[str]:
-        return self._real.files(position)
-
-    def describe(self, range: Json) -> str:
-        return self._real.describe(range)
 
 
 class Recorder(EngineSink):

@@ -21,7 +21,7 @@ from dstream.core import codes
 from dstream.core.clock import Ids
 from dstream.core.storage import Storage
 from dstream.core.task import batch_of
-from dstream.history.rejected import rejected_files
+from dstream.history.rejected import read_rejected, rejected_files
 from dstream.history.retained import Cleaned, Retained, files_in, in_use, require_unused
 
 _CLAIM = entry(EPOCHS, 0)
@@ -156,9 +156,9 @@ def _savepoint(source: Retained, target: Storage, commit: Commit) -> Commit:
             copy.add(commit.files - {commit.pool}, checksums)
             if plan := source.plan(commit.batch):  # Batch 0 can be replayed with no commit before it.
                 _add_plan(copy, plan, checksums, with_files=not commit.batch)
-        for file in rejected_files(source, commit):
-            file.rows(source)
-            copy.write(f"{REJECTED}/{file.name}", file.data)
+        for name, data in rejected_files(source, commit):
+            read_rejected(source, name, data)
+            copy.write(f"{REJECTED}/{name}", data)
         if (graph := source.storage.find(GRAPH)) and decode_graph(graph):
             copy.write(GRAPH, graph)
         # Before the look below: if cleaning takes one of these, the batch is published by then.
