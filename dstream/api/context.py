@@ -17,17 +17,16 @@ from dstream.api.table import TableStream, plan_of
 from dstream.connectors.adapters import CustomSource
 from dstream.connectors.custom import Source
 from dstream.connectors.files.files import Files
-from dstream.connectors.files.lines import FixedRecordSource, LineSource
+from dstream.connectors.files.lines import RowSource
 from dstream.connectors.files.listing import Watched
 from dstream.connectors.files.options import inferred_earlier, make_options, reader_type, table_source
 from dstream.connectors.files.schemas import infer_schema
-from dstream.connectors.frames import FrameSource
 from dstream.connectors.kafka import consumers
 from dstream.connectors.kafka.access import TIMEOUT, Access
 from dstream.connectors.kafka.offsets import Start
-from dstream.connectors.kafka.source import KafkaNode, as_pairs, kafka_source, release_workers
+from dstream.connectors.kafka.source import KafkaNode, KafkaSource, as_pairs, release_workers
 from dstream.connectors.metadata import Metadata
-from dstream.connectors.queue import queue_node
+from dstream.connectors.queue import FrameSource, queue_node
 from dstream.connectors.rate import RateSource
 from dstream.connectors.snapshots import SnapshotSource, saved_schema
 from dstream.connectors.socket import SocketSource
@@ -46,17 +45,15 @@ from dstream.graph.nodes import Node, Transform
 from dstream.graph.rejected_stream import RejectedNode
 from dstream.graph.rejects import SCHEMA as REJECTED_SCHEMA
 from dstream.graph.source import SourceNode
-from dstream.operators.python.calls import describe, transformed
-from dstream.operators.python.nodes import Combined
+from dstream.operators.python.nodes import Combined, describe, transformed
 from dstream.planner.lower import lower
 from dstream.planner.nodes import Scan
 from dstream.rdd.conf import StorageLevel
 from dstream.rdd.context import DaskContext
 from dstream.rdd.rdd import RDD
-from dstream.ui import serving
 from dstream.ui.notebook.cells import kernel_shell
 from dstream.ui.notebook.context import InNotebook
-from dstream.ui.page.server import Page
+from dstream.ui.page.server import Page, serve
 from dstream.ui.watch import Watch
 
 
@@ -327,7 +324,7 @@ class StreamingContext:
             "timezone": timezone,
         }
         reading = functools.partial(make_options, format, onBadRecord, False, locale, allowAllRejected)
-        source = kafka_source(access, topics, format, schema, reading, metadata, startingOffsets, group, acceptLossAt)
+        source = KafkaSource(access, topics, format, schema, reading, metadata, startingOffsets, group, acceptLossAt)
         self._job.on_close.append(functools.partial(release_workers, self._job.engine.executor, access.name))
         return self._table(KafkaNode(source), source.schema)
 
@@ -508,7 +505,7 @@ class StreamingContext:
         >>> testing.batches(StreamingContext().textFileStream("*.txt"))
         [['one', 'two']]
         """
-        source = LineSource(directory, storageOptions, skipFiles)
+        source = RowSource(Watched(directory, storageOptions, skipFiles))
         return self._dstream(SourceNode("textFileStream", source, self._job.interval_ms))
 
     def binaryRecordsStream(
@@ -527,7 +524,7 @@ class StreamingContext:
             skipFiles: As for `textFileStream`.
             storageOptions: fsspec's options for `directory`.
         """
-        source = FixedRecordSource(directory, whole(recordLength, "recordLength"), storageOptions, skipFiles)
+        source = RowSource(Watched(directory, storageOptions, skipFiles), whole(recordLength, "recordLength"))
         return self._dstream(SourceNode("binaryRecordsStream", source, self._job.interval_ms))
 
     def kafkaPairStream(
@@ -682,7 +679,7 @@ class StreamingContext:
         Args:
             address: `PORT`, on loopback, or `"HOST:PORT"`. Port 0 takes any free port.
         """
-        return serving.serve(self._job, address)
+        return serve(self._job, address)
 
     def _table(self, node: Node, schema: pa.Schema) -> TableStream:
         return TableStream(self, Scan(node, schema))

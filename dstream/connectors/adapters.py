@@ -17,8 +17,7 @@ import pyarrow.compute as pc
 
 from dstream.checkpoint.records import Json
 from dstream.connectors import custom
-from dstream.connectors.staged import CheckpointSink
-from dstream.connectors.transactional import reject_unfit
+from dstream.connectors.staged import CheckpointSink, reject_unfit
 from dstream.core import codes
 from dstream.core.columns import visible
 from dstream.core.errors import JobError, blame, one_line
@@ -64,7 +63,6 @@ class CustomSource(EngineSource):
         self._failing = False
 
     def node(self) -> SourceNode:
-        """The step that reads it."""
         return (PartitionedSourceNode if self._partitioned else SourceNode)(self.label, self)
 
     def close(self) -> None:

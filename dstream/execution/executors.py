@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import dask.local
 
-from dstream.core.ids import Ids
-from dstream.execution.call_sites import CallSite
+from dstream.core.clock import Ids
+from dstream.execution.dataset import CallSite
 from dstream.execution.execution import Result, TaskKey, TaskTiming
 
 Check = Callable[[], str | None]

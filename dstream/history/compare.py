@@ -8,18 +8,18 @@ import pyarrow as pa
 
 from dstream.checkpoint.records import Commit, Json
 from dstream.core.hashing import Indices
+from dstream.core.matching import group_rows
 from dstream.core.messages import count
 from dstream.core.settings import Settings
 from dstream.core.storage import Storage
 from dstream.core.task import BatchInfo, Task
 from dstream.expr.database import SqlError
-from dstream.graph import retained
 from dstream.graph.contracts import EngineSink
-from dstream.graph.digests import EMPTY, TOLERANCE, agree, digest_of
 from dstream.graph.nodes import Node
-from dstream.graph.row_fingerprints import fingerprints_of
+from dstream.graph.row_fingerprints import EMPTY, TOLERANCE, agree, digest_of, fingerprints_of
 from dstream.graph.sink import SinkNode
-from dstream.history.past import PastBatch
+from dstream.graph.window import between, read_rows
+from dstream.history.replay import PastBatch
 from dstream.history.retained import Retained
 from dstream.history.states import SavedState, in_order, slices
 
@@ -44,22 +44,10 @@ class Side(NamedTuple):
 
     @property
     def value(self) -> Json:
-        """What the commit saves for it."""
         return self.commit.steps[self.name].value
 
     def state(self) -> SavedState:
-        """That value, as state."""
         return SavedState(self.storage, self.commit, self.name)
-
-
-class Subject(NamedTuple):
-    """A step, or the rejected rows."""
-
-    role: str
-    name: str
-
-    def __str__(self) -> str:
-        return f'{self.role} "{self.name}"' if self.name else self.role
 
 
 class Diff:
@@ -67,11 +55,11 @@ class Diff:
 
     def __init__(self, live: Retained, storage: Storage, real_sinks: Mapping[SinkNode, EngineSink]) -> None:
         self._live, self._storage, self._real_sinks = live, storage, real_sinks
-        self.batches: dict[Subject, list[int]] = {}
+        self.batches: dict[str, list[int]] = {}
         self.unseen: dict[str, None] = {}
         self._last_equal: dict[Node, tuple[Side, Side]] = {}
 
-    def add(self, past: PastBatch, commit: Commit, names: Mapping[Node, str]) -> list[tuple[Subject, Difference]]:
+    def add(self, past: PastBatch, commit: Commit, names: Mapping[Node, str]) -> list[tuple[str, Difference]]:
         """Compare one batch. Returns the differences of what has not differed before."""
         firsts = []
         with self._live.reading(max(commit.batch - bool(self._last_equal), 0)):
@@ -85,9 +73,9 @@ class Diff:
 
     def _compare(
         self, past: PastBatch, commit: Commit, names: Mapping[Node, str]
-    ) -> Iterator[tuple[Subject, Difference | None]]:
+    ) -> Iterator[tuple[str, Difference | None]]:
         for node, name in ((node, name) for node, name in names.items() if node.role in _COMPARED):
-            subject, was = Subject(str(node.role), name), past.was.get(node)
+            subject, was = f'{node.role} "{name}"', past.was.get(node)
             if isinstance(node, SinkNode) and node not in self._real_sinks:
                 self.unseen[node.label] = None
             elif was is None or past.commit.steps[was].role != node.role:
@@ -97,8 +85,8 @@ class Diff:
                 yield subject, self._compare_step(node, *sides, is_first=not self.batches.get(subject))
         for name, step in past.commit.steps.items():
             if step.role in _COMPARED and name not in past.was.values():
-                yield Subject(step.role, name), Difference("the job has no such step now")
-        yield Subject("rejected rows", ""), compare_rejected(past.commit, commit)
+                yield f'{step.role} "{name}"', Difference("the job has no such step now")
+        yield "rejected rows", compare_rejected(past.commit, commit)
 
     def _compare_step(self, node: Node, old: Side, new: Side, is_first: bool) -> Difference | None:
         if isinstance(node, SinkNode):
@@ -154,9 +142,8 @@ def compare_state(old: Side, new: Side, last_equal: tuple[Side, Side] | None) ->
     if found := _other_columns(*(state.rows((0, 0)) for state in states)):
         return found
     earlier = [side.state() for side in last_equal or ()]
-    alike = earlier and all(
-        (state.layout, state.view) == (states[0].layout, states[0].view) for state in (*states, *earlier)
-    )
+    first = states[0].layout, states[0].view
+    alike = earlier and all((state.layout, state.view) == first for state in (*states, *earlier))
     left = []
     for slots in slices(max(state.manifest.size for state in states)):
         keys = None
@@ -164,7 +151,8 @@ def compare_state(old: Side, new: Side, last_equal: tuple[Side, Side] | None) ->
             changed = (now.keys_changed_since(then.manifest, slots) for now, then in zip(states, earlier, strict=True))
             if not (tables := [table for tables in changed for table in tables]):
                 continue
-            keys = states[0].distinct(tables)
+            order, begins = group_rows(keys := pa.concat_tables(tables), states[0].layout.keys)
+            keys = keys.take(order[begins])
         rows = [state.rows(slots, keys) for state in states]
         places = unmatched(*map(_unpickled, states, rows))
         left.append([_sample(s.as_text(own.take(at))) for s, own, at in zip(states, rows, places, strict=True)])
@@ -216,17 +204,16 @@ def _as_table(rows: Any) -> pa.Table:
 def _unpickled(state: SavedState, rows: pa.Table) -> Any:
     if not state.pickled:
         return rows
-    columns = (
-        state.values(rows, name) if name in state.pickled else rows[name].to_pylist() for name in rows.schema.names
-    )
+    names = rows.schema.names
+    columns = (state.values(rows, name) if name in state.pickled else rows[name].to_pylist() for name in names)
     return list(zip(*columns, strict=True))
 
 
 def _entered(side: Side) -> Iterator[Any]:
     info = BatchInfo("", side.commit.batch, side.commit.time_ms, side.storage, Settings.load())
-    for kept in retained.between(info, side.value["items"] if side.value else [], info.time_ms - 1, info.time_ms):
+    for kept in between(info, side.value["items"] if side.value else [], info.time_ms - 1, info.time_ms):
         for file in kept["files"]:
-            yield from retained.read_rows(side.name, Task("", in_batch=info), file)
+            yield from read_rows(side.name, Task("", in_batch=info), file)
 
 
 def _other_columns(old: pa.Table, new: pa.Table) -> Difference | None:

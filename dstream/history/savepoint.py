@@ -7,7 +7,6 @@ partly copied, which nothing opens. The copy has a new job id, so its sinks take
 import contextlib
 import dataclasses
 import json
-import os
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -15,17 +14,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pyarrow as pa
 
-from dstream.checkpoint.graph_file import GRAPH, decode_graph
 from dstream.checkpoint.log import COMMITS, EPOCHS, JOB, PLANS, PUBLISHED, REJECTED, entry
-from dstream.checkpoint.records import Commit, Json, Plan, encode
+from dstream.checkpoint.records import GRAPH, Commit, Json, Plan, decode_graph, encode
 from dstream.connectors.staged import STAGED
 from dstream.core import codes
-from dstream.core.errors import OutputError
-from dstream.core.ids import Ids
+from dstream.core.clock import Ids
 from dstream.core.storage import Storage
 from dstream.core.task import batch_of
-from dstream.history.rejected import rejected_files
-from dstream.history.retained import Cleaned, Retained, files_in
+from dstream.history.rejected import read_rejected, rejected_files
+from dstream.history.retained import Cleaned, Retained, files_in, in_use, require_unused
 
 _CLAIM = entry(EPOCHS, 0)
 _ATTEMPTS = 5
@@ -82,7 +79,7 @@ class Copy:
         try:
             target.create(_CLAIM, b"")
         except FileExistsError:
-            raise _in_use(target) from None
+            raise in_use(target) from None
 
     def add(self, names: Iterable[str], checksums: Checksums | None = None) -> None:
         """Copy those of the source's files that are not here yet. Raises `FileNotFoundError`.
@@ -105,7 +102,6 @@ class Copy:
                 list(pool.map(copy, [name for name in wanted if not name.endswith(".json")]))
 
     def write(self, name: str, data: bytes) -> None:
-        """Add one file."""
         self._copied.add(name)
         self.storage.write(name, data)
 
@@ -117,7 +113,7 @@ class Copy:
         try:
             self.storage.create(JOB, encode({"id": Ids().draw()}))
         except FileExistsError:  # A job was started there just as the folder was claimed.
-            raise _in_use(self.storage) from None
+            raise in_use(self.storage) from None
 
     @contextlib.contextmanager
     def undone_on_error(self) -> Iterator[None]:
@@ -132,25 +128,6 @@ class Copy:
                         with contextlib.suppress(OSError):
                             self.storage.fs.rmdir(self.storage.path(folder))
             raise
-
-
-def require_unused(target: Storage, checkpoint: Storage) -> None:
-    """Refuse a destination that holds anything, or that lies within the checkpoint."""
-    if is_within(target.url, checkpoint.url):
-        raise codes.OUTPUT_EXISTS(
-            f"{target.url} is inside the checkpoint, which is read-only.", "Choose another folder."
-        )
-    try:
-        if target.list() or (target.exists("") and not target.fs.isdir(target.path(""))):
-            raise _in_use(target)
-    except NotADirectoryError:
-        raise _in_use(target) from None
-
-
-def is_within(url: str, folder: str) -> bool:
-    """Whether `url` is `folder`, or lies inside it."""
-    url, folder = (text if "://" in text else os.path.realpath(text) for text in (url, folder))
-    return f"{url}/".startswith(f"{folder.rstrip('/')}/")
 
 
 def without_receipts(commit: Commit) -> Commit:
@@ -179,9 +156,9 @@ def _savepoint(source: Retained, target: Storage, commit: Commit) -> Commit:
             copy.add(commit.files - {commit.pool}, checksums)
             if plan := source.plan(commit.batch):  # Batch 0 can be replayed with no commit before it.
                 _add_plan(copy, plan, checksums, with_files=not commit.batch)
-        for file in rejected_files(source, commit):
-            file.rows(source)
-            copy.write(f"{REJECTED}/{file.name}", file.data)
+        for name, data in rejected_files(source, commit):
+            read_rejected(source, name, data)
+            copy.write(f"{REJECTED}/{name}", data)
         if (graph := source.storage.find(GRAPH)) and decode_graph(graph):
             copy.write(GRAPH, graph)
         # Before the look below: if cleaning takes one of these, the batch is published by then.
@@ -214,7 +191,3 @@ def _add_plan(copy: Copy, plan: Plan, checksums: Checksums, *, with_files: bool)
     checksums.learn(plan.inputs)
     copy.add(files_in(plan.inputs) if with_files else (), checksums)
     copy.write(entry(PLANS, plan.batch), encode(plan))
-
-
-def _in_use(target: Storage) -> OutputError:
-    return codes.OUTPUT_EXISTS(f"{target.url} is in use: it is not an empty folder.", "Choose a new one.")

@@ -1,11 +1,13 @@
 """`DaskContext`: where a program meets its threads or its cluster."""
 
+import contextlib
 import functools
 import getpass
 import importlib
 import importlib.metadata
 import logging
 import os
+import re
 import sys
 import threading
 import time
@@ -14,6 +16,8 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar, NoReturn, Self, TypeVar
 
+from dask.system import CPU_COUNT
+
 from dstream.core import codes, launch, pickles
 from dstream.core.settings import Settings, whole
 from dstream.core.storage import Location, Storage, redact
@@ -21,13 +25,11 @@ from dstream.execution.accumulators import Accumulator, AccumulatorParam
 from dstream.execution.broadcast import Broadcast
 from dstream.execution.dataset import Dataset, union
 from dstream.execution.engine import Engine
-from dstream.execution.masters import connect
-from dstream.rdd import actions, persistence, placement, reading
+from dstream.execution.executors import Executor, Threads
+from dstream.rdd import actions, files, placement
 from dstream.rdd.conf import SparkConf
-from dstream.rdd.external import left_out
-from dstream.rdd.partitions import union_of
-from dstream.rdd.rdd import RDD, checked
-from dstream.rdd.reading import File, Options
+from dstream.rdd.files import File, Options
+from dstream.rdd.rdd import RDD, checked, left_out
 
 T = TypeVar("T")
 
@@ -74,7 +76,7 @@ class DaskContext:
         parallelism = given.get("spark.default.parallelism")
         self._parallelism = 0 if parallelism is None else whole(_typed(parallelism), "spark.default.parallelism")
         master = launch.current.master or master or given.get("spark.master") or self.settings.scheduler
-        self.engine = Engine(launch.current.connect(self.settings, lambda: connect(master)))
+        self.engine = Engine(launch.current.connect(self.settings, lambda: _executor_for(master)))
         self._client = getattr(self.engine.executor, "client", None)
         threads = master if isinstance(master, str) else "local[*]"
         self.master: str = self._client.scheduler.address if self._client else threads
@@ -167,7 +169,9 @@ class DaskContext:
         Args:
             rdds: The RDDs.
         """
-        return RDD(union_of(map(checked, rdds)), self)
+        recipes = [(rdd, checked(rdd)._unbuilt()) for rdd in rdds]
+        members = [recipe if isinstance(recipe, placement.Union) else rdd._dataset for rdd, recipe in recipes]
+        return RDD(placement.united(members), self)
 
     def textFile(
         self,
@@ -186,7 +190,7 @@ class DaskContext:
             storageOptions: Options for the fsspec file system, such as credentials.
         """
         least = minPartitions or self.defaultMinPartitions
-        return self._files(name, storageOptions, lambda files: reading.text_files(files, least, use_unicode))
+        return self._files(name, storageOptions, lambda found: files.text_files(found, least, use_unicode))
 
     def wholeTextFiles(
         self,
@@ -204,10 +208,8 @@ class DaskContext:
             use_unicode: Whether to decode the text as UTF-8. If not, it is given as bytes.
             storageOptions: Options for the fsspec file system, such as credentials.
         """
-        least, read = minPartitions or self.defaultMinPartitions, functools.partial(reading.whole_text, use_unicode)
-        return self._files(
-            path, storageOptions, lambda files: reading.whole_files("wholeTextFiles", files, least, read)
-        )
+        least, read = minPartitions or self.defaultMinPartitions, functools.partial(files.whole_text, use_unicode)
+        return self._files(path, storageOptions, functools.partial(files.whole_files, "wholeTextFiles", least, read))
 
     def binaryFiles(self, path: Location, minPartitions: int | None = None, *, storageOptions: Options = None) -> RDD:
         """A `(url, bytes)` pair for each file, as it is stored.
@@ -218,7 +220,7 @@ class DaskContext:
             storageOptions: Options for the fsspec file system, such as credentials.
         """
         least, read = max(minPartitions or 0, self.defaultParallelism), lambda file: file.read(0, file.size)
-        return self._files(path, storageOptions, lambda files: reading.whole_files("binaryFiles", files, least, read))
+        return self._files(path, storageOptions, functools.partial(files.whole_files, "binaryFiles", least, read))
 
     def binaryRecords(self, path: Location, recordLength: int, *, storageOptions: Options = None) -> RDD:
         """A row for each `recordLength` bytes of each file.
@@ -229,7 +231,7 @@ class DaskContext:
             storageOptions: Options for the fsspec file system, such as credentials.
         """
         length = whole(recordLength, "recordLength")
-        return self._files(path, storageOptions, lambda files: reading.record_files(files, length))
+        return self._files(path, storageOptions, lambda found: files.record_files(found, length))
 
     def pickleFile(self, name: Location, minPartitions: int | None = None, *, storageOptions: Options = None) -> RDD:
         """What `saveAsPickleFile` wrote, in the same partitions. Unpickling runs code, so read only files you trust.
@@ -239,7 +241,7 @@ class DaskContext:
             minPartitions: Ignored.
             storageOptions: Options for the fsspec file system, such as credentials.
         """
-        return self._files(name, storageOptions, functools.partial(reading.pickle_files, "pickleFile"))
+        return self._files(name, storageOptions, functools.partial(files.pickle_files, "pickleFile"))
 
     def broadcast(self, value: T) -> Broadcast[T]:
         """Wrap a copy of `value`, which each worker receives once.
@@ -397,7 +399,7 @@ class DaskContext:
 
     def _files(self, paths: Location, options: Options, read: Callable[[list[File]], Dataset]) -> RDD:
         shown = ",".join(map(redact, os.fspath(paths).split(",")))
-        return RDD(lambda: read(reading.list_files(paths, options)), self).setName(shown)
+        return RDD(lambda: read(files.list_files(paths, options)), self).setName(shown)
 
     def _collect(self, dataset: Dataset, partitions: Iterable[int] | None) -> list[Any]:
         """Run an action, then take the checkpoints that were waiting for it."""
@@ -409,10 +411,32 @@ class DaskContext:
         for rdd in list(self._marked):
             if rdd in self._marked and (rdd._dataset.held or not rdd._dataset.num_partitions):
                 self._marked.discard(rdd)
-                persistence.cut_lineage(rdd)
+                rdd._cut_lineage()
         return results
 
 
 def _typed(value: Any) -> Any:
     """A `SparkConf` keeps numbers as text."""
     return int(value) if isinstance(value, str) and value.isdecimal() else value
+
+
+def _executor_for(master: Any) -> Executor:
+    """`None` is the active Dask client, else threads; `"local[N]"` is threads; the rest name a cluster."""
+    if isinstance(master, Executor):
+        return master
+    if master is None and "distributed" in sys.modules:
+        with contextlib.suppress(ValueError):  # No client is active.
+            master = sys.modules["distributed"].default_client()
+    if master is None:
+        return Threads(CPU_COUNT)
+    if isinstance(master, str):
+        if local := re.fullmatch(r"local(?:\[\s*(\*|[1-9]\d*)\s*(?:,\s*\d+\s*)?\])?", master):
+            return Threads(CPU_COUNT if local[1] == "*" else int(local[1] or 1))
+        if not re.fullmatch(r"(?:tcp|tls|inproc|ucxx?|wss?)://.+|[^/\s]+:\d+", master):
+            raise codes.INVALID_ARGUMENT(
+                f"master {master!r} is neither threads nor a Dask scheduler.",
+                'Use "local[N]", "local[*]", an address such as "tcp://scheduler:8786", or a distributed.Client.',
+            )
+    from dstream.execution.cluster.executor import Cluster
+
+    return Cluster(master)

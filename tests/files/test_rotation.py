@@ -11,68 +11,11 @@ import pyarrow as pa
 import pytest
 
 from dstream import tumbling
-from dstream.connectors.files import departed, edits, ledger
+from dstream.connectors.files import identity, ledger, tracking
 from dstream.connectors.files.listing import Watched
 from tests.errors import raises
+from tests.files.logs import Logs
 from tests.files.test_growing import PACKERS, parquet
-
-
-class Logs:
-    """Files with true times, which is what tells generations apart. The job restarts for each read, or stays up."""
-
-    def __init__(self, bench, restarts):
-        self.bench, self.restarts, self.folder = bench, restarts, bench.folder
-
-    def put(self, name, data, mode="wb"):
-        (self.folder / name).parent.mkdir(exist_ok=True)
-        with open(self.folder / name, mode) as file:
-            file.write(data.encode() if isinstance(data, str) else data)
-
-    def add(self, name, data):
-        self.put(name, data, "ab")
-
-    def move(self, name, to):
-        (self.folder / to).parent.mkdir(exist_ok=True)
-        (self.folder / name).rename(self.folder / to)
-
-    def copy(self, name, to):
-        self.put(to, (self.folder / name).read_bytes())
-
-    def pack(self, name, to=None, suffix="gz"):
-        self.put(to or f"{name}.{suffix}", PACKERS[suffix]((self.folder / name).read_bytes()))
-        shutil.copystat(self.folder / name, self.folder / (to or f"{name}.{suffix}"))
-
-    def remove(self, name):
-        (self.folder / name).unlink()
-
-    def tick(self):
-        """Until the file system's clock has moved."""
-        probe = self.folder.parent / "probe"
-        probe.touch()
-        before = probe.stat().st_mtime_ns
-        while probe.stat().st_mtime_ns == before:
-            probe.touch()
-
-    def read(self, format="text", schema=None, **options):
-        if self.restarts or not self.bench.ssc:
-            self.bench.start(format, schema, **options)
-        self.bench.ssc.processAllAvailable()
-        return " ".join(map(str, self.bench.values()))
-
-    def plan_and_fail(self, **options):
-        stream = self.bench.context().fileStream(options.pop("path", self.folder), "text", **options)
-        stream.toMemory()
-        stream.foreachBatch(lambda frame, batch: 1 / 0)
-        with raises("BATCH_FAILED", cause="USER_CODE_FAILED"):
-            self.bench.ssc.step()
-        self.bench.stop()
-        self.bench.ssc = None
-
-
-@pytest.fixture(params=["restarts", "stays up"])
-def logs(bench, request):
-    return Logs(bench, request.param == "restarts")
-
 
 ROTATED = [
     "app.log.1",
@@ -320,7 +263,7 @@ def test_an_edited_file_is_no_new_one_for_its_backup_or_its_new_name_but_a_copy_
 
 
 def test_a_large_growing_file_is_checked_a_part_at_a_time(bench, monkeypatch):
-    monkeypatch.setattr(edits, "_STEP_BYTES", 1_000_000)
+    monkeypatch.setattr(identity, "_STEP_BYTES", 1_000_000)
     path = bench.write("a", "".join(f"{number:09}\n" for number in range(400_000)))
     ssc = bench.start("text", then=lambda stream: stream.where("false"))
     for _ in range(2):
@@ -337,8 +280,7 @@ def test_a_large_growing_file_is_checked_a_part_at_a_time(bench, monkeypatch):
 
 def test_a_folder_that_is_copied_elsewhere_or_renamed_within_is_not_read_again(logs, monkeypatch):
     monkeypatch.setattr(ledger, "_MOST_RECENT", 2)
-    monkeypatch.setattr(departed, "KEPT", 2)
-    monkeypatch.setattr("dstream.connectors.files.tracking.KEPT", 2)
+    monkeypatch.setattr(tracking, "KEPT", 2)
     for number in range(9):
         logs.put(f"new/{number}", f"{number}\n")
     before = logs.read()

@@ -125,7 +125,7 @@ def test_with_no_commit_left_the_rejected_rows_still_show(ran):
 
 
 def test_a_damaged_pool_costs_the_batches_that_share_it(tmp_path, monkeypatch):
-    monkeypatch.setattr("dstream.checkpoint.pool._LEAST_BYTES", 1)
+    monkeypatch.setattr("dstream.checkpoint.records._LEAST_BYTES", 1)
     with context(tmp_path / "ckpt") as ssc:
         totals(ssc, 6).toMemory()
         ssc.tableStream([pd.DataFrame({"n": [1]})]).dropDuplicates().toMemory()
@@ -150,7 +150,7 @@ def test_a_damaged_older_commit_does_not_stop_the_job_or_its_cleaning(tmp_path, 
 
 
 def test_a_savepoint_notices_a_flipped_bit_in_any_file_that_it_copies(tmp_path, monkeypatch):
-    monkeypatch.setattr("dstream.graph.retained._TOGETHER", 2)
+    monkeypatch.setattr("dstream.graph.window._TOGETHER", 2)
     for number in range(9):
         (tmp_path / "in").mkdir(exist_ok=True)
         (tmp_path / f"in/{number}.json").write_text(f'{{"k": {number}}}\n' + "broken\n" * (number == 0))

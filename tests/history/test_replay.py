@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from dstream import Checkpoint, StreamingContext
-from dstream.history.past import PastBatch
+from dstream.history.replay import PastBatch
 from tests.errors import raises
 from tests.history.conftest import contents
 
@@ -251,7 +251,7 @@ def test_beside_a_running_job_that_cleans(shell, monkeypatch):
 
         def meanwhile(*arguments):
             with monkeypatch.context() as patch:
-                patch.setattr("dstream.cli.guard._guarded", [])
+                patch.setattr("dstream.cli.script._guarded", [])
                 for _ in range(20):
                     live.step()
             return replanned(*arguments)

@@ -12,9 +12,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dstream.connectors.files.reader import Options
+from dstream.connectors.kafka.fetching import HEADERS, TIMESTAMP
 from dstream.connectors.kafka.offsets import Span
-from dstream.connectors.kafka.runs import HEADERS, TIMESTAMP
-from dstream.connectors.metadata import Metadata, metadata_columns
 from dstream.core import codes
 from dstream.core.messages import count
 from dstream.core.task import Task
@@ -30,7 +29,7 @@ from dstream.graph.source import ROWS_IN
 from dstream.graph.source_partitions import SOURCE_PARTITION
 
 _VALUE_TYPES = {"json": None, "csv": None, "text": pa.string(), "bytes": pa.binary()}
-_METADATA = {
+METADATA = {
     "key": pa.string(),
     "rawKey": pa.binary(),
     "topic": pa.string(),
@@ -39,7 +38,7 @@ _METADATA = {
     "timestamp": TIMESTAMP,
     "headers": HEADERS,
 }
-_USUAL = ("key", "topic", "partition", "offset", "timestamp")
+USUAL_METADATA = ("key", "topic", "partition", "offset", "timestamp")
 _BLOCK_BYTES = 8 << 20
 _KEPT_OF_OVERSIZE = 1 << 10
 
@@ -61,11 +60,6 @@ def payload_schema(format: str, schema: SchemaLike | None) -> pa.Schema:
             f"format {format!r} gives the one column value.", "Omit the schema, and use select()."
         )
     return columns
-
-
-def message_columns(metadata: Metadata, payload: pa.Schema) -> dict[str, str]:
-    """The column for each of the messages' other fields that the user asks for."""
-    return metadata_columns(metadata, payload, _METADATA, _USUAL, "kafka")
 
 
 class _Messages(Sieve):
@@ -91,23 +85,20 @@ class Parser:
 
     @property
     def schema(self) -> pa.Schema:
-        """The stream's columns."""
-        return pa.schema(
-            [*self.options.schema, *((name, self._type(f)) for f, name in self.metadata.items()), SOURCE_PARTITION]
-        )
+        metadata = [(name, self._type(field)) for field, name in self.metadata.items()]
+        return pa.schema([*self.options.schema, *metadata, SOURCE_PARTITION])
 
     def fields(self, columns: RequiredColumns) -> set[str]:
         """What must be fetched for the columns in use."""
         return {"key" if field == "rawKey" else field for field in self._wanted_metadata(columns)}
 
     def parse(self, task: Task, tables: list[pa.Table], spans: list[Span], columns: RequiredColumns) -> pa.Table:
-        """The rows of what was fetched."""
         least = _BLOCK_BYTES // 32 if self.format == "bytes" else _BLOCK_BYTES  # With no parsing, a copy is the cost.
         parsed = [self._parse_block(task, block, spans, columns) for block in _blocks(tables, least)]
         return pa.concat_tables(parsed) if parsed else self.schema.empty_table()
 
     def _type(self, field: str) -> pa.DataType:
-        return pa.binary() if (field, self.format) == ("key", "bytes") else _METADATA[field]
+        return pa.binary() if (field, self.format) == ("key", "bytes") else METADATA[field]
 
     def _wanted_metadata(self, columns: RequiredColumns) -> dict[str, str]:
         return {field: name for field, name in self.metadata.items() if columns is None or name in columns}
@@ -135,10 +126,8 @@ class Parser:
         """The sound messages, and their payloads' columns. The others are rejected."""
         values = as_array(block["value"])
         faults = np.full(len(values), None, object)
-        faults[oversize := mask(pc.greater(pc.binary_length(values), MAX_RECORD_BYTES))] = (
-            f"the value has over {MAX_RECORD_BYTES:,} bytes. Its start is kept"
-        )
-        unfit = oversize.copy()
+        unfit = mask(pc.greater(pc.binary_length(values), MAX_RECORD_BYTES)).copy()
+        faults[unfit] = f"the value has over {MAX_RECORD_BYTES:,} bytes. Its start is kept"
         if text_keys:
             faults[bad_keys := not_utf8(as_array(block["key"]))] = 'the key is not UTF-8 text. "rawKey" reads any key'
             unfit |= bad_keys
@@ -187,9 +176,8 @@ class Parser:
         places = _of_spans(messages, [f"{span.topic}[{span.partition}], offset " for span in spans], pa.string())
         origins, values = concat(places, as_array(messages["offset"]).cast(pa.string())), as_array(messages["value"])
         oversize = pc.greater(pc.binary_length(values), MAX_RECORD_BYTES)
-        records = printable(
-            pc.fill_null(pc.if_else(oversize, pc.binary_slice(values, 0, _KEPT_OF_OVERSIZE), values), b"")
-        )
+        kept = pc.if_else(oversize, pc.binary_slice(values, 0, _KEPT_OF_OVERSIZE), values)
+        records = printable(pc.fill_null(kept, b""))
         details = pc.replace_substring_regex(pc.fill_null(faults, "the value is blank"), "^the line ", "the value ")
         details = pc.replace_substring(details, "does not have the file's", "does not have the schema's")
         first = f"{origins[0]}: {details[0]}"

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 
 import pyarrow as pa
 
-from dstream.connectors.transactional import TransactionalSink
+from dstream.connectors.staged import TransactionalSink
 from dstream.core.columns import DELETED, PAIR, TIME
 from dstream.core.ordering import inputs_first
 from dstream.execution.functions import code_fingerprint, given

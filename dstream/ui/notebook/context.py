@@ -3,7 +3,12 @@
 No job may outlive the user's means to stop it. Outside a kernel, none of this does anything.
 """
 
+import asyncio
 import contextlib
+import functools
+import re
+import sys
+import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
@@ -12,6 +17,7 @@ from typing import Any
 
 from dstream.checkpoint.records import Plan
 from dstream.core.messages import format_time, log
+from dstream.core.secrets import scrub
 from dstream.core.task import running
 from dstream.driver.explain import described, outline
 from dstream.driver.job import Job
@@ -20,12 +26,13 @@ from dstream.graph.names import claim
 from dstream.graph.nodes import Node
 from dstream.graph.observer import Observer
 from dstream.ui import html
-from dstream.ui.notebook.cells import Cell, current_cell, kernel_shell, on_event
+from dstream.ui.notebook.cells import Cell, current_cell, kernel_shell, name_cells, on_event
 from dstream.ui.notebook.live import Feed, Live, Picture, redraw_idle
-from dstream.ui.notebook.output import Tail
-from dstream.ui.recent import ENDED
-from dstream.ui.watch import Watch, masked
+from dstream.ui.watch import ENDED, Watch, masked
 
+_KEPT_CHARACTERS = 20_000
+_SHOWN_LINES = 200
+_COLOURS = re.compile(r"\x1b\[[0-9;]{0,30}[A-Za-z]")
 _RERUN = "Out of date: this is from an earlier run of the job's cell. Run this cell again to show the new job."
 _TAKEN_OVER = "Out of date: another context has gone on from this job's checkpoint."
 
@@ -46,7 +53,7 @@ class InNotebook(Observer):
     """Made with the context. `context` is anything that has `stop` as a `StreamingContext` does."""
 
     def __init__(self, context: Any, job: Job) -> None:
-        self._context, self._job, self._tail = context, job, Tail(self._owns_thread)
+        self._context, self._job, self._printed, self._printing = context, job, "", threading.RLock()
         self._origin = _origin_of[job] = _Origin(current_cell(), type(context), weakref.ref(context))
         self._shown_in: Cell | None = None
         self._started_in: Cell | None = None
@@ -71,7 +78,8 @@ class InNotebook(Observer):
     def start(self, standby: bool) -> None:
         """Start the job, with its output going to its card, and show that."""
         if self._started_in is None:
-            self._tail.attach()
+            _divert()
+            on_event("post_run_cell", _divert_again)
             self._job.observers.append(self)
         self._started_in = current_cell()
         self._job.start(standby)
@@ -106,7 +114,11 @@ class InNotebook(Observer):
         return Picture({"text/plain": "\n".join(filter(None, plain)), "text/html": html.standalone("card", job, as_of)})
 
     def _output(self) -> Picture:
-        text = str(self._tail)
+        text = self._printed
+        if len(text) == _KEPT_CHARACTERS:  # What is left of the first word may be a password, with nothing to show it.
+            text = re.sub(r"^\S*", "…", text)
+        lines = name_cells(scrub(_COLOURS.sub("", text))).strip("\n").split("\n")
+        text = "\n".join(lines if len(lines) <= _SHOWN_LINES else ["…", *lines[-_SHOWN_LINES:]])
         return Picture({"text/plain": text, "text/html": html.standalone("output", text) if text else "<div></div>"})
 
     def _owns_thread(self) -> bool:
@@ -114,11 +126,6 @@ class InNotebook(Observer):
         if not (job.started and job.driver):
             return job.started and job.driving
         return job.driving or bool(task and task.in_batch and task.in_batch.job == job.driver.writer.job)
-
-    def _stop(self, which: str) -> None:
-        if self._job.started:
-            log.info("stopping the job %s", which)
-        self._context.stop(stopSparkContext=False)
 
 
 _open: list[InNotebook] = []
@@ -131,8 +138,7 @@ def show_live(
 ) -> None:
     """Display something that follows a job until it ends. By default it is drawn anew each time, as if changed."""
     origin = _origin_of.get(job) if hinted else None
-    feed = Feed(draw, version, job.ended.is_set, lambda: job.started and not job.ended.is_set())
-    Live(feed, lambda: origin.hint if origin else "").show()
+    Live(Feed(job, draw, version), lambda: origin.hint if origin else "").show()
 
 
 def stream_html(job: Job, node: Node, title: str, columns: Sequence[tuple[str, str]] = ()) -> str:
@@ -144,7 +150,6 @@ def stream_html(job: Job, node: Node, title: str, columns: Sequence[tuple[str, s
 
 def _still_open() -> list[InNotebook]:
     for ended in [each for each in _open if each._job.ended.is_set()]:
-        ended._tail.detach()
         with contextlib.suppress(ValueError):
             _open.remove(ended)
     return list(_open)
@@ -155,7 +160,9 @@ def _supersede(origin: _Origin, which: str, hint: str) -> None:
     origin.hint = hint
     for each in _still_open():
         if each._origin is origin:
-            each._stop(which)
+            if each._job.started:
+                log.info("stopping the job %s", which)
+            each._context.stop(stopSparkContext=False)
     redraw_idle()
 
 
@@ -176,3 +183,27 @@ def _stop_the_replaced(result: object) -> None:
         if not names and any(isinstance(variables.get(name), origin.kind) for name in origin.names):
             _supersede(origin, f"that {min(origin.names)} held before", _RERUN)
         origin.names = names
+
+
+def _write(write: Callable[[str], int], text: str) -> int:
+    """What a job prints would land in whichever cell ran last, and grow the notebook. Its card keeps the end of it."""
+    owner = next((each for each in list(_open) if each._owns_thread()), None)
+    if owner is None:
+        return write(text)
+    with owner._printing:
+        owner._printed = (owner._printed + text[-_KEPT_CHARACTERS:])[-_KEPT_CHARACTERS:]
+    return len(text)
+
+
+def _divert() -> None:
+    """Only `write` is replaced. The stream itself stays, as the kernel and logging handlers hold on to it."""
+    streams: list[Any] = [sys.stdout, sys.stderr]
+    for stream in streams:
+        if getattr(stream.write, "func", None) is not _write:
+            stream.write = functools.partial(_write, stream.write)
+
+
+def _divert_again(result: object) -> None:
+    """IPython wraps `write` for each cell, and puts back what it found only after this event."""
+    with contextlib.suppress(RuntimeError):  # The cell was not run by the kernel's loop.
+        asyncio.get_running_loop().call_soon(_divert)

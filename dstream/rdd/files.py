@@ -1,7 +1,11 @@
-"""Files as datasets: which files a path means, how they are cut into partitions, and how a piece is read.
+"""Files as datasets, and an RDD as a folder of part files.
 
 Files are listed once, with their sizes, and never read past those, so a task that runs again reads the same rows.
 Text is cut where Hadoop cuts it, so partitions match PySpark's.
+
+Each execution of a task writes a hidden file of its own, and the driver moves in those whose results were used, so a
+task may run twice, even at once. `_SUCCESS` comes last. A folder that exists is refused, unless an earlier attempt at
+this very batch made it: that batch must be able to run again.
 """
 
 import bz2
@@ -16,18 +20,21 @@ import os
 import posixpath
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import IO, Any, NamedTuple
+from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 import pyarrow as pa
 
-from dstream.core import codes
+from dstream.core import codes, pickles
 from dstream.core.errors import DStreamError
 from dstream.core.outages import outage
-from dstream.core.pickles import SavedUnpickler
 from dstream.core.storage import Location, Storage, redact
 from dstream.core.task import Task
-from dstream.execution.dataset import Dataset, Leaf
+from dstream.execution.dataset import Dataset, Leaf, current_scope
 from dstream.execution.formats import ROWS
+from dstream.rdd import loops
+
+if TYPE_CHECKING:
+    from dstream.rdd.rdd import RDD
 
 Options = Mapping[str, Any] | None
 
@@ -42,6 +49,12 @@ _UNPACKERS: dict[str, Callable[[Any], Any]] = {
     ".lz4": functools.partial(pa.CompressedInputStream, compression="lz4"),
 }
 _LINE_END = re.compile(rb"\r\n?|\n")
+
+_STAGING, _OWNER, _DONE = ".staging", ".batch", "_SUCCESS"
+_CODECS: dict[str, tuple[str, Callable[[bytes], bytes]]] = {
+    "GzipCodec": (".gz", functools.partial(gzip.compress, compresslevel=6, mtime=0)),
+    "BZip2Codec": (".bz2", bz2.compress),
+}
 
 
 class File(NamedTuple):
@@ -88,21 +101,14 @@ Reader = Callable[[FileSplit], Iterable[Iterable[Any]]]
 
 def list_files(paths: Location, options: Options = None) -> list[File]:
     """The files of a comma-separated list of files, folders and globs. Names starting with `_` or `.` are left out."""
-    files = []
+    files: list[File] = []
     for pattern in re.split(r",(?![^{]*\})", os.fspath(paths)):
         if not pattern:  # It would mean the working directory.
             raise codes.PATH_NOT_FOUND("an input path is empty.", "Look for a stray comma, or an empty list of files.")
-        matched = [found for choice in _choices(pattern) for found in _matches(Storage(choice, options))]
-        if not matched:
+        storages = (Storage(choice, options) for choice in _choices(pattern))
+        if not (matched := [(storage, entry) for storage in storages for entry in _matches(storage)]):
             raise codes.PATH_NOT_FOUND(f"input path does not exist: {redact(pattern)}")
-        for storage, entry in matched:
-            for info in _inside(storage, entry):
-                file = File(storage, info["name"], info["size"])
-                if info["type"] == "directory":
-                    raise codes.READ_FAILED(
-                        f"{file.url} is a folder inside the input.", "Use a glob, such as folder/*/*."
-                    )
-                files.append(file)
+        files += [file for storage, entry in matched for file in _inside(storage, entry)]
     return files
 
 
@@ -110,7 +116,11 @@ def text_files(files: list[File], least: int, unicode: bool) -> Dataset:
     """A row for each line."""
     goal = max(1, min(sum(file.size for file in files) // max(least, 1), _BLOCK_BYTES))
     pieces = [piece for file in files if file.size for piece in _cut(file, None if file.unpacker else goal)]
-    return _leaf("textFile", [[piece] for piece in pieces], _lines if unicode else _byte_lines)
+
+    def byte_lines(piece: FileSplit) -> Iterator[list[bytes]]:
+        return ([line.encode("latin-1") for line in lines] for lines in _lines(piece, "latin-1"))
+
+    return _leaf("textFile", [[piece] for piece in pieces], _lines if unicode else byte_lines)
 
 
 def record_files(files: list[File], length: int) -> Dataset:
@@ -119,12 +129,15 @@ def record_files(files: list[File], length: int) -> Dataset:
         if file.size % length or file.unpacker:
             raise codes.READ_FAILED(f"{file.url} is not an uncompressed run of records of {length} bytes.")
     goal = max(1, _BLOCK_BYTES // length) * length
-    return _leaf(
-        "binaryRecords", [[p] for file in files for p in _cut(file, goal)], functools.partial(_records, length)
-    )
+
+    def records(piece: FileSplit) -> Iterator[list[bytes]]:
+        data = piece.file.read(piece.start, piece.end)
+        yield [data[start : start + length] for start in range(0, len(data), length)]
+
+    return _leaf("binaryRecords", [[piece] for file in files for piece in _cut(file, goal)], records)
 
 
-def whole_files(name: str, files: list[File], least: int, convert: Callable[[File], Any]) -> Dataset:
+def whole_files(name: str, least: int, convert: Callable[[File], Any], files: list[File]) -> Dataset:
     """A `(url, convert(file))` row for each file, with small files packed into about `least` partitions."""
     goal = min(-(-sum(file.size for file in files) // max(least, 1)), _BLOCK_BYTES)
     parts: list[list[FileSplit]] = []
@@ -157,20 +170,24 @@ def _choices(pattern: str) -> list[str]:
     return [choice for word in braces[1].split(",") for choice in _choices(before + word + after)]
 
 
-def _matches(storage: Storage) -> list[tuple[Storage, dict[str, Any]]]:
+def _matches(storage: Storage) -> list[dict[str, Any]]:
     path = storage.path("")
     with storage.guard():
         with contextlib.suppress(FileNotFoundError):
-            return [(storage, storage.fs.info(path))]
-        found = storage.fs.glob(path, detail=True).values() if glob.has_magic(path) else []
-    return [(storage, entry) for entry in _visible(found)]
+            return [storage.fs.info(path)]
+        return _visible(storage.fs.glob(path, detail=True).values()) if glob.has_magic(path) else []
 
 
-def _inside(storage: Storage, entry: dict[str, Any]) -> list[dict[str, Any]]:
-    """A folder's entries, or a file's own, with links followed."""
+def _inside(storage: Storage, entry: dict[str, Any]) -> Iterator[File]:
+    """A folder's files, or just the one, with links followed."""
     with storage.guard():
         found = _visible(storage.fs.ls(entry["name"], detail=True)) if entry["type"] == "directory" else [entry]
-        return [storage.fs.info(info["name"]) if info.get("islink") else info for info in found]
+        found = [storage.fs.info(info["name"]) if info.get("islink") else info for info in found]
+    for info in found:
+        file = File(storage, info["name"], info["size"])
+        if info["type"] == "directory":
+            raise codes.READ_FAILED(f"{file.url} is a folder inside the input.", "Use a glob, such as folder/*/*.")
+        yield file
 
 
 def _visible(entries: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -218,10 +235,6 @@ def _lines(piece: FileSplit, encoding: str = "utf-8") -> Iterator[list[str]]:
             mark = ""
 
 
-def _byte_lines(piece: FileSplit) -> Iterator[list[bytes]]:
-    return ([line.encode("latin-1") for line in lines] for lines in _lines(piece, "latin-1"))
-
-
 def _next_line(file: File, position: int, limit: int) -> int:
     """Where the first line after `position` starts; or somewhere past `limit`, if none does by then."""
     stride = 1 << 14
@@ -234,12 +247,66 @@ def _next_line(file: File, position: int, limit: int) -> int:
     return position
 
 
-def _records(length: int, piece: FileSplit) -> Iterator[list[bytes]]:
-    data = piece.file.read(piece.start, piece.end)
-    yield [data[start : start + length] for start in range(0, len(data), length)]
-
-
 def _unpickled(piece: FileSplit) -> Iterator[list[Any]]:
     stream = io.BytesIO(piece.file.read(0, piece.end))
     while stream.tell() < piece.end:
-        yield SavedUnpickler(stream).load()
+        yield pickles.SavedUnpickler(stream).load()
+
+
+def save_text(rdd: "RDD", path: Location, compression_codec_class: str | None, storage_options: Options) -> None:
+    """Write a line for each row, compressed by the codec that has this Hadoop class name."""
+    codec = _CODECS.get(compression_codec_class.rpartition(".")[2]) if compression_codec_class else ("", bytes)
+    if codec is None:
+        raise codes.UNSUPPORTED_FEATURE(f"{compression_codec_class} is not available.", f"Use {' or '.join(_CODECS)}.")
+    suffix, pack = codec
+
+    def encode(rows: Iterable[Any]) -> bytes:
+        return pack(b"".join([(row if isinstance(row, bytes) else str(row).encode()) + b"\n" for row in rows]))
+
+    save(rdd, "saveAsTextFile", Storage(path, storage_options), encode, suffix)
+
+
+def save(rdd: "RDD", method: str, folder: Storage, encode: loops.Function | None = None, suffix: str = "") -> list[str]:
+    """Write the folder, and return the names of its parts. By default each is a pickled list of rows."""
+
+    def stage(task: Task, step: str, index: int, rows: Iterable[Any]) -> list[tuple[str, str]]:
+        [data] = loops.call(task, step, lambda: [encode(rows) if encode else pickles.dumps(list(rows))])
+        folder.write(staged := f"{_STAGING}/{task.token}-{index}", data)
+        return [(staged, f"part-{index:05}{suffix}")]
+
+    staging = rdd._pipe(method, stage)
+    _claim(folder, staging._dataset.scope)
+    try:
+        moves = staging._rows()
+        folder.delete([_DONE, *(name for name in folder.list() if name.startswith("part-"))])
+        folder.publish(moves)
+    finally:
+        folder.delete(f"{_STAGING}/{name}" for name in folder.list(_STAGING))
+        if folder.local:
+            with contextlib.suppress(OSError):  # Only an empty folder goes, and a repeated task may still be writing.
+                os.rmdir(folder.path(_STAGING))
+                os.rmdir(folder.path(""))
+    parts = [final for _, final in moves]
+    if not set(parts) <= set(folder.list()):
+        raise codes.OUTPUT_MISSING(
+            f"the workers' files are not at {folder.url}.", "Use a path that all machines share."
+        )
+    folder.write(_DONE, b"")
+    return parts
+
+
+def _claim(folder: Storage, inherited: Any) -> None:
+    """Refuse a folder that is taken. In a batch, leave a mark by which a later attempt knows it."""
+    scope = next((scope for scope in (current_scope.get(), inherited) if scope and scope.open), None)
+    batch = f"{_OWNER}-{scope.batch.job}-{scope.batch.number}-" if scope else ""
+    if folder.exists("") and not (folder.fs.isdir(folder.path("")) and _is_left_over(folder.list(), batch, scope)):
+        raise codes.OUTPUT_EXISTS(f"{folder.url} already exists.", "Write to a new folder, or delete that one first.")
+    if scope:
+        folder.write(batch + scope.name, b"")
+
+
+def _is_left_over(names: list[str], batch: str, scope: Any) -> bool:
+    """Whether a folder holds only what a failed save, or an earlier attempt at this batch, has left."""
+    if scope is None or names == [_STAGING]:
+        return names == [_STAGING]
+    return not names or (any(name.startswith(batch) for name in names) and batch + scope.name not in names)
