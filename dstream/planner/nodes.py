@@ -455,6 +455,8 @@ class Join(PlanNode):
         (left, right), spec = given, self.spec
         if left.updates and self.multiplies:
             return Properties(spec.schema, NO_KEY, left.snapshots)
+        if left.updates and self.has_table and spec.how != "inner" and spec.condition and spec.condition.udfs:
+            return Properties(spec.schema, left.key, left.snapshots)  # It becomes a regular join.
         if self.has_table:
             return replace(left, schema=spec.schema)
         if self.is_regular:
@@ -557,6 +559,7 @@ class Map(PlanNode):
     columns: pa.Schema
     inferred: bool
     rejecting: Rejecting | None
+    preserves_key: bool = False
 
     @property
     def label(self) -> str:
@@ -565,7 +568,8 @@ class Map(PlanNode):
     @cached_property
     def results(self) -> Results:
         """Event time carries on through the column that holds it, or through a window's end."""
-        given = self.input.properties
+        if (given := self.input.properties).updates:
+            return Results(self.columns, None)
         by_window = WINDOW_END in given.window_columns
         return Results.of(self.columns, WINDOW_END, 1) if by_window else Results.of(self.columns, given.time_column)
 
@@ -590,7 +594,13 @@ class Process(PlanNode):
         return Results.of(self.columns, self.input.properties.time_column)
 
     def derive(self, *given: Properties) -> Properties:
-        return _of_results(self.results, given[0])
+        [rows] = given
+        if not rows.updates:
+            return _of_results(self.results, rows)
+        if not self.preserves_key:
+            return Properties(self.columns, NO_KEY, rows.snapshots)
+        windows = rows.window_columns.intersection(rows.unique_key or ())
+        return replace(rows, schema=self.columns, time_column=None, window_columns=windows, timings={})
 
 
 @dataclass(frozen=True, eq=False)

@@ -17,6 +17,7 @@ from dstream.expr.calls import reference
 from dstream.expr.database import CLOCK_WORDS
 from dstream.expr.syntax import Tree, parse_query
 from dstream.expr.trees import column_of, function_of, varies
+from dstream.expr.udfs import in_scope
 from dstream.graph.graph import digest
 from dstream.sql.errors import unsupported
 from dstream.sql.macros import WINDOW_FUNCTIONS
@@ -227,7 +228,7 @@ def _check_expression(node: Tree) -> None:
             "age() of one time", "it reads the machine's clock, and not the batch's", "Give it two times."
         )
     is_volatile = node["class"] == "FUNCTION" and varies({**node, "arguments": [], "filter": None, "order_bys": None})
-    if name not in CLOCK_WORDS | _RANDOM and (is_volatile or _LOOKS_OUTSIDE.fullmatch(name)):
+    if name not in CLOCK_WORDS | _RANDOM and name not in in_scope() and (is_volatile or _LOOKS_OUTSIDE.fullmatch(name)):
         raise unsupported(f"{name}()", "its value does not follow from the rows", "Pass the value in a table instead.")
 
 
