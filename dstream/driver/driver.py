@@ -83,13 +83,19 @@ def run_batch(graph: Graph, batch: Batch, observers: Sequence[Observer], dropped
                 for node in graph.outputs:
                     if node in phase and node in batch.computed:
                         stack.enter_context(_reported(graph, batch, node, observers))
-                batch.engine.run([(drained, range(drained.num_partitions)) for drained in drains(batch)])
+                # These compute all that the batch must, and bring back nothing but notes.
+                drains = [d.map("", _drain_table if d.format is TABLES else _drain_rows, ROWS) for d in batch.forced]
+                batch.engine.run([(drain, range(drain.num_partitions)) for drain in drains])
             for callback in graph.of_kind(Callback):
                 if callback in phase and (dataset := batch.computed.get(callback.parents[0])) is not None:
                     with _reported(graph, batch, callback, observers), made_by(graph.nodes.index(callback)):
-                        rows_out[callback.label] += _call(callback, batch, dataset) or 0
+                        try:
+                            rows_out[callback.label] += callback.fn(batch, dataset) or 0
+                        except Exception as error:
+                            blame(callback.label, error)
             rejects = scope.notes(REJECTS)
             rejects |= {reason: [*rejects.get(reason, ()), *files] for reason, files in replanned.items()}
+    rejected_files = {reason: [name for name, _ in files] for reason, files in rejects.items()}
     for observer in observers:
         observer.batch_ran(scope.stage_times, rejected_files)
     rows_in, staged, unmatched = (
