@@ -58,7 +58,8 @@ def claim(graph: Graph, commit: Commit | None, resets: Collection[str] = ()) -> 
     known = sorted({*steps, *names.values()})
     for name in (name for name in resets if name not in known):
         raise codes.STEP_NOT_FOUND(f"cannot reset {name!r}: no such step.", f"The steps are: {', '.join(known)}")
-    saved = {node: steps[name] for node, name in matches.items() if name not in resets}
+    # In the graph's order, so that a step which starts afresh is known to do so before those that it feeds.
+    saved = {node: steps[matches[node]] for node in nodes if node in matches and matches[node] not in resets}
     batch = commit.batch if commit else 0
     for node, step in list(saved.items()):
         reason = _incompatibility(node, nodes[node], step)
