@@ -25,7 +25,7 @@ from dstream.core.frames import to_arrow
 from dstream.core.settings import whole
 from dstream.core.storage import Location
 from dstream.execution.functions import step_name
-from dstream.expr.calls import parse_orders, respell, with_results
+from dstream.expr.calls import has, parse_orders, respell, with_results
 from dstream.expr.database import quote
 from dstream.expr.schemas import SchemaLike, find_column, format_schema, parse_schema, sql_type
 from dstream.expr.syntax import Expression, parse_one
@@ -96,7 +96,7 @@ class TableStream:
         """Replace the columns.
 
         Args:
-            *sql: Columns and SQL expressions, as in a select list.
+            *sql: Columns and SQL expressions, as in a select list. They may use `OVER`.
 
         >>> from dstream.testing import rows, stream
         >>> rows(stream(line=["a b"]).select("unnest(string_split(line, ' ')) AS word"))
@@ -104,16 +104,17 @@ class TableStream:
         """
         if not (texts := listed(*sql)):
             raise codes.INVALID_ARGUMENT("select needs at least one expression.")
-        return self._project(parse_items(self.schema, texts, "select"), f"select({', '.join(texts)})")
+        return self._project(parse_items(self.schema, texts, "select", with_over=True), f"select({', '.join(texts)})")
 
     def withColumn(self, name: str, sql: str) -> Self:
         """Add a column, or replace the one of that name.
 
         Args:
             name: The column's name.
-            sql: Its value, such as `price * quantity`.
+            sql: Its value, such as `price * quantity` or `lag(price) OVER (PARTITION BY item ORDER BY t)`.
         """
-        added = parse_one(f"({parse_one(sql, 'withColumn').sql}) AS {quote(name)}", "withColumn")
+        value = parse_one(sql, "withColumn", with_over=True)
+        added = parse_one(f"({value.sql}) AS {quote(name)}", "withColumn", with_over=True)
         items = [added if old.lower() == name.lower() else parse_one(quote(old), "withColumn") for old in self.columns]
         return self._project(items if added in items else [*items, added], f"withColumn({name}, {sql})")
 
@@ -253,19 +254,29 @@ class TableStream:
         label = f"top({n}, by={', '.join(listed(by))}{''.join(f', per={text}' for text in listed(per))})"
         return self._then(nodes.TopN(self._plan, n, orders, bind_keys(self.schema, groups, label), rank, label))
 
-    def dropDuplicates(self, *columns: str | Sequence[str], within: Duration | None = None) -> Self:
+    def dropDuplicates(
+        self, *columns: str | Sequence[str], within: Duration | None = None, orderBy: str | Sequence[str] | None = None
+    ) -> Self:
         """Keep the first row to arrive for each key. Of an updating stream, the least current row, column by column.
 
         Args:
             *columns: The key; by default all columns.
             within: How near in event time a kept row must be for another to be its duplicate. Keys are then forgotten
                 as the watermark passes, and rows from before it are rejected as late.
+            orderBy: The event time, and anything that breaks its ties, to keep each key's earliest row instead. That
+                row is appended once the watermark passes it, and rows from before the watermark are rejected as late.
 
         >>> from dstream.testing import rows, stream
         >>> rows(stream(id=[1, 2, 1], n=[10, 20, 30]).dropDuplicates("id"))
         [{'id': 1, 'n': 10}, {'id': 2, 'n': 20}]
         """
         keys = find_columns(self.schema, listed(*columns) or self.columns, "dropDuplicates")
+        if orderBy is not None:
+            if within is not None:
+                raise codes.INVALID_ARGUMENT("dropDuplicates takes within or orderBy, and not both.")
+            from dstream.api.table_over import earliest_rows
+
+            return self._then(earliest_rows(self._plan, keys, listed(orderBy)))
         within_us = None if within is None else to_us(within, "within", allow_zero=True)
         return self._then(nodes.Distinct(self._plan, keys, within_us))
 
@@ -474,7 +485,12 @@ class TableStream:
         return type(self)(self._ssc, checked(plan))
 
     def _project(self, items: list[Expression], label: str) -> Self:
-        return self._then(nodes.Project(self._plan, [with_results(item, self.columns) for item in items], label))
+        plan, items = self._plan, [with_results(item, self.columns) for item in items]
+        if any(has(item.tree, "WINDOW") for item in items):
+            from dstream.api.table_over import with_over_columns  # Jobs without SQL start sooner.
+
+            plan, items = with_over_columns(plan, items, label)
+        return self._then(nodes.Project(plan, items, label))
 
     def _map(self, method: str, fn: Callable[[Any], Any], schema: SchemaLike | None, on_error: str) -> Self:
         if not callable(fn):

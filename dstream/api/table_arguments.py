@@ -27,9 +27,10 @@ def listed(*arguments: Any) -> list[Any]:
     return [item for given in lists for item in given]
 
 
-def parse_items(schema: pa.Schema, texts: Sequence[str], step: str) -> list[Expression]:
+def parse_items(schema: pa.Schema, texts: Sequence[str], step: str, *, with_over: bool = False) -> list[Expression]:
     """A column's exact name means that column, even one such as `order` or `unit price` that SQL would quote."""
-    return [item for text in texts for item in parse(quote(text) if text in schema.names else text, step)]
+    quoted = (quote(text) if text in schema.names else text for text in texts)
+    return [item for text in quoted for item in parse(text, step, with_over=with_over)]
 
 
 def find_columns(schema: pa.Schema, names: Sequence[str], step: str) -> list[str]:

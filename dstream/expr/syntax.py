@@ -101,7 +101,7 @@ class Expression:
         return unparse(tree)
 
 
-def parse(text: str, step: str) -> list[Expression]:
+def parse(text: str, step: str, *, with_over: bool = False) -> list[Expression]:
     """Parse a select list: expressions and nothing else. Each is evaluated on one partition of one batch at a time."""
     if not isinstance(text, str):
         raise codes.INVALID_ARGUMENT(
@@ -117,10 +117,10 @@ def parse(text: str, step: str) -> list[Expression]:
         raise codes.INVALID_EXPRESSION(f"{step} takes SQL expressions, and {text!r} is more than that.")
     trees = node["select_list"]
     for part in (part for tree in trees for part in walk(tree)):
-        if part["class"] == "WINDOW":
+        if part["class"] == "WINDOW" and not with_over:
             raise codes.INVALID_EXPRESSION(
-                f"{step} cannot use OVER in {text!r}: it would see only the rows that share a batch.",
-                "Use groupBy() with a window, top() or process().",
+                f"{step} cannot use OVER in {text!r}.",
+                "Make it a column first, with withColumn() or select().",
             )
         if part["class"] == "SUBQUERY" and '"BASE_TABLE"' in json.dumps(part):
             raise codes.INVALID_EXPRESSION(f"{step} cannot read a table in {text!r}.", "Use join() with that table.")
@@ -129,9 +129,9 @@ def parse(text: str, step: str) -> list[Expression]:
     return [Expression(unparse(tree), tree) for tree in trees]
 
 
-def parse_one(text: str, step: str) -> Expression:
+def parse_one(text: str, step: str, *, with_over: bool = False) -> Expression:
     """Parse exactly one expression."""
-    expressions = parse(text, step)
+    expressions = parse(text, step, with_over=with_over)
     if len(expressions) != 1:
         raise codes.INVALID_EXPRESSION(f"{step} takes one expression, and {text!r} is {len(expressions)}.")
     return expressions[0]

@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 from dstream.checkpoint.records import Json
 from dstream.core import codes
 from dstream.core.columns import DELETED, key_column, visible
+from dstream.core.errors import JobError
 from dstream.core.hashing import Indices, with_hash
 from dstream.core.matching import Mask, column, expand, group_rows
 from dstream.core.task import Task
@@ -101,12 +102,17 @@ def netted(step: Step, store: Store, rows: pa.Table) -> Netted:
     (found, saved), before = store.get_each(rows), np.zeros(rows.num_rows, np.int64)
     before[found] = column(saved, COUNT)
     if (before + weights < 0).any():
-        raise codes.NONDETERMINISTIC_EXPRESSION(
-            f'step "{step.name}" got the retraction of a row that it never had, '
-            "so an expression before it has given two values for one row.",
-            f"Compute its state again with: {reset_command(step.name)}",
-        )
+        raise unknown_retraction(step)
     return Netted(rows, before, before + weights, found, saved)
+
+
+def unknown_retraction(step: Step) -> JobError:
+    """The error for a row that is retracted more often than it was inserted."""
+    return codes.NONDETERMINISTIC_EXPRESSION(
+        f'step "{step.name}" got the retraction of a row that it never had, '
+        "so an expression before it has given two values for one row.",
+        f"Compute its state again with: {reset_command(step.name)}",
+    )
 
 
 def weighted(rows: pa.Table, weights: Indices) -> pa.Table:

@@ -1,46 +1,70 @@
-"""`OVER` and `ORDER BY ... LIMIT`.
+"""`OVER` and `ORDER BY ... LIMIT`. The methods of a stream plan their `OVER` here too.
 
-Within a window, any `OVER` is run by DuckDB as the window closes. Over the whole stream a new row could change every
-other row's value, so only `row_number()` up to a limit is kept.
+The calls of one select list append if each is partitioned by a window or is in event-time order. Otherwise a new row
+could change the values of earlier ones, so the result updates, and keeps only the leaders if a rank has a limit.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 
+from dstream.checkpoint.records import Saved
+from dstream.core import codes
 from dstream.core.hashing import hashable
 from dstream.expr.calls import bare, reference, rewrite
-from dstream.expr.syntax import Tree, walk
-from dstream.expr.trees import cast, column_of, columns_in, expression, filled, function_of, readings, whole_number
-from dstream.operators.grouping import Key, bind_keys
+from dstream.expr.syntax import Expression, Tree, parse_one, walk
+from dstream.expr.trees import (
+    cast,
+    column_of,
+    columns_in,
+    expression,
+    filled,
+    function_of,
+    readings,
+    varies,
+    whole_number,
+)
+from dstream.operators.grouping import Key, bind_keys, require_scalar
+from dstream.operators.over.calls import RANKS, order_sql
 from dstream.planner import nodes
+from dstream.planner.frames import reach_of
+from dstream.planner.lower import lower
+from dstream.planner.over import StreamOver
 from dstream.sql.errors import refuse_clock, unsupported
 from dstream.sql.grouping import closing_window
 from dstream.sql.relations import Relation, casts_for, fresh, name_for
 
+SavedSteps = Callable[[], Mapping[str, Saved]]
+"""Reads the steps of the job's newest commit."""
+
 _WAYS = {"ORDER_DEFAULT": "ASC", "ASCENDING": "ASC", "DESCENDING": "DESC"}
 
 
-def with_overs(source: Relation, trees: Sequence[Tree], conditions: Sequence[Tree]) -> tuple[Relation, list[Tree]]:
+def with_overs(
+    source: Relation, trees: Sequence[Tree], conditions: Sequence[Tree], saved: SavedSteps | None = None
+) -> tuple[Relation, list[Tree]]:
     """Make a column of each call with `OVER`. Only rows that meet the `conditions` will be used."""
     calls = {bare(node): node for node in walk(list(trees)) if node["class"] == "WINDOW"}
     if not calls:
         return source, list(trees)
     refuse_clock("OVER", list(calls.values()))
     first, *others = calls.values()
-    shared = [key for key in first["partitions"] if all(bare(key) in map(bare, o["partitions"]) for o in others)]
+    shared = _shared_keys(list(calls.values()))
+    n = greatest(first, conditions) if not others and function_of(first)[0] in RANKS else None
     if closing_window(source, shared):
-        result, values = _by_window(source, shared, list(calls.values()), columns_in(*trees))
-    elif not others and function_of(first)[0] == "row_number" and (n := greatest(first, conditions)) is not None:
+        result, values = _by_window(source.storing([], columns_in(*trees))[0], list(calls.values()))
+    elif n is not None and function_of(first)[0] == "row_number":
         orders = [(order["expression"], order) for order in first["arg_orders"] or first["orders"]]
         read = columns_in(
             *(rewrite(tree, lambda node: filled("1") if node["class"] == "WINDOW" else None) for tree in trees)
         )
-        result, *values = top(source, n, orders, shared, read)
-    else:
+        result, *values = top(source, n, orders, shared, read, saved)
+    elif saved is None:
         raise unsupported(
             f"OVER in {next(iter(calls))}",
             "each new row could change its value for all earlier rows",
             "PARTITION BY a window's bound in every OVER; or keep a top: QUALIFY row_number() OVER (...) <= 10.",
         )
+    else:
+        result, values = _across_stream(source, list(calls.values()), columns_in(*trees), n)
     made = dict(zip(calls, values, strict=True))
     return result, [
         rewrite(tree, lambda node: made[bare(node)] if node["class"] == "WINDOW" else None) for tree in trees
@@ -59,7 +83,12 @@ def greatest(value: Tree, conditions: Sequence[Tree]) -> int | None:
 
 
 def top(
-    source: Relation, n: int, orders: Sequence[tuple[Tree, Tree]], per: Sequence[Tree], keep: set[str]
+    source: Relation,
+    n: int,
+    orders: Sequence[tuple[Tree, Tree]],
+    per: Sequence[Tree],
+    keep: set[str],
+    saved: SavedSteps | None = None,
 ) -> tuple[Relation, Tree]:
     """The first `n` rows of each group with the columns to `keep`, and their place. An order is a value and a way."""
     per = sorted(per, key=bare)
@@ -77,24 +106,106 @@ def top(
     order = [(item, f"{way} NULLS {'FIRST' if is_first else 'LAST'}") for item, way, is_first in ranked]
     # With one row a group, the group alone tells the rows apart, so a sink that upserts does not need the place.
     node = nodes.TopN(source.stream, n, order, _keys(source, keys, label), rank, label, rank_in_key=n > 1)
-    return source.then(node), reference(rank)
+    result = source.then(node), reference(rank)
+    if saved and n == 1 and keys and not node.expires:
+        deciding = ", ".join(f"{item.text} {way}" for item, way in order if item.column not in keys)
+        call = parse_one(f"row_number() OVER ({deciding and f'ORDER BY {deciding}'})", label, with_over=True)
+        if (first := first_rows(source, keys, call.tree)) and not _is_saved_as_top(node, first[0].rows, saved()):
+            return first
+    return result
+
+
+def first_rows(source: Relation, keys: Sequence[str], call: Tree) -> tuple[Relation, Tree] | None:
+    """The first row of each key, appended, and its place; if `call`, a `row_number()`, is in event-time order."""
+    if call["class"] != "WINDOW" or not reach_of(call, source.stream.properties):
+        return None
+    result, [place] = _step(source, [{**call, "partitions": [*map(reference, sorted(keys))]}], True, 1)
+    return result, place
+
+
+def _is_saved_as_top(top: nodes.TopN, first: nodes.PlanNode, steps: Mapping[str, Saved]) -> bool:
+    """Whether the checkpoint has the first rows as a top of one, which its sinks and later steps then depend on."""
+    signatures = [step.signature.get("operator") for step in steps.values() if step.role == "state"]
+    has_top, has_first = (lower(node).node.signature()["operator"] in signatures for node in (top, first))
+    return has_top and not has_first
 
 
 def _keys(source: Relation, names: Sequence[str], label: str) -> list[Key]:
     return bind_keys(source.stream.schema, [expression(reference(name)) for name in names], label)
 
 
-def _by_window(source: Relation, shared: list[Tree], calls: list[Tree], keep: set[str]) -> tuple[Relation, list[Tree]]:
+def _shared_keys(calls: Sequence[Tree]) -> list[Tree]:
+    first, *others = calls
+    return [key for key in first["partitions"] if all(bare(key) in map(bare, o["partitions"]) for o in others)]
+
+
+def _across_stream(
+    source: Relation, calls: list[Tree], keep: set[str], limit: int | None
+) -> tuple[Relation, list[Tree]]:
+    """A step for each partitioning; or, if all of the calls can append, for each partitioning and order."""
+    keys = dict(sorted({bare(key): key for call in calls for key in call["partitions"]}.items()))
+    source, stored = source.storing(list(keys.values()), keep)
+    columns, texts = dict(zip(keys, stored, strict=True)), [*map(bare, calls)]
+    own = {
+        text: {**call, "partitions": [columns[bare(key)] for key in call["partitions"]]}
+        for text, call in sorted(zip(texts, calls, strict=True), key=lambda pair: pair[0])
+    }
+    rest = {text: call for text, call in own.items() if not reach_of(call, source.stream.properties)}
+    windowed = rest if rest and closing_window(source, _shared_keys([*rest.values()])) else {}
+    appends = rest == windowed
+    steps: dict[tuple[str, ...], dict[str, Tree]] = {}
+    for text, call in own.items():
+        if text not in windowed:
+            orders = map(order_sql, call["orders"] if appends else ())
+            steps.setdefault((*sorted({*map(bare, call["partitions"])}), "", *orders), {})[text] = call
+    made: dict[str, Tree] = {}
+    for step in steps.values():
+        source, values = _step(source, [*step.values()], appends, limit)
+        made |= zip(step, values, strict=True)
+    if windowed:  # They come last, as their rows take the window's event time.
+        source, values = _by_window(source, [*windowed.values()])
+        made |= zip(windowed, values, strict=True)
+    return source, [made[text] for text in texts]
+
+
+def _step(source: Relation, calls: list[Tree], appends: bool, limit: int | None) -> tuple[Relation, list[Tree]]:
+    """Calls that are partitioned by the same columns."""
+    keys = sorted({str(column_of(key)) for key in calls[0]["partitions"]})
+    listed, kinds = _named(source, calls)
+    label = f"over({', '.join(item.text for item in listed)})"
+    for item in listed:
+        require_scalar(item, label)
+        if varies(item.tree):
+            raise codes.NONDETERMINISTIC_EXPRESSION(
+                f"OVER runs {bare(item.tree)} again over saved rows, so its value would change while they do not.",
+                "Make its argument a column first, with withColumn() or in a CTE.",
+            )
+    limit = None if limit is None or source.updates or calls[0]["arg_orders"] else max(limit, 1)
+    return _with_results(
+        source, StreamOver(source.stream, _keys(source, keys, label), listed, appends, limit, label), kinds
+    )
+
+
+def _by_window(source: Relation, calls: list[Tree]) -> tuple[Relation, list[Tree]]:
+    shared = _shared_keys(calls)
     window = closing_window(source, shared)
     assert window is not None
-    source, _ = source.storing([], keep)
     plain = {name for key in shared if (name := column_of(key)) and not source.timing(key)}
     keys = sorted(name for name in plain if hashable(source.rows.schema.field(name).type))
+    listed, kinds = _named(source, calls)
+    label = f"over({', '.join([*keys, window.text])}: {', '.join(item.text for item in listed)})"
+    return _with_results(source, nodes.Over(source.stream, window, _keys(source, keys, label), listed, label), kinds)
+
+
+def _named(source: Relation, calls: list[Tree]) -> tuple[list[Expression], dict[str, str]]:
+    """The calls as new columns, and the SQL type of each of those."""
     taken = list(source.names)
     for call in calls:
         taken.append(fresh(name_for(call), taken))
     kinds = dict(zip(taken[len(source.names) :], source.kinds(*calls), strict=True))
-    listed = [source.item(call, name) for call, name in zip(calls, kinds, strict=True)]
-    label = f"over({', '.join([*keys, window.text])}: {', '.join(item.text for item in listed)})"
-    result = source.then(nodes.Over(source.stream, window, _keys(source, keys, label), listed, label))
+    return [source.item(call, name) for call, name in zip(calls, kinds, strict=True)], kinds
+
+
+def _with_results(source: Relation, node: nodes.PlanNode, kinds: Mapping[str, str]) -> tuple[Relation, list[Tree]]:
+    result = source.then(node)
     return result.but(casts={**source.casts, **casts_for(result.rows.schema, kinds)}), [*map(reference, kinds)]

@@ -86,6 +86,10 @@ class Store:
         current = self.get_exact(pa.concat_tables(candidates))  # A newer run may have moved or deleted the row.
         return current.filter(pc.less_equal(current[clock], until))
 
+    def next_due(self, clock: str) -> int | None:
+        """`due` gives no further row before this time; `None` if it never will."""
+        return Manifest(tuple(self._refs)).next_due(clock)
+
     def clear(self) -> None:
         """Forget every row. Only for state with no background compaction, which would bring rows back."""
         assert self._merges_all

@@ -99,7 +99,7 @@ REFUSED = [
     (lambda s: s.where("true LIMIT 1"), "INVALID_EXPRESSION", "more than that"),
     (lambda s: s.select("DISTINCT item"), "INVALID_EXPRESSION", "more than that"),
     (lambda s: s.select("sum(price)"), "INVALID_EXPRESSION", "Use groupBy"),
-    (lambda s: s.select("row_number() OVER ()"), "INVALID_EXPRESSION", "cannot use OVER"),
+    (lambda s: s.where("row_number() OVER () = 1"), "INVALID_EXPRESSION", "cannot use OVER"),
     (lambda s: s.where("price > (SELECT avg(price) FROM _ds_rows)"), "INVALID_EXPRESSION", "cannot read a table"),
     (lambda s: s.select("item", "price AS Item"), "DUPLICATE_COLUMN", "two columns are named"),
     (lambda s: s.withColumn("_ds_time", "1"), "INVALID_NAME", "cannot be a column's name"),

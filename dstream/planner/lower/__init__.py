@@ -20,7 +20,6 @@ from dstream.graph.source_partitions import SOURCE_PARTITION, per_source_partiti
 from dstream.operators.mapping import Mapping
 from dstream.operators.memory import CountedRows, CurrentRows, NewestRows
 from dstream.operators.output_buffer import OutputBuffer
-from dstream.operators.over import Over
 from dstream.operators.process.key_state import Rules
 from dstream.operators.process.operator import Process
 from dstream.operators.projection import filtering, selecting
@@ -30,8 +29,10 @@ from dstream.operators.upsert_normalize import UpsertNormalize
 from dstream.planner import nodes
 from dstream.planner.lower import groups, joins, unions
 from dstream.planner.lower.changelogs import form_of, keyed, logged, signed, with_row_ids
+from dstream.planner.lower.over import over
 from dstream.planner.lower.steps import UNBOUNDED, Lowered, has_source_partitions
 from dstream.planner.nodes import PlanNode
+from dstream.planner.over import StreamOver
 from dstream.planner.validate import upsert_key
 
 _lowered: WeakKeyDictionary[PlanNode, Lowered] = WeakKeyDictionary()
@@ -79,9 +80,8 @@ def _lower(plan: PlanNode, *inputs: Lowered) -> Lowered:
             return groups.distinct(plan, rows)
         case nodes.TopN():
             return groups.top(plan, rows)
-        case nodes.Over(_, window, keys, calls):
-            over = Over(rows.schema, window, keys, [call.text for call in calls], label)
-            return rows.stateful(label, over, "the rows of open windows")
+        case nodes.Over() | StreamOver():
+            return over(plan, rows)
         case nodes.Join():
             return joins.join(plan, *inputs)
         case nodes.AsofJoin():
