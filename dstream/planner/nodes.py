@@ -574,7 +574,13 @@ class Map(PlanNode):
         return Results.of(self.columns, WINDOW_END, 1) if by_window else Results.of(self.columns, given.time_column)
 
     def derive(self, *given: Properties) -> Properties:
-        return replace(_of_results(self.results, given[0]), lateness_us=given[0].lateness_us)
+        [rows] = given
+        if not rows.updates:
+            return replace(_of_results(self.results, rows), lateness_us=rows.lateness_us)
+        if not self.preserves_key:
+            return Properties(self.columns, NO_KEY, rows.snapshots)
+        windows = rows.window_columns.intersection(rows.unique_key or ())
+        return replace(rows, schema=self.columns, time_column=None, window_columns=windows, timings={})
 
 
 @dataclass(frozen=True, eq=False)
@@ -594,13 +600,7 @@ class Process(PlanNode):
         return Results.of(self.columns, self.input.properties.time_column)
 
     def derive(self, *given: Properties) -> Properties:
-        [rows] = given
-        if not rows.updates:
-            return _of_results(self.results, rows)
-        if not self.preserves_key:
-            return Properties(self.columns, NO_KEY, rows.snapshots)
-        windows = rows.window_columns.intersection(rows.unique_key or ())
-        return replace(rows, schema=self.columns, time_column=None, window_columns=windows, timings={})
+        return _of_results(self.results, given[0])
 
 
 @dataclass(frozen=True, eq=False)
