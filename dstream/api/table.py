@@ -40,6 +40,7 @@ from dstream.operators.windows import Window
 from dstream.planner import nodes
 from dstream.planner.lower import lower
 from dstream.planner.validate import check_window, checked, require_appending, upsert_key
+from dstream.planner.versioned import asof_join
 from dstream.ui.notebook.context import stream_html
 
 if TYPE_CHECKING:
@@ -314,18 +315,51 @@ class TableStream:
         right = nodes.as_stream(right) if spec.how in ("right", "full") else right
         return self._then(nodes.Join(self._plan, right, spec, bounds))
 
-    def asofJoin(self, other: Self, on: On, within: Duration, *, suffix: str = "_right") -> Self:
-        """Give each row the latest row of another stream at or before its event time, or nulls.
+    def asofJoin(self, other: Self, on: On, within: Duration | None = None, *, suffix: str = "_right") -> Self:
+        """An event-time temporal join: give each row the other side's row as of its event time, or nulls.
 
         Args:
-            other: The stream to look in. A row waits until that one's watermark has passed it.
-            on: The key, as for `join`.
-            within: How much older the other row may be.
+            other: An appending stream, whose latest row is taken. Or a versioned table, which is an `upsertBy` in
+                order of event time, perhaps followed by `where` and `select`. A row waits for its watermark.
+            on: The key, as for `join`. It must include the key of a versioned table.
+            within: How much older the other row may be. By default, any age.
             suffix: As for `join`.
+
+        >>> import pandas as pd
+        >>> from dstream.testing import rows, stream
+        >>> at = lambda *days: pd.to_datetime([f"2024-05-0{day}" for day in days])
+        >>> log = stream(id=[1, 1], t=at(1, 3), price=[5, 0]).withWatermark("t", "0s")
+        >>> prices = log.upsertBy("id", orderBy="t", deleteWhen="price = 0")
+        >>> orders = stream(id=[1, 1], t=at(2, 4)).withWatermark("t", "0s")
+        >>> rows(orders.asofJoin(prices, "id").select("day(t) AS day", "price"))
+        [{'day': 2, 'price': 5}, {'day': 4, 'price': None}]
         """
         right = self._sibling(other, "asofJoin")
         spec = JoinSpec("asofJoin", self.schema, right.schema, on, "left", suffix)
-        return self._then(nodes.AsofJoin(self._plan, right, spec, to_us(within, "within", allow_zero=True)))
+        within_us = None if within is None else to_us(within, "within", allow_zero=True)
+        return self._then(asof_join(self._plan, right, spec, within_us))
+
+    def lookupJoin(self, other: Any, on: On, how: str = "inner", *, suffix: str = "_right") -> Self:
+        """A processing-time temporal join: match each row once, with the other side as it stands after its batch.
+
+        The result appends and keeps this stream's event time. No row of this stream is kept, or waits.
+
+        Args:
+            other: Any `TableStream`, whose current rows are kept. With a table, this is the same as `join`.
+            on: The key, as for `join`.
+            how: `inner`, `left`, `semi` or `anti`.
+            suffix: As for `join`.
+
+        >>> from dstream.testing import rows, stream
+        >>> prices = stream(item=["tea", "tea"], price=[3, 4]).upsertBy("item")
+        >>> rows(stream(item=["tea"]).lookupJoin(prices, "item"))
+        [{'item': 'tea', 'price': 4}]
+        """
+        if not isinstance(other, TableStream):
+            return self.join(other, on, how, suffix=suffix)
+        right = self._sibling(other, "lookupJoin")
+        spec = JoinSpec("lookupJoin", self.schema, right.schema, on, how, suffix)
+        return self._then(nodes.ProcessingTimeJoin(self._plan, right, spec))
 
     # Outputs
 
