@@ -11,6 +11,7 @@ import itertools
 import json
 import math
 import random
+import re
 import tempfile
 from dataclasses import dataclass
 from decimal import Decimal
@@ -20,6 +21,7 @@ import pyarrow.compute as pc
 import pytest
 
 from dstream import Checkpoint, DaskContext, StreamingContext
+from dstream.sql import MACROS
 from dstream.testing import ManualClock, setClock
 
 NOW_MS = 1_900_000_000_000
@@ -111,6 +113,8 @@ def sql(query, /, **tables):
     with _database.cursor() as cursor:
         for name, table in tables.items():
             cursor.register(name, table)
+        if re.search(r"\b(tumble|hop|session)\(", query):
+            cursor.execute(MACROS)
         return cursor.sql(query).to_arrow_table()
 
 

@@ -28,7 +28,11 @@ CALL_CHANGES = (
 )
 """Only for a step that takes each row alone. One that combines rows would count every version."""
 
-TAKE_WINDOWS_FIRST = 'Take windows first, and aggregate those. A window that feeds another needs emit="final".'
+TAKE_WINDOWS_FIRST = (
+    'Take windows first, and aggregate those. A window that feeds another needs emit="final". '
+    "For windows of changing rows, which never close, use tumble() or hop() in SQL, "
+    "or a key such as time_bucket(INTERVAL 1 HOUR, t)."
+)
 
 _MOST_TOP = 10**9
 _BY_ARRIVAL = re.compile("first|last|list|array_agg|string_agg|group_concat|listagg|json_group_array|json_group_object")

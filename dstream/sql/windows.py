@@ -10,7 +10,7 @@ from dstream.expr.syntax import Tree
 from dstream.expr.trees import cast, expression, filled, function_of
 from dstream.operators.aggregate.results import WINDOW_END, WINDOW_START
 from dstream.operators.timing import Timing
-from dstream.operators.windows import session, sliding
+from dstream.operators.windows import SlidingWindow, session, sliding
 from dstream.planner import nodes
 from dstream.planner.times import interval, timing_of
 from dstream.planner.validate import TAKE_WINDOWS_FIRST, checked, require_appending
@@ -23,22 +23,31 @@ _ZONED = "TIMESTAMP WITH TIME ZONE"
 
 def windowed(source: Relation, function: str, arguments: list[Tree]) -> Relation:
     """The source with the bounds of its windows. `arguments` are bound, and begin with the time."""
-    require_appending(source.stream, "a window", TAKE_WINDOWS_FIRST)
     time, size, *rest = arguments
-    source, [time] = with_clock(source, [time], lambda timing: True)
+    if function == "session":
+        require_appending(source.stream, "session()", TAKE_WINDOWS_FIRST)
+    if not source.updates:
+        source, [time] = with_clock(source, [time], lambda timing: True)
     [kind] = source.kinds(time)
     if kind == "TIMESTAMPTZ_NS":
         time, kind = filled("make_timestamp(epoch_us(x::TIMESTAMP_NS))::TIMESTAMPTZ", x=time), _ZONED
-    elif (timing := source.timing(time)) and (timing.nanoseconds or kind == "DATE"):
+    elif kind in ("DATE", "TIMESTAMP_NS") if source.updates else _is_inexact(source.timing(time), kind):
         time = filled("make_timestamp(epoch_us(x))", x=time)
     if function == "tumble":
         _length(function, size, in_months=True)
         size = cast(size, "INTERVAL") if size["class"] == "CONSTANT" else size
         start = filled("time_bucket(size, x, TIMESTAMP '1970-01-01')", size=size, x=time)
         bounds, pending = [start, filled("x + size", x=start, size=size)], None
-        is_timely = source.timing(start) is not None
+        is_timely = source.updates or source.timing(start) is not None
+    elif source.updates:  # A changing row may be in a window at any time, so it is put in each one that it has.
+        window, kind = sliding(_length(function, size), _length(function, rest[0])), _bound_type(kind)
+        assert isinstance(window, SlidingWindow)
+        last = f"epoch_us(x) - (epoch_us(x) % {window.every_us} + {window.every_us}) % {window.every_us}"
+        starts = f"unnest(range({last}, epoch_us(x) - {window.size_us}, -{window.every_us}))"
+        source, [start] = source.storing([cast(filled(f"make_timestamp({starts})", x=time), kind)])
+        bounds, pending, is_timely = [start, filled(f"x + to_microseconds({window.size_us})", x=start)], None, True
     else:
-        bounds, kind = [*map(reference, UNMADE)], _ZONED if kind == _ZONED else "TIMESTAMP"
+        bounds, kind = [*map(reference, UNMADE)], _bound_type(kind)
         if function == "hop":
             pending = PendingWindow(function, sliding(_length(function, size), _length(function, rest[0])), kind)
         else:
@@ -69,6 +78,14 @@ def with_clock(source: Relation, trees: list[Tree], suits: Callable[[Timing], bo
     columns = [*(expression(reference(old)) for old in source.names), expression(filled("now()"), name)]
     clocked = checked(nodes.Project(source.stream, columns, f"withColumn({name}, now())"))
     return source.then(nodes.Watermark(clocked, name, 0, 1)), changed
+
+
+def _is_inexact(timing: Timing | None, kind: str) -> bool:
+    return timing is not None and (timing.nanoseconds or kind == "DATE")
+
+
+def _bound_type(kind: str) -> str:
+    return _ZONED if kind == _ZONED else "TIMESTAMP"
 
 
 def _length(function: str, tree: Tree, *, in_months: bool = False) -> timedelta:

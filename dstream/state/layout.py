@@ -25,13 +25,14 @@ class Layout:
     """A row is identified by its `keys`, which are hashed, and its `subkeys`, which are ordered, null-free int64s.
 
     If it `widens`, it allows schema evolution: nothing is computed from its other columns, so saved rows may lack some,
-    or have narrower types.
+    or have narrower types. They may always lack the columns that are `optional`.
     """
 
     schema: pa.Schema
     keys: tuple[str, ...]
     subkeys: tuple[str, ...] = ()
     widens: bool = False
+    optional: frozenset[str] = frozenset()
 
     @cached_property
     def stored(self) -> pa.Schema:
@@ -99,6 +100,8 @@ class Layout:
             if self.widens and (field.name not in saved.schema.names or _fits(saved.schema.field(field.name), field)):
                 continue
             if field.name not in saved.schema.names:
+                if field.name in self.optional:
+                    continue
                 return f"now keeps {field.name}, which its saved state lacks"
             before = saved.schema.field(field.name).type
             widened = (

@@ -16,7 +16,8 @@ from dstream.operators import windows
 from dstream.operators.aggregate.counted import Counted
 from dstream.operators.aggregate.expiring import Expiring
 from dstream.operators.aggregate.panes import Sliding, Tumbling
-from dstream.operators.aggregate.retracting import InvertibleAggregate, RecomputedAggregate, inverses
+from dstream.operators.aggregate.recomputed import RecomputedAggregate
+from dstream.operators.aggregate.retracting import InvertibleAggregate, inverses
 from dstream.operators.aggregate.running import Running
 from dstream.operators.aggregate.sessions import Sessions
 from dstream.operators.aggregate.trailing import Trailing
@@ -109,11 +110,11 @@ def _retracting(plan: PlanNode, rows: Lowered, keys: Sequence[Key], items: Seque
     operator: Operator
     if inverted := inverses(rows.schema, named, label):
         operator = InvertibleAggregate(rows.schema, keys, inverted, label, form_of(source, rows))
+        keeps = "a summary of each key" + (UNBOUNDED if keys else "")
     else:
-        rows = keyed(source, rows)
         operator = RecomputedAggregate(rows.schema, keys, named, label, form_of(source, rows))
-    keeps = "a summary of each key" if isinstance(operator, Running) else "every current row"
-    result = rows.stateful(label, operator, keeps + (UNBOUNDED if keys or not isinstance(operator, Running) else ""))
+        keeps = f"every current row{UNBOUNDED}{operator.rereads}"
+    result = rows.stateful(label, operator, keeps)
     if named is items and visible(result.schema).equals(plan.schema):
         return result
     pairs = zip([*map(reference, by_text.values()), *values], plan.schema, strict=True)
