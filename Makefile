@@ -11,7 +11,7 @@ demo: .venv-demo/ready
 test: .venv-test/ready
 	.venv-test/bin/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal -m 'not slow'
 
-test-slow: .venv-test/ready
+test-slow: .venv-test/ready .venv-tpch/ready
 	.venv-test/bin/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal -m slow
 
 lint: .venv-lint/ready
@@ -27,6 +27,12 @@ docs: .venv-docs/ready
 .venv-%/ready: pyproject.toml
 	$(PYTHON) -m venv .venv-$*
 	.venv-$*/bin/python -m pip install --quiet --disable-pip-version-check --editable '.[$*]'
+	touch $@
+
+# TPC-H's generator needs a DuckDB of its own.
+.venv-tpch/ready:
+	$(PYTHON) -m venv .venv-tpch
+	.venv-tpch/bin/python -m pip install --quiet --disable-pip-version-check duckdb==1.5.5 duckdb-extension-tpch==1.5.5
 	touch $@
 
 clean:
