@@ -1,10 +1,12 @@
 """Joins with no bound in time, against one-shot SQL after every batch."""
 
 import itertools
+from collections import Counter
 
 import pytest
 
-from tests.changes.harness import check, check_sql
+from tests import oracle
+from tests.changes.harness import check, check_sql, current, logs, streams
 from tests.oracle import slow_after
 
 HOWS = ["full", "anti", "inner", "left", "right", "semi"]
@@ -56,3 +58,34 @@ QUERIES = [
 @pytest.mark.parametrize("query", slow_after(3, QUERIES))
 def test_steps_follow_one_another(tmp_path, query):
     check_sql(query, QUERIES.index(query), tmp_path, table="tags" not in query and "FROM e" not in query)
+
+
+def test_a_join_keeps_the_key_of_the_side_whose_rows_have_one_partner():
+    with oracle.context() as ssc:
+        a, b, _, e = streams(ssc, logs(0, 1)).values()
+        by_k = b.groupBy("k").agg("count(*) AS n")
+        for joined, key in [
+            (a.join(by_k, "k", "left"), ("id",)),
+            (by_k.join(a, "k"), ("id",)),
+            (a.join(b, "k"), ("id", "id_right")),
+            (a.join(e, "k", "anti"), ("id",)),
+            (e.join(by_k, "k"), None),
+            (a.join(b, "id", "full"), None),
+        ]:
+            assert joined._plan.properties.unique_key == key
+
+
+def test_changes_of_rows_with_no_key_are_what_the_batch_left_different(tmp_path):
+    made, standing = logs(5, 6), Counter()
+    with oracle.context(tmp_path, partitions=3) as ssc:
+        a, b, *_ = streams(ssc, made).values()
+        log = a.join(b, "k", "left").select("v", "w").changes().toMemory()
+        for batch in range(6):
+            ssc.step()
+            tables = {name: current(name, made[name][: batch + 1]) for name in "ab"}
+            rows = oracle.sql("SELECT v, w FROM a LEFT JOIN b USING (k)", **tables).to_pylist()
+            wanted = Counter((row["v"], row["w"]) for row in rows)
+            given = [row for row in log.toArrow().to_pylist() if row["_batch"] == batch]
+            for deleted, differing in ((True, standing - wanted), (False, wanted - standing)):
+                assert Counter((row["v"], row["w"]) for row in given if row["_deleted"] == deleted) == differing
+            standing = wanted

@@ -177,7 +177,7 @@ def test_a_merged_key_holds_the_values_of_both_sides(tmp_path, how, keys):
         (
             lambda timed, plain: timed.join(plain, "k", within=1),
             "MISSING_WATERMARK",
-            "right side of a join of two streams needs event time",
+            "right side of a join within a time needs event time",
         ),
         (
             lambda timed, plain: plain.asofJoin(timed, "k", 1),
@@ -209,7 +209,7 @@ def test_a_merged_key_holds_the_values_of_both_sides(tmp_path, how, keys):
         (
             lambda timed, plain: timed.join(plain.groupBy("k").agg("count(*)"), "k", within=1),
             "UPDATING_INPUT_UNSUPPORTED",
-            "before the aggregate",
+            "with no bound in time",
         ),
     ],
 )

@@ -113,8 +113,6 @@ def test_the_table_is_not_sent_with_each_batch(tmp_path, client, monkeypatch):
 @pytest.mark.parametrize(
     ("table", "options", "code", "message"),
     [
-        ({"k": [1]}, {"how": "right"}, "UNSUPPORTED_JOIN", "can never say that a table's row has no partner"),
-        ({"k": [1]}, {"how": "outer"}, "UNSUPPORTED_JOIN", "a full join can never"),
         ({"k": [1]}, {"how": "sideways"}, "INVALID_ARGUMENT", "not a kind of join"),
         ({"k": [1]}, {"within": "1m"}, "INVALID_ARGUMENT", "a table has no event time"),
         ({"k": [1]}, {"on": []}, "INVALID_ARGUMENT", "needs the columns to match on"),

@@ -92,7 +92,7 @@ def test_what_cannot_be_right_is_refused_when_the_job_is_built(ssc):
     for build, code, message in [
         (lambda: rows.dropDuplicates("id"), "COLUMN_NOT_FOUND", "'id'"),
         (lambda: rows.dropDuplicates("k", within="1m"), "MISSING_WATERMARK", "withWatermark"),
-        (lambda: rows.groupBy("k").agg("count(*) AS n").dropDuplicates("n"), "UPDATING_INPUT_UNSUPPORTED", None),
+        (lambda: rows.groupBy("k").agg("count(*) AS n").dropDuplicates(within=1), "UPDATING_INPUT_UNSUPPORTED", None),
     ]:
         with raises(code, message):
             build()

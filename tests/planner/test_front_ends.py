@@ -9,7 +9,7 @@ from datetime import datetime, timedelta
 import pyarrow as pa
 import pytest
 
-from dstream import StreamingContext, tumbling
+from dstream import session, tumbling
 from dstream.core.columns import DELETED, TIME, visible
 from dstream.core.ordering import inputs_first
 from dstream.planner import nodes
@@ -105,13 +105,8 @@ def test_the_derived_properties_are_those_of_the_steps(case):
 
 REFUSED = {
     "UPDATING_INPUT_UNSUPPORTED": (
-        lambda s, r: totals(s).join(r, "k", within="forever"),
-        f"FROM {U} JOIN r USING (k)",
-    ),
-    "UNSUPPORTED_JOIN": (lambda s, r: s.join(r, "k", "left", "forever"), "FROM s LEFT JOIN r USING (k)"),
-    "INCOMPATIBLE_UNION": (
-        lambda s, r: totals(s).select("k").union(r.select("k")),
-        f"SELECT k FROM {U} UNION ALL SELECT k FROM r",
+        lambda s, r: totals(s).groupBy(window=session("1m")),
+        "WITH u AS (SELECT k, max(t) AS t FROM s GROUP BY k) FROM session(u, t, '1 minute')",
     ),
     "NONDETERMINISTIC_EXPRESSION": (
         lambda s, r: totals(s).groupBy().agg("sum(n * random()) AS x"),
@@ -137,12 +132,8 @@ def test_what_depends_on_arrival_or_on_time_is_refused_on_an_updating_input():
         by_minute = s.groupBy("k", window=tumbling("1m")).agg("count(*) AS n", emit="updates")
         with raises("NONDETERMINISTIC_EXPRESSION", "ORDER BY"):
             totals(s).groupBy("k").agg("first(n)")
-        with raises("UPDATING_INPUT_UNSUPPORTED", r"top\(1, by"):
-            totals(s).dropDuplicates("k")
         with raises("UPDATING_INPUT_UNSUPPORTED"):
             by_minute.groupBy(window=tumbling("1h"))
-        with raises("UNSUPPORTED_JOIN", "one row for each key"):
-            totals(s).join(pa.concat_tables([DIM, DIM]), "k")
 
 
 def test_an_aggregate_that_is_added_later_is_backfilled(tmp_path):
@@ -177,8 +168,3 @@ def test_a_plan_is_frozen_and_goes_with_its_streams():
         del stream
         gc.collect()
         assert plan() is None
-
-
-def test_a_join_of_updating_streams_is_not_told_to_add_a_time_bound():
-    with StreamingContext() as ssc, raises("UPDATING_INPUT_UNSUPPORTED"):
-        totals(ssc.tableStream([table(0)])).join(ssc.tableStream([table(1)]), on="k")

@@ -46,18 +46,6 @@ CASES = {
         lambda s, _: counts(timed(s), emit="updates").groupBy().agg("sum(n) AS total"),
         {"total": [3]},
     ),
-    "a union of windows that update": (
-        lambda s: counts(timed(s), emit="updates").union(counts(timed(s), emit="updates")),
-        'emit="(final)"',
-        lambda s, emit: counts(timed(s), emit=emit).union(counts(timed(s), emit=emit)),
-        {"n": [3, 3]},
-    ),
-    "the first of totals": (
-        lambda s: counts(s).dropDuplicates("n"),
-        r"call (dropDuplicates\(\))",
-        lambda s, call: apply(counts(s).select("n"), call),
-        {"n": [3]},
-    ),
     "a function of totals": (
         lambda s: counts(s).mapArrow(lambda table: table),
         r"every version.*call (changes\(\))",
@@ -166,12 +154,6 @@ CASES = {
         lambda s, within: timed(s).join(timed(s), on="k", within=within),
         {"n": [1] * 9},
     ),
-    "a full join with a table": (
-        lambda s: s.join(NAMES, on="k", how="full"),
-        "an inner, (left), semi",
-        lambda s, how: s.join(NAMES, on="k", how=how),
-        {"name": ["Ann"] * 3},
-    ),
     "a join of streams with no bound": (
         lambda s: s.join(s, on="k"),
         'pass within="(.*)"',
@@ -269,7 +251,7 @@ def test_a_stream_that_follows_the_remedy_gives_the_right_rows(tmp_path, case):
         lambda rows, other: rows.groupBy(window=tumbling("1m")),
         lambda rows, other: other.join(rows, on="k", within="1m"),
         lambda rows, other: other.asofJoin(rows, on="k", within="1m"),
-        lambda rows, other: rows.dropDuplicates("k"),
+        lambda rows, other: rows.upsertBy("k"),
         lambda rows, other: StreamingEstimator(SGDRegressor(), ["n"], "x").trainOn(rows),
     ],
 )
@@ -300,12 +282,6 @@ SINKS = {
         lambda s, kind: s.withColumn("x", f"x::{kind}"),
     ),
     "totals in files": (counts, lambda s, path: s.toFiles(path), r"call (changes\(\))", apply),
-    "totals without their key": (
-        lambda s: counts(s).select("n"),
-        lambda s, path: s.toDatabase(path, "t"),
-        r"append (changes\(\))",
-        apply,
-    ),
 }
 
 
