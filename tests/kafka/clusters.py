@@ -14,8 +14,8 @@ from confluent_kafka.admin import AdminClient, NewPartitions, NewTopic
 DEADLINE_S = 60
 
 
-def eventually(condition):
-    deadline = time.monotonic() + DEADLINE_S
+def eventually(condition, within_s=DEADLINE_S):
+    deadline = time.monotonic() + within_s
     while not (found := condition()):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.02)
@@ -29,9 +29,10 @@ class Cluster:
         self.servers, self.made, self._producer, self._failures = servers, {}, None, []
         self.settings = {"bootstrap.servers": servers, "log_level": 0}
 
-    def topic(self, partitions=1, name=None):
+    def topic(self, partitions=1, name=None, **creation):
+        """On a real cluster, `creation` is for `NewTopic`, as in `config={"cleanup.policy": "compact"}`."""
         name = name or f"dstream-test-{uuid.uuid4().hex[:12]}"
-        self._create(name, partitions)
+        self._create(name, partitions, **creation)
         self.made[name] = partitions
         return name
 
@@ -86,9 +87,9 @@ class Cluster:
         for topic in self.made:
             self._delete(topic)
 
-    def _create(self, topic, partitions):
+    def _create(self, topic, partitions, **creation):
         admin = AdminClient(self.settings)
-        admin.create_topics([NewTopic(topic, partitions)])[topic].result(DEADLINE_S)
+        admin.create_topics([NewTopic(topic, partitions, **creation)])[topic].result(DEADLINE_S)
         eventually(lambda: topic in admin.list_topics(timeout=DEADLINE_S).topics)
 
     def _delete(self, topic):

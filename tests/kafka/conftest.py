@@ -1,26 +1,30 @@
 """The clusters that Kafka tests run against."""
 
 import contextlib
-import os
 
 import pytest
 
-from tests.kafka.clusters import Cluster, MockCluster
-
-
-def pytest_collection_modifyitems(config, items):
-    """The mock cluster ignores `read_committed`, so a test of that belongs only to a run against a real broker."""
-    if not os.environ.get("DSTREAM_TEST_KAFKA"):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("real_kafka")])
-        items[:] = [item for item in items if not item.get_closest_marker("real_kafka")]
+from tests.kafka.brokers import ApacheKafka
+from tests.kafka.clusters import MockCluster
 
 
 @pytest.fixture(scope="session")
-def kafka():
-    """The broker that DSTREAM_TEST_KAFKA names, as host:port, or else librdkafka's mock cluster."""
-    servers = os.environ.get("DSTREAM_TEST_KAFKA")
-    with contextlib.closing(Cluster(servers) if servers else MockCluster()) as cluster:
+def apache(tmp_path_factory):
+    """One broker of Apache Kafka, which tests share. A test that uses it is `slow`."""
+    with contextlib.closing(ApacheKafka(tmp_path_factory.mktemp("kafka"))) as cluster:
         yield cluster
+
+
+@pytest.fixture(scope="session")
+def shared_mock():
+    with contextlib.closing(MockCluster()) as cluster:
+        yield cluster
+
+
+@pytest.fixture(params=["shared_mock", pytest.param("apache", marks=pytest.mark.slow)])
+def kafka(request):
+    """librdkafka's mock cluster in the quick tests, and Apache Kafka in the slow ones."""
+    return request.getfixturevalue(request.param)
 
 
 @pytest.fixture(params=["threads", pytest.param("cluster", marks=pytest.mark.slow)])
@@ -29,11 +33,11 @@ def master(request):
     return "local[2]" if request.param == "threads" else request.getfixturevalue("client")
 
 
-@pytest.fixture
+@pytest.fixture(params=["mock", pytest.param("apache", marks=pytest.mark.slow)])
 def growing(request):
     """A cluster on which `add_partition` works."""
-    if os.environ.get("DSTREAM_TEST_KAFKA"):
-        yield request.getfixturevalue("kafka")
+    if request.param == "apache":
+        yield request.getfixturevalue("apache")
         return
     with contextlib.closing(MockCluster(topic_ids=False)) as cluster:
         yield cluster

@@ -125,9 +125,10 @@ def test_a_damaged_stretch_of_the_log_is_not_read_past(mock, tmp_path):
         read_on(tmp_path, mock, topic, options={"check.crcs": True})
 
 
-@pytest.mark.real_kafka
-def test_open_and_aborted_transactions_are_not_read(kafka, tmp_path):
-    topic = kafka.topic()
+@pytest.mark.slow
+def test_open_and_aborted_transactions_are_not_read(apache, tmp_path):
+    """The mock cluster ignores `read_committed`."""
+    kafka, topic = apache, apache.topic()
     producer = Producer({**kafka.settings, "transactional.id": topic})
     producer.init_transactions(DEADLINE_S)
     kafka.send(topic, ["before"])

@@ -10,7 +10,7 @@ import pytest
 
 from dstream.testing import setClock
 from tests.cli.support import EXAMPLES, dstream
-from tests.kafka.conftest import kafka  # noqa: F401
+from tests.kafka.conftest import apache, kafka, shared_mock  # noqa: F401
 from tests.stores import places
 from tests.stores.places import context
 from tests.stores.test_databases import Outage
