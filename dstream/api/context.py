@@ -14,6 +14,7 @@ from dstream.api.get_or_create.recovery import Setup, being_set_up, get_or_creat
 from dstream.api.listener import Listeners, StreamingListener
 from dstream.api.lookup_table import LookupTable
 from dstream.api.table import TableStream, plan_of
+from dstream.api.udf_registry import make_udf, takes_sql
 from dstream.connectors.adapters import CustomSource
 from dstream.connectors.custom import Source
 from dstream.connectors.files.files import Files
@@ -40,6 +41,7 @@ from dstream.driver.recent import Recent
 from dstream.execution.dataset import Dataset
 from dstream.execution.unions import bounded
 from dstream.expr.schemas import SchemaLike, parse_schema
+from dstream.expr.udfs import Udfs
 from dstream.graph.batch import Batch
 from dstream.graph.nodes import Node, Transform
 from dstream.graph.rejected_stream import RejectedNode
@@ -105,6 +107,7 @@ class StreamingContext:
         self._job.set_checkpoint(*(being_set_up.get() or (checkpoint or settings.checkpoint, storageOptions)))
         self._listeners, self._recent = Listeners(self._job), Recent()
         self._job.observers.append(self._listeners)
+        self._udfs: Udfs = {}
         self._watch = Watch(self._job, self._sc.appName)
         self._notebook = InNotebook(self, self._job) if kernel_shell() else None
 
@@ -420,6 +423,30 @@ class StreamingContext:
             schema = saved_schema(loader, job.saved_steps().values(), job.storage)
         return LookupTable(job, SnapshotSource(loader, refresh_ms, None if schema is None else parse_schema(schema)))
 
+    def registerFunction(
+        self, name: str, fn: Callable[..., Any], returns: str | pa.DataType, vectorized: bool = False
+    ) -> None:
+        """Let every SQL expression of this job call a Python function (a UDF).
+
+        Registering a name again changes the streams that are built from then on.
+
+        Args:
+            name: Its name in SQL, in any letter case. The name of a built-in function is refused.
+            fn: Takes one value for each argument, with `None` for a null. Each worker process loads it once.
+            returns: The SQL or Arrow type of its result, such as `"double"`. A result of another type is an error.
+            vectorized: Pass it an Arrow array for each argument. It returns an array, a series or a list as long.
+
+        >>> import pandas as pd
+        >>> from dstream import StreamingContext, testing
+        >>> ssc = StreamingContext()
+        >>> ssc.registerFunction("title", lambda text: text.title(), "varchar")
+        >>> testing.rows(ssc.tableStream([pd.DataFrame({"item": ["green tea"]})]).select("title(item) AS item"))
+        [{'item': 'Green Tea'}]
+        """
+        udf = make_udf(self._job.engine, name, fn, returns, vectorized)
+        self._udfs = {**self._udfs, udf.signature.name: udf}
+
+    @takes_sql
     def sql(self, query: str, /, *, emit: Any = None, ttl: Any = None, **streamsAndTables: Any) -> TableStream:
         """The stream that a SQL query gives. Once the input ends, the result is what DuckDB gives for the same text.
 

@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from dstream.api.table_arguments import find_columns, listed
+from dstream.api.udf_registry import takes_sql
 from dstream.core import codes
 from dstream.core.durations import Duration, to_us
 from dstream.execution.functions import step_name
 from dstream.expr.database import quote
 from dstream.expr.schemas import SchemaLike, parse_schema
 from dstream.expr.syntax import parse
+from dstream.expr.udfs import Udfs
 from dstream.operators.grouping import Key
 from dstream.operators.windows import Window
 from dstream.planner import nodes
@@ -27,6 +29,11 @@ class GroupedStream:
     def __repr__(self) -> str:
         return f"<{self._label}: call agg() or process()>"
 
+    @property
+    def _udfs(self) -> Udfs:
+        return self._stream._udfs
+
+    @takes_sql
     def agg(self, *sql: str | Sequence[str], emit: str | None = None, ttl: Duration | None = None) -> "TableStream":
         """A row for each group: its window's bounds, its keys, then these aggregates.
 

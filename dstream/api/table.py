@@ -12,6 +12,7 @@ from dstream.api.grouped_stream import GroupedStream
 from dstream.api.lookup_table import LookupTable
 from dstream.api.memory_view import MemoryView
 from dstream.api.table_arguments import Within, find_columns, listed, parse_items, parse_within, static_table
+from dstream.api.udf_registry import takes_sql
 from dstream.connectors.adapters import CustomSink
 from dstream.connectors.custom import Sink
 from dstream.connectors.databases.sink import DatabaseSink
@@ -30,6 +31,7 @@ from dstream.expr.database import quote
 from dstream.expr.schemas import SchemaLike, find_column, format_schema, parse_schema, sql_type
 from dstream.expr.syntax import Expression, parse_one
 from dstream.expr.trees import expression
+from dstream.expr.udfs import Udfs
 from dstream.graph.nodes import Node
 from dstream.graph.stateful import Stateful
 from dstream.operators.grouping import bind_keys
@@ -79,6 +81,7 @@ class TableStream:
 
     # Each row alone
 
+    @takes_sql
     def where(self, sql: str) -> Self:
         """Keep the rows for which a condition is true. On an updating stream, a row that stops matching is deleted.
 
@@ -93,6 +96,7 @@ class TableStream:
             nodes.Filter(self._plan, with_results(parse_one(sql, "where"), self.columns), f"where({sql})")
         )
 
+    @takes_sql
     def select(self, *sql: str | Sequence[str]) -> Self:
         """Replace the columns.
 
@@ -107,6 +111,7 @@ class TableStream:
             raise codes.INVALID_ARGUMENT("select needs at least one expression.")
         return self._project(parse_items(self.schema, texts, "select", with_over=True), f"select({', '.join(texts)})")
 
+    @takes_sql
     def withColumn(self, name: str, sql: str) -> Self:
         """Add a column, or replace the one of that name.
 
@@ -145,6 +150,7 @@ class TableStream:
         column = find_column(self.schema, column, "withWatermark")
         return self._then(nodes.Watermark(self._plan, column, delay_us, idle_ms, lateness_us))
 
+    @takes_sql
     def upsertBy(
         self, *keys: str | Sequence[str], orderBy: str | Sequence[str] | None = None, deleteWhen: str | None = None
     ) -> Self:
@@ -180,7 +186,12 @@ class TableStream:
         return self._then(nodes.Changes(self._plan))
 
     def mapPandas(
-        self, fn: Callable[["pd.DataFrame"], Any], schema: SchemaLike | None = None, onError: str = "fail"
+        self,
+        fn: Callable[["pd.DataFrame"], Any],
+        schema: SchemaLike | None = None,
+        onError: str = "fail",
+        *,
+        preservesKey: bool = False,
     ) -> Self:
         """Replace rows by those that a Python function (a UDF) makes of them, which may be more or fewer.
 
@@ -189,26 +200,37 @@ class TableStream:
             schema: The columns that it returns. If none is given, it is called once now, on an empty frame.
             onError: `"fail"`; or `"reject"` to set aside the rows on which it fails, unless that looks like an outage
                 of a service that it calls; or `"reject-all"` to do so even then.
+            preservesKey: Of an updating stream, it returns at most one row for a row, with the same key. The result
+                then has that key too, by which sinks upsert.
 
         >>> from dstream.testing import rows, stream
         >>> parse = lambda frame: frame.assign(n=frame["text"].map(int))
         >>> rows(stream(text=["1", "two"]).mapPandas(parse, "n bigint", onError="reject"))
         [{'n': 1}]
         """
-        return self._map("mapPandas", fn, schema, onError)
+        return self._map("mapPandas", fn, schema, onError, preservesKey)
 
-    def mapArrow(self, fn: Callable[[pa.Table], Any], schema: SchemaLike | None = None, onError: str = "fail") -> Self:
+    def mapArrow(
+        self,
+        fn: Callable[[pa.Table], Any],
+        schema: SchemaLike | None = None,
+        onError: str = "fail",
+        *,
+        preservesKey: bool = False,
+    ) -> Self:
         """Like `mapPandas`, with nothing converted.
 
         Args:
             fn: From Arrow table to Arrow table.
             schema: The columns that it returns.
             onError: `"fail"`, `"reject"` or `"reject-all"`.
+            preservesKey: Whether the result of an updating stream keeps its key.
         """
-        return self._map("mapArrow", fn, schema, onError)
+        return self._map("mapArrow", fn, schema, onError, preservesKey)
 
     # Rows together
 
+    @takes_sql
     def groupBy(self, *keys: str | Sequence[str], window: Window | None = None) -> GroupedStream:
         """Group rows, for `agg` or `process`. With no key and no window, all rows are one group.
 
@@ -230,6 +252,7 @@ class TableStream:
         label = f"groupBy({', '.join([*listed(*keys), *([window.text] if window else [])])})"
         return GroupedStream(self, bind_keys(self.schema, items, label), window, label)
 
+    @takes_sql
     def top(
         self, n: int, by: str | Sequence[str], per: str | Sequence[str] | None = None, *, rank: str = "rank"
     ) -> Self:
@@ -255,6 +278,7 @@ class TableStream:
         label = f"top({n}, by={', '.join(listed(by))}{''.join(f', per={text}' for text in listed(per))})"
         return self._then(nodes.TopN(self._plan, n, orders, bind_keys(self.schema, groups, label), rank, label))
 
+    @takes_sql
     def dropDuplicates(
         self, *columns: str | Sequence[str], within: Duration | None = None, orderBy: str | Sequence[str] | None = None
     ) -> Self:
@@ -315,6 +339,7 @@ class TableStream:
         right = nodes.as_stream(right) if spec.how in ("right", "full") else right
         return self._then(nodes.Join(self._plan, right, spec, bounds))
 
+    @takes_sql
     def asofJoin(self, other: Self, on: On, within: Duration | None = None, *, suffix: str = "_right") -> Self:
         """An event-time temporal join: give each row the other side's row as of its event time, or nulls.
 
@@ -515,6 +540,10 @@ class TableStream:
         title = f"TableStream, {'updating' if known.updates else 'appending'}{time}"
         return stream_html(self._job, self._node, title, [(f.name, sql_type(f.type).lower()) for f in self.schema])
 
+    @property
+    def _udfs(self) -> Udfs:
+        return self._ssc._udfs
+
     def _then(self, plan: nodes.PlanNode) -> Self:
         return type(self)(self._ssc, checked(plan))
 
@@ -526,12 +555,14 @@ class TableStream:
             plan, items = with_over_columns(plan, items, label)
         return self._then(nodes.Project(plan, items, label))
 
-    def _map(self, method: str, fn: Callable[[Any], Any], schema: SchemaLike | None, on_error: str) -> Self:
+    def _map(
+        self, method: str, fn: Callable[[Any], Any], schema: SchemaLike | None, on_error: str, preserves_key: bool
+    ) -> Self:
         if not callable(fn):
             raise codes.INVALID_ARGUMENT(f"{method} needs a function, not {type(fn).__name__}.")
         rejecting, function = Rejecting.of(on_error), Function(step_name(method, fn), fn, method == "mapPandas")
         columns = function.infer(self.schema) if schema is None else parse_schema(schema)
-        return self._then(nodes.Map(self._plan, function, columns, schema is None, rejecting))
+        return self._then(nodes.Map(self._plan, function, columns, schema is None, rejecting, preserves_key))
 
     def _with_key(self) -> nodes.PlanNode:
         known = self._plan.properties

@@ -44,6 +44,11 @@ def checked(node: N) -> N:
         case nodes.Filter(given, condition, label):
             _check_row_wise(given, [condition], label)
             _check_condition(given, condition, label)
+            if given.properties.updates and condition.varies:
+                raise codes.UPDATING_INPUT_UNSUPPORTED(
+                    f"{label} cannot follow an updating stream, as its value would change while the row does not.",
+                    "To test each version of a row once, make the value a column first, with withColumn().",
+                )
         case nodes.Project(given, items, label):
             _check_row_wise(given, items, label)
             check_names(node.schema.names)
@@ -80,8 +85,9 @@ def checked(node: N) -> N:
                     f"a lookup join emits rows only for its left side, so it cannot be a {spec.how} join.",
                     "Make it an inner, left, semi or anti join. Or use a plain join, whose result updates.",
                 )
-        case nodes.Map(given) | nodes.Process(given) | nodes.Export(given):
-            # A retraction would need the function to give exactly one row for a row, and the same one as before.
+        case nodes.Map(given) if node.preserves_key and given.properties.updates:
+            _check_preserved_key(node)
+        case nodes.Process(given) | nodes.Export(given):
             require_appending(given, node.label.partition("(")[0])
     _ = node.properties  # What cannot be bound fails here.
     return node
@@ -147,16 +153,22 @@ def _check_row_wise(given: PlanNode, items: Sequence[Expression], label: str) ->
                 f"{label} has an aggregate, which would cover only the rows that share a batch.",
                 "Use groupBy(...).agg(...), with no keys for a total.",
             )
-        if given.properties.updates and item.varies:
-            raise codes.UPDATING_INPUT_UNSUPPORTED(
-                f"{label} cannot follow an updating stream, where a retraction must have the values of its row.",
-                CALL_CHANGES,
-            )
 
 
 def _check_condition(given: PlanNode, condition: Expression, label: str) -> None:
     if condition.alias or bind(given.schema, [condition], label).types not in ([pa.bool_()], [pa.null()]):
         raise codes.TYPE_MISMATCH(f"{label} needs a condition that is true or false.", 'For example: "price > 10".')
+
+
+def _check_preserved_key(node: nodes.Map) -> None:
+    given, key = node.input.schema, node.input.properties.unique_key
+    if key is None or any(given.field(name) not in node.columns for name in key):
+        cause = (
+            "its input has no unique key"
+            if key is None
+            else f"its schema lacks ({format_schema(pa.schema(map(given.field, key)))})"
+        )
+        raise codes.MISSING_UPSERT_KEY(f"{node.label} has preservesKey=True, and {cause}.", "Leave that out.")
 
 
 def _check_upsert(node: nodes.Upsert) -> None:

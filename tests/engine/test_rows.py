@@ -108,12 +108,7 @@ REFUSED = [
     (
         lambda s: s.groupBy().agg("count(*) AS n").where("n > random()"),
         "UPDATING_INPUT_UNSUPPORTED",
-        r"call changes\(\)",
-    ),
-    (
-        lambda s: s.groupBy().agg("count(*) AS n").withColumn("at", "now()"),
-        "UPDATING_INPUT_UNSUPPORTED",
-        r"call changes\(\)",
+        r"withColumn\(\)",
     ),
 ]
 

@@ -155,8 +155,6 @@ def test_event_time_follows_its_column_unseen(ssc, saved):
 
 
 def test_what_cannot_be_right_is_refused_when_the_job_is_built(ssc):
-    with raises("UPDATING_INPUT_UNSUPPORTED", r"changes\(\)"):
-        numbers(ssc, 1).groupBy("n").agg("count(*) AS c").mapPandas(lambda frame: frame)
     with raises("INVALID_ARGUMENT", "onError"):
         numbers(ssc, 1).mapArrow(lambda table: table, onError="skip")
     with raises("INVALID_ARGUMENT", "needs a function"):

@@ -46,18 +46,6 @@ CASES = {
         lambda s, _: counts(timed(s), emit="updates").groupBy().agg("sum(n) AS total"),
         {"total": [3]},
     ),
-    "a function of totals": (
-        lambda s: counts(s).mapArrow(lambda table: table),
-        r"every version.*call (changes\(\))",
-        lambda s, call: apply(counts(s), call).mapArrow(lambda table: table),
-        {"n": [1, 2, 3]},
-    ),
-    "the time in totals": (
-        lambda s: counts(s).select("n", "now() AS at_time"),
-        r"every version.*call (changes\(\))",
-        lambda s, call: apply(counts(s), call).select("n", "now() AS at_time"),
-        {"n": [1, 2, 3]},
-    ),
     "a result that varies": (
         lambda s: s.groupBy("k").agg("count(*) + random() AS r"),
         r"after (changes\(\))",

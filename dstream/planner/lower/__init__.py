@@ -3,8 +3,6 @@
 Saved state is recognised by the chain of steps before it, so a plan must always lower to the same labels.
 """
 
-import functools
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import pyarrow as pa
@@ -16,23 +14,27 @@ from dstream.execution.functions import code_fingerprint, given
 from dstream.graph.contracts import Operator
 from dstream.graph.event_time import EventTime
 from dstream.graph.sink import SinkNode
-from dstream.graph.source_partitions import SOURCE_PARTITION, per_source_partition
-from dstream.operators.mapping import Mapping
+from dstream.graph.source_partitions import SOURCE_PARTITION as SOURCE_PARTITION
+from dstream.graph.source_partitions import per_source_partition as per_source_partition
+from dstream.operators.mapping import Mapping as Mapping
 from dstream.operators.memory import CountedRows, CurrentRows, NewestRows
 from dstream.operators.output_buffer import OutputBuffer
 from dstream.operators.process.key_state import Rules
 from dstream.operators.process.operator import Process
-from dstream.operators.projection import filtering, selecting
+from dstream.operators.projection import filtering as filtering
+from dstream.operators.projection import selecting as selecting
 from dstream.operators.static_rows import StaticRows
 from dstream.operators.upsert_materialize import UpsertNode
 from dstream.operators.upsert_normalize import UpsertNormalize
 from dstream.planner import nodes
-from dstream.planner.lower import groups, joins, unions
+from dstream.planner.lower import groups, joins, row_wise, unions
 from dstream.planner.lower.changelogs import form_of, keyed, logged, signed, with_row_ids
 from dstream.planner.lower.over import over
 from dstream.planner.lower.steps import UNBOUNDED, Lowered, has_source_partitions
 from dstream.planner.nodes import PlanNode
 from dstream.planner.over import StreamOver
+from dstream.planner.udf_extraction import extracted
+from dstream.planner.udf_joins import extracted_from_join
 from dstream.planner.validate import upsert_key
 
 _lowered: WeakKeyDictionary[PlanNode, Lowered] = WeakKeyDictionary()
@@ -52,17 +54,16 @@ def _lower(plan: PlanNode, *inputs: Lowered) -> Lowered:
         return Lowered(plan.node, plan.columns)
     if isinstance(plan, nodes.Static):
         return Lowered(StaticRows(plan.rows), plan.schema.append(pa.field(DELETED, pa.bool_())))
-    rows, label = inputs[0], plan.label
+    if (other := extracted_from_join(plan) if isinstance(plan, nodes.Join) else extracted(plan)) is not plan:
+        return lower(other)
+    rows = inputs[0]
     match plan:
         case nodes.Query():
             return rows
         case nodes.UniqueKey():
             return signed(rows)  # Its hidden key is another one.
-        case nodes.Filter(_, condition):
-            return rows.project(filtering(rows.schema, condition, label))
-        case nodes.Project(_, items):
-            rows = signed(rows) if plan.properties.updates and plan.makes_rows else rows
-            return rows.project(selecting(rows.schema, items, plan.schema, label))
+        case nodes.Filter() | nodes.Project():
+            return row_wise.projection(plan, rows)
         case nodes.Watermark(_, column, delay_us, idle_ms, lateness_us):
             step = EventTime(rows.node, column, delay_us, idle_ms, has_source_partitions(rows), lateness_us)
             return Lowered(step, plan.schema.append(pa.field(TIME, pa.int64())))
@@ -83,19 +84,15 @@ def _lower(plan: PlanNode, *inputs: Lowered) -> Lowered:
         case nodes.Over() | StreamOver():
             return over(plan, rows)
         case nodes.Join():
-            return joins.join(plan, *inputs)
+            return row_wise.with_udfs(plan, joins.join(plan, *inputs))
         case nodes.AsofJoin():
             return joins.asof_join(plan, *inputs)
         case nodes.Versions():
             return joins.versions(plan, *inputs)
         case nodes.ProcessingTimeJoin():
             return joins.processing_time_join(plan, *inputs)
-        case nodes.Map(_, function, _, inferred, rejecting):
-            mapping: Any = Mapping(function, plan.results, inferred, rejecting)
-            schema = plan.results.schema
-            if has_source_partitions(rows):
-                mapping, schema = functools.partial(per_source_partition, mapping), schema.append(SOURCE_PARTITION)
-            return rows.map(label, mapping, schema, fingerprint=code_fingerprint(function.fn))
+        case nodes.Map():
+            return row_wise.mapping(plan, rows)
         case nodes.Process():
             return _process(plan, rows)
         case nodes.Predict(source, column, build):
