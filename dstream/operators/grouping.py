@@ -1,5 +1,6 @@
 """Keys given as SQL, and digests of values: what aggregates and `top` share."""
 
+import binascii
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -116,16 +117,17 @@ def _framed(text: str) -> str:
 
 
 def digest_sql(salt: str, values: Sequence[tuple[str, pa.DataType]]) -> str:
-    """SQL for a SHA-256 that is equal exactly when the values group together. Saved subkeys hold it."""
+    """SQL for a SHA-256, in hex, that is equal exactly when the values group together. Saved subkeys hold it."""
     texts = [text_sql(value, kind) for value, kind in values]
     parts = [f"coalesce(strlen({text}) || ':' || {text}, '-')" for text in texts]
-    return f"unhex(sha256(concat({', '.join([literal(salt), *parts])})))"
+    return f"sha256(concat({', '.join([literal(salt), *parts])}))"
 
 
 def digest_words(digests: pa.ChunkedArray) -> tuple[Indices, Indices]:
     """126 bits of each digest, as two subkeys."""
     if not len(digests):
         return np.zeros(0, np.int64), np.zeros(0, np.int64)
-    fixed = digests.cast(pa.binary(32)).combine_chunks()
-    words = np.frombuffer(fixed.buffers()[1], "<i8", 4 * len(fixed), 32 * fixed.offset).reshape(-1, 4)
+    texts = digests.cast(pa.binary(64)).combine_chunks()
+    digits = memoryview(texts.buffers()[1])[64 * texts.offset :][: 64 * len(texts)]
+    words = np.frombuffer(binascii.unhexlify(digits), "<i8").reshape(-1, 4)
     return words[:, 0] >> 1, words[:, 1] >> 1  # A search adds one to a subkey, so none may be the greatest int64.

@@ -18,7 +18,7 @@ from dstream.core.hashing import Indices, with_hash
 from dstream.core.matching import Mask, column, expand, group_rows
 from dstream.core.task import Task
 from dstream.execution.formats import materialize
-from dstream.expr.database import quote
+from dstream.expr.database import literal, quote
 from dstream.expr.pipeline import ROWS, then
 from dstream.expr.schemas import format_schema
 from dstream.graph.contracts import Operator, RequiredColumns, Step
@@ -27,7 +27,7 @@ from dstream.graph.names import reset_command
 from dstream.operators.aggregate.columns import DIGEST, HIGH, LOW
 from dstream.operators.aggregate.rows import assign, numbered
 from dstream.operators.changelog import paired, updating_schema, with_snapshot
-from dstream.operators.grouping import digest_sql, digest_words
+from dstream.operators.grouping import digest_words, text_sql
 from dstream.state.layout import Layout
 from dstream.state.store import Store
 
@@ -58,13 +58,16 @@ class Netted(NamedTuple):
 def row_digest_sql(columns: Sequence[pa.Field]) -> str:
     """SQL for a row's `DIGEST`. Values that group together but print differently, as 0.0 and -0.0 do, are apart."""
     columns = sorted(columns, key=lambda field: field.name)
-    values = [
-        (f"{quote(field.name)}::VARCHAR", pa.string())
-        if pa.types.is_floating(field.type) or pa.types.is_interval(field.type)
-        else (quote(field.name), field.type)
-        for field in columns
-    ]
-    return f"{digest_sql(digest(*(field.name for field in columns)), values)} AS {DIGEST}"
+    parts = [literal(digest(*(field.name for field in columns))[:6]), *map(_as_text, columns)]
+    return f"""sha256(concat({", ',', ".join(parts)})) AS {DIGEST}"""
+
+
+def _as_text(field: pa.Field) -> str:
+    """Null is empty here. A number or a time is never empty and has no comma, so only other values need a length."""
+    if pa.types.is_primitive(field.type) or pa.types.is_decimal(field.type):
+        return f"{quote(field.name)}::VARCHAR"
+    text = text_sql(quote(field.name), field.type)
+    return f"strlen({text}) || ':' || {text}"
 
 
 def identified(rows: pa.Table) -> pa.Table:

@@ -31,6 +31,8 @@ class Projection:
     passes: frozenset[str]
 
     def __call__(self, task: Task, index: int, data: Any) -> Any:
+        if isinstance(data, pa.Table) and not data.num_rows:
+            return self.schema.empty_table()
         return then(data, task, self.label, self.sql)
 
     def needs(self, required: RequiredColumns, side: int) -> RequiredColumns:

@@ -24,6 +24,8 @@ Bounds = tuple[NDArray[np.int64], NDArray[np.int64]]
 
 _NEVER = np.iinfo(np.int64).max
 _BULK_PARTS = 32
+_FEW_CANDIDATES = 16
+"""Up to about so many rows for each key, testing them all costs less than searching among them."""
 _SMALL_BYTES, _LARGE_BYTES = 16 << 10, 1 << 20
 
 
@@ -53,6 +55,14 @@ class Run:
         """
         asked, starts, ends = hash_ranges(self._hashes, hashes)
         starts, ends = starts + self._start, ends + self._start
+        if bounds and last_of is None and (ends - starts).sum() <= _FEW_CANDIDATES * (len(asked) + _FEW_CANDIDATES):
+            ranges, found = expand(starts, ends)
+            asked = asked[ranges]
+            for name, (low, high) in zip(self._layout.subkeys, bounds, strict=False):
+                subkeys = column(self._file, name).take(found)
+                inside = (low.take(asked) <= subkeys) & (subkeys <= high.take(asked))
+                asked, found = asked[inside], found[inside]
+            return asked, found
         for name, (low, high) in zip(self._layout.subkeys, bounds, strict=False):
             subkeys = column(self._file, name)
             starts, ends = bisect(subkeys, starts, ends, low[asked]), bisect(subkeys, starts, ends, high[asked] + 1)
@@ -74,6 +84,8 @@ class Run:
 
     def take(self, rows: Indices) -> pa.Table:
         """The rows at these places in the file."""
+        if self._file.schema.equals(self._layout.stored):
+            return self._file.take(rows)
         names = self._file.schema.names
         wanted = [name for name in self._layout.stored.names if name in names]
         return self._layout.conform(self._file.select(wanted).take(rows))
