@@ -1,11 +1,13 @@
 """Python functions in each place that takes SQL, against DuckDB with the same functions."""
 
 import re
+from datetime import datetime
 
 import pyarrow as pa
 import pytest
 
-from dstream import tumbling
+from dstream import session, sliding, tumbling
+from dstream.testing import rows
 from tests import oracle
 from tests.changes import harness
 from tests.sql import comparing
@@ -31,6 +33,8 @@ CHANGING = [
     "SELECT id FROM a ORDER BY twice(v), id",
     "SELECT id, r FROM a JOIN (SELECT k, rank() OVER (PARTITION BY shout(k) ORDER BY m) AS r FROM many) USING (k)",
     "SELECT id, try(share(v)) AS s FROM a",
+    "SELECT id FROM a WHERE EXISTS (SELECT 1 FROM b WHERE b.k = a.k AND near(v, w))",
+    "SELECT shout(k) AS k, twice(v) AS t, count(*) AS n FROM a GROUP BY ROLLUP (1, 2)",
     "SELECT id, list_transform(tags, lambda t: twice(t) + w)::varchar AS l FROM b",
 ]
 
@@ -86,7 +90,7 @@ def test_methods_over_changing_tables(build, query, tmp_path):
 @pytest.mark.parametrize("query", oracle.slow_after(1, APPENDING))
 def test_sql_in_event_time(query, tmp_path):
     def build(ssc, **streams):
-        return register(ssc).sql(query, **{name: rows.withWatermark("t", "3s") for name, rows in streams.items()})
+        return register(ssc).sql(query, **{name: own.withWatermark("t", "3s") for name, own in streams.items()})
 
     tables = {name: comparing.inputs(1)[name] for name in ("a", "b")}
     oracle.run(build, 1, tmp_path, batches=3, **tables).check(f"{comparing.MACROS} {query}")
@@ -101,6 +105,30 @@ def test_results_of_windows_are_forgotten_as_they_close(tmp_path):
     result = oracle.run(build, 2, tmp_path, batches=4, a=comparing.inputs(2)["a"])
     result.check("SELECT time_bucket(INTERVAL 5 SECOND, t) AS window_start, 2 * count(*) AS n FROM a GROUP BY 1")
     assert result.checkpoint.state("results").empty
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("window", [session("2s"), sliding("4s", "2s")])
+def test_windows_that_late_rows_correct(window, tmp_path):
+    def build(ssc, a):
+        register(ssc)
+        groups = a.withWatermark("t", "1s", allowedLateness="2s").groupBy("k", window=window)
+        return [groups.agg(f"{double} AS n", emit="updates") for double in ("twice(count(*))", "2 * count(*)")]
+
+    oracle.assert_same(*oracle.run(build, 2, tmp_path, a=comparing.inputs(2)["a"]).outputs)
+
+
+def test_a_versioned_table_and_over():
+    def days(ssc, *numbers, **columns):
+        times = [datetime(2024, 5, day) for day in numbers]
+        return ssc.tableStream([pa.table({"id": [1, 1], "t": times, **columns})]).withWatermark("t", "0s")
+
+    with oracle.context() as ssc:
+        log = days(register(ssc), 1, 3, price=[5, 0])
+        prices = log.upsertBy("id", orderBy="t", deleteWhen="twice(price) = 0").withColumn("price", "plus(price)")
+        joined = days(ssc, 2, 4).asofJoin(prices, "id")
+        result = joined.select("twice(lag(plus(price)) OVER (PARTITION BY twice(id) ORDER BY t)) AS x", "price")
+        assert rows(result) == [{"x": None, "price": 6}, {"x": 14, "price": None}]
 
 
 def _doubled(frame):

@@ -90,7 +90,7 @@ def _lower(plan: PlanNode, *inputs: Lowered) -> Lowered:
         case nodes.Versions():
             return joins.versions(plan, *inputs)
         case nodes.ProcessingTimeJoin():
-            return joins.processing_time_join(plan, *inputs)
+            return row_wise.with_udfs(plan, joins.processing_time_join(plan, *inputs))
         case nodes.Map():
             return row_wise.mapping(plan, rows)
         case nodes.Process():

@@ -54,7 +54,7 @@ def mapping(plan: nodes.Map, rows: Lowered) -> Lowered:
     return rows.map(plan.label, fn, schema, fingerprint=fingerprint)
 
 
-def with_udfs(plan: nodes.Join, rows: Lowered) -> Lowered:
+def with_udfs(plan: nodes.Join | nodes.ProcessingTimeJoin, rows: Lowered) -> Lowered:
     """A join's step, which counts as edited once a function that its condition calls is."""
     if (condition := plan.spec.condition) and condition.udfs:
         rows.node.fingerprint = udf_fingerprint(rows.node.fingerprint, condition.udfs)
@@ -64,7 +64,8 @@ def with_udfs(plan: nodes.Join, rows: Lowered) -> Lowered:
 def _memoized(plan: nodes.PlanNode, rows: Lowered, fn: PartitionStep, fingerprint: str, multiplies: bool) -> Lowered:
     form = form_of(plan.inputs[0], rows)
     operator = Memoize(rows.schema, fn, plan.schema, form, multiplies=multiplies)
-    until = " in open windows" if form and TIME in rows.schema.names else UNBOUNDED
+    is_total = plan.inputs[0].properties.key == ()
+    until = " in open windows" if form and TIME in rows.schema.names else "" if is_total else UNBOUNDED
     result = rows.stateful(plan.label, operator, f"the result of every current row{until}", fingerprint=fingerprint)
     result.node.takes_name = form is not None  # Otherwise a backfill replaces its state, so a name is not meant for it.
     return result
