@@ -18,6 +18,7 @@ from dstream.expr import udfs
 
 _lock = threading.Lock()
 _IDLE_STATEMENTS = 128
+_FEW_OVERLOADS = 8
 
 # Macros hide the built-in functions of the same name, so that a retried batch sees the same time.
 _BATCH_TIME = "getvariable('batch_time')::timestamptz"
@@ -141,7 +142,7 @@ class _Scannable:
 class _Statement:
     """A query to run again on other rows of the same schemas. Setting one up costs as much as a small run does."""
 
-    def __init__(self, sql: str, functions: Sequence[udfs.Signature]) -> None:
+    def __init__(self, sql: str, functions: tuple[udfs.Signature, ...]) -> None:
         self._sql, self._cursor, self._reads_clock = sql, _new_cursor(), bool(_MENTIONS_CLOCK.search(sql))
         self._inputs: defaultdict[str, _Scannable] = defaultdict(_Scannable)
         self._relation: Any = None
@@ -163,18 +164,24 @@ class _Statement:
             for scannable in self._inputs.values():
                 scannable.table = None
 
-    def _bind(self, *, volatile: bool = True) -> Any:
-        """DuckDB neither moves nor folds a volatile call, but refuses one in `try`, `PARTITION BY` or a used alias."""
-        for function in self._functions:
+    def _bind(self) -> Any:
+        """Python functions are defined in the first way that the query accepts.
+
+        A macro for each length of `*args` takes long to make, so few are tried first. DuckDB neither moves nor folds a
+        volatile call, but refuses one in `try`, in `PARTITION BY`, or behind an alias that is used.
+        """
+        few = tuple(function._replace(counts=function.counts[:_FEW_OVERLOADS]) for function in self._functions)
+        for functions in dict.fromkeys([few, self._functions]) if few else ():
+            with contextlib.suppress(duckdb.BinderException):
+                return self._bind_with(functions, volatile=True)
+        return self._bind_with(self._functions, volatile=False)
+
+    def _bind_with(self, functions: Sequence[udfs.Signature], *, volatile: bool) -> Any:
+        for function in functions:
             with _lock:
                 _add_dispatcher(os.getpid(), function.dispatcher(volatile=volatile), function.returns, volatile)
             self._cursor.execute(function.macro(volatile=volatile)).fetchall()
-        try:
-            return self._cursor.sql(self._sql)
-        except duckdb.BinderException:
-            if self._functions and volatile:
-                return self._bind(volatile=False)
-            raise
+        return self._cursor.sql(self._sql)
 
 
 _idle: list[tuple[Hashable, _Statement]] = []

@@ -1,13 +1,10 @@
 """The functions that these tests register, both with a job and with the DuckDB that it is compared with."""
 
-import itertools
 import random
 
 import pyarrow.compute as pc
 
 from tests import oracle
-
-_starts = itertools.count()
 
 FUNCTIONS = {
     "twice": (lambda n: None if n is None else 2 * n, "bigint"),
@@ -21,12 +18,12 @@ for name, (fn, returns) in {**FUNCTIONS, "plus": (lambda n: None if n is None el
     oracle._database.create_function(name, fn, None, returns, null_handling="special")
 
 
-def register(ssc):
+def register(ssc, seed=0):
     """`share` fails on 0, `plus` is vectorized, and `coin` and `noise` never mind their arguments."""
     for name, (fn, returns) in FUNCTIONS.items():
         ssc.registerFunction(name, fn, returns)
     ssc.registerFunction("plus", lambda numbers: pc.add(numbers, 1), "bigint", vectorized=True)
-    draws = random.Random(next(_starts))  # So that a restart draws other numbers.
+    draws = random.Random(seed)
     ssc.registerFunction("coin", lambda *values: draws.random() < 0.6, "boolean")
     ssc.registerFunction("noise", lambda *values: draws.randrange(3), "bigint")
     return ssc

@@ -58,6 +58,7 @@ def test_values_of_each_type_go_out_and_come_back(ssc, kind, vectorized):
     assert seen == [None, VALUES[kind]]
 
 
+@pytest.mark.slow
 def test_any_number_of_arguments(ssc):
     ssc.registerFunction("Total", lambda *values: sum(values), "bigint")
     ssc.registerFunction("current_price", lambda n, factor=2: n * factor, "bigint")

@@ -28,10 +28,13 @@ RANDOM = [
 ]
 
 
-def emptied(seed):
-    """Batches of changes, and then one that deletes every row."""
-    made = harness.logs(seed, 3)
-    for log in made.values():
+def emptied():
+    """A batch that inserts every row, two of random changes, and one that deletes every row."""
+    made = harness.logs(1, 2)
+    for name, log in made.items():
+        columns = harness.COLUMNS[name].items()
+        rows = [{"id": id, **{column: values[id % len(values)] for column, (values, _) in columns}} for id in range(6)]
+        log.insert(0, pa.Table.from_pylist(rows, log[0].schema))
         log.append(pa.Table.from_pylist([{"id": id, "gone": True} for id in range(6)], log[0].schema))
     return made
 
@@ -39,9 +42,9 @@ def emptied(seed):
 @pytest.mark.parametrize("query", oracle.slow_after(1, RANDOM))
 def test_nothing_is_left_once_every_row_is_deleted(query, tmp_path):
     sizes = []
-    for partitions in (2, 1, 3, None):
-        with oracle.context(tmp_path, partitions=partitions) as ssc:
-            tables = {**harness.streams(register(ssc), emptied(1)), **harness.STATIC}
+    for start, partitions in enumerate([2, 1, 3, None]):
+        with oracle.context(tmp_path, master="local[1]", partitions=partitions) as ssc:
+            tables = {**harness.streams(register(ssc, seed=start), emptied()), **harness.STATIC}
             view = (query(**tables) if callable(query) else ssc.sql(query, **tables)).toMemory()
             ssc.step()
             sizes.append(view.toArrow().num_rows)
