@@ -57,8 +57,11 @@ def grouped_by_sets(
     values = _values(rows)
     held, number, results = values[: len(by_text)], values[len(by_text)], values[len(by_text) + 1 :]
     masks = {text: [_mask(mark, own) for own in members] for text, mark in marks.items()}
-    rows, stored = rows.storing([*held, *(cast(filled(f"{own}[x + 1]", x=number), "BIGINT") for own in masks.values())])
-    held, made = stored[: len(held)], dict(zip(marks, stored[len(held) :], strict=True))
+    items, made = {name: reference(name) for name in rows.names}, {}
+    for text, mark in marks.items():
+        made[text] = reference(name := fresh(name_for(mark), items))
+        items[name] = cast(filled(f"{masks[text]}[x + 1]", x=number), "BIGINT")
+    rows, held = rows.projected(items).storing(held)
     # The keys are unique together with any selected calls of grouping() that tell the sets apart.
     selected = list(dict.fromkeys(bare(tree) for tree in trees if tree["type"] == "GROUPING_FUNCTION"))
     if rows.updates and len(set(zip(*(masks[text] for text in selected), strict=True))) == len(members):
