@@ -65,7 +65,7 @@ def streams(ssc, made):
     return {name: rows.select("* EXCLUDE (gone)") for name, rows in changing.items()}
 
 
-def check(build, query, seed, folder, *, batches=5, restarts=0.3, master="local[2]", table=False):
+def check(build, query, seed, folder, *, batches=5, restarts=0.3, master="local[2]", table=False, ordered=False):
     """Assert that `build(ssc, **tables)` equals one-shot `query` after each batch, across restarts.
 
     With `table`, an updating result also goes to SQLite from the first restart on, which needs a backfill.
@@ -83,6 +83,7 @@ def check(build, query, seed, folder, *, batches=5, restarts=0.3, master="local[
                 done += 1
                 wanted = oracle.sql(query, **{name: current(name, log[:done]) for name, log in made.items()}, **STATIC)
                 oracle.assert_same(view.toArrow(), wanted)
+                assert not ordered or view.toArrow().to_pylist() == wanted.to_pylist()
                 if writes:
                     _check_table(f"{checkpoint}.db", wanted)
                 if rng.random() < restarts or (table and done == 2):
