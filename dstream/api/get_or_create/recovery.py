@@ -299,9 +299,9 @@ class _GraphPickler(pickles.DataPickler, pickles.CodePickler):
         if isinstance(value, BroadcastValue):
             return Engine.broadcast_value, (self._engine, value.value)
         if isinstance(value, Dataset):
-            return object.__new__, (type(value),), {**vars(value), "held": None if value.held is None else {}}
+            return _blank, (type(value),), {**vars(value), "held": None if value.held is None else {}}
         if isinstance(value, RDD):
-            return object.__new__, (type(value),), vars(value)
+            return _blank, (type(value),), vars(value)
         return super().reducer_override(value)
 
 
@@ -330,6 +330,11 @@ def _users_part(value: Any) -> Any:
     if callable(value) and not isinstance(value, type) and not type(value).__module__.startswith("dstream."):
         return value
     return value if is_users(type(value)) else None
+
+
+def _blank(kind: type) -> Any:
+    """Unlike `object.__new__`, this is our own function, so it is not taken for one that may hold a secret."""
+    return object.__new__(kind)
 
 
 def _accumulator(engine: Engine, aid: str, value: Any, param: Any) -> Accumulator[Any]:
