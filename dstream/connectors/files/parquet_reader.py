@@ -33,6 +33,7 @@ _PIECES_IN_GROUP = 16
 _STEPS_IN_PIECE, _MOST_STEP_ROWS = 16, 8192
 _BUFFER_BYTES = 1 << 20
 _SAMPLED_COLUMNS, _SAMPLED_BYTES = 32, 4096
+_SAMPLE_CASTS = [pc.CastOptions.safe(kind) for kind in (pa.string(), pa.binary())]
 
 _ROW_LABELS = re.compile(r"__index_level_\d+__")
 """An unnamed index, which pandas saves only if it is not a range: so in some files of a job, and not in others."""
@@ -47,6 +48,7 @@ class ParquetReader(Reader):
 
     format = "parquet"
     grows = False
+    _in_memory: Any = None
 
     def infer(self) -> list[pa.Field]:
         with self._file() as (file, _):
@@ -103,10 +105,7 @@ class ParquetReader(Reader):
             rows: list[bytes] = []
             for batch in file.iter_batches(min(count, 64), columns=names or None, use_threads=False):
                 texts = [text for column in batch.columns if (text := _as_bytes(column)) is not None]
-                joined = (
-                    pc.binary_join_element_wise(*texts, b"\0", null_handling="replace").to_pylist() if texts else []
-                )
-                rows += [row[:_SAMPLED_BYTES] for row in joined]
+                rows += [b"\0".join(cells)[:_SAMPLED_BYTES] for cells in zip(*texts, strict=True)]
                 if len(rows) >= count or not texts:
                     break
             return rows[:count]
@@ -117,8 +116,9 @@ class ParquetReader(Reader):
             rows, sizes = _decoded_sizes(source, file, group, piece_bytes)
             low = begun if group == first else 0
             done, total = np.interp(low, rows, sizes) if low else 0, sizes[-1]
-            goals = np.linspace(done, total, math.ceil((total - done) / (_PIECES_IN_GROUP * piece_bytes)) + 1)[1:-1]
-            for high in sorted({math.ceil(row) for row in np.interp(goals, sizes, rows)} - {low, rows[-1]}):
+            parts = math.ceil((total - done) / (_PIECES_IN_GROUP * piece_bytes))
+            ends = np.interp(np.linspace(done, total, parts + 1)[1:-1], sizes, rows) if parts > 1 else ()
+            for high in sorted({math.ceil(row) for row in ends} - {low, rows[-1]}):
                 size = np.interp(high, rows, sizes) - done
                 yield Piece(group + low * _ROW, group + high * _ROW, math.ceil(size))
                 low, done = high, done + size
@@ -168,7 +168,7 @@ class ParquetReader(Reader):
 
     @contextlib.contextmanager
     def _file(self, **options: Any) -> Iterator[tuple[Any, Any]]:
-        """The open file, and its source."""
+        """The open file, and its source. A small one is in memory, and is opened only once."""
         content, stored = self.content, StoredFile(self.content)
         storage, small = content.watched.storage, content.size <= SMALL_BYTES
         with contextlib.ExitStack() as stack:
@@ -176,7 +176,9 @@ class ParquetReader(Reader):
             if storage.local and not small:
                 source = stack.enter_context(pa.OSFile(content.watched.path(content.place)))
             try:
-                yield _open_file(source, **options), source
+                if small:
+                    self._in_memory = self._in_memory or _open_file(source, pre_buffer=False)
+                yield self._in_memory or _open_file(source, **options), source
             except (pa.ArrowException, OSError, SqlError) as error:
                 stored.raise_failure()
                 if isinstance(error, MemoryError) or getattr(error, "errno", None):
@@ -188,10 +190,10 @@ def _row_number(file: Any, offset: int) -> int:
     return sum(file.metadata.row_group(at).num_rows for at in range(offset % _ROW)) + offset // _ROW
 
 
-def _as_bytes(column: pa.Array) -> pa.Array | None:
-    for kind in (pa.string(), pa.binary()):
+def _as_bytes(column: pa.Array) -> list[bytes] | None:
+    for cast in _SAMPLE_CASTS:
         with contextlib.suppress(pa.ArrowException):
-            return column.cast(kind).cast(pa.binary())
+            return [cell or b"" for cell in pc.call_function("cast", [column], cast).view(pa.binary()).to_pylist()]
     return None
 
 
