@@ -209,8 +209,7 @@ def _replay(options: argparse.Namespace, job: Job, storage: Storage) -> int:
     with contextlib.closing(run.run(numbers)) as batches:
         for past, commit, names in batches:
             for subject, difference in diff.add(past, commit, names) if options.diff else ():
-                when = format_time(commit.time_ms // 1000 * 10**6)
-                _show_difference(f"batch {commit.batch}, {when}, {subject}", difference)
+                _show_difference(f"batch {commit.batch}, {_time(commit)}, {subject}", difference)
             if sys.stderr.isatty() and not options.callbacks:
                 print(f"batch {commit.batch} of {numbers[-1]}\r", end="", file=sys.stderr, flush=True)
     show(f"Replayed {count(len(numbers), 'batch')} ({_spans(numbers)}) into {run.into.url}", lines=9)

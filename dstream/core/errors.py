@@ -114,8 +114,8 @@ class RemoteTraceback(Exception):
 
 
 NO_ROW = object()
-_short = reprlib.Repr()
-_short.maxstring = _short.maxother = 200
+BRIEF = reprlib.Repr()
+BRIEF.maxstring = BRIEF.maxother = 200
 
 
 def blame(step: str, error: Exception, row: object = NO_ROW, origin: str | None = None) -> NoReturn:
@@ -125,7 +125,7 @@ def blame(step: str, error: Exception, row: object = NO_ROW, origin: str | None 
     """
     if isinstance(error, DStreamError):
         raise error
-    on_row = "" if row is NO_ROW else f" on {_short.repr(row)}"
+    on_row = "" if row is NO_ROW else f" on {BRIEF.repr(row)}"
     of_input = f" (input: {origin})" if origin else ""
     blamed = UserCodeError(f"step {step} failed{on_row}{of_input}: {type(error).__name__}: {error}")
     blamed.trace = user_trace(error)

@@ -26,6 +26,7 @@ from dstream.core import codes, s3, secrets
 from dstream.core.outages import response_of, storage_error
 
 Location = str | os.PathLike[str]
+Options = Mapping[str, Any] | None
 
 _AT_ONCE = 16
 _SYNC_BYTES = 2 << 20

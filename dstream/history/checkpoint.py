@@ -1,7 +1,7 @@
 """`Checkpoint`: a job's retained batches, state and rejected rows, read without the job and without writing."""
 
-from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
@@ -9,7 +9,7 @@ from dstream.checkpoint.records import Commit
 from dstream.core.frames import to_pandas
 from dstream.core.progress import Progress
 from dstream.core.settings import whole
-from dstream.core.storage import Location, Storage
+from dstream.core.storage import Location, Options, Storage
 from dstream.history.rejected import Choice, export, newest_rejected
 from dstream.history.retained import Retained
 from dstream.history.savepoint import savepoint
@@ -17,8 +17,6 @@ from dstream.history.states import SavedState
 
 if TYPE_CHECKING:
     import pandas as pd
-
-Options = Mapping[str, Any] | None
 
 _TOTALS = ("rows_in", "rows_out", "rejected", "unmatched", "state_bytes")
 _BATCHES = pa.schema(

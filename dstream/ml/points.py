@@ -5,7 +5,6 @@ Sparse points cost what their non-zero entries cost.
 """
 
 import itertools
-import reprlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from dstream.core import codes
+from dstream.core.errors import BRIEF
 from dstream.core.hashing import Hashes, Indices, hash_columns
 from dstream.core.task import Task, running
 from dstream.graph.rejects import reject
@@ -28,9 +28,6 @@ LARGEST = 1e150
 """Sums of the squares of larger numbers overflow."""
 
 _CHUNK_ROWS = 4096
-
-_short = reprlib.Repr()
-_short.maxstring = _short.maxother = 200
 
 
 class Points(ABC):
@@ -169,7 +166,7 @@ def refuse(step: str, row: object, why: str, can_reject: bool = True) -> NoRetur
     task = running.get()
     of_input = f" (input: {task.origin})" if task and task.origin else ""
     remedy = 'Filter such rows out, or pass onError="reject" to reject them.' if can_reject else None
-    raise codes.INVALID_FEATURES(f"{step} cannot use {_short.repr(row)}{of_input}: {why}.", remedy)
+    raise codes.INVALID_FEATURES(f"{step} cannot use {BRIEF.repr(row)}{of_input}: {why}.", remedy)
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ A cache, or a branch that calls nothing, can make a row work while a service is 
 watched, and a failure that followed network I/O needs a success that followed network I/O too.
 """
 
+import functools
 import re
 import socket
 import sys
-import threading
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -56,10 +56,10 @@ class _History:
     remote_errors: frozenset[str] = frozenset()
 
 
-_histories: dict[str, _History] = {}
-"""In this process, for the steps that have run last."""
-
-_lock = threading.Lock()
+@functools.lru_cache(_MOST_STEPS)
+def _history_of(step_id: str) -> _History:
+    """In this process, for the steps that have run last."""
+    return _History()
 
 
 class WrongSchema(BadResult):
@@ -203,14 +203,6 @@ class _Search:
             f"{why}, so no row is rejected. {_describe(self._last_error)}\n"
             '  If the rows are at fault, pass onError="reject-all", which sets rows aside even during an outage.'
         ) from self._last_error
-
-
-def _history_of(step_id: str) -> _History:
-    with _lock:
-        history = _histories[step_id] = _histories.pop(step_id, _History())
-        if len(_histories) > _MOST_STEPS:
-            del _histories[next(iter(_histories))]
-        return history
 
 
 def _chain(error: BaseException) -> list[BaseException]:

@@ -20,7 +20,7 @@ from dask.system import CPU_COUNT
 
 from dstream.core import codes, launch, pickles
 from dstream.core.settings import Settings, whole
-from dstream.core.storage import Location, Storage, redact
+from dstream.core.storage import Location, Options, Storage, redact
 from dstream.execution.accumulators import Accumulator, AccumulatorParam
 from dstream.execution.broadcast import Broadcast
 from dstream.execution.dataset import Dataset, union
@@ -28,7 +28,7 @@ from dstream.execution.engine import Engine
 from dstream.execution.executors import Executor, Threads
 from dstream.rdd import actions, files, placement
 from dstream.rdd.conf import SparkConf
-from dstream.rdd.files import File, Options
+from dstream.rdd.files import File
 from dstream.rdd.rdd import RDD, checked, left_out
 
 T = TypeVar("T")

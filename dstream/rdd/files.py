@@ -19,7 +19,7 @@ import lzma
 import os
 import posixpath
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 import pyarrow as pa
@@ -27,7 +27,7 @@ import pyarrow as pa
 from dstream.core import codes, pickles
 from dstream.core.errors import DStreamError
 from dstream.core.outages import outage
-from dstream.core.storage import Location, Storage, redact
+from dstream.core.storage import Location, Options, Storage, redact
 from dstream.core.task import Task
 from dstream.execution.dataset import Dataset, Leaf, current_scope
 from dstream.execution.formats import ROWS
@@ -35,8 +35,6 @@ from dstream.rdd import loops
 
 if TYPE_CHECKING:
     from dstream.rdd.rdd import RDD
-
-Options = Mapping[str, Any] | None
 
 _BLOCK_BYTES = 32 << 20
 _SLACK = 1.1

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from dstream.core import codes
 from dstream.core.errors import JobError
 from dstream.core.settings import whole
-from dstream.core.storage import Location, Storage
+from dstream.core.storage import Location, Options, Storage
 from dstream.core.task import Task
 from dstream.execution.closures import Frozen
 from dstream.execution.dataset import Dataset, Leaf, current_scope
@@ -24,7 +24,6 @@ from dstream.execution.formats import ROWS
 from dstream.execution.functions import step_name
 from dstream.rdd import actions, files, keyed, loops, placement, sampling, summaries
 from dstream.rdd.conf import StorageLevel
-from dstream.rdd.files import Options
 from dstream.rdd.loops import Function, Kind
 from dstream.rdd.placement import portable_hash
 from dstream.rdd.summaries import BoundedFloat, StatCounter

@@ -20,6 +20,7 @@ import pyarrow as pa
 
 from dstream.core.task import Task
 from dstream.expr.schemas import sql_type
+from dstream.formats.records import is_sequence
 from dstream.graph.rejects import reject
 
 _INCOMPATIBLE = (pa.ArrowException, TypeError, ValueError, OverflowError)
@@ -68,7 +69,7 @@ def _columns(rows: list[Any], schema: pa.Schema, faults: Faults) -> Sequence[Seq
         if kinds == {dict} or set(names) <= set(_field_names(rows[0])):
             with contextlib.suppress(KeyError):
                 return [list(map(getter(name), rows)) for name in names]
-    records, lists_are_values = [], len(names) == 1 and _is_list(schema.types[0])
+    records, lists_are_values = [], len(names) == 1 and is_sequence(schema.types[0])
     for at, row in enumerate(rows):
         try:
             records.append([row] if lists_are_values and isinstance(row, list) else _record(row, names))
@@ -129,10 +130,6 @@ def _python_types(kind: pa.DataType) -> tuple[type, ...]:
     return next((types for matches, types in _PYTHON_TYPES if matches(kind)), ())
 
 
-def _is_list(kind: pa.DataType) -> bool:
-    return pa.types.is_list(kind) or pa.types.is_fixed_size_list(kind)
-
-
 def _plain(value: Any, kind: pa.DataType) -> Any:
     """The same value in the form that Arrow stores unchanged. Raises `TypeError` if there is none."""
     if value is None or type(value).__name__ in ("NAType", "NaTType"):
@@ -163,7 +160,7 @@ def _plain_nested(value: Any, kind: pa.DataType) -> Any:
         return {field.name: _plain(part, field.type) for field, part in zip(kind, parts, strict=True)}
     if pa.types.is_map(kind) and isinstance(value, Mapping):
         return [(_plain(key, kind.key_type), _plain(item, kind.item_type)) for key, item in value.items()]
-    if _is_list(kind) and isinstance(value, list | tuple | np.ndarray):
+    if is_sequence(kind) and isinstance(value, list | tuple | np.ndarray):
         return [_plain(item, kind.value_type) for item in value]
     raise TypeError
 
