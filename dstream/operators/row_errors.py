@@ -154,11 +154,12 @@ class _Search:
             return True
         if count == 1:
             self.errors[start], self._last_error = (detail := _describe(outcome)), outcome
-            self._all_about_data &= isinstance(outcome, _DATA_ERRORS) and not _is_io(outcome)
+            chain = _chain(outcome)
+            self._all_about_data &= isinstance(outcome, _DATA_ERRORS) and not any(isinstance(e, OSError) for e in chain)
             if self._did_io or detail in self._history.remote_errors:
                 self._remote[detail] = outcome
             # Rows that work prove nothing here: a cache may have answered for them.
-            if not self._how.always and any(_is_outage(each, self._did_io) for each in _chain(outcome)):
+            if not self._how.always and any(_is_outage(each, self._did_io) for each in chain):
                 self._stop("something that it calls is not available")
         return False
 
@@ -212,10 +213,6 @@ def _chain(error: BaseException) -> list[BaseException]:
         behind = (each.__cause__, each.__context__, *(each.exceptions if isinstance(each, ExceptionGroup) else ()))
         found += [other for other in behind if other is not None and all(other is not seen for seen in found)]
     return found
-
-
-def _is_io(error: Exception) -> bool:
-    return any(isinstance(each, OSError) for each in _chain(error))
 
 
 def _statuses(*errors: BaseException) -> set[int]:

@@ -65,9 +65,5 @@ def _folder(column: str, value: str | None, unsafe: re.Pattern[str]) -> str | No
         return f"{column}={NULL}/"
     if value == NULL or len(value) > NAME_BYTES:  # However it is escaped, pyarrow reads the former as null.
         return None
-    name = f"{column}={unsafe.sub(_escape, value)}"
+    name = column + "=" + unsafe.sub(lambda found: "%" + found[0].encode().hex("%").upper(), value)
     return f"{name}/" if len(name.encode()) <= NAME_BYTES else None
-
-
-def _escape(found: re.Match[str]) -> str:
-    return "".join(f"%{byte:02X}" for byte in found[0].encode())
