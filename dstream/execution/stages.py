@@ -18,19 +18,9 @@ from dask.task_spec import TaskRef
 from dstream.core import pickles
 from dstream.core.ordering import inputs_first
 from dstream.core.task import BatchInfo
+from dstream.execution import execution
 from dstream.execution.dataset import CallSite, Dataset, Leaf, Narrow, Shuffle
-from dstream.execution.execution import (
-    CallFunction,
-    Expression,
-    GatherBucket,
-    Program,
-    Read,
-    Relay,
-    TaskKey,
-    run_barrier,
-    run_task,
-    run_unfold,
-)
+from dstream.execution.execution import CallFunction, Expression, GatherBucket, Program, Read, Relay, TaskKey, run_task
 from dstream.execution.executors import Executor, StageShape, TaskGraph
 from dstream.execution.shipping import run_shipped
 
@@ -132,9 +122,9 @@ class Stages:
                     groups = {("dstream-relay", *barrier[1:4], at): at for at in range(0, len(senders), size)}
                     tasks.update({key: [bare, pack(Relay()), *senders[at : at + size]] for key, at in groups.items()})
                     senders = [TaskRef(key) for key in groups]
-                graph[barrier] = DaskTask(barrier, run_barrier, barrier, program.ids, *senders)
+                graph[barrier] = DaskTask(barrier, execution.run_barrier, barrier, program.ids, *senders)
         for key, barrier in zip(self.ledgers(), self._barriers.values(), strict=True):
-            graph[key] = DaskTask(key, run_unfold, TaskRef(barrier))
+            graph[key] = DaskTask(key, execution.run_unfold, TaskRef(barrier))
         # Pickling has sent the broadcast values, so only now is the ticket known.
         shared = [self._executor.ticket, pickles.build_catalog()] if remote else []
         for key, arguments in tasks.items():

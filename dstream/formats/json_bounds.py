@@ -12,19 +12,9 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import pyarrow as pa
 
+from dstream.formats import records
 from dstream.formats.json_records import MAX_DEPTH, STRING, is_valid
-from dstream.formats.records import (
-    Mask,
-    Offsets,
-    blocks,
-    escapes,
-    first_bytes,
-    joined,
-    line_bounds,
-    matches,
-    not_utf8,
-    slices,
-)
+from dstream.formats.records import Mask, Offsets, line_bounds, matches, slices
 
 _WINDOW_BYTES = 1 << 20
 _MOST_ROUNDS = 16
@@ -53,7 +43,7 @@ def record_bounds(data: bytes, *, final: bool = True) -> Offsets:
 
 def record_blocks(data: bytes, start: int) -> Iterator[Offsets]:
     """The bounds of the records from a boundary on, as `blocks` that are not all held at once."""
-    return (block for bounds in _windows(data, start, True) for block in blocks(bounds))
+    return (block for bounds in _windows(data, start, True) for block in records.blocks(bounds))
 
 
 def are_records(data: bytes, lines: Offsets) -> bool:
@@ -62,13 +52,13 @@ def are_records(data: bytes, lines: Offsets) -> bool:
     No record goes on past two lines that are valid objects, so only the lines near the others are looked into.
     """
     texts = slices(data, lines)
-    odd = (first_bytes(texts) != ord("{")) | not_utf8(texts)
+    odd = (records.first_bytes(texts) != ord("{")) | records.not_utf8(texts)
     if 8 * odd.sum() > len(odd):
         return False
     odd[~odd] = ~is_valid((texts.filter(~odd) if odd.any() else texts).view(pa.string()))
     if 8 * odd.sum() > len(odd) or (odd[-2:].any() and lines[-1] < len(data)):
         return False
-    near = joined(texts.filter(odd | np.roll(odd, 1) | np.roll(odd, 2))).to_pybytes()
+    near = records.joined(texts.filter(odd | np.roll(odd, 1) | np.roll(odd, 2))).to_pybytes()
     return np.array_equal(record_bounds(near), line_bounds(near))
 
 
@@ -132,7 +122,7 @@ def _braces(data: bytes, lines: Offsets) -> tuple[Offsets, Mask]:
     places = np.flatnonzero((view == ord("{")) | (view == ord("}")))
     if len(places) and b'"' in data:
         quotes = view == ord('"')
-        quotes[escapes(data, "\\") + 1] = False
+        quotes[records.escapes(data, "\\") + 1] = False
         odd = np.concatenate([[False], np.logical_xor.accumulate(quotes)])
         places = places[odd[places] == odd[lines[np.searchsorted(lines, places, "right") - 1]]]
     return places.astype(np.int32), view[places] == ord("{")

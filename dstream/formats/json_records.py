@@ -11,25 +11,9 @@ import pyarrow.compute as pc
 
 from dstream.expr.database import SqlError, literal, query
 from dstream.expr.schemas import sql_type
+from dstream.formats import records
 from dstream.formats.locale import Locale
-from dstream.formats.records import (
-    Mask,
-    Offsets,
-    Sieve,
-    Values,
-    all_begin_with,
-    as_array,
-    concat,
-    entries_of,
-    fault_where,
-    first_fault,
-    is_sequence,
-    joined,
-    list_of,
-    mask,
-    matches,
-    struct_of,
-)
+from dstream.formats.records import Mask, Offsets, Sieve, Values, concat, fault_where, joined, list_of, mask, matches
 from dstream.formats.twin_names import stems
 from dstream.formats.values import read_values
 
@@ -45,7 +29,7 @@ _UP_TO_LONE_SURROGATE = rf"((?:[^\\]|\\[^u]|\\u[^dD]|\\u[dD][0-7]|\\u[dD][89abAB
 
 def keep_objects(sieve: Sieve) -> None:
     """Leave the records that begin like an object and are not nested too deeply. They may yet be invalid."""
-    if not all_begin_with(sieve.records, b"{"):
+    if not records.all_begin_with(sieve.records, b"{"):
         sieve.drop(matches(sieve.records, r"^\s*$"))
         sieve.set_aside(fault_where(~matches(sieve.records, r"^\s*\{"), "the line is not a JSON object"))
     sieve.set_aside(fault_where(_too_deep(sieve.records), f"the record is nested over {MAX_DEPTH} levels deep"))
@@ -109,22 +93,22 @@ def read_objects(
 def read_json(texts: pa.Array, kind: pa.DataType, locale: Locale, closed: bool = False) -> Values:
     """Read valid JSON texts as a nested type."""
     texts = pc.if_else(pc.equal(texts, "null"), None, texts)
-    fits = matches(texts, r"^\s*\[" if is_sequence(kind) else r"^\s*\{")
+    fits = matches(texts, r"^\s*\[" if records.is_sequence(kind) else r"^\s*\{")
     incompatible = mask(texts.is_valid()) & ~fits
     cause = concat(pc.utf8_slice_codeunits(texts, 0, 80), f" does not fit {sql_type(kind).lower()}")
     texts, unknown_keys = pc.if_else(fits, texts, None), None
     if pa.types.is_struct(kind):
         fields, unknown_keys = _read_fields(texts, list(kind), locale, closed)
-        values = struct_of(fields, ~fits, kind)
+        values = records.struct_of(fields, ~fits, kind)
     elif pa.types.is_map(kind):
         shape = _select("json_keys(x)", texts)
         keys = read_values(shape.flatten(), kind.key_type, locale)
         items = _read(children(texts, "$.*", pa.types.is_nested(kind.item_type)).flatten(), kind.item_type, locale)
-        values = list_of(shape, entries_of(keys, items), kind)
+        values = list_of(shape, records.entries_of(keys, items), kind)
     else:
         shape = children(texts, "$[*]", pa.types.is_nested(kind.value_type))
         values = list_of(shape, _read(shape.flatten(), kind.value_type, locale, closed), kind)
-    return Values(values.array, first_fault([fault_where(incompatible, cause), unknown_keys, values.faults]))
+    return Values(values.array, records.first_fault([fault_where(incompatible, cause), unknown_keys, values.faults]))
 
 
 def keys_of(objects: pa.Array) -> list[str]:
@@ -159,7 +143,7 @@ def extract(objects: pa.Array, keys: Sequence[str], as_json: bool) -> list[pa.Ar
     sql = f"SELECT {picks} FROM (SELECT json_extract{'' if as_json else '_string'}(x, [{paths}]) AS v FROM t)"
     whole = pa.table({"x": objects})
     chunks = pa.Table.from_batches(whole.to_batches(_PARSED_TOGETHER), whole.schema)
-    return [as_array(column) for column in query(sql, t=chunks).columns]
+    return [records.as_array(column) for column in query(sql, t=chunks).columns]
 
 
 def _read(texts: pa.Array, kind: pa.DataType, locale: Locale, closed: bool = False) -> Values:
@@ -266,4 +250,4 @@ def _too_deep(records: pa.Array) -> Mask:
 
 
 def _select(sql: str, texts: pa.Array) -> pa.Array:
-    return as_array(query(f"SELECT {sql} FROM t", t=pa.table({"x": texts}))[0])
+    return records.as_array(query(f"SELECT {sql} FROM t", t=pa.table({"x": texts}))[0])

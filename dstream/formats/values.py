@@ -14,22 +14,9 @@ import pyarrow.compute as pc
 
 from dstream.expr.database import SqlError, json_text, query
 from dstream.expr.schemas import canonical, sql_type
+from dstream.formats import records
 from dstream.formats.locale import EITHER_MARK, GROUP_MARKS, PLAIN, Locale, is_dated, is_number, number_pattern
-from dstream.formats.records import (
-    Mask,
-    Values,
-    concat,
-    entries_of,
-    fault_where,
-    first_fault,
-    is_sequence,
-    joined,
-    list_of,
-    mask,
-    matches,
-    not_utf8,
-    struct_of,
-)
+from dstream.formats.records import Mask, Values, concat, entries_of, fault_where, first_fault, list_of, mask, matches
 from dstream.formats.text_times import cast_times, has_letters, read_times, without_nanos
 
 CODE = r"^\s*(?:-?0\d[\d.,]*|\+\d+)\s*$"
@@ -127,7 +114,7 @@ def _padded(texts: pa.Array) -> Mask:
     """The numbers that look like postal codes or telephone numbers. Their first bytes rule out most columns quickly."""
     offsets = np.frombuffer(texts.buffers()[1], np.int32)[texts.offset : texts.offset + len(texts) + 1]
     starts = offsets[:-1][np.diff(offsets) > 1] - offsets[0]
-    firsts = np.frombuffer(joined(texts), np.uint8)[starts]
+    firsts = np.frombuffer(records.joined(texts), np.uint8)[starts]
     return matches(texts, CODE) if np.isin(firsts, list(b"0+ ")).any() else np.zeros(len(texts), bool)
 
 
@@ -186,8 +173,8 @@ def convert(array: pa.Array, kind: pa.DataType, closed: bool = False) -> Values:
         if closed and not found.keys() <= {field.name.lower() for field in kind}:
             raise IncompatibleType
         fields = {f.name: convert(found.get(f.name.lower(), pa.nulls(len(array))), f.type, closed) for f in kind}
-        return struct_of(fields, mask(array.is_null()), kind)
-    if is_sequence(given) and is_sequence(kind):
+        return records.struct_of(fields, mask(array.is_null()), kind)
+    if records.is_sequence(given) and records.is_sequence(kind):
         return list_of(array, convert(array.flatten(), kind.value_type, closed), kind)
     if pa.types.is_map(given) and pa.types.is_map(kind):
         shape = array.cast(pa.list_(given.field(0)))
@@ -208,7 +195,7 @@ def _from_text(raw: pa.Array, kind: pa.DataType) -> Values:
         raise IncompatibleType
     if pa.types.is_binary(kind):
         return Values(raw)
-    garbled = not_utf8(raw)
+    garbled = records.not_utf8(raw)
     raw = pc.if_else(garbled, pa.scalar(None, pa.binary()), raw) if garbled.any() else raw
     values = read_values(raw.view(pa.string()), kind, PLAIN)
     return Values(values.array, first_fault([fault_where(garbled, "the value is not UTF-8 text"), values.faults]))

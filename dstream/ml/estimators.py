@@ -33,22 +33,9 @@ from dstream.graph.graph import digest
 from dstream.graph.nodes import Node, Transform
 from dstream.graph.rejects import reject_rows
 from dstream.graph.row_fingerprints import fingerprints_of
+from dstream.ml import pipelines
 from dstream.ml.algorithm import ROW, RUNAWAY, Algorithm, Diverged, Learner, Over
-from dstream.ml.pipelines import (
-    ONE_COLUMN,
-    Columns,
-    Names,
-    as_column,
-    in_precision_of,
-    is_fitted,
-    is_stock,
-    learns,
-    matrix_of,
-    parameters_of,
-    steps_of,
-    takes_one_column,
-    with_new_parameters,
-)
+from dstream.ml.pipelines import ONE_COLUMN, Columns, Names, is_fitted, is_stock, learns, parameters_of, steps_of
 from dstream.ml.points import LARGEST, refuse, rejects, within_range
 from dstream.operators.mapping import Function, Mapping
 from dstream.operators.results import Results
@@ -223,7 +210,7 @@ class StreamingEstimator(Algorithm):
     def _check_features(self, stream: TableStream) -> None:
         features, estimator = self._settings.features, self._settings.model(self._initial)
         first = steps_of(estimator)[0]
-        needs_numbers = is_stock(first) and learns(first) and not takes_one_column(first)
+        needs_numbers = is_stock(first) and learns(first) and not pipelines.takes_one_column(first)
         for field in map(stream.schema.field, features.within(stream.schema, self._kind)):
             cause = f"{self._kind} cannot learn from {_described(field)}."
             if pa.types.is_fixed_size_list(field.type) and features.alone:
@@ -386,7 +373,7 @@ class PartialFit(Learner):
             blame(self.label, error)
 
     def model(self, state: pa.Table) -> Any:
-        return with_new_parameters(pickles.loads_saved(state["pickle"][0].as_py())).set_params(**self.tuning)
+        return pipelines.with_new_parameters(pickles.loads_saved(state["pickle"][0].as_py())).set_params(**self.tuning)
 
     def classes_of(self, targets: list[str]) -> dict[str, list[Any]]:
         """The values that each may have. Several with one list of classes are flags, one for each class."""
@@ -422,7 +409,7 @@ class PartialFit(Learner):
             values = transformer.transform(values)
             if (count := values.shape[0] if hasattr(values, "shape") else len(values)) != rows.num_rows:
                 raise ValueError(f"{type(transformer).__name__} turns {rows.num_rows} rows into {count}. {ONE_COLUMN}")
-        values = in_precision_of(getattr(last, "coef_", None), values)
+        values = pipelines.in_precision_of(getattr(last, "coef_", None), values)
         try:
             last.partial_fit(values, *target, **({} if self.classes is None else {"classes": self.classes}))
         except ValueError as error:
@@ -480,7 +467,7 @@ def _usability(name: str, column: pa.ChunkedArray) -> tuple[str, Any]:
     """What can be wrong with a column's values, and which of them are free of that."""
     flaw = f"{name} is null, NaN, infinite or beyond {LARGEST:g}"
     if pa.types.is_fixed_size_list(column.type):
-        return flaw, within_range(matrix_of(column)).all(axis=1)
+        return flaw, within_range(pipelines.matrix_of(column)).all(axis=1)
     if pa.types.is_floating(column.type):
         return flaw, within_range(column.cast(pa.float64()).to_numpy())
     return f"{name} is null", column.is_valid().to_numpy()
@@ -511,7 +498,7 @@ class Answer:
         if model is None:
             return rows.append_column(self.field, pa.nulls(rows.num_rows, self.field.type))
         answers = getattr(model, self.method)(features.features(rows, model))
-        return rows.append_column(self.field, as_column(answers, rows.num_rows, self.field.type))
+        return rows.append_column(self.field, pipelines.as_column(answers, rows.num_rows, self.field.type))
 
 
 def scored(
