@@ -34,7 +34,6 @@ _BATCHES, _ROWS, _REJECTED = 20, 40, 10
 
 
 def inspect(options: argparse.Namespace) -> int:
-    """The saved steps, and the retained batches."""
     retained = Retained(Storage(options.checkpoint))
     newest = retained.newest() or retained.log.newest()
     if options.batch is not None:
@@ -80,7 +79,6 @@ def rejected(options: argparse.Namespace) -> int:
 
 
 def savepoint(options: argparse.Namespace) -> int:
-    """Copy a checkpoint as it was after one batch."""
     target = Storage(options.destination)
     commit = make_savepoint(Retained(Storage(options.checkpoint)), target, options.batch)
     print(f"{target.url} holds the job as it was after batch {commit.batch}, {_time(commit)} UTC.")

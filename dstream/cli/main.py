@@ -15,7 +15,6 @@ from dstream.cli import interrupts
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Run one command."""
     interrupts.interrupted = False
     try:
         with interrupts.handled_by(interrupts.interrupt):

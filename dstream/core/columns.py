@@ -24,7 +24,6 @@ def key_column(index: int) -> str:
 
 
 def hidden(schema: pa.Schema) -> list[str]:
-    """The names of the hidden columns."""
     return [name for name in schema.names if name.startswith(PREFIX)]
 
 

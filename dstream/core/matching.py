@@ -26,7 +26,6 @@ def column(table: pa.Table, name: str) -> NDArray[np.int64]:
 
 
 def hashes_of(table: pa.Table) -> Hashes:
-    """The `HASH` column."""
     return column(table, HASH).view(np.uint64)
 
 

@@ -36,8 +36,6 @@ Ledger = dict[TaskKey, Execution]
 
 
 class TaskTiming(NamedTuple):
-    """How long one task took."""
-
     stage: str
     partition: int
     worker: str
@@ -177,7 +175,6 @@ def run_unfold(barrier: Result) -> Result:
 
 
 def first_failure(inputs: Sequence[Result]) -> Result | None:
-    """The first input that stands for a failure."""
     return next((given for given in inputs if given.failure), None)
 
 

@@ -24,7 +24,6 @@ class Format:
         return data
 
     def decode(self, encoded: Any) -> Any:
-        """The inverse of `encode`."""
         return encoded
 
     def concat(self, parts: Sequence[Any]) -> Any:
@@ -36,7 +35,6 @@ class Format:
         raise NotImplementedError
 
     def encode_buckets(self, buckets: Sequence[Any]) -> Sequence[Any]:
-        """`encode` for each."""
         return [self.encode(bucket) for bucket in buckets]
 
     def regroup(self, senders: Sequence[Sequence[Any]]) -> Iterable[Sequence[Any]]:
@@ -153,7 +151,6 @@ def members_of(targets: Indices, num_partitions: int) -> list[Indices]:
 
 
 def pick(items: Sequence[Any], indices: Indices) -> list[Any]:
-    """The items at `indices`."""
     return list(map(items.__getitem__, indices.tolist()))
 
 

@@ -21,7 +21,6 @@ from dstream.execution.execution import Result, TaskKey, first_failure, run_task
 def run_shipped(
     key: TaskKey, ticket: Ticket, catalog: pickles.Catalog, program: bytes, expression: bytes, *inputs: Result
 ) -> Result:
-    """Run one task."""
     with pickles.using(catalog):
         return first_failure(inputs) or guarded(
             ticket, lambda at: run_task(key, program, expression, *inputs, worker=at)

@@ -105,7 +105,6 @@ class Stages:
         return [("dstream-ledger", *key[1:]) for key in self._barriers.values()]
 
     def graph(self, batch: BatchInfo | None) -> TaskGraph:
-        """The Dask graph."""
         graph, remote = TaskGraph(), self._executor.remote
         pack = pickles.dumps_code if remote else lambda value: value
         tasks: dict[TaskKey, list[Any]] = {}

@@ -56,7 +56,6 @@ def validated(texts: pa.Array) -> tuple[pa.Array, Mask]:
 
 
 def is_valid(texts: pa.Array) -> Mask:
-    """Which texts are valid JSON."""
     return mask(_select("json_valid(x)", texts))
 
 

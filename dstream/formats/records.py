@@ -190,7 +190,6 @@ class Sieve:
         return len(self.records)
 
     def count_malformed(self) -> int:
-        """How many records have been rejected."""
         return sum(len(offsets) for offsets, _, _ in self.malformed)
 
     def drop(self, blank: Mask) -> None:

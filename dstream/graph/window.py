@@ -191,7 +191,6 @@ def ripe_items(items: list[Json]) -> list[Json]:
 
 
 def write_pack(task: Task, items: list[Json]) -> Json:
-    """Write the pack that stands for `items`."""
     batches = [batch for item in items for batch in _batches(task.batch, item)]
     data = b"".join(_bytes(task, file) for batch in batches for file in batch["files"])
     name, crc32 = CACHE.write(task, "pickles", pa.py_buffer(data), memoryview) if data else (None, 0)

@@ -90,7 +90,6 @@ class SavedModel:
     initial: pa.Table | None
 
     def read(self, task: Task) -> pa.Table:
-        """The state."""
         if self.initial is not None:
             return self.initial
         return Store(task, self.layout, self.manifest).scan().select(self.layout.schema.names)

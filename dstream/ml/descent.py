@@ -83,7 +83,6 @@ class Descent(Learner):
         return state_of(weights, seen + count)
 
     def diverged(self, sign: str) -> NoReturn:
-        """Raise the error."""
         raise Diverged(
             f"the {self.default_name} regression has diverged: {sign}.",
             f"The model is as it was before this batch. Lower stepSize, now {self.step:g}, or scale the features.",

@@ -51,7 +51,6 @@ class Points(ABC):
 
     @property
     def nbytes(self) -> int:
-        """The bytes that it holds."""
         return sum(getattr(part, "nbytes", 0) for part in list(vars(self).values()))
 
     @abstractmethod

@@ -1084,7 +1084,6 @@ class RDD:
 
 
 def checked(rdd: object) -> RDD:
-    """Refuse anything but an RDD."""
     if not isinstance(rdd, RDD):
         raise TypeError(f"an RDD is needed here, not {type(rdd).__name__}. Make one with sc.parallelize.")
     return rdd

@@ -40,7 +40,6 @@ class Layout:
 
     @cached_property
     def empty(self) -> pa.Table:
-        """A run with no rows."""
         return self.stored.empty_table()
 
     @property
@@ -81,13 +80,11 @@ class Layout:
         return rows if np.array_equal(last, np.arange(rows.num_rows)) else rows.take(last)
 
     def to_json(self) -> dict[str, Any]:
-        """The layout, for a commit."""
         schema = base64.b64encode(self.schema.serialize()).decode()
         return {"schema": schema, "keys": list(self.keys), "subkeys": list(self.subkeys)}
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Layout":
-        """The inverse of `to_json`."""
         schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(saved["schema"])))
         return cls(schema, tuple(saved["keys"]), tuple(saved["subkeys"]))
 

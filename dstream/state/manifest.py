@@ -34,11 +34,9 @@ class RunRef(NamedTuple):
     batch_bulk: int | None = None
 
     def due(self, clock: str) -> int | None:
-        """That clock's `due`."""
         return self.event_due if clock == CLOCKS[0] else self.batch_due
 
     def bulk(self, clock: str) -> int | None:
-        """That clock's `bulk`."""
         return self.event_bulk if clock == CLOCKS[0] else self.batch_bulk
 
     def with_due(self, clock: str, due: int | None, bulk: int | None) -> "RunRef":
@@ -80,11 +78,9 @@ class Manifest:
 
     @classmethod
     def from_json(cls, saved: list[list[Any]]) -> "Manifest":
-        """The inverse of `to_json`."""
         return cls(tuple(RunRef(*run) for run in saved))
 
     def to_json(self) -> list[list[Any]]:
-        """The manifest, for a commit."""
         return [list(run) for run in self.runs]
 
     def slice(self, low: int, high: int) -> "Manifest":
@@ -124,7 +120,6 @@ class Manifest:
 
     @property
     def files(self) -> list[str]:
-        """The names of the runs."""
         return sorted({run.name for run in self.runs})
 
     @property

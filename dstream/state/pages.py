@@ -57,7 +57,6 @@ class Resident:
                 _release_pages(oldest)
 
     def forget(self, mapping: pa.Buffer) -> None:
-        """Let go of a mapping."""
         with self._lock:
             self._size -= 0 if self._mappings.pop(mapping.address, None) is None else mapping.size
 

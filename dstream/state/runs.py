@@ -39,7 +39,6 @@ class Run:
         self._hashes = hashes[self._start : self._end]
 
     def all(self) -> pa.Table:
-        """Every row."""
         if worker_memory() and self._ref.size > _LARGE_BYTES:
             # A reader of slices of many files would have them all resident, in pages of up to 2 MB for each column.
             return self.take(np.arange(self._start, self._end))

@@ -87,7 +87,6 @@ class Content:
 
     @property
     def compressed(self) -> bool:
-        """Whether it is stored compressed."""
         return self._opener is not None
 
     @property

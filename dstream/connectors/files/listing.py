@@ -58,7 +58,6 @@ class Stat(NamedTuple):
 
     @classmethod
     def of(cls, found: os.stat_result) -> "Stat":
-        """That of a local file."""
         return cls(found.st_size, found.st_mtime_ns, found.st_ino % 2**63)
 
 

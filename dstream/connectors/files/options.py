@@ -29,7 +29,6 @@ _FORMATS_OF = {"encoding": ["csv", "json", "text"], "timestampFormat": ["csv", "
 
 
 def reader_type(format: str) -> type[Reader]:
-    """The reader of a format."""
     if not isinstance(format, str) or format.lower() not in _READERS:
         raise codes.INVALID_ARGUMENT(f"fileStream has no format {format!r}.", "It reads csv, json, parquet and text.")
     return _READERS[format.lower()]

@@ -47,7 +47,6 @@ class Cluster(Executor):
 
     @property
     def client(self) -> Any:
-        """The client now in use."""
         return self._connection.client
 
     @property

@@ -43,7 +43,6 @@ Faults = dict[int, str]
 
 
 def tabulate(schema: pa.Schema, task: Task, index: int, data: Iterable[Any]) -> pa.Table:
-    """One partition as a table."""
     rows = list(data)
     if not rows:
         return schema.empty_table()
