@@ -34,7 +34,6 @@ _BATCHES, _ROWS, _REJECTED = 20, 40, 10
 
 
 def inspect(options: argparse.Namespace) -> int:
-    """The saved steps, and the retained batches."""
     retained = Retained(Storage(options.checkpoint))
     newest = retained.newest() or retained.log.newest()
     if options.batch is not None:
@@ -80,7 +79,6 @@ def rejected(options: argparse.Namespace) -> int:
 
 
 def savepoint(options: argparse.Namespace) -> int:
-    """Copy a checkpoint as it was after one batch."""
     target = Storage(options.destination)
     commit = make_savepoint(Retained(Storage(options.checkpoint)), target, options.batch)
     print(f"{target.url} holds the job as it was after batch {commit.batch}, {_time(commit)} UTC.")
@@ -209,8 +207,7 @@ def _replay(options: argparse.Namespace, job: Job, storage: Storage) -> int:
     with contextlib.closing(run.run(numbers)) as batches:
         for past, commit, names in batches:
             for subject, difference in diff.add(past, commit, names) if options.diff else ():
-                when = format_time(commit.time_ms // 1000 * 10**6)
-                _show_difference(f"batch {commit.batch}, {when}, {subject}", difference)
+                _show_difference(f"batch {commit.batch}, {_time(commit)}, {subject}", difference)
             if sys.stderr.isatty() and not options.callbacks:
                 print(f"batch {commit.batch} of {numbers[-1]}\r", end="", file=sys.stderr, flush=True)
     show(f"Replayed {count(len(numbers), 'batch')} ({_spans(numbers)}) into {run.into.url}", lines=9)

@@ -7,10 +7,10 @@ A cache, or a branch that calls nothing, can make a row work while a service is 
 watched, and a failure that followed network I/O needs a success that followed network I/O too.
 """
 
+import functools
 import re
 import socket
 import sys
-import threading
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -56,10 +56,10 @@ class _History:
     remote_errors: frozenset[str] = frozenset()
 
 
-_histories: dict[str, _History] = {}
-"""In this process, for the steps that have run last."""
-
-_lock = threading.Lock()
+@functools.lru_cache(_MOST_STEPS)
+def _history_of(step_id: str) -> _History:
+    """In this process, for the steps that have run last."""
+    return _History()
 
 
 class WrongSchema(BadResult):
@@ -154,11 +154,12 @@ class _Search:
             return True
         if count == 1:
             self.errors[start], self._last_error = (detail := _describe(outcome)), outcome
-            self._all_about_data &= isinstance(outcome, _DATA_ERRORS) and not _is_io(outcome)
+            chain = _chain(outcome)
+            self._all_about_data &= isinstance(outcome, _DATA_ERRORS) and not any(isinstance(e, OSError) for e in chain)
             if self._did_io or detail in self._history.remote_errors:
                 self._remote[detail] = outcome
             # Rows that work prove nothing here: a cache may have answered for them.
-            if not self._how.always and any(_is_outage(each, self._did_io) for each in _chain(outcome)):
+            if not self._how.always and any(_is_outage(each, self._did_io) for each in chain):
                 self._stop("something that it calls is not available")
         return False
 
@@ -205,14 +206,6 @@ class _Search:
         ) from self._last_error
 
 
-def _history_of(step_id: str) -> _History:
-    with _lock:
-        history = _histories[step_id] = _histories.pop(step_id, _History())
-        if len(_histories) > _MOST_STEPS:
-            del _histories[next(iter(_histories))]
-        return history
-
-
 def _chain(error: BaseException) -> list[BaseException]:
     """An error and all those behind it, including any that its traceback hides."""
     found = [error]
@@ -220,10 +213,6 @@ def _chain(error: BaseException) -> list[BaseException]:
         behind = (each.__cause__, each.__context__, *(each.exceptions if isinstance(each, ExceptionGroup) else ()))
         found += [other for other in behind if other is not None and all(other is not seen for seen in found)]
     return found
-
-
-def _is_io(error: Exception) -> bool:
-    return any(isinstance(each, OSError) for each in _chain(error))
 
 
 def _statuses(*errors: BaseException) -> set[int]:
