@@ -454,7 +454,8 @@ class StreamingContext:
 
         Args:
             query: One SELECT, in DuckDB's dialect.
-            emit: The output mode of each `GROUP BY` with a window, as for `agg`: `"final"` or `"updates"`.
+            emit: The output mode of each `GROUP BY` with a window, as for `agg`: `"final"` or `"updates"`. With
+                `"updates"`, the first row of each key by event time is an updating top of one too.
             ttl: How long each `GROUP BY` with no window keeps a key that has no rows, as for `agg`.
             **streamsAndTables: The streams, lookup tables, and pandas or Arrow tables that it reads, by name. One may
                 be named `emit` or `ttl`.
@@ -474,7 +475,7 @@ class StreamingContext:
         if not isinstance(ttl, str | int | float | timedelta | None):
             streamsAndTables["ttl"], ttl = ttl, None
         inputs = {name: functools.partial(plan_of, self, v, f"sql's {name}") for name, v in streamsAndTables.items()}
-        with query_options(emit, None if ttl is None else to_us(ttl, "ttl")):
+        with query_options(emit, None if ttl is None else to_us(ttl, "ttl"), functools.cache(self._job.saved_steps)):
             plan, names = plan_query(query, inputs)
         for node, name in names.items():
             lower(node).node.give_name(name)

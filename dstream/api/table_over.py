@@ -6,7 +6,8 @@ from dstream.core import codes
 from dstream.expr.calls import bare, reference, respell, rewrite
 from dstream.expr.database import quote
 from dstream.expr.syntax import Expression, Tree, parse_one
-from dstream.expr.trees import expression
+from dstream.expr.trees import column_of, expression
+from dstream.operators.grouping import require_scalar
 from dstream.operators.projection import bind
 from dstream.planner.nodes import PlanNode
 from dstream.planner.validate import require_appending, require_time
@@ -21,16 +22,16 @@ def with_over_columns(plan: PlanNode, items: Sequence[Expression], label: str) -
     for item in items:
         rewrite(item.tree, lambda node: calls.setdefault(bare(node), node) if node["class"] == "WINDOW" else None)
     for text, call in calls.items():
+        require_scalar(Expression(text, call), label)
         if Expression(text, call).varies:
             raise codes.NONDETERMINISTIC_EXPRESSION(
                 f"{label} cannot use {text}, which would change while its rows do not.",
                 "Make its argument a column first, with withColumn().",
             )
     given = [*map(reference, names), *(respell({**call, "alias": ""}, names) for call in calls.values())]
-    rows, values = with_overs(Relation.of(plan), given, [], dict)
+    rows, values = with_overs(Relation.of(plan), given, [])
     made = dict(zip(calls, values[len(names) :], strict=True))
-    added = {bare(value): value for value in made.values()}
-    added = {value["column_names"][0]: value for value in added.values()}
+    added = {str(column_of(value)): value for value in made.values()}
     rows = rows.projected({**{name: reference(name) for name in names}, **added})
 
     def reading(item: Expression) -> Expression:

@@ -1,12 +1,16 @@
-"""What `ssc.sql` is told beside the text of its query. It holds for every `GROUP BY` in that query."""
+"""What `ssc.sql` is told beside the text of its query. It holds for every part of that query."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
 
+from dstream.checkpoint.records import Saved
 from dstream.core import codes
 from dstream.planner.validate import check_emit
+
+SavedSteps = Callable[[], Mapping[str, Saved]]
+"""Reads the steps of the job's newest commit."""
 
 
 @dataclass
@@ -15,6 +19,7 @@ class QueryOptions:
 
     emit: str | None = None
     ttl_us: int | None = None
+    saved_steps: SavedSteps = dict
     has_used_ttl: bool = False
 
 
@@ -22,10 +27,10 @@ current: ContextVar[QueryOptions] = ContextVar("options of the query")
 
 
 @contextlib.contextmanager
-def query_options(emit: str | None, ttl_us: int | None) -> Iterator[None]:
+def query_options(emit: str | None, ttl_us: int | None, saved_steps: SavedSteps) -> Iterator[None]:
     """Compile a query under these options. A TTL that would bound nothing is refused."""
     check_emit(emit)
-    outer = current.set(options := QueryOptions(emit, ttl_us))
+    outer = current.set(options := QueryOptions(emit, ttl_us, saved_steps))
     try:
         yield
     finally:

@@ -4,7 +4,7 @@ The calls of one select list append if each is partitioned by a window or is in 
 could change the values of earlier ones, so the result updates, and keeps only the leaders if a rank has a limit.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from dstream.checkpoint.records import Saved
 from dstream.core import codes
@@ -22,25 +22,21 @@ from dstream.expr.trees import (
     varies,
     whole_number,
 )
-from dstream.operators.grouping import Key, bind_keys, require_scalar
+from dstream.operators.grouping import Key, bind_keys
 from dstream.operators.over.calls import RANKS, order_sql
 from dstream.planner import nodes
 from dstream.planner.frames import reach_of
 from dstream.planner.lower import lower
 from dstream.planner.over import StreamOver
-from dstream.sql.errors import refuse_clock, unsupported
+from dstream.sql.errors import refuse_clock
 from dstream.sql.grouping import closing_window
+from dstream.sql.options import QueryOptions, current
 from dstream.sql.relations import Relation, casts_for, fresh, name_for
-
-SavedSteps = Callable[[], Mapping[str, Saved]]
-"""Reads the steps of the job's newest commit."""
 
 _WAYS = {"ORDER_DEFAULT": "ASC", "ASCENDING": "ASC", "DESCENDING": "DESC"}
 
 
-def with_overs(
-    source: Relation, trees: Sequence[Tree], conditions: Sequence[Tree], saved: SavedSteps | None = None
-) -> tuple[Relation, list[Tree]]:
+def with_overs(source: Relation, trees: Sequence[Tree], conditions: Sequence[Tree]) -> tuple[Relation, list[Tree]]:
     """Make a column of each call with `OVER`. Only rows that meet the `conditions` will be used."""
     calls = {bare(node): node for node in walk(list(trees)) if node["class"] == "WINDOW"}
     if not calls:
@@ -56,13 +52,7 @@ def with_overs(
         read = columns_in(
             *(rewrite(tree, lambda node: filled("1") if node["class"] == "WINDOW" else None) for tree in trees)
         )
-        result, *values = top(source, n, orders, shared, read, saved)
-    elif saved is None:
-        raise unsupported(
-            f"OVER in {next(iter(calls))}",
-            "each new row could change its value for all earlier rows",
-            "PARTITION BY a window's bound in every OVER; or keep a top: QUALIFY row_number() OVER (...) <= 10.",
-        )
+        result, *values = top(source, n, orders, shared, read)
     else:
         result, values = _across_stream(source, list(calls.values()), columns_in(*trees), n)
     made = dict(zip(calls, values, strict=True))
@@ -83,12 +73,7 @@ def greatest(value: Tree, conditions: Sequence[Tree]) -> int | None:
 
 
 def top(
-    source: Relation,
-    n: int,
-    orders: Sequence[tuple[Tree, Tree]],
-    per: Sequence[Tree],
-    keep: set[str],
-    saved: SavedSteps | None = None,
+    source: Relation, n: int, orders: Sequence[tuple[Tree, Tree]], per: Sequence[Tree], keep: set[str]
 ) -> tuple[Relation, Tree]:
     """The first `n` rows of each group with the columns to `keep`, and their place. An order is a value and a way."""
     per = sorted(per, key=bare)
@@ -107,10 +92,12 @@ def top(
     # With one row a group, the group alone tells the rows apart, so a sink that upserts does not need the place.
     node = nodes.TopN(source.stream, n, order, _keys(source, keys, label), rank, label, rank_in_key=n > 1)
     result = source.then(node), reference(rank)
-    if saved and n == 1 and keys and not node.expires:
+    options = current.get(QueryOptions())
+    if n == 1 and keys and not node.expires and options.emit != "updates":
         deciding = ", ".join(f"{item.text} {way}" for item, way in order if item.column not in keys)
         call = parse_one(f"row_number() OVER ({deciding and f'ORDER BY {deciding}'})", label, with_over=True)
-        if (first := first_rows(source, keys, call.tree)) and not _is_saved_as_top(node, first[0].rows, saved()):
+        first = first_rows(source, keys, call.tree)
+        if first and not _is_saved_as_top(node, first[0].rows, options.saved_steps()):
             return first
     return result
 
@@ -150,7 +137,8 @@ def _across_stream(
         text: {**call, "partitions": [columns[bare(key)] for key in call["partitions"]]}
         for text, call in sorted(zip(texts, calls, strict=True), key=lambda pair: pair[0])
     }
-    rest = {text: call for text, call in own.items() if not reach_of(call, source.stream.properties)}
+    reaches = {text: reach_of(call, source.stream.properties) for text, call in own.items()}
+    rest = {text: call for text, call in own.items() if not reaches[text]}
     windowed = rest if rest and closing_window(source, _shared_keys([*rest.values()])) else {}
     appends = rest == windowed
     steps: dict[tuple[str, ...], dict[str, Tree]] = {}
@@ -159,7 +147,9 @@ def _across_stream(
             orders = map(order_sql, call["orders"] if appends else ())
             steps.setdefault((*sorted({*map(bare, call["partitions"])}), "", *orders), {})[text] = call
     made: dict[str, Tree] = {}
-    for step in steps.values():
+    holding = {text for text, reach in reaches.items() if appends and reach and reach.next}
+    # Rows that wait for successors hold the watermark back, so their steps follow the others.
+    for step in sorted(steps.values(), key=lambda step: not holding.isdisjoint(step)):
         source, values = _step(source, [*step.values()], appends, limit)
         made |= zip(step, values, strict=True)
     if windowed:  # They come last, as their rows take the window's event time.
@@ -172,9 +162,8 @@ def _step(source: Relation, calls: list[Tree], appends: bool, limit: int | None)
     """Calls that are partitioned by the same columns."""
     keys = sorted({str(column_of(key)) for key in calls[0]["partitions"]})
     listed, kinds = _named(source, calls)
-    label = f"over({', '.join(item.text for item in listed)})"
+    label = f"over({', '.join(bare(item.tree) for item in listed)})"
     for item in listed:
-        require_scalar(item, label)
         if varies(item.tree):
             raise codes.NONDETERMINISTIC_EXPRESSION(
                 f"OVER runs {bare(item.tree)} again over saved rows, so its value would change while they do not.",

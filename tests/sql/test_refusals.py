@@ -29,14 +29,6 @@ def plan():
     [
         ("SELECT count(*) FROM (FROM (FROM a ORDER BY v) LIMIT 3)", "UNSUPPORTED_QUERY", "LIMIT without ORDER BY"),
         ("FROM a ORDER BY id LIMIT 10%", "UNSUPPORTED_QUERY", "LIMIT"),
-        ("SELECT sum(v) OVER (PARTITION BY k ORDER BY t) FROM a", "UNSUPPORTED_QUERY", "OVER"),
-        ("FROM a QUALIFY rank() OVER (ORDER BY v) = 1", "UNSUPPORTED_QUERY", "OVER"),
-        ("FROM a QUALIFY row_number() OVER (ORDER BY v) <= 2 OR v = 0", "UNSUPPORTED_QUERY", "OVER"),
-        (
-            "FROM (SELECT row_number() OVER (ORDER BY v) AS n FROM a ORDER BY id LIMIT 5) WHERE n < 3",
-            "UNSUPPORTED_QUERY",
-            "OVER",
-        ),
         ("SELECT DISTINCT ON (tags) k, v FROM a ORDER BY v", "UNSUPPORTED_TYPE", "DISTINCT ON"),
         ("SELECT count(*) FROM a WHERE t > now() - INTERVAL 1 HOUR", "UNSUPPORTED_QUERY", r"now\(\) in WHERE"),
         (
@@ -62,7 +54,6 @@ def plan():
         ("SELECT 'x' AS c, k FROM a GROUP BY CUBE (c, k)", "UNSUPPORTED_QUERY", "GROUP BY: a constant"),
         ("SELECT list(v) FROM a", "UNSUPPORTED_QUERY", r"list\(v\)"),
         ("SELECT v % 2 AS v FROM a GROUP BY 1 HAVING v % 2 = 1", "UNSUPPORTED_QUERY", "HAVING"),
-        (f"SELECT n * random() FROM {COUNTS}", "UPDATING_INPUT_UNSUPPORTED", "SELECT"),
         ("FROM a POSITIONAL JOIN b", "UNSUPPORTED_QUERY", "POSITIONAL JOIN"),
         ("FROM a JOIN dim ON a.k = dim.k AND t < now()", "UNSUPPORTED_QUERY", "ON"),
         (f"FROM {COUNTS} JOIN live USING (k)", "UPDATING_INPUT_UNSUPPORTED", "JOIN"),

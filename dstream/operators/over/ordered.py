@@ -133,7 +133,7 @@ class OrderedOver(OverOperator):
     def apply(self, task: Task, step: Step, inputs: Sequence[Any], store: Store) -> tuple[Any, pa.Table | None]:
         [given], now = inputs, step.watermark.end
         if self.limit is not None:
-            given = given.filter(~self._has_leaders(store, given))
+            given = given.filter(~self._has_leaders(store, given, self.limit))
         due, settles = store.due(EVENT_DUE, now), column(given, TIME) < now
         is_bundle = column(due, SLOT) == _PENDING
         opened = due.filter(is_bundle)
@@ -198,7 +198,7 @@ class OrderedOver(OverOperator):
         [groups] = key_numbers(self.keys, rows)
         order, begins = group_rows(pa.table({HASH: groups.view(np.uint64), TIME: rows[TIME]}), (), [TIME])
         if len(tied := np.flatnonzero(~(begins & np.append(begins[1:], True)))):
-            ties, places = np.cumsum(begins)[tied], order[tied]
+            ties, places = np.cumsum(begins, dtype=np.int64)[tied], order[tied]
             places = places[np.lexsort([column(rows, SLOT)[places] != _EMITTED, ties])]
             order[tied] = places[self.sort(rows.take(places), ties, self._orders)]
         return order, np.diff(groups[order], prepend=-1) > 0
@@ -257,11 +257,11 @@ class OrderedOver(OverOperator):
         keys = rows.select([*self.keys, HASH]).take(parts.starts[groups])
         return assign(keys, {SLOT: _SUMMARY, BATCH: 0, PLACE: 0, **columns})
 
-    def _has_leaders(self, store: Store, rows: pa.Table) -> Mask:
+    def _has_leaders(self, store: Store, rows: pa.Table, limit: int) -> Mask:
         """Which rows have a key whose ranks within the limit have all been given."""
         places, summaries = store.get_each(assign(rows, {SLOT: _SUMMARY, BATCH: 0, PLACE: 0}))
         has = np.zeros(rows.num_rows, bool)
-        has[places] = column(summaries, _DROPPED_RANKS if self._dense else _DROPPED_ROWS) >= self.limit
+        has[places] = column(summaries, _DROPPED_RANKS if self._dense else _DROPPED_ROWS) >= limit
         return has
 
     def _earliest_held(self, store: Store, touched: pa.Table) -> pa.Table:
@@ -269,7 +269,8 @@ class OrderedOver(OverOperator):
         span_us = 0
         while (first := store.next_due(_HELD_SINCE)) is not None:
             rows = store.due(_HELD_SINCE, first + span_us)
-            if (others := rows.filter(~np.isin(*key_numbers(self.keys, rows, touched)))).num_rows:
+            own, theirs = key_numbers(self.keys, rows, touched)
+            if (others := rows.filter(~np.isin(own, theirs))).num_rows:
                 return others
             span_us = 16 * span_us + 1_000_000
         return self.layout.empty

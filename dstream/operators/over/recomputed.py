@@ -118,7 +118,7 @@ def _standing(step: Step, rows: pa.Table, order: Indices, retracts: Mask) -> Mas
         return np.ones(len(order), bool)
     begins = np.append(True, ~_equal(rows, order[1:], rows, order[:-1]))
     runs, inserts = np.cumsum(begins) - 1, ~retracts[order]
-    before = np.cumsum(inserts) - inserts
+    before: Indices = np.cumsum(inserts) - inserts
     weights = np.bincount(runs, np.where(inserts, 1, -1))
     if (weights < 0).any():
         raise unknown_retraction(step)
