@@ -33,7 +33,7 @@ class UnknownName(JobError):
 
 
 class Names:
-    """A name is a column, or else one of `aliases`, or else a name of the `outer` query.
+    """A name is a column, or else one of `aliases`.
 
     Outside aggregates, the aliases in `preferred` come before the columns. `lookup` binds a subquery.
     """
@@ -44,9 +44,8 @@ class Names:
         lookup: Callable[[Tree, "Names"], Tree],
         aliases: Mapping[str, Tree] | None = None,
         preferred: frozenset[str] = frozenset(),
-        outer: "Names | None" = None,
     ) -> None:
-        self._columns, self._lookup, self._outer = columns, lookup, outer
+        self._columns, self._lookup = columns, lookup
         self._aliases, self._preferred = {} if aliases is None else aliases, preferred
 
     def bind(self, tree: Tree) -> Tree:
@@ -60,6 +59,10 @@ class Names:
         except UnknownName:
             return False
         return True
+
+    def has_qualified(self, path: Sequence[str]) -> bool:
+        """Whether a dotted name, in lower case, begins with a table and one of its columns."""
+        return any((column.table.lower(), column.name.lower()) == tuple(path[:2]) for column in self._columns)
 
     def column(self, path: Sequence[str]) -> tuple[Column, Sequence[str]] | None:
         """The column that a dotted name begins with, and the fields that follow."""
@@ -91,7 +94,7 @@ class Names:
                 children = self._bind(node["children"], {}, frozenset())
                 return {**node, "type_name": path[-1], "qualified_name": {"path": path}, "children": children}
             if node["class"] in ("FUNCTION", "WINDOW"):
-                call = _plain_call(node)
+                call = plain_call(node)
                 inside = frozenset() if is_aggregate(call) else preferred
                 return {key: self._bind(value, parameters, inside) for key, value in call.items()}
             return None
@@ -106,8 +109,6 @@ class Names:
             return self._aliases[first]
         if found := self.column(path):
             return _fields(found[0].value, found[1])
-        if self._outer:
-            return self._outer._value(path, {}, frozenset())
         if len(path) == 1 and (first in self._aliases or first in _CLOCKS):
             return self._aliases.get(first) or filled(_CLOCKS[first])
         cause = f"sql refuses the name {'.'.join(path)}: it is not a column here."
@@ -166,7 +167,7 @@ def _fields(value: Tree, fields: Sequence[str]) -> Tree:
     return value
 
 
-def _plain_call(node: Tree) -> Tree:
+def plain_call(node: Tree) -> Tree:
     """`x.f()` as `f(x)`, in lower case, and with the names that fields would take from their columns spelled out."""
     *path, function = node["qualified_name"]["path"]
     function, arguments = function.lower(), node["arguments"]

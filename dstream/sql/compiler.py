@@ -12,6 +12,7 @@ from dstream.expr.syntax import Tree, select_node
 from dstream.expr.trees import columns_in
 from dstream.planner import nodes
 from dstream.planner.nodes import PlanNode, Values
+from dstream.sql.binder import Names
 from dstream.sql.column_pruning import columns_used
 from dstream.sql.errors import translating, unsupported, within
 from dstream.sql.macros import macros_for
@@ -20,7 +21,7 @@ from dstream.sql.relations import Relation, told_apart
 from dstream.sql.selects import Select
 from dstream.sql.set_operations import as_select, combined
 from dstream.sql.sources import FromClause
-from dstream.sql.subqueries import Subqueries
+from dstream.sql.subqueries import Lookups, Scopes, Subqueries, Unnester
 from dstream.sql.tables import StaticTables
 from dstream.sql.validator import ValidatedQuery, folded, validate
 
@@ -84,9 +85,10 @@ class _Compiler:
         self.tables = StaticTables(
             validated, {name: given.rows for name, given in inputs.items() if isinstance(given, Values)}
         )
-        self.subqueries = Subqueries(
-            self.tables, lambda item: FromClause(self, select_node(from_table=item)).read().columns
-        )
+        lookups = Lookups(self.tables, lambda item: self._source(select_node(from_table=item)).columns)
+        self._unnester = Unnester(validated, inputs, self.tables, self.query, self._source)
+        scopes = Scopes(validated, inputs, self._unnester.named)
+        self.subqueries = Subqueries(self.tables, scopes, lookups, self._unnester)
         self.used = columns_used(validated)
         self.names: dict[PlanNode, str] = {}
         self._compiled: dict[tuple[str, ...], Relation] = {}
@@ -107,7 +109,7 @@ class _Compiler:
 
     def named(self, name: str, outer: Sequence[Tree] = ()) -> Relation:
         if name not in self._ctes:
-            return Relation.of(self._inputs[name])
+            return self._unnester.named.get(name) or Relation.of(self._inputs[name])
         label, entry = self._ctes[name]
         node, aliases = entry["value"]["query_node"], entry["value"]["aliases"]
         ranks = {item["alias"].lower() for item in node.get("select_list", ()) if item["class"] == "WINDOW"}
@@ -118,6 +120,12 @@ class _Compiler:
             if entry["value"]["materialized"] == "CTE_MATERIALIZE_ALWAYS" and found.is_stream:
                 self._name(found.stream, label)
         return self._compiled[key]
+
+    def _source(self, select: Tree) -> Relation:
+        """The rows of a SELECT's FROM that meet its WHERE."""
+        clause = FromClause(self, select)
+        rows = clause.read()
+        return clause.filtered(rows, Names(rows.columns, self.subqueries.bind))
 
     def _name(self, node: PlanNode, name: str) -> None:
         """Name the query's latest node that keeps state, if this one follows any."""

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dstream.expr.calls import bare, has
 from dstream.expr.syntax import Tree, is_aggregate, walk
 from dstream.expr.trees import column_of, columns_in, conjuncts, filled, readings, whole_number
+from dstream.planner.nodes import as_stream
 from dstream.sql.binder import Names, expand, output_name
 from dstream.sql.errors import refuse_clock, unsupported, within
 from dstream.sql.grouping import distinct, substituted
@@ -51,7 +52,8 @@ class Select:
         places = [next(at for at, item in enumerate(values) if item is value) for value in sorted_by]
         parts = [values, qualify, limits, having]
         with within("WHERE"):
-            rows = self._source.filtered(self._rows, self._names)
+            rows = self._source.filtered(self._rows, self._names, columns_in(*keys, *values, *qualify, *having))
+            rows = rows.but(rows=as_stream(rows.rows))  # Only a subquery may read a stream.
         if keys or having or node["group_sets"] or any(map(is_aggregate, walk(parts))):
             with within("GROUP BY"):
                 sets = node["group_sets"]
@@ -59,13 +61,17 @@ class Select:
         elif rows.pending:
             raise rows.pending.misuse("its rows are not grouped")
         with within("a subquery"):
+            if self._subqueries.joins(*parts[-1]):
+                rows = self._subqueries.filtered(rows, parts[-1], columns_in(*parts[0], *parts[1]))
+                parts[-1] = []
             rows, parts = _each(parts, lambda trees: self._subqueries.attached(rows, trees))
         values, qualify, limits, having = parts
         with within("HAVING"):
             rows = rows.where(having)
         with within("QUALIFY" if qualify else "OVER"):
             rows, (values, qualify) = _each([values, qualify], lambda trees: with_overs(rows, trees, qualify + limits))
-            rows = rows.where(qualify)
+            rows = self._subqueries.filtered(rows, qualify, columns_in(*values))
+            rows, values = self._subqueries.attached(rows, values)
         if "DISTINCT" in self._modifiers and not self._distinct_on:
             rows, values = self._distinct(rows, values[:count], values[count:])
         with within("SELECT"):
@@ -154,11 +160,12 @@ class Select:
             return rows
         if limit is None or offset is None or clause["limit_type"] != "ROW_COUNT":
             raise unsupported("LIMIT", "it and OFFSET must be plain numbers of rows", "For example: LIMIT 10 OFFSET 5.")
+        keys = values[len(values) - clause.get("keys", 0) :]  # A correlated subquery has a limit for each outer row.
         if not orders and rows.order:
             raise unsupported("LIMIT without ORDER BY", "the order of a subquery is not kept", "Repeat its ORDER BY.")
         if not orders and limit and not offset and rows.stream.properties.key == ():  # There is one row at most.
             return rows
-        rows, rank = top(rows, limit + offset, orders, [], columns_in(*values))
+        rows, rank = top(rows, limit + offset, orders, keys, columns_in(*values))
         return rows.where([filled(f"x > {offset if limit else offset + 1}", x=rank)] if offset or not limit else [])
 
 

@@ -2,22 +2,27 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Protocol
 
+import pyarrow as pa
+
 from dstream.expr.calls import has, reference, rewrite
-from dstream.expr.syntax import Tree, is_aggregate, select_node, walk
+from dstream.expr.syntax import Tree, select_node, walk
 from dstream.expr.trees import column_of, columns_in, conjuncts, filled, function_of, varies
+from dstream.planner.nodes import Values
 from dstream.sql.binder import Names
 from dstream.sql.column_pruning import narrowed, stem
 from dstream.sql.conditions import factored
 from dstream.sql.errors import refuse_clock, unsupported, within
 from dstream.sql.join_order import Join, has_equality, in_order, is_unbounded, needs_order, numbered
-from dstream.sql.joins import joined, tagged
+from dstream.sql.joins import tagged
 from dstream.sql.macros import WINDOW_FUNCTIONS
 from dstream.sql.relations import UNMADE, Column, Relation
 from dstream.sql.subqueries import Subqueries
+from dstream.sql.subqueries.from_items import joined_on, lateral, left_deep, tested_early
 from dstream.sql.tables import StaticTables
 from dstream.sql.windows import windowed
 
@@ -49,7 +54,9 @@ class FromClause:
     def __init__(self, queries: Queries, select: Tree) -> None:
         self._queries, self._select, self._lookup = queries, select, queries.subqueries.bind
         self.conditions = conjuncts(select["where_clause"])
-        self._waiting = [part for part in _items(select["from_table"]) if part["type"] == "JOIN"]
+        self._subqueries, self._from = queries.subqueries, left_deep(queries.subqueries, select["from_table"])
+        self._waiting = [part for part in _items(self._from) if part["type"] == "JOIN"]
+        self._laterals = {id(join) for join in self._waiting if self._subqueries.scopes.is_lateral(join)}
         self._is_ordering, self._used, self._tables = False, queries.used.get(id(select)), dict[int, Relation]()
         self._aliases = {_alias(part).lower() for part in _items(select["from_table"])}
 
@@ -60,31 +67,24 @@ class FromClause:
 
     def read(self) -> Relation:
         """The rows of FROM."""
-        item, conditions, waiting = self._select["from_table"], [*self.conditions], [*self._waiting]
+        item, conditions, waiting = self._from, [*self.conditions], [*self._waiting]
         with contextlib.suppress(_Unordered):
             return self._item(item, self.conditions if item["type"] != "JOIN" else (), takes_where=True)
         self._is_ordering, self.conditions, self._waiting = True, factored(conditions), waiting
         self._select = self._select if self._used is None else narrowed(self._select, self._used)
         return self._item(item, takes_where=True)
 
-    def filtered(self, source: Relation, names: Names) -> Relation:
-        """Those that meet the rest of WHERE."""
-        tests = [condition for condition in self.conditions if not self._as_join(condition)]
-        bound = [names.bind(test) for test in tests]
+    def filtered(self, source: Relation, names: Names, keep: Collection[str] | None = None) -> Relation:
+        """Those that meet the rest of WHERE. `keep` are the columns that are read later, if that is known."""
+        bound = [self._subqueries.bind_condition(condition, names) for condition in self.conditions]
         refuse_clock("WHERE", bound)
         if (pending := source.pending) and pending.keys is not None:
             keys = set(filter(None, map(column_of, pending.keys)))
-            if len(tests) < len(self.conditions) or not columns_in(*bound) <= keys or any(map(varies, bound)):
+            if self._subqueries.joins(*bound) or not columns_in(*bound) <= keys or any(map(varies, bound)):
                 raise pending.misuse("WHERE would take rows out of sessions that they have already shaped")
-        # Plain conditions go first: they spare the look-ups rows, and may guard the values that those seek.
-        asking = [self._queries.subqueries.asks(test) for test in bound]
-        source = source.where([test for test, asks in zip(bound, asking, strict=True) if not asks])
-        source, rest = self._queries.subqueries.attached(source, list(itertools.compress(bound, asking)))
-        source = source.where(rest)
-        for condition in self.conditions:
-            if found := self._as_join(condition):
-                source = self._semi_joined(source, names, *found)
-        return source
+        self.conditions = []
+        keep = columns_in(*(column.value for column in self._wanted(source.columns))) if keep is None else keep
+        return self._subqueries.filtered(source, bound, keep)
 
     def _item(self, item: Tree, outer: Sequence[Tree] = (), *, takes_where: bool = False) -> Relation:
         if item["type"] == "JOIN":
@@ -94,6 +94,8 @@ class FromClause:
         return self._tables[id(item)]
 
     def _table(self, item: Tree, outer: Sequence[Tree]) -> Relation:
+        if item["type"] == "EMPTY":
+            return Relation(Values(pa.table({"one row": [True]})))
         if item["type"] == "BASE_TABLE":
             found = self._queries.named(item["table_name"], () if item["column_name_alias"] else _own(outer, item))
         elif self._queries.tables.suffice(item):
@@ -116,33 +118,47 @@ class FromClause:
         if how is None or way not in ("REGULAR", "CROSS", "NATURAL", "ASOF"):
             raise unsupported(f"{way} JOIN", "it is not a join by a condition", "Join ON columns of the two sides.")
         left = self._item(item["left"], takes_where=takes_where and how not in ("right", "full"))
-        if self._is_lateral(item["right"]):
+        if self._is_unnest(item["right"]):
             self._waiting.remove(item)
             return self._unnested(left, item)
+        if id(item) in self._laterals:
+            self._waiting.remove(item)
+            with within("LATERAL"):
+                return lateral(self._subqueries, left, item, how, functools.partial(self._on, item, takes_where, left))
         right = self._item(item["right"])
         self._waiting.remove(item)
-        theirs = tagged(right)
-        names, columns = Names([*left.columns, *theirs], self._lookup), [*left.columns, *theirs]
-        if has(item["condition"] or {}, "SUBQUERY"):
-            raise unsupported("a subquery in ON", "a join tests only its two sides", "Move it to WHERE, or to a CTE.")
-        on = [names.bind(condition) for condition in conjuncts(item["condition"])]
-        if shared := _shared(left.columns, right.columns) if way == "NATURAL" else item["using_columns"]:
-            on, columns = _using(left.columns, theirs, shared, how, way == "ASOF")
-        if takes_where and how == "inner" and way != "ASOF":
-            on += self._taken(columns)
-        columns = self._wanted(left.columns if how in ("semi", "anti") else columns)
+        on, columns = self._on(item, takes_where, left, tagged(right))
         with within("JOIN"):
-            is_final = self._is_ordering or way == "ASOF"
+            is_final = self._is_ordering or way == "ASOF" or has(item["condition"] or {}, "SUBQUERY")
             if not is_final and needs_order(left, right, on):
                 raise _Unordered
-            result = joined(left, right, how, on, columns, as_of=way == "ASOF")
+            result = joined_on(self._subqueries, left, right, how, on, columns, as_of=way == "ASOF")
         if not is_final and is_unbounded(result) and (result.updates or not has_equality(on)):
             raise _Unordered
         return result
 
+    def _on(
+        self, join: Tree, takes_where: bool, left: Relation, theirs: list[Column]
+    ) -> tuple[list[Tree], list[Column]]:
+        """A join's conditions, bound, and the columns that it shows."""
+        how, way, columns = _HOWS[join["join_type"]], join["ref_type"], [*left.columns, *theirs]
+        on = [*map(Names(columns, self._lookup).bind, conjuncts(join["condition"]))]
+        if shared := _shared(left.columns, theirs) if way == "NATURAL" else join["using_columns"]:
+            on, columns = _using(left.columns, theirs, shared, how, way == "ASOF")
+        if takes_where and how == "inner" and way != "ASOF":
+            on += self._taken(columns)
+        return on, self._wanted(left.columns if how in ("semi", "anti") else columns)
+
     def _ordered(self, item: Tree, takes_where: bool) -> Relation:
         written, columns = self._written(item, takes_where, itertools.count())
-        where = self._taken(columns) if takes_where else []
+        where, names = self._taken(columns) if takes_where else [], Names(columns, self._lookup)
+        for condition in [part for part in self.conditions if item is self._from and has(part, "SUBQUERY")]:
+            if names.knows(condition) and self._subqueries.narrows(test := names.bind(condition)):
+                self.conditions.remove(condition)
+                keep = columns_in(*where, *(column.value for column in self._wanted(columns)))
+                with within("WHERE"):
+                    written = (found := tested_early(self._subqueries, written, test, keep)) or written
+                self.conditions += [] if found else [condition]
         with within("JOIN"):
             return in_order(written, where, self._wanted(columns))
 
@@ -164,7 +180,8 @@ class FromClause:
         """Whether a join is one of two independent sides, by a condition on those alone."""
         is_plain = join["join_type"] in _HOWS and join["ref_type"] in ("REGULAR", "CROSS", "NATURAL")
         on = join["condition"] or {}
-        return is_plain and not (self._is_lateral(join["right"]) or has(on, "SUBQUERY") or varies(on))
+        is_lateral = id(join) in self._laterals or self._is_unnest(join["right"])
+        return is_plain and not (is_lateral or has(on, "SUBQUERY") or varies(on))
 
     def _taken(self, columns: Sequence[Column]) -> list[Tree]:
         """The conditions of WHERE that an inner join with these columns can test, bound."""
@@ -182,7 +199,10 @@ class FromClause:
     def _wanted(self, columns: Sequence[Column]) -> list[Column]:
         """Those that the rest of the SELECT may name. A join of streams saves no others."""
         clauses = [value for key, value in self._select.items() if key not in ("from_table", "where_clause", "cte_map")]
-        later = [[join["condition"], join["right"].get("function")] for join in self._waiting]
+        later = [
+            [join["condition"], join["right"] if id(join) in self._laterals else join["right"].get("function")]
+            for join in self._waiting
+        ]
         nodes = list(walk([clauses, self.conditions, later]))
         stars = {node["relation_name"].lower() for node in walk(self._select["select_list"]) if node["class"] == "STAR"}
         used = self._used if self._is_ordering else None
@@ -203,7 +223,7 @@ class FromClause:
             if column.name.lower() in words or column in starred or (column.table.lower(), column.name.lower()) in paths
         ]
 
-    def _is_lateral(self, item: Tree) -> bool:
+    def _is_unnest(self, item: Tree) -> bool:
         function, arguments = function_of(item.get("function", {"class": ""}))
         return function == "unnest" and any(has(argument, "COLUMN_REF") for argument in arguments)
 
@@ -220,48 +240,6 @@ class FromClause:
             result, [value] = left.storing([call])
         name = (item["column_name_alias"] or [_alias(item)])[0]
         return result.but(columns=[*left.columns, Column(_alias(item), name, value)])
-
-    def _as_join(self, condition: Tree) -> tuple[str, Tree] | None:
-        """A condition of WHERE that is a semi or an anti join: which of them, and the subquery."""
-        is_negated = condition["type"] == "OPERATOR_NOT"
-        node = condition["children"][0] if is_negated else condition
-        if node["class"] != "SUBQUERY":
-            return None
-        inner = node["subquery"]["node"]
-        if node["subquery_type"] == "EXISTS" and _is_plain(inner):
-            return "anti" if is_negated else "semi", node
-        is_in = (node["subquery_type"], node["comparison_type"]) == ("ANY", "COMPARE_EQUAL")
-        return ("semi", node) if is_in and not (is_negated or self._queries.tables.suffice(inner)) else None
-
-    def _semi_joined(self, left: Relation, outer: Names, how: str, node: Tree) -> Relation:
-        inner = node["subquery"]["node"]
-        is_plain = _is_plain(inner) and not (node["child"] and has(inner["select_list"], "STAR"))
-        from_only = select_node(from_table=inner["from_table"]) if is_plain else {}
-        right = FromClause(self._queries, from_only).read() if is_plain else self._queries.query(inner)
-        names = Names(theirs := tagged(right), self._lookup, outer=outer)
-        on = [names.bind(condition) for condition in conjuncts(inner["where_clause"])] if is_plain else []
-        if node["child"]:
-            if len(inner["select_list"] if is_plain else theirs) > 1:
-                raise unsupported(
-                    "IN", "it compares several columns of a stream", "Use EXISTS, with an equality for each."
-                )
-            member = names.bind(inner["select_list"][0]) if is_plain else theirs[0].value
-            on.append(filled("x = y", x=outer.bind(node["child"]), y=member))
-        with within("IN" if node["child"] else "EXISTS"):
-            left, on = self._queries.subqueries.attached(left, on)
-            return joined(left, right, how, on, left.columns)
-
-
-def _is_plain(query: Tree) -> bool:
-    """Whether a query gives one row for each row of its FROM that meets its WHERE."""
-    if query["type"] != "SELECT_NODE" or query["from_table"]["type"] == "EMPTY":
-        return False
-    items = query["select_list"]
-    computes = any(is_aggregate(node) or function_of(node)[0] in ("unnest", "unlist") for node in walk(items))
-    has_clauses = any(query[key] for key in ("modifiers", "group_sets", "having", "qualify"))
-    has_more = has(items, "WINDOW", "SUBQUERY") or has(query["where_clause"], "SUBQUERY")
-    has_more |= bool({item["alias"].lower() for item in items} & set(map(str.lower, columns_in(query["where_clause"]))))
-    return not (computes or has_clauses or has_more) and query["aggregate_handling"] == "STANDARD_HANDLING"
 
 
 def _using(

@@ -7,7 +7,8 @@ import pytest
 
 from dstream.operators.aggregate import retracting
 from dstream.planner import nodes, times
-from dstream.sql import joins, ranking, subqueries
+from dstream.sql import joins, ranking
+from dstream.sql.subqueries import lookups
 from tests import oracle
 from tests.sql.fuzz import case, trial
 
@@ -34,7 +35,7 @@ FAULTS = {
     "a join misses its lower bound": (_altered(joins, "checked", _narrowed), r"BETWEEN \S+ \+ INTERVAL", 666),
     "a join skips its tests": ((joins, "JoinSpec", lambda *given, real=joins.JoinSpec: real(*given[:-1])), "JOIN", 31),
     "as-of > is read as >=": (_altered(joins._Plan, "_lag", lambda lag: lag // 2 * 2), r"ASOF.*\.t > ", 808),
-    "IN forgets nulls": ((subqueries, "_IN", "coalesce(found, false)"), r"IN \(SELECT . FROM (many|dim)", 107),
+    "IN forgets nulls": ((lookups, "_IN", "coalesce(found, false)"), r"IN \(SELECT . FROM (many|dim)", 107),
     "buckets begin at the epoch": (
         _altered(times, "_start_of_epoch", lambda _: (0, False)),
         r"bucket\('7|INTERVAL 2 SECOND\) AS",

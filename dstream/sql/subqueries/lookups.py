@@ -1,28 +1,25 @@
 """Subqueries over tables, as values in an expression: scalar, EXISTS and IN.
 
 DuckDB answers each once, for every value of the equalities that tie it to the stream. A row then finds its answer by
-a join, so a batch costs the same whatever the table's size. Until then, a subquery is a call of a made-up function.
+a join, so a batch costs the same whatever the table's size. No state is kept.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from dstream.core.columns import PREFIX
-from dstream.core.errors import JobError
-from dstream.expr.calls import has, reference, rewrite
+from dstream.expr.calls import has, reference
 from dstream.expr.database import SqlError, literal
 from dstream.expr.syntax import Tree, parse_query, select_node, unparse_query, walk
-from dstream.expr.trees import cast, conjunction, conjuncts, filled, function_of, readings
+from dstream.expr.trees import cast, conjunction, conjuncts, filled, readings
 from dstream.graph.graph import digest
 from dstream.sql.binder import Names
-from dstream.sql.errors import unsupported
 from dstream.sql.joins import joined, key_type, tagged
 from dstream.sql.relations import Column, Relation
 from dstream.sql.tables import StaticTables, subquery
 
-_CALL, _KEYS = f"{PREFIX}subquery_", f"{PREFIX}keys"
+CALL, _KEYS = f"{PREFIX}subquery_", f"{PREFIX}keys"
 _STATUS = "SELECT CASE WHEN count(*) = 0 THEN 0 WHEN count(v) = count(*) THEN 1 ELSE 2 END"
 _IN = "CASE WHEN found THEN true WHEN status = 0 THEN false WHEN status = 2 OR x IS NULL THEN NULL ELSE false END"
 
@@ -42,50 +39,31 @@ class _Subquery:
         return {**self.query, "where_clause": conjunction(where)} if tied else self.query
 
 
-class Subqueries:
-    """`scope` gives the columns of a FROM clause that reads only tables."""
+class Lookups:
+    """`scope` gives the columns of a FROM that reads only tables. A method gives nothing if a look-up will not do."""
 
     def __init__(self, tables: StaticTables, scope: Callable[[Tree], Sequence[Column]]) -> None:
         self._tables, self._scope = tables, scope
-        self._known: dict[str, _Subquery] = {}
+        self.known: dict[str, _Subquery] = {}
 
-    def bind(self, node: Tree, names: Names) -> Tree:
+    def bind(self, node: Tree, names: Names) -> Tree | None:
         """The call that stands for a subquery. Its arguments are the stream's side of each tie, and what IN seeks."""
         inner, kind = node["subquery"]["node"], node["subquery_type"]
-        if not self._tables.suffice(inner):
-            raise unsupported(
-                "a subquery over a stream or an ssc.table()",
-                "its answer for rows already emitted would change",
-                "Use a JOIN, or make EXISTS, NOT EXISTS or IN a whole condition of WHERE.",
-            )
-        if kind not in ("SCALAR", "EXISTS") and (kind, node["comparison_type"]) != ("ANY", "COMPARE_EQUAL"):
-            raise unsupported("ANY or ALL", "only = ANY, which is IN, is looked up", "Compare with a min() or a max().")
-        found, values = self._untied(kind, inner, names)
-        name = _CALL + digest(kind, unparse_query(found.given([filled("NULL")] * len(values))))
-        self._known[name] = found
-        arguments = [*values, *([names.bind(node["child"])] if kind == "ANY" else [])]
-        return {**filled(f"{name}()"), "arguments": [{"name": "", "expression": value} for value in arguments]}
+        is_other = kind == "ANY" and node["comparison_type"] != "COMPARE_EQUAL"
+        if is_other or not self._tables.suffice(inner) or not (untied := self._untied(kind, inner, names)):
+            return None
+        found, values = untied
+        name = CALL + digest(kind, unparse_query(found.given([filled("NULL")] * len(values))))
+        self.known[name] = found
+        return call_of(name, [*values, *([names.bind(node["child"])] if kind == "ANY" else [])])
 
-    def asks(self, tree: Tree) -> bool:
-        """Whether a bound expression holds a subquery."""
-        return any(function_of(node)[0] in self._known for node in walk(tree))
-
-    def attached(self, source: Relation, trees: Sequence[Tree]) -> tuple[Relation, list[Tree]]:
-        """The stream with the answers to the subqueries in `trees`, and those over its columns."""
-        trees = list(trees)
-        while calls := [node for node in walk(trees) if function_of(node)[0] in self._known]:
-            call = {**calls[-1], "alias": ""}  # The last holds no other.
-            source, value = self._answered(source, *function_of(call))
-            trees = rewrite(trees, functools.partial(_replaced, call, value))
-        return source, trees
-
-    def _untied(self, kind: str, inner: Tree, outer: Names) -> tuple[_Subquery, list[Tree]]:
+    def _untied(self, kind: str, inner: Tree, outer: Names) -> tuple[_Subquery, list[Tree]] | None:
         if self._stands_alone(inner):
             return _Subquery(kind, inner, []), []
         if inner["type"] != "SELECT_NODE" or not self._stands_alone(select_node(from_table=inner["from_table"])):
-            raise _too_tied()
+            return None
         aliases = {item["alias"].lower(): item for item in inner["select_list"]}
-        own, ties, values, rest = Names(self._scope(inner["from_table"]), self.bind, aliases), [], [], []
+        own, ties, values, rest = Names(self._scope(inner["from_table"]), lambda node, _: node, aliases), [], [], []
         for condition in conjuncts(inner["where_clause"]):
             for tie, sign, value in () if has(condition, "SUBQUERY") else readings(condition):
                 columns = [part for part in walk(value) if part["class"] == "COLUMN_REF"]
@@ -96,9 +74,7 @@ class Subqueries:
             else:
                 rest.append(condition)
         found = _Subquery(kind, {**inner, "where_clause": conjunction(rest) if rest else None}, ties)
-        if not self._stands_alone(found.query):
-            raise _too_tied()
-        return found, values
+        return (found, values) if self._stands_alone(found.query) else None
 
     def _stands_alone(self, node: Tree) -> bool:
         try:
@@ -107,10 +83,12 @@ class Subqueries:
             return False
         return True
 
-    def _answered(self, source: Relation, name: str, arguments: list[Tree]) -> tuple[Relation, Tree]:
-        found, label = self._known[name], f"subquery {name.removeprefix(_CALL)[:6]}"
+    def answered(self, source: Relation, name: str, arguments: list[Tree]) -> tuple[Relation, Tree] | None:
+        """The rows with the answer to a call, and that answer."""
+        found, label = self.known[name], f"subquery {name.removeprefix(CALL)[:6]}"
         ours = arguments[: len(found.ties)]
-        keys = self._keys(found, source.kinds(*ours))
+        if (keys := self._keys(found, source.kinds(*ours))) is None:
+            return None
         columns = [reference(_KEYS, f"k{at}") for at in range(len(ours))]
 
         def answer(values: Sequence[Tree]) -> Tree:
@@ -122,17 +100,15 @@ class Subqueries:
 
         answers = select_node(select_list=[*columns, answer(columns), filled("true")], from_table=keys)
         source, value, is_found = self._looked_up(source, answers, ours, [label, f"{label} found"])
-        otherwise = self._constant(answer([filled("NULL")] * len(ours))) if ours else None
+        otherwise = self.constant(answer([filled("NULL")] * len(ours))) if ours else None
         if otherwise is not None:
             default = cast(filled(literal(otherwise)), *source.kinds(value))
             value = filled("CASE WHEN found THEN x ELSE y END", found=is_found, x=value, y=default)
         if found.kind != "ANY":
             return source, value
         kind = key_type(source.kinds(arguments[-1])[0], self._tables.types(found.query)[0][1])
-        if otherwise not in (None, "0"):
-            raise _too_tied()
-        if kind is None:
-            raise unsupported("IN", "its two sides are not plain values of like types", "Cast them, or use EXISTS.")
+        if kind is None or otherwise not in (None, "0"):
+            return None
         pairs = parse_query("SELECT DISTINCT 1 FROM a, b", "sql")
         tables = {**pairs["from_table"], "left": keys, "right": subquery(found.given(columns), "s", ["v"])}
         listed = [*columns, cast(reference("s", "v"), kind), filled("true")]
@@ -140,7 +116,7 @@ class Subqueries:
         source, is_member = self._looked_up(source, members, arguments, [f"{label} holds"])
         return source, filled(_IN, found=is_member, status=value, x=arguments[-1])
 
-    def _keys(self, found: _Subquery, kinds: list[str]) -> Tree:
+    def _keys(self, found: _Subquery, kinds: list[str]) -> Tree | None:
         """The FROM item with a row for each value of the ties, in the types that they are compared in."""
         if not kinds:
             return subquery(parse_query("SELECT 1", "sql"), _KEYS)
@@ -148,7 +124,7 @@ class Subqueries:
         values["from_table"] = found.query["from_table"]
         common = [key_type(ours, theirs) for ours, (_, theirs) in zip(kinds, self._tables.types(values), strict=True)]
         if None in common:
-            raise _too_tied()
+            return None
         values["select_list"] = [cast(tie, str(kind)) for tie, kind in zip(found.ties, common, strict=True)]
         return subquery(values, _KEYS, [f"k{at}" for at in range(len(kinds))])
 
@@ -162,18 +138,12 @@ class Subqueries:
         added = [column.value for column in result.columns[len(source.columns) :]]
         return result.but(columns=source.columns), *added
 
-    def _constant(self, value: Tree) -> str | None:
+    def constant(self, value: Tree) -> str | None:
+        """The text of an expression that reads no stream."""
         table, _ = self._tables.evaluate(select_node(select_list=[cast(value, "VARCHAR")]))
         return table.rows[0][0].as_py()
 
 
-def _replaced(call: Tree, value: Tree, node: Tree) -> Tree | None:
-    return value if {**node, "alias": ""} == call else None
-
-
-def _too_tied() -> JobError:
-    return unsupported(
-        "a correlated subquery",
-        "it can use the stream's row only in equalities of its WHERE, between values of like types",
-        "Use a JOIN with that table, or make EXISTS a whole condition of WHERE.",
-    )
+def call_of(function: str, arguments: Sequence[Tree]) -> Tree:
+    """The call of a function."""
+    return {**filled(f"{function}()"), "arguments": [{"name": "", "expression": value} for value in arguments]}
