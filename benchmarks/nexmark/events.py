@@ -10,16 +10,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from benchmarks.nexmark.queries import LONGEST_AUCTION_SECONDS
+from benchmarks.nexmark.queries import LONGEST_AUCTION_SECONDS, SIDE_KEYS
 
 STREAMS = ("persons", "auctions", "bids")
-START_MS, BATCHES, BATCH_SECONDS = 1_700_000_000_000, 10, 10
+START_MS, BATCHES, BATCH_SECONDS = 1_700_006_380_000, 10, 10  # Midnight comes after two batches.
 _LATE_MS = 3000
 _ROUND, _AUCTIONS_A_ROUND = 50, 3
 _HOT_FOR, _RECENT_PERSONS, _RECENT_AUCTIONS = 100, 1000, 100
 _NAMES = [f"{first} {last}" for first in ("Ana", "Bo", "Cem", "Dara", "Eli") for last in ("Ito", "Khan", "Lund", "Mor")]
 _CITIES = ["Boise", "Eugene", "Fresno", "Laramie", "Spokane", "Tucson"]
 _STATES = ["ID", "OR", "CA", "WY", "WA", "AZ"]
+_HOT_CHANNELS, _CHANNELS = ["Apple", "Google", "Facebook", "Baidu"], 10_000
 
 
 def generate(random, batches, events_a_batch):
@@ -39,6 +40,12 @@ def generate(random, batches, events_a_batch):
         edges = np.searchsorted(arrival_ms[chosen][order], np.arange(1, batches) * batch_ms)
         streams[name] = [rows.take(positions) for positions in np.split(order, edges)]
     return streams
+
+
+def side_input():
+    """The table that bids are joined with in q13."""
+    keys = np.arange(SIDE_KEYS)
+    return pa.table({"key": keys, "value": pa.array(keys).cast(pa.string())})
 
 
 def write(folder, random, scale):
@@ -80,12 +87,21 @@ def _auctions(random, rounds, times):
 
 
 def _bids(random, rounds, times):
+    """Half come through a hot channel. Most addresses of the others name the channel's id."""
+    count = len(rounds)
+    is_hot, numbers = random.random(count) < 0.5, random.integers(_CHANNELS, size=count)
+    ids, folders = pa.array(numbers).cast(pa.string()), [_letters(random, count, 5) for _ in range(3)]
+    others = pc.binary_join_element_wise("channel", ids, "-")
+    query = pc.if_else(is_hot | (numbers % 10 == 0), "", pc.binary_join_element_wise("&channel_id", ids, "="))
+    page = pc.binary_join_element_wise("item.htm?query=1", query, "")
     return {
         "auction": _skewed(random, (rounds + 1) * _AUCTIONS_A_ROUND - 1, 0.5, _RECENT_AUCTIONS),
         "bidder": _skewed(random, rounds, 0.75, _RECENT_PERSONS),
-        "price": _prices(random, len(rounds)),
+        "price": _prices(random, count),
+        "channel": pc.if_else(is_hot, pa.array(_HOT_CHANNELS).take(numbers % len(_HOT_CHANNELS)), others),
+        "url": pc.binary_join_element_wise("https://example.com", *folders, page, "/"),
         "t": _micros(times),
-        "extra": _letters(random, len(rounds), 68),
+        "extra": _letters(random, count, 68),
     }
 
 

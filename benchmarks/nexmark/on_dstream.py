@@ -7,13 +7,23 @@ import pyarrow.parquet as pq
 
 from benchmarks.engines.on_dstream import dask_context, deliver, time_batches
 from benchmarks.engines.order import obey
-from benchmarks.nexmark.events import STREAMS
-from benchmarks.nexmark.queries import DELAY, QUERIES, UPDATING
+from benchmarks.nexmark.events import STREAMS, side_input
+from benchmarks.nexmark.queries import DELAY, PARTITIONED, QUERIES, UPDATING
 from dstream import StreamingContext
 
 
+def count_char(text, letter):
+    return text.count(letter)
+
+
 def build(ssc, name, streams):
-    return ssc.sql(QUERIES[name], **{stream: rows.withWatermark("t", DELAY) for stream, rows in streams.items()})
+    ssc.registerFunction("count_char", count_char, "bigint")
+    timed = {stream: rows.withWatermark("t", DELAY) for stream, rows in streams.items()}
+    return ssc.sql(QUERIES[name], side=side_input(), **timed)
+
+
+def write(result, name, folder):
+    (result.changes() if name in UPDATING else result).toFiles(folder, partitionBy=PARTITIONED.get(name))
 
 
 def queries(order):
@@ -34,8 +44,7 @@ def _time_query(sc, name, order):
             stream: ssc.fileStream(folders[stream], "parquet", pq.read_schema(files[stream][0][0]), maxFilesPerBatch=1)
             for stream in STREAMS
         }
-        result = build(ssc, name, streams)
-        (result.changes() if name in UPDATING else result).toFiles(f"{order.out}/{name}")
+        write(build(ssc, name, streams), name, f"{order.out}/{name}")
         return time_batches(ssc, order.batches, arrive)
 
 

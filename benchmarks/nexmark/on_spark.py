@@ -1,4 +1,4 @@
-"""The queries in Spark's dialect, one after another in one process. Each writes Parquet.
+"""Nine of the queries in Spark's dialect, one after another in one process. Each writes Parquet.
 
 Spark cannot aggregate an aggregate that updates, so it has no q4, and cannot rank a stream, so q5 gathers each window.
 """

@@ -1,10 +1,11 @@
-"""The queries' answers from DuckDB alone. The windows are defined here afresh, to trust no part of dstream."""
+"""The queries' answers from DuckDB alone. Windows and functions are defined afresh, to trust no part of dstream."""
 
 import duckdb
 
+from benchmarks.nexmark.events import side_input
 from benchmarks.nexmark.queries import QUERIES
 
-_WINDOWS = """
+_MACROS = """
     SET TimeZone = 'UTC';
     CREATE MACRO start_of(moment, size) AS time_bucket(size, moment::timestamp, timestamp '1970-01-01');
     CREATE MACRO tumble(source, moment, size) AS TABLE
@@ -20,13 +21,15 @@ _WINDOWS = """
             SELECT *, count(*) FILTER (opens) OVER (PARTITION BY owner ORDER BY moment) AS nth FROM marked)
         SELECT *, min(moment) OVER whole AS window_start, max(moment) OVER whole + gap AS window_end
         FROM numbered WINDOW whole AS (PARTITION BY owner, nth);
+    CREATE MACRO count_char(text, letter) AS length(text) - length(replace(text, letter, ''));
 """
 
 
 def connect():
     """The caller adds the tables `persons`, `auctions` and `bids`."""
     database = duckdb.connect()
-    database.execute(_WINDOWS).fetchall()
+    database.execute(_MACROS).fetchall()
+    database.register("side", side_input())
     return database
 
 

@@ -7,7 +7,7 @@ from benchmarks.suite.checks import output, require_batches, require_same
 from benchmarks.suite.inputs import Input
 from benchmarks.suite.runs import RunFailed, carry_out, new_order
 
-_EVENTS = Input("nexmark", events.write)
+_EVENTS = Input("auctions", events.write)
 
 # Spark cannot finish a stream, so it is checked on the windows that its watermark has closed.
 _LAST_END = f"epoch_ms({events.START_MS + (events.BATCHES - 1) * events.BATCH_SECONDS * 1000})"
@@ -35,16 +35,17 @@ class Nexmark:
                 for name, times in figures["queries"].items():
                     try:
                         require_batches(order, times)
-                        _check(database, name, order)
+                        closed = _CLOSED.get(name, "true") if engine == "spark" else "true"
+                        check(database, name, f"{order.out}/{name}", closed)
                     except RunFailed as failure:
                         raise RunFailed(f"{name}: {failure}") from None
         return figures
 
 
-def _check(database, name, order):
-    rows = output(database, f"{order.out}/{name}")
+def check(database, name, folder, closed="true"):
+    """Fail unless the files that a query wrote hold the one-shot answer, among the rows that are `closed`."""
+    rows = output(database, folder)
     if name in UPDATING:
-        newest = f"row_number() OVER (PARTITION BY {UPDATING[name]} ORDER BY _batch DESC) = 1 AND NOT _deleted"
-        rows = rows.query("changes", f"SELECT * EXCLUDE (_batch, _deleted) FROM changes QUALIFY {newest}")
-    closed = _CLOSED.get(name, "true") if order.engine == "spark" else "true"
+        newest = f"row_number() OVER (PARTITION BY {UPDATING[name]} ORDER BY _batch DESC, _deleted) = 1"
+        rows = rows.query("log", f"SELECT * EXCLUDE (_batch, _deleted) FROM log QUALIFY {newest} AND NOT _deleted")
     require_same(one_shot.comparable(name, rows).filter(closed), one_shot.answer(database, name).filter(closed))

@@ -23,7 +23,7 @@ def require_batches(order, times):
 
 def output(database, folder):
     try:
-        return database.read_parquet(f"{folder}/**/*.parquet")
+        return database.read_parquet(f"{folder}/**/*.parquet", hive_partitioning=True)
     except duckdb.IOException as error:
         raise RunFailed(f"WRONG RESULT: {error}") from None
 
