@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from dstream.core import codes
 from dstream.core.columns import PREFIX
+from dstream.core.ordering import inputs_first
 from dstream.expr.calls import bare
 from dstream.expr.database import SqlError, literal
 from dstream.expr.queries import column_types
@@ -81,7 +82,7 @@ class _Compiler:
     """A CTE is compiled once, when it is first read, so all who read it share its steps and its state."""
 
     def __init__(self, validated: ValidatedQuery, inputs: Mapping[str, PlanNode]) -> None:
-        self._ctes, self._inputs = validated.ctes, inputs
+        self._ctes, self._inputs, self._reads = validated.ctes, inputs, validated.reads
         self.tables = StaticTables(
             validated, {name: given.rows for name, given in inputs.items() if isinstance(given, Values)}
         )
@@ -126,6 +127,10 @@ class _Compiler:
         clause = FromClause(self, select)
         rows = clause.read()
         return clause.filtered(rows, Names(rows.columns, self.subqueries.bind))
+
+    def reads_upserts(self, tree: Tree) -> bool:
+        read = [self._inputs[name] for name in self._reads(tree) if name in self._inputs]
+        return any(isinstance(node, nodes.Upsert) for node in inputs_first(read, lambda node: node.inputs))
 
     def _name(self, node: PlanNode, name: str) -> None:
         """Name the query's latest node that keeps state, if this one follows any."""

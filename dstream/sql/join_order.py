@@ -10,7 +10,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from dstream.core.columns import PREFIX
-from dstream.core.ordering import inputs_first
 from dstream.expr.calls import reference, rewrite
 from dstream.expr.syntax import Tree
 from dstream.expr.trees import column_of, columns_in, filled, readings, renamed
@@ -38,9 +37,6 @@ def needs_order(left: Relation, right: Relation, on: Sequence[Tree]) -> bool:
     """Whether it can be told before a join is built that it is not of a kind that runs as written."""
     if left.is_stream and right.is_stream:
         return left.updates or right.updates
-    plans = inputs_first([side.rows for side in (left, right) if side.is_stream and side.updates], lambda n: n.inputs)
-    if any(isinstance(node, nodes.Upsert) for node in plans):
-        return True
     return any(map(_is_lookup, (left, right))) and not ((left.is_stream or right.is_stream) and has_equality(on))
 
 

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Protocol
 
 import pyarrow as pa
@@ -17,8 +17,8 @@ from dstream.sql.binder import Names
 from dstream.sql.column_pruning import narrowed, stem
 from dstream.sql.conditions import factored
 from dstream.sql.errors import refuse_clock, unsupported, within
-from dstream.sql.join_order import Join, has_equality, in_order, is_unbounded, needs_order, numbered
-from dstream.sql.joins import tagged
+from dstream.sql.join_order import Join, in_order, is_unbounded, needs_order, numbered
+from dstream.sql.joins import has_equality, tagged
 from dstream.sql.macros import WINDOW_FUNCTIONS
 from dstream.sql.relations import UNMADE, Column, Relation
 from dstream.sql.subqueries import Subqueries
@@ -35,13 +35,16 @@ class Queries(Protocol):
 
     tables: StaticTables
     subqueries: Subqueries
-    used: Mapping[int, set[str]]
+    used: dict[int, set[str]]
 
     def query(self, node: Tree, outer: Sequence[Tree] = ()) -> Relation:
         """A query."""
 
     def named(self, name: str, outer: Sequence[Tree] = ()) -> Relation:
         """An input or a CTE."""
+
+    def reads_upserts(self, tree: Tree) -> bool:
+        """Whether a part of the query reads an input that comes from `upsertBy`."""
 
 
 class _Unordered(Exception):
@@ -68,8 +71,11 @@ class FromClause:
     def read(self) -> Relation:
         """The rows of FROM."""
         item, conditions, waiting = self._from, [*self.conditions], [*self._waiting]
-        with contextlib.suppress(_Unordered):
-            return self._item(item, self.conditions if item["type"] != "JOIN" else (), takes_where=True)
+        if item["type"] != "JOIN":
+            return self._item(item, self.conditions)
+        if not self._queries.reads_upserts(item):
+            with contextlib.suppress(_Unordered):
+                return self._item(item, takes_where=True)
         self._is_ordering, self.conditions, self._waiting = True, factored(conditions), waiting
         self._select = self._select if self._used is None else narrowed(self._select, self._used)
         return self._item(item, takes_where=True)

@@ -10,6 +10,7 @@ from decimal import Decimal
 
 import duckdb
 import pyarrow as pa
+import pytest
 
 from dstream.sql import MACROS
 from tests import oracle
@@ -89,3 +90,8 @@ def compare(text, tables, seed, folder, **options):
     assert result.output.schema.types == wanted.schema.types
     oracle.assert_same(result.output, wanted)
     return result
+
+
+def places(queries, quick):
+    """The place of each query as a test's parameter. All but the `quick` ones are slow."""
+    return [pytest.param(at, marks=() if at in quick else pytest.mark.slow) for at in range(len(queries))]

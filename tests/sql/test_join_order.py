@@ -6,6 +6,7 @@ from dstream.core.ordering import inputs_first
 from dstream.planner import nodes
 from tests import oracle
 from tests.changes.harness import STATIC, check_sql, logs, streams
+from tests.sql.comparing import places
 
 QUERIES = [
     "FROM (FROM b, c, a WHERE a.k = b.k AND a.v = c.v)",
@@ -39,12 +40,9 @@ QUERIES = [
     "SELECT x.n, y.id FROM e x, e y WHERE x.n < y.n",
     "SELECT x.n, y.n AS other FROM e x, e y, e z WHERE x.k = z.k AND y.n = z.id",
 ]
-QUICK = (0, 1, 10, 23)
 
 
-@pytest.mark.parametrize(
-    "at", [pytest.param(at, marks=() if at in QUICK else pytest.mark.slow) for at in range(len(QUERIES))]
-)
+@pytest.mark.parametrize("at", places(QUERIES, quick=(0, 1, 10, 23)))
 def test_ordered_joins_equal_duckdb(at, tmp_path):
     check_sql(QUERIES[at], at, tmp_path, restarts=0.1)
 
@@ -80,6 +78,11 @@ def test_each_join_has_an_equality(joins):
 
 def test_a_join_by_a_unique_key_comes_before_one_of_many_with_many(joins):
     assert keys(joins("SELECT 1 FROM a, b, c WHERE a.k = b.k AND a.v = c.id")) == [[("v", "id")], [("k", "k")]]
+
+
+def test_tables_are_joined_with_a_stream_that_upserts_and_not_with_each_other(joins):
+    found = joins("SELECT label FROM dim, many, a WHERE dim.k = a.k AND m = v")
+    assert keys(found) == [[("k", "k")], [("v", "m")]]
 
 
 def test_a_table_that_is_loaded_again_is_joined_while_the_stream_appends(joins):

@@ -4,6 +4,7 @@ import pytest
 
 from tests import oracle
 from tests.changes.harness import current, logs, streams
+from tests.sql.comparing import places
 
 QUERIES = [
     "SELECT k, n FROM e ORDER BY n DESC NULLS FIRST, k",
@@ -20,12 +21,9 @@ QUERIES = [
     "SELECT count(*) AS n FROM (FROM a ORDER BY v) LIMIT 5",
     "SELECT count(*) AS n FROM (FROM a LIMIT 2)",
 ]
-QUICK = (0, 1, 5)
 
 
-@pytest.mark.parametrize(
-    "at", [pytest.param(at, marks=() if at in QUICK else pytest.mark.slow) for at in range(len(QUERIES))]
-)
+@pytest.mark.parametrize("at", places(QUERIES, quick=(0, 1, 5)))
 def test_a_view_is_in_duckdbs_order(at, tmp_path):
     text, made = QUERIES[at], logs(3, 5)
     for batches in ((1, 2, 3), (4, 5)):

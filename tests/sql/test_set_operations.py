@@ -5,7 +5,7 @@ import pytest
 from tests import oracle
 from tests.changes.harness import check_sql, logs, streams
 from tests.errors import raises
-from tests.sql.comparing import compare, inputs
+from tests.sql.comparing import compare, inputs, places
 
 QUERIES = [
     "SELECT k, v FROM a EXCEPT SELECT k, w FROM b",
@@ -28,12 +28,9 @@ QUERIES = [
     "SELECT s, count(*) AS n FROM (SELECT sum(v) AS s FROM a GROUP BY k) GROUP BY ROLLUP (s)",
     "SELECT k, grouping(k) AS g FROM a GROUP BY k",
 ]
-QUICK = (0, 1, 4, 11)
 
 
-@pytest.mark.parametrize(
-    "at", [pytest.param(at, marks=() if at in QUICK else pytest.mark.slow) for at in range(len(QUERIES))]
-)
+@pytest.mark.parametrize("at", places(QUERIES, quick=(0, 1, 4, 11)))
 def test_a_query_equals_duckdb(at, tmp_path):
     check_sql(QUERIES[at], at, tmp_path, restarts=0.1)
 
