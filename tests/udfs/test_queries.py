@@ -35,6 +35,8 @@ CHANGING = [
     "SELECT id, try(share(v)) AS s FROM a",
     "SELECT id FROM a WHERE EXISTS (SELECT 1 FROM b WHERE b.k = a.k AND near(v, w))",
     "SELECT shout(k) AS k, twice(v) AS t, count(*) AS n FROM a GROUP BY ROLLUP (1, 2)",
+    "SELECT id, sum(twice(v)) OVER (PARTITION BY shout(k) ORDER BY plus(id))::bigint AS s FROM a",
+    "SELECT id, twice((SELECT max(plus(w)) FROM b WHERE shout(b.k) = shout(a.k))) AS m FROM a",
     "SELECT id, list_transform(tags, lambda t: twice(t) + w)::varchar AS l FROM b",
 ]
 

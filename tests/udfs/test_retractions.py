@@ -17,6 +17,8 @@ RANDOM = [
     "SELECT noise(w) AS n, sum(noise(v)) AS s FROM a JOIN b ON noise(a.k) = noise(b.k) WHERE coin(x) GROUP BY 1",
     "SELECT v, w, noise() AS n FROM a FULL JOIN b ON a.k = b.k AND coin(v, w)",
     "SELECT k, noise(max(v)) AS n FROM a GROUP BY k HAVING coin(count(*))",
+    "SELECT id, sum(noise(v)) OVER (PARTITION BY noise(k) ORDER BY noise(x)) AS s FROM a",
+    "SELECT id, (SELECT count(*) FROM b WHERE coin(v, w)) FROM a WHERE noise(v) NOT IN (SELECT v + 2 FROM c)",
     "SELECT id FROM a ORDER BY noise(v) LIMIT 2",
     "SELECT u, count(*) AS n FROM (SELECT unnest(upto(noise(v))) AS u FROM a) GROUP BY u",
     "SELECT v FROM a ANTI JOIN many ON a.k = many.k AND coin(v, m)",
