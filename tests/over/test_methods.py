@@ -80,6 +80,17 @@ def test_refusals(build, code):
 
 
 @pytest.mark.slow
+def test_the_steps_run_on_a_cluster(client, tmp_path):
+    calls = [f"lead(v) OVER {W}, stddev(x) OVER {W}", "rank() OVER (PARTITION BY k ORDER BY v)"]
+
+    def build(ssc, a):
+        return [a.withWatermark("t", DELAY_S).select(f"id, {each}") for each in calls]
+
+    result = oracle.run(build, 0, tmp_path, master=client, a=events(2, late=False))
+    result.check(*(f"SELECT id, {each} FROM a" for each in calls))
+
+
+@pytest.mark.slow
 def test_a_python_function_can_be_an_argument_a_key_or_an_order(tmp_path):
     calls = ["lag(f(v) IGNORE NULLS) OVER (PARTITION BY f(g) ORDER BY t, f(id))", "sum(f(v)) OVER (ORDER BY f(id))"]
 

@@ -30,6 +30,8 @@ QUERIES = [
     "SELECT id, last_value(id) OVER (PARTITION BY k ORDER BY id"
     " ROWS BETWEEN 1 PRECEDING AND UNBOUNDED FOLLOWING) AS l,"
     " first_value(v ORDER BY id) OVER (PARTITION BY k) AS f, count(*) OVER (PARTITION BY x) AS n FROM a",
+    """SELECT k, g, rank() OVER (PARTITION BY grouping(k) + grouping(g), CASE WHEN grouping(g) = 0 THEN k END
+    ORDER BY sum(v) DESC) AS r, avg(sum(d)) OVER (PARTITION BY k) AS mean FROM a GROUP BY ROLLUP (k, g)""",
 ]
 
 

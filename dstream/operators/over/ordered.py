@@ -95,7 +95,7 @@ class OrderedOver(OverOperator):
             call = numbered_call(self.calls[name], is_sorted=True)
             values |= self._totals.partials(name, call) if name in self._totals.specs else {name: call}
             values |= {_present(at): filled("x IS NOT NULL", x=reach.present)} if reach.present else {}
-        self._sql, self._leaders = window_sql(values), None if limit is None else self.leaders_sql()
+        self._sql, self._leaders = window_sql(values), None if limit in (None, 1) else self.leaders_sql()
         self._pending = pending_field(self.columns)
         numbers = [TIME, SLOT, BATCH, PLACE, EVENT_DUE, *[_HELD_SINCE] * self.holds_rows]
         numbers += [_DROPPED_ROWS, _DROPPED_RANKS] * self._summarises
@@ -128,7 +128,13 @@ class OrderedOver(OverOperator):
 
     def prepare(self, task: Task, step: Step, side: int, data: Any) -> pa.Table:
         rows = without_late(task, step, materialize(data)).select([*self.columns.names, TIME])
-        return with_hash(self.run(self._leaders, rows) if self._leaders and rows.num_rows else rows, self.keys)
+        rows = with_hash(self.run(self._leaders, rows) if self._leaders and rows.num_rows else rows, self.keys)
+        if self.limit != 1:
+            return rows
+        [groups], times = key_numbers(self.keys, rows), column(rows, TIME)  # A first row is found without a sort.
+        earliest = np.full(rows.num_rows, LATEST)
+        np.minimum.at(earliest, groups, times)
+        return rows.filter(times == earliest[groups])
 
     def apply(self, task: Task, step: Step, inputs: Sequence[Any], store: Store) -> tuple[Any, pa.Table | None]:
         [given], now = inputs, step.watermark.end
