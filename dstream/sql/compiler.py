@@ -34,7 +34,7 @@ def plan_query(text: str, inputs: Mapping[str, Callable[[], PlanNode]]) -> tuple
         raise codes.INVALID_NAME(f"sql was given names that differ only in letter case, or begin with {PREFIX}.")
     with translating(text):
         validated = validate(text, by_name)
-        return _compile(text, validated, {name: by_name[name]() for name in sorted(validated.inputs)})
+        return _compile(validated.text, validated, {name: by_name[name]() for name in sorted(validated.inputs)})
 
 
 def _compile(

@@ -18,11 +18,12 @@ from dstream.sql.column_pruning import narrowed, stem
 from dstream.sql.conditions import factored
 from dstream.sql.errors import refuse_clock, unsupported, within
 from dstream.sql.join_order import Join, in_order, is_unbounded, needs_order, numbered
-from dstream.sql.joins import has_equality, tagged
+from dstream.sql.joins import has_equality, tagged, temporal_join
 from dstream.sql.macros import WINDOW_FUNCTIONS
 from dstream.sql.relations import UNMADE, Column, Relation
 from dstream.sql.subqueries import Subqueries
 from dstream.sql.subqueries.from_items import joined_on, lateral, left_deep, tested_early
+from dstream.sql.system_time import AS_OF
 from dstream.sql.tables import StaticTables
 from dstream.sql.windows import windowed
 
@@ -135,6 +136,10 @@ class FromClause:
         self._waiting.remove(item)
         on, columns = self._on(item, takes_where, left, tagged(right))
         with within("JOIN"):
+            if at := item["right"].get(AS_OF):
+                if has(item["condition"] or {}, "SUBQUERY"):
+                    raise unsupported("a subquery in ON", "a temporal join tests only its sides", "Move it to a CTE.")
+                return temporal_join(left, right, how, on, columns, Names(left.columns, self._lookup).bind(at))
             is_final = self._is_ordering or way == "ASOF" or has(item["condition"] or {}, "SUBQUERY")
             if not is_final and needs_order(left, right, on):
                 raise _Unordered
@@ -151,7 +156,7 @@ class FromClause:
         on = [*map(Names(columns, self._lookup).bind, conjuncts(join["condition"]))]
         if shared := _shared(left.columns, theirs) if way == "NATURAL" else join["using_columns"]:
             on, columns = _using(left.columns, theirs, shared, how, way == "ASOF")
-        if takes_where and how == "inner" and way != "ASOF":
+        if takes_where and how == "inner" and way != "ASOF" and not has(join["right"].get(AS_OF, {}), "COLUMN_REF"):
             on += self._taken(columns)
         return on, self._wanted(left.columns if how in ("semi", "anti") else columns)
 
@@ -185,7 +190,7 @@ class FromClause:
     def _can_move(self, join: Tree) -> bool:
         """Whether a join is one of two independent sides, by a condition on those alone."""
         is_plain = join["join_type"] in _HOWS and join["ref_type"] in ("REGULAR", "CROSS", "NATURAL")
-        on = join["condition"] or {}
+        is_plain, on = is_plain and AS_OF not in join["right"], join["condition"] or {}
         is_lateral = id(join) in self._laterals or self._is_unnest(join["right"])
         return is_plain and not (is_lateral or has(on, "SUBQUERY") or varies(on))
 
@@ -209,7 +214,7 @@ class FromClause:
             [join["condition"], join["right"] if id(join) in self._laterals else join["right"].get("function")]
             for join in self._waiting
         ]
-        nodes = list(walk([clauses, self.conditions, later]))
+        nodes = list(walk([clauses, self.conditions, later, [join["right"].get(AS_OF) for join in self._waiting]]))
         stars = {node["relation_name"].lower() for node in walk(self._select["select_list"]) if node["class"] == "STAR"}
         used = self._used if self._is_ordering else None
         if ("" in stars and used is None) or any(join["ref_type"] == "NATURAL" for join in self._waiting):

@@ -17,8 +17,10 @@ from dstream.core.hashing import HASH, Indices, with_hash
 from dstream.core.matching import Mask, column, group_rows, same_keys
 from dstream.core.task import Task
 from dstream.execution.formats import materialize
-from dstream.graph.contracts import Step
+from dstream.graph.batch import Batch
+from dstream.graph.contracts import Step, Watermark
 from dstream.graph.event_time import to_microseconds
+from dstream.graph.nodes import Transform
 from dstream.operators.aggregate.rows import assign
 from dstream.operators.join.asof import AsofJoin
 from dstream.operators.join.spec import LEFT, RIGHT, JoinSpec, KeyPairs
@@ -43,6 +45,13 @@ def earlier_versions(columns: Sequence[str], time: str, task: Task, index: int, 
     rows = materialize(data)
     rows = rows.filter(is_retraction(rows)).select(columns)
     return assign(rows, {TIME: to_microseconds(rows[time]), ARRIVAL: -1 - (index << 32) - np.arange(rows.num_rows)})
+
+
+class VersionsStep(Transform):
+    """Its parents are the log and the table. The log's watermark says which versions are late, and may be ahead."""
+
+    def watermark(self, batch: Batch) -> Watermark:
+        return batch.watermarks[self.parents[0]]
 
 
 class VersionedJoin(AsofJoin):

@@ -9,14 +9,13 @@ from dstream.execution.dataset import Dataset
 from dstream.execution.unions import union_tables
 from dstream.graph.backfill import Insertions, Upstream
 from dstream.graph.graph import digest
-from dstream.graph.nodes import Transform
 from dstream.operators.join.asof import AsofJoin
 from dstream.operators.join.interval import IntervalJoin
 from dstream.operators.join.nodes import LookupJoin, StaticJoin
 from dstream.operators.join.processing_time import ProcessingTimeJoin, ProcessingTimeStep
 from dstream.operators.join.regular import JoinInput, RegularJoin
 from dstream.operators.join.unbounded import UnboundedJoin
-from dstream.operators.join.versioned import ARRIVAL, VersionedJoin, earlier_versions, numbered_log
+from dstream.operators.join.versioned import ARRIVAL, VersionedJoin, VersionsStep, earlier_versions, numbered_log
 from dstream.operators.static_rows import table_digest
 from dstream.planner import nodes
 from dstream.planner.lower.changelogs import form_of, signed
@@ -74,7 +73,7 @@ def versions(plan: nodes.Versions, log: Lowered, table: Lowered) -> Lowered:
         return union_tables([data.map(label, fn) for data, fn in zip(both, fns, strict=True)])
 
     schema = pa.schema([*plan.schema, (TIME, pa.int64()), (ARRIVAL, pa.int64())])
-    return Lowered(Transform(label, [_appended("log", log).node, table.node], compute), schema)
+    return Lowered(VersionsStep(label, [_appended("log", log).node, table.node], compute), schema)
 
 
 def processing_time_join(plan: nodes.ProcessingTimeJoin, left: Lowered, right: Lowered) -> Lowered:
