@@ -5,7 +5,8 @@ joins its left rows as it would with a static table.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -41,7 +42,8 @@ class ProcessingTimeStep(Stateful):
         return batch.watermarks[self.parents[LEFT]]
 
 
-class _Current(NamedTuple):
+@dataclass(frozen=True)
+class _Current:
     rows: pa.Table
 
     def index(self, task: Task, spec: JoinSpec) -> Index:
