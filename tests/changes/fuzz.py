@@ -40,7 +40,7 @@ def case(seed):
 
 
 def trial(seed):
-    """Raise unless the seed's query is accepted, and always gives what DuckDB does."""
+    """The seed's query. Raises unless it is accepted, and always gives what DuckDB does."""
     text, ordered = case(seed)
 
     def build(ssc, **tables):
@@ -55,6 +55,7 @@ def trial(seed):
         except Exception as error:
             error.add_note(f"seed {seed}: {text}")
             raise
+    return text
 
 
 def main():

@@ -13,13 +13,14 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="session")
 def generated(tmp_path_factory):
-    python = require_program(str(PYTHON))
-    return generate(0.01, tmp_path_factory.mktemp("tpch"), python)
+    python, folder = require_program(str(PYTHON)), tmp_path_factory.mktemp("tpch")
+    return lambda scale: generate(scale, folder / str(scale), python)
 
 
 @pytest.mark.parametrize("number", range(1, 23))
 def test_a_query_stays_right(generated, tmp_path, number):
-    tables, answers = Tables(generated, number, number), []
+    scale = 0.03 if number == 17 else 0.01  # Below that, no part is of the kind that it asks for.
+    tables, answers = Tables(generated(scale), number, number), []
     shares = iter([None, None, 0.02, 0.2, 0.02, 0.1])
     for partitions in random.Random(number).sample([None, 2, 3], 3):
         with oracle.context(tmp_path, partitions=partitions, now_ms=oracle.NOW_MS + len(answers)) as ssc:
