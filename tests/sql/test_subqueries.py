@@ -1,5 +1,7 @@
 """Subqueries over streams that change, against DuckDB after every batch."""
 
+import itertools
+
 import duckdb
 import pyarrow as pa
 import pytest
@@ -48,6 +50,7 @@ SCALARS = [
     "SELECT id FROM a WHERE v <> (SELECT w + 0 FROM b WHERE b.id + 0 = a.id)",
 ]
 MEMBERS = [
+    "SELECT id, (lower(k), v + 1) IN (SELECT k, w FROM b) AS y FROM a WHERE v + 2 NOT IN (SELECT id FROM c)",
     "SELECT id FROM a WHERE v IN (SELECT w FROM b)",
     "SELECT id FROM a WHERE v NOT IN (SELECT w FROM b)",
     "SELECT id FROM a WHERE v NOT IN (SELECT w FROM b WHERE b.k = a.k)",
@@ -237,6 +240,16 @@ def test_more_than_one_row_is_an_error_once_an_outer_row_seeks_it(text):
         run(ssc, "SELECT w FROM o WHERE o.k = s.k")
     with oracle.context() as ssc:
         assert run(ssc, "SELECT w FROM o WHERE o.k = s.k ORDER BY w LIMIT 1") == [1, 2]
+
+
+def test_what_in_seeks_is_worked_out_once_for_each_row():
+    numbers = itertools.count()
+    with oracle.context(master="local") as ssc:
+        ssc.registerFunction("draw", lambda _: next(numbers), "bigint")
+        rows, known = ssc.tableStream([pa.table({"id": [7]})]), ssc.tableStream([pa.table({"n": [0]})])
+        view = ssc.sql("SELECT id, draw(id) IN (SELECT n FROM known) AS y FROM s", s=rows, known=known).toMemory()
+        ssc.step()
+    assert view.toArrow().to_pylist() == [{"id": 7, "y": True}]
 
 
 def test_a_table_that_is_loaded_again_is_read_as_each_row_arrives():

@@ -25,6 +25,7 @@ from dstream.sql.subqueries.lookups import CALL, Lookups, call_of
 from dstream.sql.subqueries.scopes import Scopes, parameter_for
 from dstream.sql.subqueries.unnesting import Unnested, Unnester, untags
 from dstream.sql.tables import StaticTables
+from dstream.sql.validator import parts_of
 
 _ONE_ROW = (
     "CASE WHEN n > 1 THEN error('More than one row returned by a subquery used as an expression. "
@@ -159,13 +160,14 @@ class Subqueries:
             rows = self._scalar(source, found, arguments)
             source, [value] = _joined(rows, "left", keep, rows.values)
             return source, value
-        rows = self._rows(source, found, arguments)
         if found.kind == "EXISTS":
-            return _marked(rows, keep)
-        matches = self._matches(rows, found, arguments[-1])
+            return _marked(self._rows(source, found, arguments), keep)
+        source, sought = _once(source, arguments[-1])
+        rows = self._rows(source, found, arguments)
+        matches = self._matches(rows, found, sought)
         if not found.minds_nulls:
             return _marked(matches, keep)
-        unknowns = self._unknowns(rows, found, arguments[-1])
+        unknowns = self._unknowns(rows, found, sought)
         source, is_true = _marked(matches, keep | columns_in(*unknowns.on))
         source, is_unknown = _marked(unknowns.but(left=source), keep | columns_in(is_true))
         return source, filled("CASE WHEN x THEN true WHEN y THEN NULL ELSE false END", x=is_true, y=is_unknown)
@@ -182,9 +184,10 @@ class Subqueries:
         if found.kind == "SCALAR":
             return self._where_scalar(self._scalar(source, found, arguments), call, condition, keep)
         if found.kind == "ANY" and is_negated:
+            source, sought = _once(source, arguments[-1])
             rows = self._rows(source, found, arguments)
-            unknowns = self._unknowns(rows, found, arguments[-1])
-            source, _ = _joined(self._matches(rows, found, arguments[-1]), "anti", keep | columns_in(*unknowns.on))
+            unknowns = self._unknowns(rows, found, sought)
+            source, _ = _joined(self._matches(rows, found, sought), "anti", keep | columns_in(*unknowns.on))
             return _joined(unknowns.but(left=source), "anti", keep)[0]
         return self._semi_joined(source, found, arguments, "anti" if is_negated else "semi", keep)
 
@@ -207,7 +210,8 @@ class Subqueries:
         result, _ = _joined(rows, how, keep | columns_in(*(column.value for column in source.columns)))
         if not (is_unbounded(result) and (result.updates or not has_equality(rows.on))):
             return result
-        if as_written and query["from_table"]["type"] == "JOIN":
+        kinds = {part["type"] for part in parts_of(query["from_table"])} if as_written else set()
+        if "JOIN" in kinds and "SUBQUERY" not in kinds:  # To plan subqueries twice would double the work at each level.
             rows = matches(self._rows(source, found, arguments))
         return _joined(rows.but(on=factored(rows.on)), how, keep)[0]
 
@@ -287,6 +291,16 @@ def _marked(rows: Unnested, keep: set[str]) -> tuple[Relation, Tree]:
     )
     result = matched.then(nodes.Union(nodes.as_stream(matched.rows), nodes.as_stream(unmatched.rows)))
     return result.but(columns=[column for column in result.columns if result.has(column.value)]), reference(name)
+
+
+def _once(source: Relation, sought: Tree) -> tuple[Relation, Tree]:
+    """Make columns of what several joins will seek, since a function may give each of them another value."""
+    name, parts = function_of(sought)
+    for part in parts if name == "row" else [sought]:
+        if has(part, "FUNCTION"):
+            source, [column] = source.storing([part])
+            [sought] = replaced([sought], part, column)
+    return source, sought
 
 
 def _values(found: _Subquery, arguments: Sequence[Tree]) -> dict[str, Tree]:
