@@ -139,11 +139,16 @@ def upsert_key(node: PlanNode, step: str) -> tuple[str, ...] | None:
             "After a union or a join that has no key, group the rows again. "
             "Or append changes(), for a log of every version.",
         )
+    check_deletion_column(node, step)
+    return key
+
+
+def check_deletion_column(node: PlanNode, step: str) -> None:
+    """Refuse a column with the name of the one that a sink gets if it upserts."""
     if IS_DELETED in map(str.lower, node.schema.names):
         raise codes.DUPLICATE_COLUMN(
             f"{step} marks deleted rows in a column named {IS_DELETED}.", "Rename the stream's own."
         )
-    return key
 
 
 def _check_row_wise(given: PlanNode, items: Sequence[Expression], label: str) -> None:

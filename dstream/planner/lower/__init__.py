@@ -28,7 +28,7 @@ from dstream.operators.upsert_materialize import UpsertNode
 from dstream.operators.upsert_normalize import UpsertNormalize
 from dstream.planner import nodes
 from dstream.planner.lower import groups, joins, row_wise, unions
-from dstream.planner.lower.changelogs import form_of, keyed, logged, signed, with_row_ids
+from dstream.planner.lower.changelogs import form_of, keyed, latest_by_key, logged, signed, with_row_ids
 from dstream.planner.lower.over import over
 from dstream.planner.lower.steps import UNBOUNDED, Lowered, has_source_partitions
 from dstream.planner.nodes import PlanNode
@@ -150,6 +150,8 @@ def _write(plan: nodes.Write, rows: Lowered) -> Lowered:
         rows = Lowered(upserts, upserts.schema)
         if isinstance(sink, TransactionalSink):
             sink.rewrites_all = upserts.rewrites_all
+    elif isinstance(sink, TransactionalSink) and sink.key is not None:
+        rows = latest_by_key(rows, sink.key)
     if plan.every_ms is not None:
         buffer = OutputBuffer(plan.schema, plan.every_ms, sink.default_name.partition("-")[2])
         rows = rows.stateful(

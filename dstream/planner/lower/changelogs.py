@@ -4,17 +4,20 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from dstream.core.columns import DELETED, PAIR, hidden, key_column, visible
 from dstream.core.hashing import HASH, with_hash
+from dstream.core.matching import group_rows
 from dstream.core.task import Task
 from dstream.execution.dataset import Dataset
 from dstream.execution.formats import materialize
 from dstream.expr.database import quote_all
 from dstream.expr.pipeline import ROWS, then
 from dstream.graph.backfill import Insertions, Upstream
-from dstream.graph.contracts import RequiredColumns
+from dstream.graph.contracts import IS_DELETED, RequiredColumns
 from dstream.graph.graph import digest
 from dstream.graph.nodes import Transform
 from dstream.operators import changelog
@@ -58,6 +61,13 @@ def with_row_ids(plan: nodes.RowIds, rows: Lowered) -> Lowered:
     listed = [quote_all(plan.input.schema.names), f"{key_column(0)} AS {plan.column}", *hidden(schema)]
     sql, columns = f"SELECT {', '.join(listed)} FROM {ROWS}", frozenset(plan.input.schema.names)
     return rows.project(Projection(plan.label, sql, schema, frozenset(), columns))
+
+
+def latest_by_key(rows: Lowered, key: Sequence[str]) -> Lowered:
+    """Appended rows as a sink's upserts: each key's last row of the batch. The destination holds the earlier ones."""
+    schema = visible(rows.schema).append(pa.field(IS_DELETED, pa.bool_()))
+    before, after = functools.partial(_with_plain_key, key), functools.partial(_latest, key, schema)
+    return _shuffled("latest by key", rows, before, after, schema, None)
 
 
 def logged(plan: nodes.Changes, rows: Lowered) -> Lowered:
@@ -105,6 +115,19 @@ def _signed(label: str, names: Sequence[str], updates: bool, task: Task, index: 
 def _with_key(key: Sequence[str], task: Task, index: int, data: Any) -> pa.Table:
     rows = materialize(data)
     return with_hash(assign(rows, {key_column(at): rows[name] for at, name in enumerate(key)}), key)
+
+
+def _with_plain_key(key: Sequence[str], task: Task, index: int, data: Any) -> pa.Table:
+    """Adding zero turns -0.0 into 0.0, as they are one key."""
+    rows = materialize(data)
+    floats = (field for field in map(rows.schema.field, key) if pa.types.is_floating(field.type))
+    return with_hash(assign(rows, {f.name: pc.add(rows[f.name], pa.scalar(0, f.type)) for f in floats}), key)
+
+
+def _latest(key: Sequence[str], schema: pa.Schema, task: Task, index: int, data: pa.Table) -> pa.Table:
+    order, begins = group_rows(data, key)
+    rows = data.select(schema.names[:-1]).take(order[np.roll(begins, -1)])
+    return rows.append_column(IS_DELETED, pa.repeat(False, rows.num_rows))
 
 
 def _paired(task: Task, index: int, data: pa.Table) -> pa.Table:
