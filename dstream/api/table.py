@@ -451,22 +451,24 @@ class TableStream:
         key: str | Sequence[str] | None = None,
         format: str = "json",
         *,
+        guarantee: str = "exactly-once",
         options: Mapping[str, Any] | None = None,
         timeout: Duration = TIMEOUT,
     ) -> None:
-        """Publish each committed row as a message, at least once. A repeat has the same `dstream-id` header.
+        """Publish each committed row as a message, exactly once for readers with `isolation.level=read_committed`.
 
         Args:
             servers: The bootstrap servers.
             topic: The topic.
             key: The columns of a message's key. An updating stream uses its own key, and deletes with tombstones.
             format: `json`, `text` or `bytes`.
+            guarantee: `"at-least-once"` needs no transactions. A repeated message has the same `dstream-id` header.
             options: librdkafka's settings.
             timeout: How long to wait for a broker before that counts as an outage.
         """
         [topic] = topic_names("toKafka", [topic])
         encoder = Encoder(self.schema, format, key, upsert_key(self._plan, "toKafka"))
-        sink = KafkaSink(servers, topic, encoder, options, timeout)
+        sink = KafkaSink(servers, topic, encoder, options, timeout, guarantee)
         self._output(nodes.Write(self._plan, sink, "toKafka", sink.screen))
 
     def toSink(self, sink: Sink) -> None:

@@ -103,6 +103,8 @@ WRITE_FAILED = Code(OutputError, "The destination refuses the job's output.")
 OUTPUT_EXISTS = Code(OutputError, "The destination already holds data that this job did not write.")
 OUTPUT_MISSING = Code(OutputError, "Output that the job wrote has gone, or workers do not share its storage.")
 INCOMPATIBLE_TARGET = Code(OutputError, "The target table or topic has columns, keys or features that do not fit.")
+TRANSACTIONS_UNAVAILABLE = Code(OutputError, "Kafka's brokers or ACLs allow no transactions.")
+OUTPUT_IN_DOUBT = Code(OutputError, "Kafka no longer records whether a batch was sent before a crash.")
 STALE_CHECKPOINT = Code(OutputError, "The output is ahead of the checkpoint, which seems to be an old copy.")
 
 SERVICE_UNAVAILABLE = Code(Unavailable, "Storage, a database, Kafka or another outside system does not answer.")
@@ -110,6 +112,7 @@ CLUSTER_UNAVAILABLE = Code(Unavailable, "The Dask scheduler does not answer, or 
 RESULTS_LOST = Code(Unavailable, "A worker was lost with results that the batch needs.")
 STORAGE_FULL = Code(Unavailable, "A disk or a quota is full.")
 KAFKA_ACCESS_DENIED = Code(Unavailable, "Kafka refuses the login, or access to a topic.")
+PRODUCER_FENCED = Code(Unavailable, "Kafka has fenced the sink's producer, which connects again.")
 TOPIC_NOT_FOUND = Code(Unavailable, "Kafka has no such topic.")
 OUTAGE_TIMEOUT = Code(Unavailable, "The job gave up, or was stopped, while it waited for an outage to end.")
 

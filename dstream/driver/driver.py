@@ -245,6 +245,7 @@ class Driver:
         for node in self.graph.of_kind(SinkNode):
             try:
                 node.sink.attach(self.names[node], self.writer.storage)
+                node.sink.fence_with(self.writer.check)
                 node.sink.open(self.writer.job, self.next_batch, resumed=node in self.values and not is_savepoint)
             except DStreamError:
                 self.writer.check()  # The output that it did not expect may be a newer driver's.

@@ -159,6 +159,9 @@ class EngineSink(Part):
     def attach(self, name: str, checkpoint: Storage) -> None:
         """On the driver, before `open`: its name in commits, which stays when the job is edited, and where they are."""
 
+    def fence_with(self, check_epoch: Callable[[], None]) -> None:
+        """On the driver, before `open`: a function that raises `Superseded` once a newer driver has taken over."""
+
     def check(self, job: str, resumed: bool) -> None:
         """Before `open`, while an earlier driver may still be running: refuse what `open` would, and not stop it.
 

@@ -47,6 +47,7 @@ SETTINGS = {
     "num.io.threads": 2,
     "log.index.size.max.bytes": 1 << 20,
     "log.cleaner.dedupe.buffer.size": 4 << 20,
+    "log.retention.ms": -1,
     # What takes minutes by default happens while a test waits.
     "log.cleaner.backoff.ms": 500,
     "log.initial.task.delay.ms": 0,

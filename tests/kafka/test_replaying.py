@@ -6,10 +6,11 @@ import pandas as pd
 import pytest
 
 from dstream import Checkpoint, tumbling
-from dstream.connectors.kafka.sink import ID_HEADER, KafkaSink
+from dstream.connectors.kafka.producers import ID_HEADER
+from dstream.connectors.kafka.sink import KafkaSink
 from tests.errors import raises
 from tests.history.conftest import shell  # noqa: F401
-from tests.kafka.clusters import eventually
+from tests.kafka.clusters import MockCluster, eventually
 from tests.kafka.jobs import NOW_MS, job, read_on, shown_offset
 
 STEPS = """(ssc.kafkaStream({servers!r}, {given!r}, "json", "s bigint", group={given!r})
@@ -35,8 +36,9 @@ def test_a_replay_agrees_on_a_quiet_partition_and_leaves_kafka_alone(kafka, shel
     assert (shown_offset(kafka, given), len(kafka.messages(made))) == (6, 2)
 
 
-def copying(ssc, kafka, given, made, **arguments):
-    ssc.kafkaStream(kafka.servers, given, "text", **arguments).toKafka(kafka.servers, made, format="text")
+def copying(ssc, kafka, given, made, guarantee="exactly-once", **arguments):
+    stream = ssc.kafkaStream(kafka.servers, given, "text", **arguments)
+    stream.toKafka(kafka.servers, made, format="text", guarantee=guarantee)
 
 
 def sent(kafka, topic):
@@ -63,21 +65,23 @@ def test_a_savepoint_reads_on_from_its_own_batch_whatever_is_latest(kafka, tmp_p
 
 @pytest.mark.parametrize("published", [False, True])
 def test_a_savepoint_sends_its_own_batch_only_if_that_is_owed(kafka, tmp_path, monkeypatch, published):
-    given, made = kafka.topic(), kafka.topic()
+    """The mock cluster forgets a transaction's offsets."""
+    given, made, once = kafka.topic(), kafka.topic(), not isinstance(kafka, MockCluster)
+    guarantee = "exactly-once" if once else "at-least-once"
     kafka.send(given, "ab")
     with job(tmp_path / "old") as old, monkeypatch.context() as patch:
         if not published:
             patch.setattr(KafkaSink, "publish", lambda *given: None)
-        copying(old, kafka, given, made)
+        copying(old, kafka, given, made, guarantee)
         old.step()
         for name in ("one", "two"):
             Checkpoint(tmp_path / "old").savepoint(tmp_path / name)
     for name in ("one", "two"):
         with job(tmp_path / name) as ssc:
-            copying(ssc, kafka, given, made)
+            copying(ssc, kafka, given, made, guarantee)
             ssc.processAllAvailable()
     found = sent(kafka, made)
-    assert [value for value, _ in found] == list("ab" if published else "abab")
+    assert [value for value, _ in found] == list("ab" if published or once else "abab")
     assert len(set(found)) == 2
 
 

@@ -1,4 +1,4 @@
-"""toKafka: committed rows, at least once."""
+"""toKafka: committed rows as messages. `test_transactions.py` has what makes them exactly once."""
 
 import contextlib
 import json
@@ -8,14 +8,16 @@ import pytest
 from confluent_kafka import KafkaError
 
 from dstream import Checkpoint
-from dstream.connectors.kafka import sink
+from dstream.connectors.kafka import producers, sink
 from dstream.connectors.kafka.metadata import MetadataClient
 from dstream.core.errors import OutputError
 from dstream.testing import checkSink
 from tests.errors import raises
+from tests.kafka.clusters import MockCluster
 from tests.kafka.jobs import job
 
 PRODUCE = 0
+AT_LEAST_ONCE = {"guarantee": "at-least-once"}
 
 
 def frames(*batches):
@@ -27,7 +29,7 @@ def pairs(kafka, topic):
 
 
 def ids(kafka, topic):
-    return [dict(message.headers())[sink.ID_HEADER] for message in kafka.messages(topic)]
+    return [dict(message.headers())[producers.ID_HEADER] for message in kafka.messages(topic)]
 
 
 def counts(ssc, *batches):
@@ -48,13 +50,15 @@ def test_rows_are_sent_once_across_graceful_restarts(kafka, master, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("upserts", [False, True])
 def test_the_sink_contract(kafka, upserts):
-    topic = kafka.topic(2)
+    """The mock cluster forgets a transaction's offsets, and shows aborted messages."""
+    topic, once = kafka.topic(2), not isinstance(kafka, MockCluster)
+    arguments = {} if once else AT_LEAST_ONCE
 
     def read():
         found = pairs(kafka, topic)
         return [json.loads(value) for _, value in (dict(found).items() if upserts else found) if value]
 
-    checkSink(lambda stream: stream.toKafka(kafka.servers, topic), read=read, upserts=upserts, exactlyOnce=False)
+    checkSink(lambda rows: rows.toKafka(kafka.servers, topic, **arguments), read, upserts=upserts, exactlyOnce=once)
 
 
 @pytest.mark.parametrize(
@@ -103,15 +107,15 @@ def test_a_batch_that_does_not_commit_sends_nothing(kafka, tmp_path):
 
 
 def test_a_repeat_after_a_crash_has_the_same_ids_and_a_reader_can_drop_it(kafka, tmp_path, monkeypatch):
-    def crash(sender):
-        finish(sender)
+    def crash(*given):
+        send(*given)
         raise OutputError("crash")
 
-    topic, finish = kafka.topic(), sink._Sender.finish
+    topic, send = kafka.topic(), producers.Sender.send
     for crashes in (True, False):
         with monkeypatch.context() as patch, job(tmp_path / "writer") as ssc, contextlib.suppress(OutputError):
-            patch.setattr(sink._Sender, "finish", crash if crashes else finish)
-            ssc.tableStream(frames("aa")).toKafka(kafka.servers, topic)
+            patch.setattr(producers.Sender, "send", crash if crashes else send)
+            ssc.tableStream(frames("aa")).toKafka(kafka.servers, topic, **AT_LEAST_ONCE)
             ssc.step()
     found = ids(kafka, topic)
     assert found[:2] == found[2:] and found[0] != found[1]
@@ -124,21 +128,20 @@ def test_a_repeat_after_a_crash_has_the_same_ids_and_a_reader_can_drop_it(kafka,
 
 @pytest.mark.parametrize("newer_batches", [1, pytest.param(12, marks=pytest.mark.slow)])
 def test_an_older_driver_that_wakes_sends_no_more_of_its_batch(kafka, tmp_path, monkeypatch, newer_batches):
-    topic, offer, batches = kafka.topic(), sink._Sender.offer, ["abc"] * (1 + newer_batches)
+    topic, send, batches = kafka.topic(), producers.Sender.send, ["abc"] * (1 + newer_batches)
 
-    def pause(sender, *message):
-        offer(sender, *message)
-        sender.finish()
-        monkeypatch.setattr(sink._Sender, "offer", offer)
+    def pause(sender, messages, size):
+        send(sender, [next(messages)], 0)
+        monkeypatch.setattr(producers.Sender, "send", send)
         with job(tmp_path) as newer:
-            counts(newer, *batches).toKafka(kafka.servers, topic)
+            counts(newer, *batches).toKafka(kafka.servers, topic, **AT_LEAST_ONCE)
             newer.processAllAvailable()
         monkeypatch.setattr(sink, "TRUSTED_S", 0)
-        return True
+        send(sender, messages, size)
 
-    monkeypatch.setattr(sink._Sender, "offer", pause)
+    monkeypatch.setattr(producers.Sender, "send", pause)
     with raises("DRIVER_FENCED"), job(tmp_path) as older:
-        counts(older, *batches).toKafka(kafka.servers, topic)
+        counts(older, *batches).toKafka(kafka.servers, topic, **AT_LEAST_ONCE)
         older.processAllAvailable()
     assert len(pairs(kafka, topic)) == 1 + 3 * len(batches)
     assert [json.loads(value)["n"] for value in dict(pairs(kafka, topic)).values()] == [len(batches)] * 3
@@ -196,7 +199,7 @@ def test_a_refusal_after_the_commit_loses_nothing(mock, tmp_path):
     mock.call("push_request_errors", PRODUCE, 1, KafkaError.TOPIC_AUTHORIZATION_FAILED)
     for expected in (raises("WRITE_FAILED", "Topic authorization failed"), contextlib.nullcontext()):
         with job(tmp_path) as ssc, expected:
-            ssc.tableStream(frames("a")).toKafka(mock.servers, topic, format="text")
+            ssc.tableStream(frames("a")).toKafka(mock.servers, topic, format="text", **AT_LEAST_ONCE)
             ssc.step()
     assert pairs(mock, topic) == [(None, b"a")]
 
@@ -224,7 +227,9 @@ def test_a_batch_larger_than_the_producers_queue_arrives_in_order(kafka, tmp_pat
         ({"options": {"acks": 1}}, "INVALID_ARGUMENT", "only with acks=all"),
         ({"options": {"enable.idempotence": False}}, "INVALID_ARGUMENT", "only with enable.idempotence=true"),
         ({"options": {"partitioner": "random"}}, "INVALID_ARGUMENT", "only with partitioner=murmur2_random"),
-        ({"options": {"transactional.id": "x"}}, "INVALID_ARGUMENT", "uses no transactions"),
+        ({"options": {"transactional.id": "x"}}, "INVALID_ARGUMENT", "makes its own"),
+        ({"options": {"transaction.timeout.ms": "1m"}}, "INVALID_ARGUMENT", "is a whole number"),
+        ({"guarantee": "exactly_once"}, "INVALID_ARGUMENT", 'guarantee is "exactly-once" or'),
     ],
 )
 def test_what_cannot_work_is_refused_when_the_job_is_built(tmp_path, arguments, code, said):

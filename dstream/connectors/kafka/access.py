@@ -4,6 +4,7 @@ Options can hold passwords, so they are never shown or saved, and the library's 
 """
 
 import contextlib
+import json
 import re
 import uuid
 from collections.abc import Mapping, Sequence
@@ -61,11 +62,17 @@ class Access:
         """confluent-kafka, which only a job that uses Kafka imports."""
         return need(module, "kafka", self.feature)
 
-    def connect(self, kind: Any, trouble: "Trouble", defaults: Mapping[str, Any] | None = None) -> Any:
+    def connect(
+        self,
+        kind: Any,
+        trouble: "Trouble",
+        defaults: Mapping[str, Any] | None = None,
+        overrides: Mapping[str, Any] | None = None,
+    ) -> Any:
         """A consumer, producer or admin client. It connects in the background, and tells `trouble` when polled."""
         quiet = {} if "debug" in self.options else {"log_level": 0}
         usual = {"client.id": "dstream", "reconnect.backoff.max.ms": 1000, **quiet, **(defaults or {})}
-        own = {**self._fixed, "bootstrap.servers": self.servers, "error_cb": trouble.hear}
+        own = {**self._fixed, **(overrides or {}), "bootstrap.servers": self.servers, "error_cb": trouble.hear}
         try:
             return kind({**usual, **self.options, **self.credentials, **own})
         except (self.library().KafkaException, TypeError, ValueError) as error:
@@ -94,11 +101,37 @@ class Trouble:
     def __init__(self, access: Access) -> None:
         self._access, self._codes = access, access.library().KafkaError
         self._last: Any = None
+        self._statistics: list[str] = []
+        self._compared = True
 
     def hear(self, error: Any) -> None:
         """The client's error callback."""
         if error.code() != self._codes._ALL_BROKERS_DOWN and not self._denied():
             self._last = error
+
+    def watching(self) -> dict[str, Any]:
+        """The settings that `has_received` needs of a consumer. The user's own `stats_cb` is still called."""
+        options, needed_ms = self._access.options, max(round(self._access.timeout_s * 250), 50)
+        asked = str(options.get("statistics.interval.ms", ""))
+
+        def hear(statistics: str) -> None:
+            self._statistics, self._compared = [*self._statistics[-1:], statistics], False
+            if "stats_cb" in options:
+                options["stats_cb"](statistics)
+
+        interval_ms = min(needed_ms, int(asked) or needed_ms) if asked.isdecimal() else needed_ms
+        return {"statistics.interval.ms": interval_ms, "stats_cb": hear}
+
+    def has_received(self) -> bool:
+        """Whether new statistics show work that delivers nothing: aborted messages, or an answer that is arriving."""
+        if self._compared or len(self._statistics) < 2:
+            return False
+        self._compared = True
+        then, now = map(json.loads, self._statistics)
+        return _fetch_offsets(now) != _fetch_offsets(then) or any(
+            broker["rx"] == then["brokers"].get(name, {}).get("rx") and 0 <= broker["rxidle"] < now["ts"] - then["ts"]
+            for name, broker in now["brokers"].items()
+        )
 
     def forget(self) -> None:
         """After a request has succeeded."""
@@ -122,6 +155,10 @@ class Trouble:
 
     def _denied(self) -> bool:
         return self._last is not None and self._last.code() == self._codes._AUTHENTICATION
+
+
+def _fetch_offsets(statistics: Any) -> list[int]:
+    return [place["next_offset"] for topic in statistics["topics"].values() for place in topic["partitions"].values()]
 
 
 def topic_names(feature: str, topics: str | Sequence[str]) -> list[str]:

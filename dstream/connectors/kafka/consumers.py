@@ -64,7 +64,7 @@ class Prefetch:
     """Shared by a process's tasks that fetch the same fields for one source. It holds `MOST_BYTES` at most."""
 
     def __init__(self) -> None:
-        self._kept: dict[tuple[str, int, int], Segment] = {}
+        self._kept: dict[tuple[Any, ...], Segment] = {}
         self._size, self._lock = 0, threading.Lock()
 
     @property
@@ -75,17 +75,17 @@ class Prefetch:
     def take(self, spans: list[Span], batch: int) -> list[Segment]:
         """The beginning of each span, which may be nothing. What a batch before the last one left is forgotten."""
         with self._lock:
-            found = [self._kept.pop(span[:3], Segment(span.start, [])) for span in spans]
+            found = [self._kept.pop((*span[:3], span.epoch), Segment(span.start, [])) for span in spans]
             self._kept = {start: kept for start, kept in self._kept.items() if kept.batch >= batch - 1}
             self._size = sum(kept.size for kept in self._kept.values())
         return found
 
-    def offer(self, span: Span, batch: int, tables: list[pa.Table]) -> None:
-        """Keep the messages that follow `span`, if they fit."""
-        end, size = tables[-1]["offset"][-1].as_py() + 1, sum(table.get_total_buffer_size() for table in tables)
+    def offer(self, span: Span, batch: int, end: int, tables: list[pa.Table]) -> None:
+        """Keep the messages that follow `span`, up to `end`, if they fit. A new leader may have others there."""
+        size = sum(table.get_total_buffer_size() for table in tables)
         with self._lock:
             if size <= self.room_bytes:
-                self._kept[span.topic, span.partition, span.end] = Segment(end, tables, batch, size)
+                self._kept[span.topic, span.partition, span.end, span.epoch] = Segment(end, tables, batch, size)
                 self._size += size
 
 
@@ -122,7 +122,8 @@ def connect(access: Access, group: str | None) -> PooledConsumer:
     """A new consumer. It never joins its group, though the library wants one named."""
     trouble = Trouble(access)
     settings = {**TUNING, "group.id": group or "dstream"}
-    return PooledConsumer(access.connect(access.library().Consumer, trouble, settings), trouble, set(), Prefetches())
+    consumer = access.connect(access.library().Consumer, trouble, settings, trouble.watching())
+    return PooledConsumer(consumer, trouble, set(), Prefetches())
 
 
 @contextlib.contextmanager
@@ -164,6 +165,9 @@ def _reap() -> None:
         time.sleep(KEPT_S / 10)
         close_unused()
         with _lock:
+            for kept in _kept:
+                with contextlib.suppress(Exception):  # Its next task meets whatever it was.
+                    kept.lease.consumer.poll(0)  # Or its statistics would pile up.
             if not _kept:
                 _reaping.clear()
                 return

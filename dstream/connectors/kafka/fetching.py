@@ -3,6 +3,7 @@
 A span is done once its last offset, a later one or the partition's end has come: never by a count, as offsets have
 gaps. No error is read past, since the library may skip the messages that caused it.
 Where a backlog follows a span, the rest of the broker's answer for that partition is kept as prefetched messages.
+A broker is given up on only if it has sent nothing for the timeout. Aborted messages count, though none is delivered.
 """
 
 import contextlib
@@ -123,6 +124,7 @@ class _Fetch:
         self._prefetch = lease.prefetches.setdefault(fetcher.fields, Prefetch())
         had = self._prefetch.take(spans, fetcher.batch)
         self._next = {number: segment.end for number, segment in enumerate(had) if segment.end < spans[number].end}
+        self._empty_to = [segment.end for segment in had]
         self._left = sum(spans[number].end - start for number, start in self._next.items())
         halves = [segment.split(span.end) for segment, span in zip(had, spans, strict=True)]
         self._found, self._beyond = zip(*halves, strict=True)
@@ -139,16 +141,17 @@ class _Fetch:
             for run in self._runs:
                 run.finish()
             self._runs = []
-            if self._left < before:
+            if self._left < before or self._trouble.has_received():
                 deadline = time.monotonic() + self._access.timeout_s
             elif time.monotonic() > deadline:
                 raise self._trouble.silence(f"send {offsets.describe(map(self._rest, self._next))}")
             else:
                 self._trouble.check()
         self._stop_lingering()
-        for span, tables in zip(self._spans, self._beyond, strict=True):
-            if tables and span.more:
-                self._prefetch.offer(span, self._fetcher.batch, tables)
+        for span, tables, empty_to in zip(self._spans, self._beyond, self._empty_to, strict=True):
+            end = tables[-1]["offset"][-1].as_py() + 1 if tables else empty_to
+            if span.more and end > span.end:
+                self._prefetch.offer(span, self._fetcher.batch, end, tables)
         return [
             table.append_column("span", pa.array(np.full(len(table), number, np.int32)))
             for number, tables in enumerate(self._found)
@@ -192,14 +195,22 @@ class _Fetch:
         else:
             at = np.fromiter(map(kind.offset, messages), np.int64, len(messages))
         span, start = self._spans[number], self._next[number]
+        if is_newer := _is_newer(messages[-1], span):
+            self._require_same_log(span, messages)
+        keeps = span.more and not is_newer
         if start <= first and last < span.end:
             self._add(number, messages, at, is_prefetch=False)
         else:
             low, high = np.searchsorted(at, [start, max(start, span.end)])
             self._add(number, messages[low:high], at[low:high], is_prefetch=False)
-            if span.more and self._room_bytes > 0:
+            if keeps and self._room_bytes > 0:
                 self._add(number, messages[high:], at[high:], is_prefetch=True)
-        self._reach(number, last + 1, linger=span.more and self._room_bytes > 0)
+        self._reach(number, last + 1, linger=keeps and self._room_bytes > 0)
+
+    def _require_same_log(self, span: Span, messages: list[Any]) -> None:
+        first = next(message.offset() for message in messages if _is_newer(message, span))
+        if first < span.end:
+            raise offsets.lost([offsets.truncated(span._replace(start=first))], self._fetcher.batch)
 
     def _add(self, number: int, messages: list[Any], at: Any, *, is_prefetch: bool) -> None:
         if messages:
@@ -237,6 +248,7 @@ class _Fetch:
         if name == "GROUP_AUTHORIZATION_FAILED" or (number is not None and number not in self._next):
             return  # Reading needs no group, and what lies past a span is a later batch's concern.
         if name == "_PARTITION_EOF" and number is not None:
+            self._empty_to[number] = event.offset()  # Or each batch would fetch the rest of an aborted transaction.
             self._reach(number, event.offset(), linger=False)
             return
         if name == "_AUTO_OFFSET_RESET" and number is not None:
@@ -247,6 +259,11 @@ class _Fetch:
         what = offsets.describe(map(self._rest, self._next if number is None else [number]))
         code = codes.READ_FAILED if name in _PERMANENT else codes.SERVICE_UNAVAILABLE
         raise code(f"{self._access} could not send {what}: {self._access.say(event.error())}")
+
+
+def _is_newer(message: Any, span: Span) -> bool:
+    """Whether it was written under a leader that came after the span was planned."""
+    return span.epoch is not None and (message.leader_epoch() or 0) > span.epoch
 
 
 @contextlib.contextmanager

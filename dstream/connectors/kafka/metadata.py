@@ -21,12 +21,16 @@ _PASSING = ("NOT_LEADER_FOR_PARTITION", "LEADER_NOT_AVAILABLE", "OFFSET_NOT_AVAI
 
 
 class Extent(NamedTuple):
-    """A topic now. `highs` are last stable offsets, below which no transaction is open. Old brokers give no `id`."""
+    """A topic now. `highs` are last stable offsets, below which no transaction is open.
+
+    Old brokers give no `id`, and no leader `epochs`.
+    """
 
     cluster: str | None
     id: str | None
     lows: list[int]
     highs: list[int]
+    epochs: Sequence[int | None] = ()
 
 
 class MetadataClient:
@@ -49,12 +53,13 @@ class MetadataClient:
             for end in (admin.OffsetSpec.earliest(), admin.OffsetSpec.latest()):
                 answers = self._ask(self._admin.list_offsets, dict.fromkeys(places, end), isolation_level=level)
                 offsets.append({(place.topic, place.partition): info.offset for place, info in answers.items()})
+            offsets.append({(place.topic, place.partition): info.leader_epoch for place, info in answers.items()})
             metadata, ids = found[topics[0]], {}
             if metadata.controller_id in metadata.brokers:  # The library asks no other broker for ids.
                 described = self._ask(self._admin.describe_topics, kafka.TopicCollection(list(topics)))
                 ids = {topic: str(one.topic_id) for topic, one in described.items() if str(one.topic_id) != _NO_ID}
-        bounds = {topic: [[at[topic, n] for n in range(count)] for at in offsets] for topic, count in counts.items()}
-        return {topic: Extent(metadata.cluster_id, ids.get(topic), *ends) for topic, ends in bounds.items()}
+        lists = {topic: [[at[topic, n] for n in range(count)] for at in offsets] for topic, count in counts.items()}
+        return {topic: Extent(metadata.cluster_id, ids.get(topic), *own) for topic, own in lists.items()}
 
     def settings(self, topic: str) -> dict[str, str]:
         """The settings of a topic, which must exist; none if the broker will not tell them."""

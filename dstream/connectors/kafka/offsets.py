@@ -2,6 +2,7 @@
 
 A position has, for each topic, its `cluster`, its `id` and the next `offsets` to read, by partition. A range has its
 `batch` and, for each topic, the same two ids, `starts`, `ends`, the partitions left `behind`, and `message_bytes`.
+From format 3, both have the leader `epochs` under which the partitions' ends were listed, if the broker tells them.
 Offsets have gaps, so a range bounds its messages and does not count them.
 """
 
@@ -25,7 +26,8 @@ _MOST_NAMED = 5
 class Span(NamedTuple):
     """The offsets from `start` up to `end` of one partition, which is that `source_partition` of its range.
 
-    With `more`, the partition has a backlog, so the next batch will start at `end`.
+    With `more`, the partition has a backlog, so the next batch will start at `end`. No message of the span can
+    have a later leader epoch than `epoch`, unless the log has been truncated.
     """
 
     topic: str
@@ -35,6 +37,7 @@ class Span(NamedTuple):
     source_partition: int = 0
     message_bytes: int = 1
     more: bool = False
+    epoch: int | None = None
 
     def __str__(self) -> str:
         return f"offsets {self.start} to {self.end - 1} of {self.topic}[{self.partition}]"
@@ -67,7 +70,7 @@ def first_place(topic: str, extent: Extent, start: Start) -> Json:
                 f"{topic}[{partition}] can be started at an offset from {low} to {high}, not at {offset}."
             )
         offsets[partition] = offset
-    return {"cluster": extent.cluster, "id": extent.id, "offsets": offsets}
+    return {"cluster": extent.cluster, "id": extent.id, "offsets": offsets, "epochs": list(extent.epochs)}
 
 
 def is_replaced(known: Json, partitions: int, extent: Extent) -> bool:
@@ -77,25 +80,32 @@ def is_replaced(known: Json, partitions: int, extent: Extent) -> bool:
     return partitions > len(extent.highs) or len({known["cluster"], extent.cluster} - {None}) > 1
 
 
-def resume(topic: str, place: Json, extent: Extent) -> tuple[list[int], list[str]]:
-    """The offsets at which a topic can be read on, and what is lost if they are not those of its position."""
+def resume(topic: str, place: Json, extent: Extent, intact: list[int]) -> tuple[list[int], list[str]]:
+    """The offsets at which a topic can be read on, and what is lost if they are not those of its position.
+
+    Each partition is the same log as before only below its offset in `intact`.
+    """
     if is_replaced(place, len(place["offsets"]), extent):
         return list(extent.lows), [replaced(topic, place["offsets"])]
     starts, losses = [], []
     # A partition that has been added starts at 0, so that what has already expired from it is missed.
     offsets = [*place["offsets"], *[0] * (len(extent.lows) - len(place["offsets"]))]
-    for partition, (offset, low, high) in enumerate(zip(offsets, extent.lows, extent.highs, strict=False)):
+    for partition, (offset, low, high) in enumerate(zip(offsets, extent.lows, intact, strict=False)):
         losses += missing(Span(topic, partition, offset, max(offset, low)), low, high)
         is_same = place["id"] and extent.id  # Without ids, a log that has shrunk is most likely a new one.
-        starts.append(max(offset, low) if offset <= high else high if is_same else low)
+        starts.append(max(offset, low) if offset <= high else max(high, low) if is_same else low)
     return starts, losses
 
 
 def missing(span: Span, low: int, high: int) -> list[str]:
     """What a partition that holds the offsets from `low` up to `high` lacks of a span."""
     expired = [f"{span._replace(end=min(low, span.end))} have expired"] if span.start < min(low, span.end) else []
-    cut = [f"{span._replace(start=high)} are gone, as the log was cut short or made anew"] if span.end > high else []
-    return expired + cut
+    return expired + ([truncated(span._replace(start=high))] if span.end > high else [])
+
+
+def truncated(span: Span) -> str:
+    """What is lost with the end of a log."""
+    return f"{span} are gone, as the log was truncated or made anew"
 
 
 def replaced(topic: str, offsets: list[int]) -> str:
@@ -127,7 +137,7 @@ def cut(
             for start, high in zip(offsets, extent.highs, strict=True)
         ]
         behind = [partition for partition, end in enumerate(ends) if end < extent.highs[partition]]
-        ids = {"cluster": extent.cluster, "id": extent.id}
+        ids = {"cluster": extent.cluster, "id": extent.id, "epochs": list(extent.epochs)}
         topics[topic] = {**ids, "starts": offsets, "ends": ends, "behind": behind, "message_bytes": sizes[topic]}
         size += (sum(ends) - sum(offsets)) * sizes[topic]
     return Slice({"batch": batch, "topics": topics}, size, waiting - size)
@@ -137,10 +147,10 @@ def spans_of(range: Json) -> list[Span]:
     """A span for every partition, empty ones included."""
     source_partitions = itertools.count()
     return [
-        Span(topic, partition, start, end, next(source_partitions), taken["message_bytes"], partition in behind)
+        Span(topic, n, start, end, next(source_partitions), taken["message_bytes"], n in behind, epochs.get(n))
         for topic, taken in sorted(range["topics"].items())
-        for behind in [set(taken["behind"])]
-        for partition, (start, end) in enumerate(zip(taken["starts"], taken["ends"], strict=True))
+        for behind, epochs in [(set(taken["behind"]), dict(enumerate(taken.get("epochs", ()))))]
+        for n, (start, end) in enumerate(zip(taken["starts"], taken["ends"], strict=True))
     ]
 
 

@@ -1,27 +1,33 @@
-"""The sink that publishes committed rows to a topic, at least once.
+"""The sink that publishes committed rows to a topic, exactly once or at least once.
 
-Whatever the topic could never take is found before the commit. A staged file is marked once every message of it has
-been acknowledged: that spares a restart the repeat, and tells an older driver that wakes to send no more.
+Whatever the topic could never take is found before the commit. A staged file is marked once it and those before it
+have been sent, which spares a restart the repeat. Exactly once, Kafka's marker settles what those marks leave in doubt.
+Kafka lets a marker expire, so each driver writes it before committing a batch. If it is missing when it is needed, it
+has therefore been lost, and the job stops.
 """
 
 import contextlib
+import math
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import PurePosixPath
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from dstream.checkpoint.records import Json
 from dstream.connectors.files.sink.formats import Json as JsonLines
-from dstream.connectors.kafka.access import Access, Trouble
+from dstream.connectors.kafka.access import Access
 from dstream.connectors.kafka.metadata import MetadataClient, at_start
+from dstream.connectors.kafka.producers import CLIENT_LIMIT_BYTES, PARTITIONER, Message, Sender
+from dstream.connectors.kafka.transactions import UNKNOWN, Marker, TransactionalSender
 from dstream.connectors.staged import CheckpointSink
 from dstream.core import codes
 from dstream.core.columns import PREFIX
 from dstream.core.durations import Duration
-from dstream.core.errors import OutputError
+from dstream.core.errors import OutputError, Unavailable
 from dstream.core.task import Task
 from dstream.execution.formats import materialize
 from dstream.expr.database import query, quote, quote_all
@@ -34,26 +40,28 @@ NULL_KEY = b"\0"
 
 _VALUE_TYPES = {"text": pa.string(), "bytes": pa.binary()}
 
-ID_HEADER = "dstream-id"
+EXACTLY_ONCE, AT_LEAST_ONCE = "exactly-once", "at-least-once"
+ID_PREFIX = "dstream-"
 
 TRUSTED_S = 0.25
-"""For so long after looking at the checkpoint, a driver takes it that no other has sent its messages."""
+"""For so long after looking at the checkpoint, a driver takes it that no newer one has taken over."""
 
 _KEY, _VALUE = f"{PREFIX}message_key", f"{PREFIX}message_value"
 _FIXED = {"enable.idempotence": "true", "acks": "all", "request.required.acks": "all"}
 _REFUSED = {
-    "transactional.id": "It is at-least-once, and uses no transactions.",
+    "transactional.id": "It makes its own, from the ids of the job and the sink.",
     **dict.fromkeys(["message.timeout.ms", "delivery.timeout.ms"], "Pass timeout=... instead."),
     **dict.fromkeys(["on_delivery", "delivery.report.only.error"], "It checks each delivery itself."),
 }
-_PARTITIONER = {"partitioner": "murmur2_random"}  # Java's, so that other producers put a key in the same place.
-_CLIENT_LIMIT_BYTES = 1_000_000
 _OVERHEAD_BYTES = 200
 """More than the header and the framing of a message that is sent alone."""
 
-_CHUNK_ROWS = 10_000
-_POLL_S = 0.005
-_PERMANENT = ("TOO_LARGE", "INVALID_RECORD", "INVALID_TIMESTAMP", "AUTHORIZATION_FAILED", "UNSUPPORTED")
+_USUAL_OVERHEAD_BYTES = 90
+_GUARANTEE = b"guarantee"
+_DRIVERS_OWN = ("_job", "_sender", "_reached", "_check_epoch")
+
+_Chunk = tuple[Iterator[Message], int, Marker]
+"""Messages, their size in bytes, and how far they reach."""
 
 
 class Encoder:
@@ -116,7 +124,16 @@ def _key_columns(schema: pa.Schema, key: object, own_key: tuple[str, ...] | None
 
 
 class KafkaSink(CheckpointSink):
-    """What it knows of the topic's limits is learned in `open`, and goes to workers with each batch."""
+    """What it knows of the topic's limits is learned in `open`, and goes to workers with each batch.
+
+    `_reached` has how far this driver knows that each job's output was sent, whatever becomes of its producer.
+    """
+
+    _guarantee = EXACTLY_ONCE
+    _sender: Sender | None = None
+    _job: str
+    _reached: dict[str, Marker]
+    _check_epoch: Callable[[], None]
 
     def __init__(
         self,
@@ -125,30 +142,43 @@ class KafkaSink(CheckpointSink):
         encoder: Encoder,
         options: Mapping[str, Any] | None,
         timeout: Duration,
+        guarantee: str,
     ) -> None:
-        fixed = {**_FIXED, **(_PARTITIONER if encoder.updates else {})}
+        if guarantee not in (EXACTLY_ONCE, AT_LEAST_ONCE):
+            raise codes.INVALID_ARGUMENT(f'guarantee is "{EXACTLY_ONCE}" or "{AT_LEAST_ONCE}", not {guarantee!r}.')
+        fixed = {**_FIXED, **(PARTITIONER if encoder.updates else {})}
         self._access = Access("toKafka", servers, options, timeout, fixed, _REFUSED)
-        self._topic, self._encoder, self._compacted = topic, encoder, False
+        self._topic, self._encoder, self._compacted, self._guarantee = topic, encoder, False, guarantee
         self.default_name, self.origin = f"kafka-{topic}", f"kafka://{self._access.servers}/{topic}"
-        limit = self._access.options.get("message.max.bytes", _CLIENT_LIMIT_BYTES)
-        if not str(limit).isdecimal():
-            raise codes.INVALID_ARGUMENT(f"message.max.bytes is a number of bytes, not {limit!r}.")
-        self._limit_bytes = int(limit)
-        self._sender: _Sender | None = None
+        for option in ("message.max.bytes", "transaction.timeout.ms"):
+            if not str(value := self._access.options.get(option, 0)).isdecimal():
+                raise codes.INVALID_ARGUMENT(f"{option} is a whole number, not {value!r}.")
+        self._limit_bytes = int(self._access.options.get("message.max.bytes", CLIENT_LIMIT_BYTES))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_sender": None}
+        return {name: value for name, value in vars(self).items() if name not in _DRIVERS_OWN}
+
+    def fence_with(self, check_epoch: Callable[[], None]) -> None:
+        self._check_epoch = check_epoch
+
+    def check(self, job: str, resumed: bool) -> None:
+        """It tries a transaction under another id, since the job's own would fence a driver that is running."""
+        self._learn_limits()
+        if self._guarantee == EXACTLY_ONCE:
+            with self._needing_transactions():
+                self._connect(f"{job}-check").prepare(Marker(0, UNKNOWN))
+            self.close()
 
     def open(self, job: str, next_batch: int, resumed: bool) -> None:
-        with at_start(OutputError), contextlib.closing(MetadataClient(self._access)) as client:
-            settings = client.settings(self._topic)
-        self._limit_bytes = min(self._limit_bytes, int(settings.get("max.message.bytes") or self._limit_bytes))
-        self._compacted = "compact" in (settings.get("cleanup.policy") or "")
-        if self._compacted and self._encoder.key is None:
-            raise codes.INCOMPATIBLE_TARGET(
-                f'topic "{self._topic}" is compacted, and takes no message without a key.', "Pass key=..."
-            )
-        self._sender = self._sender or _Sender(self._access, self._topic, self._limit_bytes)
+        self._learn_limits()
+        self._job, self._reached = job, {}
+        if self._guarantee == EXACTLY_ONCE:
+            with self._needing_transactions():
+                sender = self._connect(job)
+            self._require_newest(sender, job, next_batch - 1)
+            self._reached[job] = sender.marker or Marker(next_batch - 1, UNKNOWN)
+            with self._needing_transactions():
+                sender.commit(self._reached[job])
 
     def close(self) -> None:
         if self._sender:
@@ -159,7 +189,7 @@ class KafkaSink(CheckpointSink):
         """Make each row's message, and reject those that the topic would refuse. After the commit it is too late."""
         rows = materialize(data)
         keys, values = self._encoder.keys(rows), self._encoder.values(rows)
-        sizes = pc.add(*(pc.fill_null(pc.binary_length(part), 0) for part in (keys, values)))
+        sizes = _sizes(keys, values)
         rows = rows.append_column(_KEY, keys).append_column(_VALUE, values)
         most = self._limit_bytes - _OVERHEAD_BYTES
         if pc.any(large := pc.greater(sizes, most)).as_py():
@@ -178,111 +208,131 @@ class KafkaSink(CheckpointSink):
         return rows
 
     def stage(self, rows: pa.Table, task: Task) -> Json:
-        return super().stage(pa.table({"key": rows[_KEY], "value": rows[_VALUE]}), task)
+        messages = {"key": rows[_KEY], "value": rows[_VALUE]}
+        return super().stage(pa.table(messages, metadata={_GUARANTEE: self._guarantee}), task)
 
     def publish(self, job: str, batch: int, receipts: list[Json]) -> None:
-        for receipt in sorted(receipts):
-            if not self._checkpoint.exists(_mark(receipt)):
-                self._sender = sender = self._sender or _Sender(self._access, self._topic, self._limit_bytes)
-                try:
-                    self._send(sender, receipt)
-                except BaseException:
-                    self.close()  # What it still holds must not arrive after a later batch.
-                    raise
+        receipts = sorted(receipts)
+        marked = (file for file in range(len(receipts), 0, -1) if self._checkpoint.exists(_mark(receipts[file - 1])))
+        if (start := Marker(batch, next(marked, 0))).file == len(receipts):
+            return
+        send = self._send_exactly_once if self._guarantee == EXACTLY_ONCE else self._send_at_least_once
+        with contextlib.ExitStack() as closing:
+            closing.callback(self.close)  # After a failure, what it still holds must not arrive after a later batch.
+            if job != self._job:  # A savepoint's batch is sent in the name of the job that committed it.
+                self.close()
+            send(job, start, receipts)
+            if job == self._job:
+                closing.pop_all()
 
-    def _send(self, sender: "_Sender", receipt: Json) -> None:
-        [messages], checked_at = self.staged([receipt]), -TRUSTED_S
-        for key, value, identity in _identified(messages, PurePosixPath(receipt[1]).stem):
-            while True:
-                if time.monotonic() - checked_at >= TRUSTED_S:
-                    if self._is_sent(receipt):
-                        self.close()
-                        return
-                    checked_at = time.monotonic()
-                if sender.offer(key, value, identity):
-                    break
-        sender.finish()
-        self._checkpoint.write(_mark(receipt), b"", durable=False)  # Losing it only causes a repeat.
+    def _send_at_least_once(self, job: str, start: Marker, receipts: list[Json]) -> None:
+        self._sender = sender = self._sender or Sender(self._access, self._topic, self._limit_bytes)
+        for messages, size, reached in self._chunks(sender, max(start, self._reached.get(job, start)), receipts):
+            sender.send(self._while_newest(messages), size)
+            self._reached[job] = reached
+            if not reached.row:
+                self._mark_sent(receipts[reached.file - 1])
 
-    def _is_sent(self, receipt: Json) -> bool:
-        """A mark is cleaned away after its file, so one or the other shows that another driver has gone on."""
-        if self._checkpoint.exists(_mark(receipt)):
-            return True
-        if not self._checkpoint.exists(receipt[1]):
-            next(self.staged([receipt]))  # It raises what a missing file means.
-        return False
+    def _send_exactly_once(self, job: str, start: Marker, receipts: list[Json]) -> None:
+        if not isinstance(sender := self._sender, TransactionalSender):
+            self._require_newest(sender := self._connect(job), job, start.batch)
+        self._reached[job] = marker = sender.marker or self._reached.get(job, Marker(start.batch, UNKNOWN))
+        if marker == Marker(start.batch, UNKNOWN):
+            self._require_no_marker(start.batch, receipts[start.file])
+        owed = receipts if marker.batch <= start.batch else []
+        for messages, size, reached in self._chunks(sender, max(start, marker), owed):
+            sender.send(messages, size)
+            if reached.file == len(receipts) or sender.is_due:
+                del self._reached[job]  # If the commit fails, only Kafka knows whether it has happened.
+                sender.commit(reached)
+                self._reached[job] = reached
+        self._mark_sent(receipts[-1])
 
+    def _chunks(self, sender: Sender, start: Marker, receipts: list[Json]) -> Iterator[_Chunk]:
+        """The commit names the file, so a row's id is the same whichever driver sends it, and however often."""
+        row = start.row
+        for file in range(start.file, len(receipts)):
+            [rows], identity = self.staged([receipts[file]]), f"{PurePosixPath(receipts[file][1]).stem}-%d".encode()
+            before = np.append(0, np.cumsum(_sizes(rows["key"], rows["value"]).to_numpy() + _USUAL_OVERHEAD_BYTES))
+            while row < len(rows):
+                end = max(row + 1, int(np.searchsorted(before, before[row] + sender.chunk_bytes, "right")) - 1)
+                chunk, ids = rows[row:end], map(identity.__mod__, range(row, end))
+                messages = zip(chunk["key"].to_pylist(), chunk["value"].to_pylist(), ids, strict=True)
+                reached = Marker(start.batch, file, end) if end < len(rows) else Marker(start.batch, file + 1)
+                yield messages, int(before[end] - before[row]), reached
+                row = end
+            row = 0
 
-class _Sender:
-    """An idempotent producer, whose own retries neither repeat nor reorder. After any failure it is of no more use."""
+    def _while_newest(self, messages: Iterator[Message]) -> Iterator[Message]:
+        """Without transactions, no broker stops an older driver that wakes."""
+        checked_at = -math.inf
+        for message in messages:
+            if time.monotonic() - checked_at >= TRUSTED_S:
+                self._check_epoch()
+                checked_at = time.monotonic()
+            yield message
 
-    def __init__(self, access: Access, topic: str, limit_bytes: int) -> None:
-        self._access, self._topic, self._trouble, self._kafka = access, topic, Trouble(access), access.library()
-        self._failures = failures = list[Any]()
-        settings = {
-            **_PARTITIONER,
-            "batch.size": min(limit_bytes, _CLIENT_LIMIT_BYTES),
-            "message.timeout.ms": max(round(access.timeout_s * 1000), 10),
-            # The timeout includes a message's wait in the queue, so a long queue could outlast it on a slow link.
-            "queue.buffering.max.kbytes": max(4096, limit_bytes // 512),
-            "delivery.report.only.error": True,
-            "on_delivery": lambda error, message: failures.append(error),
-        }
-        self._producer = access.connect(self._kafka.Producer, self._trouble, settings)
-        for _ in range(2):  # The second answer comes from a broker that can give it its id, which spares it a back-off.
-            access.introduce(self._producer, topic)
+    def _mark_sent(self, receipt: Json) -> None:
+        self._checkpoint.write(_mark(receipt), b"", durable=False)  # Losing it loses no row.
 
-    def offer(self, key: bytes | None, value: bytes | None, identity: bytes) -> bool:
-        """Queue a message, or else wait a moment for room."""
-        try:
-            self._producer.produce(self._topic, value, key, headers=[(ID_HEADER, identity)])
-        except BufferError:
-            self._serve(self._producer.poll)
-            return False
-        except self._kafka.KafkaException as error:
-            raise self._refusal(error.args[0]) from None
-        return True
-
-    def finish(self) -> None:
-        """Wait until every message is acknowledged. Each fails by itself when its time is up."""
-        while self._serve(self._producer.flush):
-            pass
-        self._trouble.forget()
-
-    def abandon(self) -> None:
-        """Send nothing more."""
-        with contextlib.suppress(self._kafka.KafkaException):
-            self._producer.purge(blocking=False)
-            self._producer.poll(0)
-
-    def _serve(self, wait: Any) -> int:
-        try:
-            left = wait(_POLL_S)
-        except self._kafka.KafkaException as error:  # A fatal one.
-            raise self._refusal(error.args[0]) from None
-        if self._failures:
-            raise self._refusal(self._failures[0])
-        self._trouble.check()
-        return left
-
-    def _refusal(self, error: Any) -> Exception:
-        if error.name() == "_MSG_TIMED_OUT":
-            return self._trouble.silence(f'take messages for topic "{self._topic}"')
-        cause = f'{self._access} refused a message for topic "{self._topic}": {self._access.say(error)}'
-        if any(word in error.name() for word in _PERMANENT):
-            return codes.WRITE_FAILED(
-                cause, "Have the topic take it. A job with a checkpoint sends it when started again."
+    def _learn_limits(self) -> None:
+        with at_start(OutputError), contextlib.closing(MetadataClient(self._access)) as client:
+            settings = client.settings(self._topic)
+        self._limit_bytes = min(self._limit_bytes, int(settings.get("max.message.bytes") or self._limit_bytes))
+        self._compacted = "compact" in (settings.get("cleanup.policy") or "")
+        if self._compacted and self._encoder.key is None:
+            raise codes.INCOMPATIBLE_TARGET(
+                f'topic "{self._topic}" is compacted, and takes no message without a key.', "Pass key=..."
             )
-        return codes.SERVICE_UNAVAILABLE(cause)
+
+    def _connect(self, job: str) -> TransactionalSender:
+        self.close()
+        self._sender = TransactionalSender(
+            self._access, self._topic, self._limit_bytes, f"{ID_PREFIX}{job}-{self.name}"
+        )
+        return self._sender
+
+    def _require_newest(self, sender: TransactionalSender, job: str, newest_batch: int) -> None:
+        """This may be the older driver. The newer one, which it has just fenced, then connects again."""
+        self._check_epoch()
+        if job == self._job and sender.marker and sender.marker.batch > newest_batch:
+            raise codes.STALE_CHECKPOINT(
+                f"{self.origin} has this job's output up to batch {sender.marker.batch}, but the checkpoint would go "
+                f"on from batch {newest_batch + 1}. It seems to be an old copy.",
+                "Use the newest checkpoint. To send those batches again, start from a savepoint of this one.",
+            )
+
+    def _require_no_marker(self, batch: int, receipt: Json) -> None:
+        """Only a batch that was to be sent at least once can do without."""
+        [rows] = self.staged([receipt])
+        if (rows.schema.metadata or {}).get(_GUARANTEE) == EXACTLY_ONCE.encode():
+            raise codes.OUTPUT_IN_DOUBT(
+                f'{self._access} no longer says whether topic "{self._topic}" has batch {batch}. The consumer group '
+                "that recorded it has expired or been deleted, or the topic has been recreated.",
+                f'To send the batch, though it may be a repeat, run once with guarantee="{AT_LEAST_ONCE}". '
+                f"To give it up: {self.reset_flag}",
+            )
+
+    @contextlib.contextmanager
+    def _needing_transactions(self) -> Iterator[None]:
+        """As the job starts. The brokers have just answered, so a failure is no outage."""
+        try:
+            yield
+        except (Unavailable, OutputError) as error:
+            self.close()
+            if error.code == codes.PRODUCER_FENCED.name:
+                raise
+            raise codes.TRANSACTIONS_UNAVAILABLE(
+                f"toKafka is exactly once by default, and could not run a transaction. {str(error).splitlines()[0]}",
+                f'Allow the login to write transactional ids and read groups that start with "{ID_PREFIX}", and to '
+                "read the topic. With under three brokers, lower transaction.state.log.replication.factor and "
+                f'transaction.state.log.min.isr. Or pass guarantee="{AT_LEAST_ONCE}".',
+            ) from None
+
+
+def _sizes(keys: pa.ChunkedArray, values: pa.ChunkedArray) -> pa.ChunkedArray:
+    return pc.add(*(pc.fill_null(pc.binary_length(part), 0) for part in (keys, values)))
 
 
 def _mark(receipt: Json) -> str:
     return f"{receipt[1]}.sent"
-
-
-def _identified(messages: pa.Table, stem: str) -> Iterator[tuple[Any, ...]]:
-    """The commit names the file, so a row's id is the same whichever driver sends it, and however often."""
-    for start in range(0, messages.num_rows, _CHUNK_ROWS):
-        chunk = messages.slice(start, _CHUNK_ROWS)
-        ids = map(f"{stem}-%d".encode().__mod__, range(start, start + chunk.num_rows))
-        yield from zip(chunk["key"].to_pylist(), chunk["value"].to_pylist(), ids, strict=True)

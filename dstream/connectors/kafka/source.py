@@ -22,6 +22,7 @@ from dstream.connectors.kafka.fetching import Fetcher
 from dstream.connectors.kafka.metadata import Extent, MetadataClient, at_start
 from dstream.connectors.kafka.offsets import Span, Start
 from dstream.connectors.kafka.payloads import METADATA, USUAL_METADATA, Parser, payload_schema
+from dstream.connectors.kafka.truncation import Truncations
 from dstream.connectors.metadata import Metadata, metadata_columns
 from dstream.core import codes
 from dstream.core.errors import InputError
@@ -135,6 +136,7 @@ class KafkaSource(first_input.RecordSource):
 
     def open(self) -> None:
         self._extents, self._just_planned = {}, None
+        self._truncations = Truncations(self.access, self._group)
 
     def check(self, position: Json) -> None:
         with at_start(InputError):
@@ -162,7 +164,8 @@ class KafkaSource(first_input.RecordSource):
             self._extents = self._metadata.extents(self._topics)
         batch, starts, losses = request.task.batch.number, {}, []
         for topic, place in self._places(position, request.task).items():
-            starts[topic], lost = offsets.resume(topic, place, self._extents[topic])
+            extent = self._extents[topic]
+            starts[topic], lost = offsets.resume(topic, place, extent, self._truncations.intact(topic, place, extent))
             losses += lost
         lossy = position is not None and position["lossy"]
         self._give_up(losses, batch, lossy or batch == self._accepted)
@@ -184,7 +187,10 @@ class KafkaSource(first_input.RecordSource):
 
     def advance(self, position: Json, range: Json, task: Task) -> Json:
         topics = {
-            topic: {"cluster": taken["cluster"], "id": taken["id"], "offsets": taken["ends"]}
+            topic: {
+                **{key: taken[key] for key in ("cluster", "id", "epochs") if key in taken},
+                "offsets": taken["ends"],
+            }
             for topic, taken in range["topics"].items()
         }
         moved = {
@@ -254,7 +260,9 @@ class KafkaSource(first_input.RecordSource):
         if not self._firsts or (position and position["topics"] == places):
             return None
         read = {topic: place for topic, place in places.items() if topic in self._topics}
-        extents = {t: Extent(p["cluster"], p["id"], p["offsets"], p["offsets"]) for t, p in read.items()}
+        extents = {
+            t: Extent(p["cluster"], p["id"], p["offsets"], p["offsets"], p.get("epochs", ())) for t, p in read.items()
+        }
         return offsets.cut(batch, {t: e.lows for t, e in extents.items()}, extents, dict.fromkeys(extents, 1), 0)
 
     def _still_there(self, range: Json, spans: list[Span]) -> list[Span]:
@@ -263,8 +271,10 @@ class KafkaSource(first_input.RecordSource):
         planned = {topic: range["topics"][topic] for topic in extents}
         gone = {t: p["starts"] for t, p in planned.items() if offsets.is_replaced(p, len(p["starts"]), extents[t])}
         losses = [offsets.replaced(topic, starts) for topic, starts in gone.items()]
+        truncations = Truncations(self.access, self._group)
+        intact = {topic: truncations.intact(topic, taken, extents[topic]) for topic, taken in planned.items()}
         for span in (span for span in spans if span.topic not in gone):
-            low, high = extents[span.topic].lows[span.partition], extents[span.topic].highs[span.partition]
+            low, high = extents[span.topic].lows[span.partition], intact[span.topic][span.partition]
             losses += offsets.missing(span, low, high)
             kept.append(span._replace(start=max(span.start, low), end=min(span.end, high)))
         self._give_up(losses, range["batch"], range["batch"] == self._accepted)
