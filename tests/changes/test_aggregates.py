@@ -17,6 +17,7 @@ CALLS = [
     "sum(x) AS s, avg(x) AS m, count(*) AS n, max(x) AS high, min(k) AS low",
     "var_samp(v) AS a, stddev_pop(v * 0.5) AS b, sum(v)::int AS c, avg(v / 3) FILTER (v > 0) AS d, count(x) AS e",
     "sum(v * 1.25) AS a, min(v) FILTER (k = 'p') AS b, sum(v) AS c, sum(x / v) AS d, variance(v / 7) AS e",
+    "count(DISTINCT v) AS a, count(DISTINCT x) FILTER (v > 0) AS b, max(v) AS c, count(DISTINCT [k]) AS d",
     "median(v) AS a, sum(x) AS b, count(DISTINCT v) AS c",
 ]
 INPUTS = ["a", "(SELECT k, v, x FROM a JOIN b USING (k))", "(SELECT k, v, x FROM a UNION ALL SELECT k, n, 1.5 FROM e)"]

@@ -24,7 +24,7 @@ from dstream.expr.syntax import Expression
 from dstream.graph.contracts import Operator, RequiredColumns, Step
 from dstream.operators.aggregate.columns import DIGEST, GROUP, HIGH, LOW
 from dstream.operators.aggregate.rows import assign, key_numbers
-from dstream.operators.aggregate.totals import Totals
+from dstream.operators.aggregate.totals import MEMBERS, SUMMARY, Totals
 from dstream.operators.changelog import pair_up, updating_schema, with_snapshot
 from dstream.operators.grouping import Key, default_step_name
 from dstream.operators.multiset import (
@@ -40,9 +40,6 @@ from dstream.operators.multiset import (
 from dstream.operators.top_n import identity_sql
 from dstream.state.layout import Layout
 from dstream.state.store import Store
-
-_SUMMARY = -(2**62) - 1
-"""The `HIGH` of a summary, which no digest has."""
 
 _LARGE = 64
 """A group gets a summary at twice so many rows, and loses it below so many."""
@@ -95,7 +92,7 @@ class RecomputedAggregate(Operator):
         return self._reads
 
     def view(self) -> Json:
-        rows = f"SELECT state.* FROM state, range(coalesce({COUNT}, 1)) WHERE {HIGH} <> {_SUMMARY}"
+        rows = f"SELECT state.* FROM state, range(coalesce({COUNT}, 1)) WHERE {HIGH} > {SUMMARY} AND {HIGH} < {MEMBERS}"
         return {"sql": f"WITH {ROWS} AS ({rows}) {self._sql}"}
 
     def prepare(self, task: Task, step: Step, side: int, data: Any) -> pa.Table:
@@ -111,10 +108,10 @@ class RecomputedAggregate(Operator):
         changes = pa.concat_tables([assign(gone, {COUNT: -column(gone, COUNT)}), added])
         [groups] = key_numbers(self._keys, changes)
         heads = changes.select([*self._keys, HASH]).take(np.unique(groups, return_index=True)[1])
-        heads = assign(heads, {HIGH: _SUMMARY, LOW: 0})
+        heads = assign(heads, {HIGH: SUMMARY, LOW: 0})
         had, saved = store.get_each(heads) if self.totals else (np.zeros(0, np.int64), self.layout.empty)
         had, saved = (had[valid := self.totals.are_in(saved)], saved.filter(valid)) if self.totals else (had, saved)
-        summaries, stands = self._summaries(saved, had, changes, groups)
+        summaries, stands, members = self._summaries(saved, had, changes, groups, store)
         is_read, has_summary = np.ones(heads.num_rows, bool), np.zeros(heads.num_rows, bool)
         is_read[had[stands]], has_summary[had] = False, True
         found = store.get(heads.filter(is_read))
@@ -124,13 +121,14 @@ class RecomputedAggregate(Operator):
         was, now = np.argsort(own)[was], np.argsort(own)[now]
         sizes = np.bincount(now, column(rows, COUNT), heads.num_rows)
         large = np.flatnonzero(sizes >= 2 * _LARGE if self.totals else [])
-        made, _ = self._summaries(self.layout.conform(heads.take(large)), large, rows, now)
+        made, _, founders = self._summaries(self.layout.conform(heads.take(large)), large, rows, now, None)
         before = [self._of_summaries(saved)]
         before += [self._results(old.filter(~has_summary[was]))] if not (step.fresh or has_summary.all()) else []
         after = [self._of_summaries(kept := pa.concat_tables([summaries.filter(stands), made]))]
         after += [self._results(rows.filter(~np.isin(now, large)))] if is_read.sum() > len(large) else []
-        delete = [gone, found.filter(pc.equal(found[HIGH], _SUMMARY))]
-        return pair_up(pa.concat_tables(before), pa.concat_tables(after)), self.layout.changes([added, kept], delete)
+        put = [added, kept, *(own.filter(column(own, COUNT) > 0) for own in (*members, *founders))]
+        delete = [gone, found.filter(~_is_row(found)), *members]
+        return pair_up(pa.concat_tables(before), pa.concat_tables(after)), self.layout.changes(put, delete)
 
     def snapshot(self, task: Task, step: Step, output: Any, store: Store) -> Any:
         state = store.scan()
@@ -150,21 +148,28 @@ class RecomputedAggregate(Operator):
         return self._kept_rows(saved), given.filter(~is_retraction(given)).select(self._rows)
 
     def _kept_rows(self, state: pa.Table) -> pa.Table:
-        rows = state.filter(pc.not_equal(state[HIGH], _SUMMARY)).select(self._rows)
+        rows = state.filter(_is_row(state)).select(self._rows)
         return assign(rows, {COUNT: pc.fill_null(rows[COUNT], 1)})
 
-    def _summaries(self, saved: pa.Table, of: Indices, rows: pa.Table, groups: Indices) -> tuple[pa.Table, Mask]:
-        """The summaries `of` some rising groups after those groups' `rows`, and which of them can stand."""
+    def _summaries(
+        self, saved: pa.Table, of: Indices, rows: pa.Table, groups: Indices, store: Store | None
+    ) -> tuple[pa.Table, Mask, list[pa.Table]]:
+        """The summaries `of` some rising groups after their `rows`, which of them stand, and the members of those."""
         if not (self.totals and len(of)):
-            return self.layout.empty, np.zeros(0, bool)
+            return self.layout.empty, np.zeros(0, bool), []
         wanted = np.isin(groups, of)
         rows = assign(rows.filter(wanted), {GROUP: np.searchsorted(of, groups[wanted])})
         try:
-            fields, sizes, is_lost = self.totals.advanced(saved.select(self.totals.fields.names), rows)
+            fields, sizes, is_lost, members = self.totals.advanced(saved, rows, store)
         except SqlError as error:
             blame(self._label, error)
         summaries = assign(saved, dict(zip(fields.column_names, fields.columns, strict=True)))
-        return self.layout.conform(summaries), ~is_lost & (sizes >= _LARGE)
+        stands, identity = ~is_lost & (sizes >= _LARGE), [*self._keys, HIGH, LOW, HASH, COUNT]
+        return (
+            self.layout.conform(summaries),
+            stands,
+            [own.filter(stands[column(own, GROUP)]).select(identity) for own in members],
+        )
 
     def _of_summaries(self, summaries: pa.Table) -> pa.Table:
         if not (self.totals and summaries.num_rows):
@@ -180,3 +185,7 @@ class RecomputedAggregate(Operator):
         except SqlError as error:
             blame(self._label, error)
         return found.cast(self._output)
+
+
+def _is_row(state: pa.Table) -> Mask:
+    return (column(state, HIGH) > SUMMARY) & (column(state, HIGH) < MEMBERS)

@@ -2,14 +2,15 @@
 
 Sums are Python integers, in which a float counts as a multiple of the least one there is. So a retraction takes out
 exactly what its row put in, and a result is rounded once, however many rows have come and gone. A minimum or a maximum
-stands until its own row is retracted and no better one comes.
+stands until its own row is retracted and no better one comes. For `count(DISTINCT x)`, a group has a member for each
+value, which counts its rows.
 """
 
 import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -17,16 +18,22 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from dstream.core.hashing import Indices
-from dstream.core.matching import Mask, column
+from dstream.core.matching import Mask, column, group_rows
 from dstream.expr.calls import AggregateCall, bare, has, reference, rewrite
 from dstream.expr.database import describe, query
 from dstream.expr.pipeline import ROWS
 from dstream.expr.queries import column_types
 from dstream.expr.schemas import sql_type
 from dstream.expr.syntax import Expression, is_aggregate, walk
-from dstream.operators.aggregate.columns import GROUP, saved_as
+from dstream.operators.aggregate.columns import GROUP, HIGH, LOW, saved_as
 from dstream.operators.aggregate.partial_functions import ALIASES
+from dstream.operators.aggregate.rows import assign
+from dstream.operators.grouping import digest_sql, digest_words
 from dstream.operators.multiset import COUNT
+from dstream.state.store import Store
+
+SUMMARY, MEMBERS = -(2**62) - 1, 2**62
+"""The `HIGH` of a summary, and the least of a member. That of a row's digest lies between them."""
 
 _FLOAT_BITS = 1074 + 52
 """Every finite double, as `frexp` splits it, is a whole multiple of two to the minus this."""
@@ -39,11 +46,15 @@ Integers = NDArray[np.object_]
 
 @dataclass(frozen=True)
 class _Call:
-    """`value` is SQL for its argument, which is null in the rows that it skips. `kind` is that value's type."""
+    """`value` is SQL for its argument, which is null in the rows that it skips. `kind` is that value's type.
+
+    The value of a `distinct` call is a digest.
+    """
 
     function: str
     value: str
     kind: pa.DataType
+    distinct: bool
 
     def partials(self, values: pa.ChunkedArray, weights: Indices, starts: Indices) -> list[Any]:
         """For each stretch of rows: how many have a value; then their sum, and what else the function needs."""
@@ -84,6 +95,15 @@ class _Call:
         return repr(math.sqrt(variance) if self.function.startswith("stddev") else variance)
 
 
+class Advanced(NamedTuple):
+    """The `fields` of summaries, their groups' `sizes`, which have lost a leader, and their changed `members`."""
+
+    fields: pa.Table
+    sizes: Indices
+    is_lost: Mask
+    members: list[pa.Table]
+
+
 class Totals:
     """A summary has a group's `results`, under `fields`, and in the last of those its partials, as JSON.
 
@@ -122,21 +142,28 @@ class Totals:
         """Which rows of state are summaries of these aggregates."""
         return summaries[self._partials].is_valid().to_numpy()
 
-    def advanced(self, summaries: pa.Table, rows: pa.Table) -> tuple[pa.Table, Indices, Mask]:
-        """The `fields` after `rows`, how many rows each group then has, and which groups have lost a leader.
+    def advanced(self, summaries: pa.Table, rows: pa.Table, store: Store | None) -> Advanced:
+        """Take in `rows`. Each has the place of its summary as `GROUP`, and its weight as `COUNT`.
 
-        A row has the place of its summary as `GROUP`, and its weight as `COUNT`. Every summary has at least one.
+        Every summary has at least one. Their members are in the `store`, unless the summaries are new.
         """
         values = query(self._values, **{ROWS: rows})
         values = values.take(np.argsort(column(values, GROUP), kind="stable"))
         weights, starts = column(values, COUNT), np.flatnonzero(np.diff(column(values, GROUP), prepend=-1))
         summed = {at: call for at, call in enumerate(self._calls) if call.function not in _BETTER}
         parts = [[np.add.reduceat(weights, starts)]]
-        parts += [call.partials(values[at], weights, starts) for at, call in summed.items()]
+        members = []
+        for at, call in summed.items():
+            if call.distinct:
+                own, gained = _members(summaries, values.filter(values[at].is_valid()), at, store)
+                members.append(own)
+                parts.append([np.bincount(column(own, GROUP), gained, len(starts)).astype(np.int64)])
+            else:
+                parts.append(call.partials(values[at], weights, starts))
         totals = np.array([part.astype(object) for own in parts for part in own]).T
         for place, saved in enumerate(summaries[self._partials].to_pylist()):
             totals[place] += json.loads(saved) if saved else 0
-        known = dict(zip(summaries.column_names, summaries.columns, strict=True))
+        known = {name: summaries[name] for name in self.results}
         edges = np.cumsum([len(own) for own in parts])
         for (at, call), first, end in zip(summed.items(), edges, edges[1:], strict=False):
             known[f"raw{at}"] = pa.array([call.result(*own) for own in totals[:, first:end].tolist()], pa.string())
@@ -146,7 +173,22 @@ class Totals:
         *results, is_lost = query(self._finals, t=pa.table(known)).columns
         texts = pa.array(map(json.dumps, totals.tolist()), pa.string())
         fields = pa.table([*results, texts], self.fields.names).cast(self.fields)
-        return fields, totals[:, 0].astype(np.int64), is_lost.to_numpy()
+        return Advanced(fields, totals[:, 0].astype(np.int64), is_lost.to_numpy(), members)
+
+
+def _members(summaries: pa.Table, values: pa.Table, at: int, store: Store | None) -> tuple[pa.Table, Indices]:
+    """The members for the digests in a column, with their new `COUNT`, and whether each has come (1) or gone (-1)."""
+    high, low = digest_words(values[at])
+    owners = summaries.take(column(values, GROUP))
+    rows = assign(owners, {HIGH: MEMBERS + (high + 2**62 >> 2), LOW: low, GROUP: values[GROUP]})
+    order, begins = group_rows(rows, [GROUP], (HIGH, LOW))
+    rows, before = rows.take(order[begins]), np.zeros(np.count_nonzero(begins), np.int64)
+    if store is not None:
+        found, saved = store.get_each(rows)
+        before[found] = column(saved, COUNT)
+    after = before.copy()
+    np.add.at(after, np.cumsum(begins) - 1, column(values, COUNT)[order])
+    return assign(rows, {COUNT: after}), np.sign(after) - np.sign(before)
 
 
 def _call_in(item: Expression) -> Any:
@@ -156,10 +198,18 @@ def _call_in(item: Expression) -> Any:
 def _incremental(schema: pa.Schema, item: Expression) -> _Call | None:
     call = AggregateCall.of(_call_in(item))
     function = "count" if call.function == "count_star" else ALIASES.get(call.function, call.function)
-    if call.distinct or len(call.arguments) > 1 or has(item.tree, "COLLATE") or not call.is_plain:
+    if (
+        (call.distinct and function != "count")
+        or len(call.arguments) > 1
+        or has(item.tree, "COLLATE")
+        or not call.is_plain
+    ):
         return None
     value = call.arguments[0] if call.arguments else "1"
-    value = f"CASE WHEN ({value}) IS NOT NULL THEN true END" if function == "count" else value
+    if function == "count":
+        [field] = describe(f"SELECT {value} FROM {ROWS}", **{ROWS: schema})
+        seen = digest_sql(call.text, [(f"({value})", field.type)]) if call.distinct else "true"
+        value = f"CASE WHEN ({value}) IS NOT NULL THEN {seen} END"
     value = f"CASE WHEN {call.condition} THEN {value} END" if call.condition else value
     sql = f"SELECT {value} FROM {ROWS}"
     [kind], [(_, declared)] = describe(sql, **{ROWS: schema}), column_types(sql, **{ROWS: schema})
@@ -168,7 +218,7 @@ def _incremental(schema: pa.Schema, item: Expression) -> _Call | None:
     else:
         is_number = any(test(kind.type) for test in (pa.types.is_integer, pa.types.is_decimal, pa.types.is_floating))
         fits = function == "count" or (is_number and function in ("sum", "avg", *_SPREADS))
-    return _Call(function, value, kind.type) if fits else None
+    return _Call(function, value, kind.type, call.distinct) if fits else None
 
 
 def _unscaled(values: pa.ChunkedArray) -> Integers:
