@@ -5,7 +5,8 @@ partners, and a pair's weight is how much the product of the two counts has chan
 stood neither before the batch nor after it. Outer, semi and anti joins also keep how many partners each row has.
 """
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,6 +37,7 @@ from dstream.operators.multiset import (
 from dstream.state.layout import Layout
 from dstream.state.store import Store
 
+_PAIRS_AT_ONCE = 1 << 20
 _MATCHES = "_ds_matches"
 """How many distinct rows of the other side a row is paired with."""
 
@@ -188,29 +190,31 @@ class RegularJoin(Operator):
 
     def _join(self, left: _Rows, right: _Rows) -> tuple[pa.Table, dict[int, Indices]]:
         """The output, and for each side that counts them, the matches of its rows after the batch."""
-        sides, places, outputs, matches = (left, right), self._pairs(left, right), [], {}
-        if self.spec.gives_pairs:
-            ours, theirs = places
-            weights = left.after[ours] * right.after[theirs] - left.before[ours] * right.before[theirs]
-            lefts, rights = left.rows.take(ours[weights != 0]), right.rows.take(theirs[weights != 0])
-            outputs.append(weighted(side_by_side(self.spec, lefts, rights), weights[weights != 0]))
-        for side in (side for side in (LEFT, RIGHT) if self._counts_matches[side]):
-            given, other, partners = sides[side], sides[1 - side], places[1 - side]
-            was, now = (
-                np.bincount(places[side][counts[partners] > 0], minlength=len(given.after))
-                for counts in (other.before, other.after)
-            )
+        sides, outputs, matches = (left, right), [], {}
+        # For each side that counts matches: how many of a row's listed partners stood before, and stand now.
+        listed = {at: np.zeros((2, len(sides[at].after)), np.int64) for at in (LEFT, RIGHT) if self._counts_matches[at]}
+        for places in self._pairs(left, right):
+            if self.spec.gives_pairs:
+                ours, theirs = places
+                weights = left.after[ours] * right.after[theirs] - left.before[ours] * right.before[theirs]
+                lefts, rights = left.rows.take(ours[weights != 0]), right.rows.take(theirs[weights != 0])
+                outputs.append(weighted(side_by_side(self.spec, lefts, rights), weights[weights != 0]))
+            for side, totals in listed.items():
+                for total, counts in zip(totals, (sides[1 - side].before, sides[1 - side].after), strict=True):
+                    total += np.bincount(places[side][counts[places[1 - side]] > 0], minlength=len(total))
+        for side, (was, now) in listed.items():
+            given, is_semi = sides[side], self.spec.how == "semi"
             # A changed row was paired with all of its partners, and any other row only with those that have changed.
             before = np.append(was[: given.changed], given.matches[given.changed :])
-            matches[side], is_semi = before + now - was, self.spec.how == "semi"
+            matches[side] = before + now - was
             weights = given.after * ((matches[side] > 0) == is_semi) - given.before * ((before > 0) == is_semi)
             alone = given.rows.filter(weights != 0)
             rows = side_by_side(self.spec, *((alone, None) if side == LEFT else (None, alone)))
             outputs.append(weighted(rows, weights[weights != 0]))
         return pa.concat_tables(outputs), matches
 
-    def _pairs(self, left: _Rows, right: _Rows) -> tuple[Indices, Indices]:
-        """The places of the left and the right rows that match, of which at least one has changed."""
+    def _pairs(self, left: _Rows, right: _Rows) -> Iterator[tuple[Indices, Indices]]:
+        """The places of the left and the right rows that match, of which at least one has changed, in parts."""
         ours, theirs = key_numbers(self._keys, left.rows, right.rows)
         order = np.argsort(theirs, kind="stable")
         groups = np.bincount(theirs, minlength=ours.max(initial=0) + 1)
@@ -219,15 +223,15 @@ class RegularJoin(Operator):
         counts = np.append(groups[ours[: left.changed]], changed[ours[left.changed :]]) * self.spec.can_match(left.rows)
         if (test := self.spec.condition) is None:
             lefts, at = expand(starts, starts + counts)
-            return lefts, order[at]
-        tested = [
-            rows.select([saved(side, name) for name in names])
-            for side, (rows, names) in enumerate([(left.rows, test.lefts), (right.rows, list(test.rights))])
-        ]
-        # Apart, since DuckDB can join by sorting where all left rows have the same candidates.
-        parts, rights = [], tested[RIGHT].combine_chunks()
-        for first, end in ((0, left.changed), (left.changed, len(starts))):
+            yield lefts, order[at]
+            return
+        tested = left.rows.select([saved(LEFT, name) for name in test.lefts])
+        rights = right.rows.select([saved(RIGHT, name) for name in test.rights]).combine_chunks()
+        # Changed rows go apart, since DuckDB can join by sorting where all left rows have the same candidates.
+        edges = [0, left.changed, len(starts)]
+        if not self.spec.gives_pairs:  # The pairs are only counted, and may be far more than the rows.
+            edges += (np.flatnonzero(np.diff(np.cumsum(counts) // _PAIRS_AT_ONCE)) + 1).tolist()
+        for first, end in itertools.pairwise(sorted(edges)):
             some = starts[first:end]
-            lefts, met = test.sift(tested[LEFT][first:end], rights, some, some + counts[first:end], order)
-            parts.append((lefts + first, met))
-        return np.concatenate([lefts for lefts, _ in parts]), np.concatenate([met for _, met in parts])
+            lefts, met = test.sift(tested[first:end], rights, some, some + counts[first:end], order)
+            yield lefts + first, met
