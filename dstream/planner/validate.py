@@ -252,7 +252,8 @@ def _check_join(node: nodes.Join | nodes.AsofJoin) -> None:
                 "Put the stream on the left of an inner, left, semi or anti join, or pass the table itself.",
             )
         if not isinstance(node.right, nodes.Values):
-            require_appending(node.left, "a join with ssc.table()", f"Join a table that never changes. {MOVE_BEFORE}")
+            remedy = "Join a pandas or Arrow table, or an updating stream, instead. Or join before the stream updates."
+            require_appending(node.left, "a join with ssc.table()", remedy)
         return
     if isinstance(node, nodes.AsofJoin) or node.bounds:
         for side, given in (("left", node.left), ("right", node.right)):

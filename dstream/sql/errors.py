@@ -31,7 +31,7 @@ def refuse_clock(clause: str, trees: Sequence[Tree]) -> None:
     """Refuse bound expressions that read the clock, where they choose rows or sum them up."""
     for name in sorted(CLOCK_WORDS & {function_of(node)[0] for node in walk(list(trees))}):
         raise unsupported(
-            f"{name}() in {clause}",
+            f"{'current_date or ' * (name == 'today')}{name}() in {clause}",
             "each row would be judged once, by the time of its own batch, and never again as the clock moves",
             "For the last hour, group by hop(). For the time that a row arrived, select now() AS arrived in a CTE.",
         )

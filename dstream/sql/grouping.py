@@ -64,6 +64,8 @@ def grouped(
     ttl_us = options.ttl_us if expires and bound and not (window or source.updates) else None
     emit = options.emit if window else None
     options.has_used_ttl |= ttl_us is not None
+    options.has_window |= window is not None
+    options.groups_changing_rows |= source.updates
     rows = checked(nodes.Aggregate(source.stream, bound, window, results, emit, label, ttl_us))
     for text, (value, kind) in bounds.items():
         made[text] = value if kind == sql_type(rows.schema.field(WINDOW_END).type) else cast(value, kind)

@@ -129,7 +129,8 @@ class _InnerJoins:
                 self._tests.append(condition)
         for test in list(self._tests):
             if name := compared_with_constants(test):
-                self._tests += [renamed(test, {name: other}) for other in sorted(self._equals({name}) - {name})]
+                others = (other for other in sorted(self._equals({name}) - {name}) if self._can_be_read_again(other))
+                self._tests += [renamed(test, {name: other}) for other in others]
 
     def built(self, wanted: set[str]) -> Relation:
         groups = [self._group(item, wanted) for item in self._items]
@@ -146,6 +147,11 @@ class _InnerJoins:
             return None
         ours, theirs = (table.kinds(value)[0] for table, value in map(self._owners.__getitem__, pair))
         return pair if ours == theirs and key_type(ours, theirs) else None
+
+    def _can_be_read_again(self, name: str) -> bool:
+        """Whether a column's rows are still there after an edit. Others must not be dropped by another table's test."""
+        table, _ = self._owners[name]
+        return not table.is_stream or (table.updates and table.stream.properties.snapshots)
 
     def _equals(self, names: set[str]) -> set[str]:
         return names.union(*(equal for equal in self._equal if equal & names))

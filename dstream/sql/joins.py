@@ -242,6 +242,13 @@ def _check_sides(left: Relation, right: Relation, how: str, as_of: bool) -> None
             "it must be an inner or a left join of two streams",
             "Give a table's rows a start and an end with lead(), and join ON the time between them.",
         )
+    if as_of and left.updates:
+        raise unsupported(
+            "ASOF JOIN",
+            "its left side updates, so it has no event time",
+            "Give the right rows a start and an end with lead(), and join ON the time between them. "
+            "Or use LEFT JOIN LATERAL (SELECT ... ORDER BY t DESC LIMIT 1) ON true.",
+        )
     if not left.is_stream:
         raise unsupported(
             f"{how.upper()} JOIN",

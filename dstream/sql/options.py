@@ -21,6 +21,8 @@ class QueryOptions:
     ttl_us: int | None = None
     saved_steps: SavedSteps = dict
     has_used_ttl: bool = False
+    has_window: bool = False
+    groups_changing_rows: bool = False
 
 
 current: ContextVar[QueryOptions] = ContextVar("options of the query")
@@ -28,13 +30,19 @@ current: ContextVar[QueryOptions] = ContextVar("options of the query")
 
 @contextlib.contextmanager
 def query_options(emit: str | None, ttl_us: int | None, saved_steps: SavedSteps) -> Iterator[None]:
-    """Compile a query under these options. A TTL that would bound nothing is refused."""
+    """Compile a query under these options. One that would have no effect is refused."""
     check_emit(emit)
     outer = current.set(options := QueryOptions(emit, ttl_us, saved_steps))
     try:
         yield
     finally:
         current.reset(outer)
+    if emit == "final" and options.groups_changing_rows and not options.has_window:
+        raise codes.INVALID_WINDOW(
+            'emit="final" needs a window that closes, and this query groups an updating stream, whose rows may change.',
+            "Leave it out. To give events the rows of a changing table and still append, "
+            "join it FOR SYSTEM_TIME AS OF their event time, or of PROCTIME().",
+        )
     if ttl_us and not options.has_used_ttl:
         raise codes.INVALID_ARGUMENT(
             "sql's ttl applies to a GROUP BY with keys and no window, over rows that append, and this query has none.",

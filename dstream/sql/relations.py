@@ -66,7 +66,8 @@ class PendingWindow:
         return unsupported(
             f"{self.function}()",
             cause,
-            "GROUP BY window_start in the SELECT that has it in FROM. Filter and join in a CTE before, or after.",
+            "Filter and join in a CTE before it, or after the grouping. "
+            "The SELECT that has it in FROM must GROUP BY window_start.",
         )
 
 

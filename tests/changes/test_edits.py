@@ -38,6 +38,7 @@ def assert_right(outputs, query, done, **static):
 
 
 EDITS = [
+    ("SELECT n, v FROM e JOIN a ON n = a.id WHERE a.id > 0", "SELECT n, v FROM e JOIN a ON n = a.id"),
     ("SELECT n, v FROM e LEFT JOIN a USING (k)", "SELECT n, v, x FROM e LEFT JOIN a USING (k)"),
     ("SELECT v FROM a JOIN b USING (k)", "SELECT v, w FROM a FULL JOIN b ON v = w"),
     ("SELECT n, v FROM e JOIN a USING (k)", "SELECT n, v FROM e JOIN a USING (k) WHERE v > 0"),

@@ -5,8 +5,10 @@ from collections import Counter
 
 import pytest
 
+from dstream.operators.join import regular
 from tests import oracle
 from tests.changes.harness import check, check_sql, current, logs, streams
+from tests.errors import raises
 from tests.oracle import slow_after
 
 HOWS = ["full", "anti", "inner", "left", "right", "semi"]
@@ -89,3 +91,19 @@ def test_changes_of_rows_with_no_key_are_what_the_batch_left_different(tmp_path)
             for deleted, differing in ((True, standing - wanted), (False, wanted - standing)):
                 assert Counter((row["v"], row["w"]) for row in given if row["_deleted"] == deleted) == differing
             standing = wanted
+
+
+def test_matches_are_counted_a_few_pairs_at_a_time(tmp_path, monkeypatch):
+    monkeypatch.setattr(regular, "_PAIRS_AT_ONCE", 2)
+    check_sql("SELECT id FROM a WHERE NOT EXISTS (FROM b WHERE a.v < b.w)", 2, tmp_path)
+
+
+def test_windows_of_a_join_that_updates_cannot_be_final():
+    query = "SELECT window_start, v, count(*) FROM tumble(events, t, '1m') JOIN a {} USING (k) GROUP BY ALL"
+    with oracle.context() as ssc:
+        a, *_, e = streams(ssc, logs(0, 1)).values()
+        events = e.withColumn("t", "to_timestamp(n)").withWatermark("t", 0)
+        with raises("INVALID_WINDOW", "PROCTIME"):
+            ssc.sql(query.format(""), events=events, a=a, emit="final")
+        followed = ssc.sql(query.format("FOR SYSTEM_TIME AS OF PROCTIME()"), events=events, a=a, emit="final")
+        assert repr(followed).startswith("<appending")

@@ -36,7 +36,7 @@ def plan():
             "UNSUPPORTED_QUERY",
             r"ago\(\) in WHERE",
         ),
-        ("SELECT count(*) FILTER (t >= current_date) FROM a", "UNSUPPORTED_QUERY", r"today\(\) in an aggregate"),
+        ("SELECT count(*) FILTER (t >= current_date) FROM a", "UNSUPPORTED_QUERY", "current_date or today"),
         ("SELECT count(*) FROM a GROUP BY t < now()", "UNSUPPORTED_QUERY", r"now\(\) in GROUP BY"),
         (
             "SELECT window_end FROM tumble(a, t, '2s') GROUP BY 1 HAVING max(t) < now()",
