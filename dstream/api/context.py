@@ -23,8 +23,11 @@ from dstream.connectors.files.listing import Watched
 from dstream.connectors.files.options import inferred_earlier, make_options, reader_type, table_source
 from dstream.connectors.files.schemas import infer_schema
 from dstream.connectors.kafka import consumers
-from dstream.connectors.kafka.access import TIMEOUT, Access
+from dstream.connectors.kafka.access import TIMEOUT, Access, topic_names
+from dstream.connectors.kafka.discovery import Discovery
 from dstream.connectors.kafka.offsets import Start
+from dstream.connectors.kafka.parsers import HIDDEN_KEY, Arguments, make_parser
+from dstream.connectors.kafka.registry import RegistryLike
 from dstream.connectors.kafka.source import KafkaNode, KafkaSource, as_pairs, release_workers
 from dstream.connectors.metadata import Metadata
 from dstream.connectors.queue import FrameSource, queue_node
@@ -49,7 +52,7 @@ from dstream.graph.rejects import SCHEMA as REJECTED_SCHEMA
 from dstream.graph.source import SourceNode
 from dstream.operators.python.nodes import Combined, describe, transformed
 from dstream.planner.lower import lower
-from dstream.planner.nodes import Scan
+from dstream.planner.nodes import ChangeEvents, Scan
 from dstream.rdd.conf import StorageLevel
 from dstream.rdd.context import DaskContext
 from dstream.rdd.rdd import RDD
@@ -277,19 +280,24 @@ class StreamingContext:
         servers: str | Sequence[str],
         topics: str | Sequence[str],
         format: str,
-        schema: SchemaLike | None = None,
+        schema: Any = None,
         startingOffsets: Start = "earliest",
         options: Mapping[str, Any] | None = None,
         *,
+        schemaRegistry: RegistryLike | None = None,
+        keySchema: Any = None,
+        upserts: bool = False,
+        key: str | Sequence[str] | None = None,
         metadata: Metadata = (),
         group: str | None = None,
-        onBadRecord: str = "reject",
+        onBadRecord: str | None = None,
         allowAllRejected: bool = False,
         delimiter: str | None = None,
         decimal: str | None = None,
         nullValues: str | Sequence[str] | None = None,
         timestampFormat: str | None = None,
         timezone: str | None = None,
+        decimalHandlingMode: str | None = None,
         timeout: Duration = TIMEOUT,
         acceptLossAt: int | None = None,
     ) -> TableStream:
@@ -298,20 +306,28 @@ class StreamingContext:
         Args:
             servers: The brokers' `host:port`, as a list or separated by commas.
             topics: The topics' names, as a list or separated by commas.
-            format: What a message's value is: `"json"`, `"csv"`, `"text"` or `"bytes"`.
-            schema: The columns of a `json` or `csv` value, as DuckDB column text or an Arrow schema.
+            format: What a message's value is: `"json"`, `"csv"`, `"text"`, `"bytes"`, `"avro"` or `"protobuf"`. Or
+                `"debezium-json"` or `"debezium-avro"`, which give the captured table as an updating stream.
+            schema: The columns, as DuckDB column text or an Arrow schema; or an Avro schema; or a Protobuf message's
+                class. By default it comes from the registry, or from Debezium's messages.
             startingOffsets: `"earliest"`, `"latest"` or `{topic: {partition: offset}}`, for a topic not yet read.
             options: librdkafka's settings, such as those for logging in.
+            schemaRegistry: A schema registry's URL, or a dict of the settings of confluent-kafka's client for it.
+            keySchema: The Avro schema or Protobuf class of the keys. By default it comes from the registry.
+            upserts: Read a compacted topic as an updating stream, by message key. A tombstone deletes its key.
+            key: In an updating stream, the columns that a message's key holds, if the key does not name them.
             metadata: Columns to add, of `key`, `rawKey`, `topic`, `partition`, `offset`, `timestamp` and `headers`.
             group: A consumer group that gets a copy of the offsets, for tools that monitor lag.
             onBadRecord: `"reject"` keeps a malformed message among the rejected rows, and `"fail"` stops the job.
+                By default it is rejected, unless an updating stream would then keep a key's older row.
             allowAllRejected: Go on even if every one of the first messages is malformed.
             delimiter: For CSV, the character between fields. The default is a comma.
             decimal: For CSV, the decimal mark, `"."` or `","`. The default is a point.
             nullValues: For CSV, further texts that mean null.
             timestampFormat: For CSV and JSON, a `strptime` format, or a unit since 1970 such as `"epoch_ms"`.
             timezone: For CSV and JSON, the zone of times that have none. The default is UTC.
-            timeout: How long to wait for a broker's answer.
+            decimalHandlingMode: For `debezium-json` without schemas, the connector's `decimal.handling.mode`.
+            timeout: How long to wait for a broker's answer, or the registry's.
             acceptLossAt: The batch that the error names, to go on past offsets that the broker has deleted.
 
         >>> from dstream import StreamingContext
@@ -326,10 +342,29 @@ class StreamingContext:
             "timestampFormat": timestampFormat,
             "timezone": timezone,
         }
-        reading = functools.partial(make_options, format, onBadRecord, False, locale, allowAllRejected)
-        source = KafkaSource(access, topics, format, schema, reading, metadata, startingOffsets, group, acceptLossAt)
+        given = Arguments(
+            format=format,
+            schema=schema,
+            key_schema=keySchema,
+            registry=schemaRegistry,
+            upserts=upserts,
+            key=key,
+            metadata=metadata,
+            on_bad_record=onBadRecord,
+            allow_all_rejected=allowAllRejected,
+            decimals=decimalHandlingMode,
+            locale=locale,
+        )
+        names = topic_names("kafkaStream", topics)
+        discovery = Discovery(access, names, format, lambda: self._job.saved_steps().values())
+        parser = make_parser(given, discovery)
+        source = KafkaSource(access, names, parser, discovery.signature(), startingOffsets, group, acceptLossAt)
         self._job.on_close.append(functools.partial(release_workers, self._job.engine.executor, access.name))
-        return self._table(KafkaNode(source), source.schema)
+        rows = self._table(KafkaNode(source), source.schema)
+        if keys := parser.upsert_key:
+            label = f"upsert {names[0]} by {', '.join(keys)}"
+            rows = rows._then(ChangeEvents(rows._plan, keys, (), None, label, names[0], parser.strict))
+        return rows.select(f"* EXCLUDE ({HIDDEN_KEY})") if HIDDEN_KEY in keys else rows
 
     def tableStream(
         self, frames: Iterable[Any], schema: SchemaLike | None = None, *, bounded: bool = False
@@ -564,9 +599,9 @@ class StreamingContext:
             servers: As for `kafkaStream`.
             topics: As for `kafkaStream`.
             format: `"text"` or `"bytes"`, for both the key and the value.
-            **settings: `kafkaStream`'s other arguments, except `schema` and `metadata`.
+            **settings: `kafkaStream`'s other arguments, except `schema`, `keySchema`, `metadata` and `upserts`.
         """
-        if format not in ("text", "bytes") or {"schema", "metadata"} & settings.keys():
+        if format not in ("text", "bytes") or {"schema", "metadata", "keySchema", "upserts"} & settings.keys():
             raise codes.INVALID_ARGUMENT(
                 "kafkaPairStream gives a key and a value, as text or bytes.",
                 "For rows with other columns, use kafkaStream(...).toDStream().",

@@ -19,7 +19,9 @@ from dstream.connectors.databases.sink import DatabaseSink
 from dstream.connectors.delta import DeltaSink
 from dstream.connectors.files.sink.sink import FileSink
 from dstream.connectors.kafka.access import TIMEOUT, topic_names
-from dstream.connectors.kafka.sink import Encoder, KafkaSink
+from dstream.connectors.kafka.encoders import make_encoder
+from dstream.connectors.kafka.registry import RegistryLike
+from dstream.connectors.kafka.sink import KafkaSink
 from dstream.core import codes
 from dstream.core.durations import Duration, to_ms, to_us
 from dstream.core.frames import to_arrow
@@ -451,6 +453,7 @@ class TableStream:
         key: str | Sequence[str] | None = None,
         format: str = "json",
         *,
+        schemaRegistry: RegistryLike | None = None,
         guarantee: str = "exactly-once",
         options: Mapping[str, Any] | None = None,
         timeout: Duration = TIMEOUT,
@@ -461,13 +464,14 @@ class TableStream:
             servers: The bootstrap servers.
             topic: The topic.
             key: The columns of a message's key. An updating stream uses its own key, and deletes with tombstones.
-            format: `json`, `text` or `bytes`.
+            format: `json`, `avro`, `text` or `bytes`.
+            schemaRegistry: For Avro, a schema registry's URL, or a dict of the settings of confluent-kafka's client.
             guarantee: `"at-least-once"` needs no transactions. A repeated message has the same `dstream-id` header.
             options: librdkafka's settings.
             timeout: How long to wait for a broker before that counts as an outage.
         """
         [topic] = topic_names("toKafka", [topic])
-        encoder = Encoder(self.schema, format, key, upsert_key(self._plan, "toKafka"))
+        encoder = make_encoder(self.schema, format, key, upsert_key(self._plan, "toKafka"), schemaRegistry, timeout)
         sink = KafkaSink(servers, topic, encoder, options, timeout, guarantee)
         self._output(nodes.Write(self._plan, sink, "toKafka", sink.screen))
 

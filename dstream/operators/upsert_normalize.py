@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dstream.checkpoint.records import Json
+from dstream.core.change_events import GONE
 from dstream.core.columns import PREFIX, TIME, key_column, visible
 from dstream.core.hashing import HASH, Indices, with_hash
 from dstream.core.matching import Mask, column, group_rows
@@ -31,7 +32,7 @@ from dstream.operators.projection import columns_read
 from dstream.state.layout import EVENT_DUE, Layout
 from dstream.state.store import Store
 
-_GONE, _VERSION = "_ds_gone", "_ds_version"
+_VERSION = "_ds_version"
 
 
 class UpsertNormalize(Operator):
@@ -54,11 +55,11 @@ class UpsertNormalize(Operator):
         self._columns, self._ordered_by = visible(schema), [bare(order.tree) for order in orders]
         self._versions = [order.column or f"{_VERSION}{at}" for at, order in enumerate(orders)]
         computed = {name: sql for name, sql in zip(self._versions, self._ordered_by, strict=True) if PREFIX in name}
-        computed |= {_GONE: f"coalesce({deletion.sql}, false)"} if deletion else {}
+        computed |= {GONE: f"coalesce({deletion.sql}, false)"} if deletion else {}
         self._sql = computed and f"SELECT {', '.join(f'{sql} AS {name}' for name, sql in computed.items())} FROM {ROWS}"
         self._reads = sorted(columns_read([*orders, *filter(None, [deletion])], self._columns.names).union(keys))
-        own = [field for field in describe(self._sql, **{ROWS: schema}) if field.name != _GONE] if self._sql else []
-        own += [pa.field(_GONE, pa.bool_()), *[pa.field(EVENT_DUE, pa.int64())] * expires]
+        own = [field for field in describe(self._sql, **{ROWS: schema}) if field.name != GONE] if self._sql else []
+        own += [pa.field(GONE, pa.bool_()), *[pa.field(EVENT_DUE, pa.int64())] * expires]
         self.layout = Layout(pa.schema([*self._columns, *own]), tuple(keys), widens=True)
         self._key_types = [str(schema.field(key).type) for key in keys]
         self.schema = updating_schema(self._columns, [schema.field(key).type for key in keys])
@@ -73,13 +74,13 @@ class UpsertNormalize(Operator):
         return None if ours == theirs else f"now orders rows by {ours}, but its saved rows were the latest by {theirs}"
 
     def view(self) -> Json:
-        return {"sql": f"SELECT * FROM state WHERE NOT {_GONE}"}
+        return {"sql": f"SELECT * FROM state WHERE NOT {GONE}"}
 
     def prepare(self, task: Task, step: Step, side: int, data: Any) -> pa.Table:
         rows = materialize(data)
         if not rows.num_rows:
             return self.layout.empty.select([*self.layout.schema.names, HASH])
-        own: dict[str, Any] = {_GONE: pa.repeat(False, rows.num_rows)}
+        own: dict[str, Any] = {GONE: pa.repeat(False, rows.num_rows)}
         if self._sql:
             computed = materialize(then(rows.select(self._reads), task, self._label, self._sql))
             own |= zip(computed.column_names, computed.columns, strict=True)
@@ -100,21 +101,24 @@ class UpsertNormalize(Operator):
             return output, pa.concat_tables([self.layout.changes(delete=expired), changes])
         both = pa.concat_tables([old, rows])
         latest = self._latest(both, *headed(order, starts, found))
-        new, is_new = both.take(latest), latest >= old.num_rows
-        is_gone = _is_gone(new)
-        stands, falls = is_new & ~is_gone, is_new[found] & ~_is_gone(old)
-        # The place among the new rows of each key's row, or a place past their end for a key that has gone.
-        places = np.where(stands, np.cumsum(stands) - 1, np.count_nonzero(stands) + np.cumsum(~stands) - 1)
-        current, deletions = new.filter(stands), new.filter(is_new & is_gone)
-        output = paired(self._shown(old.filter(falls)), self._shown(current), places[found[falls]])
+        output, current, deletions, deleted = self._replace(old, found, both.take(latest), latest >= old.num_rows)
         if self._expires:
             current = current.drop_columns([EVENT_DUE])
-        put = [current, self._remembered(step, deletions)]
-        return output, self.layout.changes(put, delete=[*expired, old.filter((is_new & is_gone)[found])])
+        return output, self.layout.changes([current, self._remembered(step, deletions)], delete=[*expired, deleted])
 
     def snapshot(self, task: Task, step: Step, output: Any, store: Store) -> Any:
         rows = store.scan()
         return with_snapshot(output, self._shown(rows.filter(~_is_gone(rows))))
+
+    def _replace(self, old: pa.Table, found: Indices, new: pa.Table, is_new: Mask) -> tuple[pa.Table, ...]:
+        """Given each key's latest row: the output, the new rows that stand and that delete, and the deleted ones."""
+        is_gone = _is_gone(new)
+        stands, falls, deletes = is_new & ~is_gone, is_new[found] & ~_is_gone(old), is_new & is_gone
+        # The place among the new rows of each key's row, or a place past their end for a key that has gone.
+        places = np.where(stands, np.cumsum(stands) - 1, np.count_nonzero(stands) + np.cumsum(~stands) - 1)
+        current = new.filter(stands)
+        output = paired(self._shown(old.filter(falls)), self._shown(current), places[found[falls]])
+        return output, current, new.filter(deletes), old.filter(deletes[found])
 
     def _late(self, step: Step, rows: pa.Table, groups: Indices, found: Indices) -> Mask:
         return (column(rows, EVENT_DUE) <= step.watermark.start) & ~np.isin(groups, found)
@@ -132,7 +136,7 @@ class UpsertNormalize(Operator):
     def _remembered(self, step: Step, deletions: pa.Table) -> pa.Table:
         if self._expires:
             deletions = deletions.filter(column(deletions, EVENT_DUE) > step.watermark.end)
-        kept = {*self.layout.keys, *self._versions, _GONE, EVENT_DUE, HASH}
+        kept = {*self.layout.keys, *self._versions, GONE, EVENT_DUE, HASH}
         deletions = deletions.select([name for name in deletions.column_names if name in kept])
         return deletions if self._versions else deletions[:0]
 
@@ -142,4 +146,4 @@ class UpsertNormalize(Operator):
 
 
 def _is_gone(rows: pa.Table) -> Mask:
-    return column(rows, _GONE).astype(bool, copy=False)
+    return column(rows, GONE).astype(bool, copy=False)

@@ -236,6 +236,14 @@ class Upsert(PlanNode):
 
 
 @dataclass(frozen=True, eq=False)
+class ChangeEvents(Upsert):
+    """The table behind a source whose rows say for themselves which of them delete, and where they stand in a log."""
+
+    name: str
+    fails: bool
+
+
+@dataclass(frozen=True, eq=False)
 class RowIds(PlanNode):
     """Adds a column that is a unique key."""
 

@@ -127,7 +127,7 @@ def test_rows_keep_their_own_metadata_among_bad_messages(read, seed, monkeypatch
 @pytest.mark.parametrize(
     ("arguments", "code", "said"),
     [
-        ({"format": "avro"}, "INVALID_ARGUMENT", "no format 'avro'"),
+        ({"format": "thrift"}, "INVALID_ARGUMENT", "no format 'thrift'"),
         ({"schema": None}, "MISSING_SCHEMA", "needs a schema for json"),
         ({"format": "text"}, "INVALID_SCHEMA", "gives the one column value"),
         ({"schema": "Key int", "metadata": True}, "DUPLICATE_COLUMN", 'metadata={"key": "kafka_key"}'),

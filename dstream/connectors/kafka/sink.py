@@ -20,6 +20,7 @@ import pyarrow.compute as pc
 from dstream.checkpoint.records import Json
 from dstream.connectors.files.sink.formats import Json as JsonLines
 from dstream.connectors.kafka.access import Access
+from dstream.connectors.kafka.decoders import NULL_KEY
 from dstream.connectors.kafka.metadata import MetadataClient, at_start
 from dstream.connectors.kafka.producers import CLIENT_LIMIT_BYTES, PARTITIONER, Message, Sender
 from dstream.connectors.kafka.transactions import UNKNOWN, Marker, TransactionalSender
@@ -34,9 +35,6 @@ from dstream.expr.database import query, quote, quote_all
 from dstream.expr.schemas import find_column, format_schema
 from dstream.graph.contracts import IS_DELETED
 from dstream.graph.rejects import reject_rows
-
-NULL_KEY = b"\0"
-"""Stands for a null in an updating stream, since a message without a key replaces no other."""
 
 _VALUE_TYPES = {"text": pa.string(), "bytes": pa.binary()}
 
@@ -78,7 +76,7 @@ class Encoder:
         if format == "json":
             return
         if not isinstance(format, str) or format not in _VALUE_TYPES:
-            raise codes.INVALID_ARGUMENT(f"toKafka has no format {format!r}.", "It writes json, text and bytes.")
+            raise codes.INVALID_ARGUMENT(f"toKafka has no format {format!r}.", "It writes json, avro, text and bytes.")
         others = [field for field in schema if field.name not in (self.key or ())] or list(schema)
         if [field.type for field in others] != [_VALUE_TYPES[format]]:
             raise codes.INVALID_SCHEMA(
@@ -87,6 +85,9 @@ class Encoder:
                 'Make one with select(), or write them all with format="json".',
             )
         self._value = others[0].name
+
+    def open(self, topic: str) -> None:
+        """On the driver, as the job starts."""
 
     def keys(self, rows: pa.Table) -> pa.ChunkedArray:
         """One column as its text or bytes, and any other number of them as a JSON array."""
@@ -171,6 +172,8 @@ class KafkaSink(CheckpointSink):
 
     def open(self, job: str, next_batch: int, resumed: bool) -> None:
         self._learn_limits()
+        with at_start(OutputError):
+            self._encoder.open(self._topic)
         self._job, self._reached = job, {}
         if self._guarantee == EXACTLY_ONCE:
             with self._needing_transactions():

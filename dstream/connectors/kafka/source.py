@@ -8,22 +8,21 @@ import dataclasses
 import functools
 import math
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import pyarrow as pa
 
 from dstream.checkpoint.records import Json, decode, encode
 from dstream.connectors import first_input
-from dstream.connectors.files.reader import Options
 from dstream.connectors.kafka import consumers, offsets
-from dstream.connectors.kafka.access import Access, topic_names
+from dstream.connectors.kafka.access import Access
+from dstream.connectors.kafka.discovery import origin_of
 from dstream.connectors.kafka.fetching import Fetcher
 from dstream.connectors.kafka.metadata import Extent, MetadataClient, at_start
 from dstream.connectors.kafka.offsets import Span, Start
-from dstream.connectors.kafka.payloads import METADATA, USUAL_METADATA, Parser, payload_schema
+from dstream.connectors.kafka.payloads import Parser
 from dstream.connectors.kafka.truncation import Truncations
-from dstream.connectors.metadata import Metadata, metadata_columns
 from dstream.core import codes
 from dstream.core.errors import InputError
 from dstream.core.messages import log
@@ -33,7 +32,6 @@ from dstream.execution.dataset import Dataset, Leaf
 from dstream.execution.engine import Scope
 from dstream.execution.executors import Executor
 from dstream.execution.formats import ROWS, TABLES
-from dstream.expr.schemas import SchemaLike
 from dstream.graph.batch import Batch
 from dstream.graph.contracts import Request, RequiredColumns, Slice, SourcePartition
 from dstream.graph.graph import digest
@@ -101,30 +99,26 @@ class KafkaSource(first_input.RecordSource):
     """Its position also says whether it is `behind`, and whether the last batch was `lossy`, by `acceptLossAt`."""
 
     schema: pa.Schema
+    _discovered: Json = None
 
     def __init__(
         self,
         access: Access,
-        topics: str | Sequence[str],
-        format: str,
-        schema: SchemaLike | None,
-        reading: Callable[[], Options],
-        metadata: Metadata,
+        topics: list[str],
+        parser: Parser,
+        discovered: Json,
         start: Start,
         group: str | None,
         accept_loss_at: int | None,
     ) -> None:
-        """`reading` is called once the format is known to be Kafka's."""
-        topics, payload = topic_names("kafkaStream", topics), payload_schema(format, schema)
+        """What was `discovered` of its schemas is saved for the next run."""
         if group is not None and not (isinstance(group, str) and group):
             raise codes.INVALID_ARGUMENT(f"group is the name of a consumer group, not {group!r}.")
-        options = dataclasses.replace(reading(), schema=payload)
-        parser = Parser(format, options, metadata_columns(metadata, payload, METADATA, USUAL_METADATA, "kafka"))
+        self._discovered = discovered
         self.access, self._topics, self._parser, self._group = access, topics, parser, group
         self._accepted = None if accept_loss_at is None else whole(accept_loss_at, "acceptLossAt", 0)
         self._start = offsets.check_start(start, topics)
-        # Brokers come and go, so their addresses are no part of what it is known by. The topics' ids guard it instead.
-        self.default_name, self.origin, self.schema = f"kafka-{topics[0]}", f"kafka:{','.join(topics)}", parser.schema
+        self.default_name, self.origin, self.schema = f"kafka-{topics[0]}", origin_of(topics), parser.schema
         self.format = parser.format
         self.allow_all_rejected = parser.options.allow_all_rejected or parser.format == "bytes"  # That rejects none.
         self._metadata = MetadataClient(access)
@@ -133,6 +127,9 @@ class KafkaSource(first_input.RecordSource):
         self._firsts: dict[str, Json] = {}
         self._sizes: dict[str, tuple[float, float]] = {}
         self._just_planned: Json = None
+
+    def signature(self) -> Json:
+        return self._discovered
 
     def open(self) -> None:
         self._extents, self._just_planned = {}, None

@@ -16,6 +16,7 @@ from dstream.graph.event_time import EventTime
 from dstream.graph.sink import SinkNode
 from dstream.graph.source_partitions import SOURCE_PARTITION as SOURCE_PARTITION
 from dstream.graph.source_partitions import per_source_partition as per_source_partition
+from dstream.operators.change_events import ChangeEventTable
 from dstream.operators.mapping import Mapping as Mapping
 from dstream.operators.memory import CountedRows, CurrentRows, NewestRows
 from dstream.operators.output_buffer import OutputBuffer
@@ -67,6 +68,10 @@ def _lower(plan: PlanNode, *inputs: Lowered) -> Lowered:
         case nodes.Watermark(_, column, delay_us, idle_ms, lateness_us):
             step = EventTime(rows.node, column, delay_us, idle_ms, has_source_partitions(rows), lateness_us)
             return Lowered(step, plan.schema.append(pa.field(TIME, pa.int64())))
+        case nodes.ChangeEvents():
+            table = ChangeEventTable(rows.schema, plan.keys, plan.label, plan.name, fails=plan.fails)
+            deleted = ", and deleted keys for a week" * table.has_positions
+            return rows.stateful(plan.label, table, f"the current row of each key{UNBOUNDED}{deleted}")
         case nodes.Upsert():
             return _upsert(plan, rows)
         case nodes.RowIds():

@@ -1,0 +1,1 @@
+"""Avro messages, a column at a time: their schemas, and reading and writing them in bulk."""
