@@ -96,8 +96,10 @@ INPUT_CHANGED = Code(InputError, "Input that was planned or read has since been 
 MALFORMED_RECORD = Code(InputError, "A record cannot be parsed, and the source is set to fail on it.")
 ALL_RECORDS_REJECTED = Code(InputError, "Every record of a source's first input would be rejected.")
 SCHEMA_MISMATCH = Code(InputError, "The input does not fit the source's schema.")
-OFFSET_OUT_OF_RANGE = Code(InputError, "A starting offset or partition is not in the Kafka topic.")
+OFFSET_OUT_OF_RANGE = Code(InputError, "A starting offset, partition or version is not in the topic or table.")
 DATA_LOSS = Code(InputError, "Kafka has dropped messages that the job has not yet processed.")
+TABLE_CHANGED = Code(InputError, "A Delta table that is read as appends has deleted or updated rows.")
+HISTORY_MISSING = Code(InputError, "A Delta table no longer has the versions or files that the job must go on from.")
 
 WRITE_FAILED = Code(OutputError, "The destination refuses the job's output.")
 OUTPUT_EXISTS = Code(OutputError, "The destination already holds data that this job did not write.")

@@ -92,8 +92,8 @@ def record_dropped(batch: Batch, dropped: Mapping[str, Json]) -> dict[str, list[
 
 def replan_advice(plan: Plan, error: Exception) -> str:
     """A further line for an error that a planned batch cannot get past. Giving up input repairs no file of state."""
-    if getattr(error, "code", None) == codes.SCHEMA_MISMATCH.name:  # The input is there, and needs another option.
-        return ""
+    if getattr(error, "code", None) in (codes.SCHEMA_MISMATCH.name, codes.HISTORY_MISSING.name):
+        return ""  # A new plan would take the same input.
     names = list(plan.inputs)
     if isinstance(error, CheckpointError):
         files = re.findall(rf"{FILES}/[\w-]+", str(error))
