@@ -17,6 +17,7 @@ from dstream.api.table import TableStream, plan_of
 from dstream.api.udf_registry import make_udf, takes_sql
 from dstream.connectors.adapters import CustomSource
 from dstream.connectors.custom import Source
+from dstream.connectors.delta.source import DeltaSource
 from dstream.connectors.files.files import Files
 from dstream.connectors.files.lines import RowSource
 from dstream.connectors.files.listing import Watched
@@ -52,7 +53,7 @@ from dstream.graph.rejects import SCHEMA as REJECTED_SCHEMA
 from dstream.graph.source import SourceNode
 from dstream.operators.python.nodes import Combined, describe, transformed
 from dstream.planner.lower import lower
-from dstream.planner.nodes import ChangeEvents, Scan
+from dstream.planner.nodes import ChangeEvents, Changelog, Scan
 from dstream.rdd.conf import StorageLevel
 from dstream.rdd.context import DaskContext
 from dstream.rdd.rdd import RDD
@@ -365,6 +366,36 @@ class StreamingContext:
             label = f"upsert {names[0]} by {', '.join(keys)}"
             rows = rows._then(ChangeEvents(rows._plan, keys, (), None, label, names[0], parser.strict))
         return rows.select(f"* EXCLUDE ({HIDDEN_KEY})") if HIDDEN_KEY in keys else rows
+
+    def deltaStream(
+        self,
+        path: Location,
+        changes: bool = False,
+        startingVersion: int | str | None = None,
+        *,
+        skipChangeCommits: bool = False,
+        storageOptions: Mapping[str, Any] | None = None,
+    ) -> TableStream:
+        """A Delta table's snapshot, and then the rows that are appended to it, each exactly once.
+
+        Args:
+            path: The table's folder, as a path or an fsspec URL. The table must exist.
+            changes: Follow deletes and updates too, as an updating stream. Otherwise they stop the job.
+            startingVersion: For a new job, the first version whose appends are read, or `"latest"` for only new ones.
+                With `changes`, the version whose snapshot is read.
+            skipChangeCommits: Leave out each commit that deletes or updates rows, with any rows that it adds.
+            storageOptions: fsspec's options for `path`. They are never saved.
+
+        >>> import pandas as pd
+        >>> from deltalake import write_deltalake
+        >>> from dstream import StreamingContext, testing
+        >>> write_deltalake("orders", pd.DataFrame({"item": ["tea", "jam"]}))
+        >>> testing.rows(StreamingContext().deltaStream("orders"))
+        [{'item': 'tea'}, {'item': 'jam'}]
+        """
+        source = DeltaSource(path, storageOptions, changes, startingVersion, skipChangeCommits)
+        scan = Scan(SourceNode("deltaStream", source), source.schema)
+        return TableStream(self, Changelog(scan) if changes else scan)
 
     def tableStream(
         self, frames: Iterable[Any], schema: SchemaLike | None = None, *, bounded: bool = False

@@ -16,7 +16,8 @@ from dstream.api.udf_registry import takes_sql
 from dstream.connectors.adapters import CustomSink
 from dstream.connectors.custom import Sink
 from dstream.connectors.databases.sink import DatabaseSink
-from dstream.connectors.delta import DeltaSink
+from dstream.connectors.delta.sink import DeltaSink
+from dstream.connectors.delta.target import in_microseconds
 from dstream.connectors.files.sink.sink import FileSink
 from dstream.connectors.kafka.access import TIMEOUT, topic_names
 from dstream.connectors.kafka.encoders import make_encoder
@@ -43,6 +44,7 @@ from dstream.operators.row_errors import Rejecting
 from dstream.operators.windows import Window
 from dstream.planner import nodes
 from dstream.planner.lower import lower
+from dstream.planner.sink_keys import with_sink_key
 from dstream.planner.validate import check_window, checked, require_appending, upsert_key
 from dstream.planner.versioned import asof_join
 from dstream.ui.notebook.context import stream_html
@@ -428,22 +430,40 @@ class TableStream:
             schema: The PostgreSQL schema that holds it.
             ifExists: `"append"` lets the table hold another job's rows, which otherwise stop the start.
         """
-        rows = self._with_key()
-        sink = DatabaseSink(url, table, schema, rows.schema, upsert_key(rows, "toDatabase"), ifExists)
+        rows, columns = self._with_key(None, "toDatabase")
+        sink = DatabaseSink(url, table, schema, rows.schema, columns, ifExists)
         self._output(nodes.Write(rows, sink, "toDatabase", sink.screen))
 
     def toDelta(
-        self, path: Location, *, storageOptions: Mapping[str, Any] | None = None, ifExists: str = "fail"
+        self,
+        path: Location,
+        *,
+        partitionBy: str | Sequence[str] | None = None,
+        key: str | Sequence[str] | None = None,
+        storageOptions: Mapping[str, Any] | None = None,
+        ifExists: str = "fail",
     ) -> None:
         """Write to a Delta table, a batch as a version and exactly once. It upserts as `toDatabase` does.
 
         Args:
             path: A local folder, or one on S3.
+            partitionBy: The partition columns of a new table. An existing table keeps its own.
+            key: The columns to upsert by. Of an appending stream, each key's latest row stands.
             storageOptions: As fsspec spells them. They are never saved.
             ifExists: `"append"` lets the table hold another job's rows, which otherwise stop the start.
+
+        >>> from dstream import StreamingContext, testing
+        >>> prices = testing.stream(item=["tea", "tea"], price=[3, 4])
+        >>> prices.toDelta("prices", key="item")
+        >>> _ = testing.rows(prices)
+        >>> testing.rows(StreamingContext().deltaStream("prices"))
+        [{'item': 'tea', 'price': 4}]
         """
-        rows = self._with_key()
-        sink = DeltaSink(path, storageOptions, rows.schema, upsert_key(rows, "toDelta"), ifExists)
+        stream, partition_by = self, None if partitionBy is None else listed(partitionBy)
+        for field in (field for field in self.schema if in_microseconds(field.type) != field.type):
+            stream = stream.withColumn(field.name, f"{quote(field.name)}::{sql_type(in_microseconds(field.type))}")
+        rows, columns = stream._with_key(key, "toDelta")
+        sink = DeltaSink(path, storageOptions, rows.schema, columns, partition_by, ifExists)
         self._output(nodes.Write(rows, sink, "toDelta", sink.screen))
 
     def toKafka(
@@ -570,9 +590,8 @@ class TableStream:
         columns = function.infer(self.schema) if schema is None else parse_schema(schema)
         return self._then(nodes.Map(self._plan, function, columns, schema is None, rejecting, preserves_key))
 
-    def _with_key(self) -> nodes.PlanNode:
-        known = self._plan.properties
-        return checked(nodes.RowIds(self._plan)) if known.updates and known.unique_key is None else self._plan
+    def _with_key(self, key: str | Sequence[str] | None, step: str) -> tuple[nodes.PlanNode, tuple[str, ...] | None]:
+        return with_sink_key(self._plan, None if key is None else listed(key), step)
 
     def _sibling(self, other: object, step: str) -> nodes.PlanNode:
         if not isinstance(other, TableStream) or other._job is not self._job:

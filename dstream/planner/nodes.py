@@ -244,6 +244,17 @@ class ChangeEvents(Upsert):
 
 
 @dataclass(frozen=True, eq=False)
+class Changelog(PlanNode):
+    """The table behind a source that marks its retractions. A batch of those may span several versions of a row."""
+
+    input: Scan
+    label = "current rows"
+
+    def derive(self, *given: Properties) -> Properties:
+        return Properties(given[0].schema, NO_KEY)
+
+
+@dataclass(frozen=True, eq=False)
 class RowIds(PlanNode):
     """Adds a column that is a unique key."""
 

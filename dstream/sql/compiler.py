@@ -130,7 +130,9 @@ class _Compiler:
 
     def reads_upserts(self, tree: Tree) -> bool:
         read = [self._inputs[name] for name in self._reads(tree) if name in self._inputs]
-        return any(isinstance(node, nodes.Upsert) for node in inputs_first(read, lambda node: node.inputs))
+        return any(
+            isinstance(node, nodes.Upsert | nodes.Changelog) for node in inputs_first(read, lambda node: node.inputs)
+        )
 
     def _name(self, node: PlanNode, name: str) -> None:
         """Name the query's latest node that keeps state, if this one follows any."""

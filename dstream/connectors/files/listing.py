@@ -335,11 +335,12 @@ def _refuse_tables(paths: Iterable[str], files: Iterable[str]) -> None:
     prefixes = tuple(tables)
     if file := next((file for file in files if file.startswith(prefixes)), None) if tables else None:
         table = next(table for table in tables if file.startswith(table))
+        export = "Export its rows to another folder with the table's own library, and read that."
+        remedy = f"Read it with deltaStream({table[:-1]!r})." if tables[table] == _TABLE_NAMES["delta"] else export
         raise codes.READ_FAILED(
             f"{table[:-1]} is {tables[table]} table, and not a folder of loose files. Only its log says which files "
             "count, so rows would be read twice after a compaction, and deleted rows would be read too.",
-            "Export its rows to another folder with the table's own library, and read that. "
-            "If the table only lies below the watched folder, leave it out with a glob.",
+            f"{remedy} If the table only lies below the watched folder, leave it out with a glob.",
         )
 
 

@@ -24,6 +24,7 @@ from dstream.operators.process.key_state import Rules
 from dstream.operators.process.operator import Process
 from dstream.operators.projection import filtering as filtering
 from dstream.operators.projection import selecting as selecting
+from dstream.operators.source_table import SourceTable
 from dstream.operators.static_rows import StaticRows
 from dstream.operators.upsert_materialize import UpsertNode
 from dstream.operators.upsert_normalize import UpsertNormalize
@@ -74,6 +75,8 @@ def _lower(plan: PlanNode, *inputs: Lowered) -> Lowered:
             return rows.stateful(plan.label, table, f"the current row of each key{UNBOUNDED}{deleted}")
         case nodes.Upsert():
             return _upsert(plan, rows)
+        case nodes.Changelog():
+            return Lowered(SourceTable(plan.label, rows.node, rows.schema), rows.schema)
         case nodes.RowIds():
             return with_row_ids(plan, rows)
         case nodes.Changes():
