@@ -86,6 +86,8 @@ def run_batch(graph: Graph, batch: Batch, observers: Sequence[Observer], dropped
                 # These compute all that the batch must, and bring back nothing but notes.
                 drains = [d.map("", _drain_table if d.format is TABLES else _drain_rows, ROWS) for d in batch.forced]
                 batch.engine.run([(drain, range(drain.num_partitions)) for drain in drains])
+                for sink in (sink for sink in graph.of_kind(SinkNode) if sink in phase):
+                    sink.pre_commit(batch, scope)
             for callback in graph.of_kind(Callback):
                 if callback in phase and (dataset := batch.computed.get(callback.parents[0])) is not None:
                     with _reported(graph, batch, callback, observers), made_by(graph.nodes.index(callback)):

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from dstream.core import codes
 from dstream.core.errors import DivergedTask, RemoteTraceback, Unavailable
 from dstream.core.messages import count, log
-from dstream.core.task import BatchInfo, running
+from dstream.core.task import BatchInfo, Note, running
 from dstream.execution.accumulators import Accumulators
 from dstream.execution.broadcast import BroadcastValue
 from dstream.execution.cluster.handshake import NotAdmitted
@@ -39,6 +39,7 @@ class Scope:
     def __init__(self, name: str, batch: BatchInfo | None) -> None:
         self.name, self.batch, self.open = name, batch, True
         self.ledger: Ledger = {}
+        self.own_notes: list[Note] = []  # Of work that the driver does itself.
         self.persisted: list[tuple[dict[int, Any], int]] = []
         self.graphs = itertools.count()
         self.lock = threading.Lock()
@@ -62,10 +63,10 @@ class Scope:
     def notes(self, channel: str) -> dict[Any, list[Any]]:
         """The values noted on a channel, by key, in an order that does not depend on timing."""
         found = defaultdict(list)
-        for task in sorted(self.ledger, key=lambda task: (task[2:], task[0])):
-            for noted, key, value in self.ledger[task].notes:
-                if noted == channel:
-                    found[key].append(value)
+        tasks = sorted(self.ledger, key=lambda task: (task[2:], task[0]))
+        for noted, key, value in itertools.chain(*(self.ledger[task].notes for task in tasks), self.own_notes):
+            if noted == channel:
+                found[key].append(value)
         return dict(found)
 
 

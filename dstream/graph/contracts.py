@@ -179,6 +179,10 @@ class EngineSink(Part):
     def stage(self, rows: Any, task: Task) -> Json:
         """On a worker, perhaps twice, with a non-empty table or list. Returns a receipt; readers see nothing."""
 
+    def pre_commit(self, task: Task, receipts: list[Json]) -> tuple[list[Json], int]:
+        """On the driver, to reject what only the destination can judge: the receipts to commit, and the rows lost."""
+        return receipts, 0
+
     @abstractmethod
     def publish(self, job: str, batch: int, receipts: list[Json]) -> None:
         """On the driver, after the commit. A repeat, even by an older driver at any later time, changes nothing."""

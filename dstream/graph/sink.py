@@ -16,6 +16,7 @@ from dstream.graph.row_fingerprints import combined, digest_of, output_of
 
 ROWS_OUT = "rows out"
 _RECEIPT = "receipt"
+_KEPT = "kept receipts"
 _DIGEST = "digest"
 
 
@@ -35,8 +36,14 @@ class SinkNode(Node):
         stage = functools.partial(_stage, self.sink, batch.names[self], dataset.format is TABLES)
         return dataset.map(self.label, stage, ROWS)
 
+    def pre_commit(self, batch: Batch, scope: Scope) -> None:
+        """Once its tasks have run: let the sink reject, on the driver, some of the rows that they staged."""
+        if receipts := scope.notes(_RECEIPT).get(name := batch.names[self]):
+            kept, dropped = self.sink.pre_commit(task := batch.task(), receipts)
+            scope.own_notes += [*task.notes, (_KEPT, name, kept), (ROWS_OUT, name, -dropped)]
+
     def save(self, batch: Batch, scope: Scope) -> Json:
-        return scope.notes(_RECEIPT).get(batch.names[self], [])
+        return scope.notes(_KEPT).get(batch.names[self], [[]])[-1]
 
     def signature(self) -> Json:
         return self.sink.signature()

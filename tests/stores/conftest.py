@@ -5,6 +5,7 @@ import pytest
 
 from dstream.core import launch
 from tests.conftest import free_port, require_program
+from tests.stores import mysql_server as mysql_servers
 from tests.stores import places, server
 
 SLOW = pytest.mark.slow
@@ -23,6 +24,20 @@ def postgres(postgres_server):
     return place
 
 
+@pytest.fixture(scope="session")
+def mysql_server():
+    program = require_program(mysql_servers.PROGRAM, *mysql_servers.FOLDERS)
+    with mysql_servers.running(program, free_port()) as running:
+        yield running
+
+
+@pytest.fixture
+def mysql(mysql_server):
+    name = f"s{uuid.uuid4().hex}"
+    places.MySql(f"{mysql_server.url}/mysql", "mysql").sql(f"CREATE DATABASE {name}")
+    return places.MySql(f"{mysql_server.url}/{name}", name)
+
+
 @pytest.fixture
 def sqlite(tmp_path):
     return places.Sqlite(str(tmp_path / "out.db"))
@@ -38,12 +53,12 @@ def delta_on_s3(minio, bucket):
     return places.Delta(bucket, minio)
 
 
-@pytest.fixture(params=["sqlite", pytest.param("postgres", marks=SLOW)])
+@pytest.fixture(params=["sqlite", *(pytest.param(name, marks=SLOW) for name in ("postgres", "mysql"))])
 def database(request):
     return request.getfixturevalue(request.param)
 
 
-@pytest.fixture(params=["sqlite", pytest.param("postgres", marks=SLOW), pytest.param("delta", marks=SLOW)])
+@pytest.fixture(params=["sqlite", *(pytest.param(name, marks=SLOW) for name in ("postgres", "mysql", "delta"))])
 def place(request):
     return request.getfixturevalue(request.param)
 

@@ -12,7 +12,7 @@ from unittest import mock
 import pyarrow as pa
 from sqlalchemy.engine.default import DefaultDialect
 
-from dstream.connectors.databases import postgres, sqlite
+from dstream.connectors.databases import mysql, postgres, sqlite
 from dstream.connectors.delta import DeltaSink
 from dstream.core.storage import Storage
 from dstream.expr.database import query
@@ -86,7 +86,7 @@ def at_point(point, action):
         *(around(DefaultDialect, name, statement, False) for name in ("do_execute", "do_execute_no_params")),
         around(DefaultDialect, "do_commit", "the table's commit", before=False),
         *(around(DeltaSink, method, "the table's commit") for method in ("_append", "_merge")),
-        *map(loading, (postgres, sqlite)),
+        *map(loading, (mysql, postgres, sqlite)),
     ]
     with contextlib.ExitStack() as stack:
         for patch in patches:

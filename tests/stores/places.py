@@ -4,11 +4,13 @@ import contextlib
 import sqlite3
 from collections import Counter
 from dataclasses import dataclass
+from urllib.parse import urlsplit
 
 import pyarrow as pa
 
 from dstream import DaskContext, StreamingContext
 from dstream.expr.database import quote
+from tests.stores import mysql_server
 
 
 class Database:
@@ -17,7 +19,8 @@ class Database:
 
     def sql(self, statement):
         with contextlib.closing(self.connect()) as connection:
-            cursor = connection.execute(statement)
+            cursor = connection.cursor()
+            cursor.execute(statement)
             names = [column[0] for column in cursor.description or ()]
             return [dict(zip(names, row, strict=True)) for row in cursor.fetchall()] if names else None
 
@@ -44,7 +47,21 @@ class Postgres(Database):
     def connect(self):
         import psycopg
 
-        return psycopg.connect(self.url, autocommit=True, options=f"-c search_path={self.schema} -c TimeZone=UTC")
+        return psycopg.connect(
+            self.url, autocommit=True, options=f"-c search_path={self.schema},public -c TimeZone=UTC"
+        )
+
+
+@dataclass
+class MySql(Database):
+    url: str
+    schema: str
+
+    def write(self, stream, table="t", **options):
+        stream.toDatabase(self.url, table, schema=self.schema, **options)
+
+    def connect(self):
+        return mysql_server.connect(urlsplit(self.url).port, self.schema)
 
 
 @dataclass

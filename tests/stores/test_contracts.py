@@ -149,7 +149,7 @@ def test_file_sinks(format, tmp_path):
 
 
 @pytest.mark.parametrize("upserts", [False, *slow(True)])
-@pytest.mark.parametrize("name", ["sqlite", *slow("postgres", "delta", "delta_on_s3")])
+@pytest.mark.parametrize("name", ["sqlite", *slow("postgres", "mysql", "delta", "delta_on_s3")])
 def test_tables(name, upserts, request):
     place = request.getfixturevalue(name)
     checkSink(place.write, place.read, upserts=upserts, badText="\0" if name == "postgres" else None)

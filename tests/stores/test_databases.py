@@ -57,7 +57,10 @@ def rejected(folder):
 
 
 @pytest.mark.parametrize("upserts", [False, True])
-def test_every_type_comes_back_unchanged(database, upserts, tmp_path):
+@pytest.mark.parametrize("name", ["sqlite", pytest.param("postgres", marks=pytest.mark.slow)])
+def test_every_type_comes_back_unchanged(name, upserts, request, tmp_path):
+    database = request.getfixturevalue(name)
+
     def job(rows):
         rows = rows.groupBy("n").agg("count(*)") if upserts else rows
         database.write(rows.select("n", *(f"if(n = 1, {sql}, NULL) AS c{at}" for at, (sql, *_) in enumerate(VALUES))))
@@ -101,11 +104,11 @@ def test_a_narrower_table_rejects_only_the_rows_that_do_not_fit(postgres, tmp_pa
 @pytest.mark.parametrize(
     ("columns", "message"),
     [
-        ("k text UNIQUE", r"(?s)no column 'n'.*ADD COLUMN"),
-        ("k integer UNIQUE, n bigint", r"(?si)has k as integer.*make the column text"),
-        ("k text UNIQUE, n real", r"(?i)has n as real"),
-        ("k text UNIQUE, n bigint, more text NOT NULL", r"requires column 'more'"),
-        ("k text, n bigint, UNIQUE (k, n)", r"(?s)no unique index.*CREATE UNIQUE INDEX"),
+        ("k varchar(9) UNIQUE", r"(?s)no column 'n'.*ADD COLUMN"),
+        ("k integer UNIQUE, n bigint", r"(?si)has k as int.*make the column (long)?text"),
+        ("k varchar(9) UNIQUE, n float(9)", r"(?i)has n as (real|float)"),
+        ("k varchar(9) UNIQUE, n bigint, more text NOT NULL", r"requires column 'more'"),
+        ("k varchar(9), n bigint, UNIQUE (k, n)", r"(?s)no unique index.*CREATE UNIQUE INDEX"),
     ],
 )
 def test_an_unsuitable_table_stops_the_start(database, columns, message, tmp_path):
@@ -116,7 +119,7 @@ def test_an_unsuitable_table_stops_the_start(database, columns, message, tmp_pat
 
 
 def test_the_users_own_columns_and_primary_key_are_kept(database, tmp_path):
-    database.sql("CREATE TABLE t (note text DEFAULT 'new', n bigint, k integer PRIMARY KEY)")
+    database.sql("CREATE TABLE t (note varchar(9) DEFAULT 'new', n bigint, k integer PRIMARY KEY)")
     tables = [{"k": [1, None]}, {"k": [1, 2]}]
     for batches in (1, 2):
         database.sql("UPDATE t SET note = 'seen'")
@@ -130,7 +133,7 @@ def test_a_users_constraint_stops_the_job_and_loses_nothing(database, gives_up, 
     database.sql("CREATE TABLE t (n bigint UNIQUE)")
     tables = [{"n": [1]}, {"n": [2, 1]}, {"n": [3]}]
     for _ in range(2):
-        with raises("WRITE_FAILED", r"(?si)refused batch 1: .*unique.*--reset table-t"):
+        with raises("WRITE_FAILED", r"(?si)refused batch 1: .*(unique|duplicate).*--reset table-t"):
             run(tmp_path, tables, database.write)
     assert database.read() == [{"n": 1}]
     reset("table-t") if gives_up else database.sql("DELETE FROM t")
@@ -182,7 +185,10 @@ def test_an_upsert_into_postgres_never_scans_a_large_table(postgres, tmp_path, m
 @pytest.mark.parametrize(
     ("url", "name", "code", "message"),
     [
-        ("mysql://me:hunter2@127.0.0.1/shop", "t", "UNSUPPORTED_FEATURE", "not to mysql"),
+        ("oracle://me:hunter2@127.0.0.1/shop", "t", "UNSUPPORTED_FEATURE", "not to oracle"),
+        ("mysql://me:hunter2@127.0.0.1", "t", "INVALID_ARGUMENT", "needs a database"),
+        ("mysql://me:hunter2@127.0.0.1/shop?sslmode=require", "t", "INVALID_ARGUMENT", "option sslmode"),
+        ("mariadb://me:hunter2@127.0.0.1/shop", "t" * 65, "INVALID_NAME", "64 characters"),
         ("postgresql://me:hun@ter2@127.0.0.1/shop", "t", "INVALID_ARGUMENT", "%40"),
         ("postgresql://me:hunter2/shop", "t", "INVALID_ARGUMENT", "cannot read"),
         ("postgresql:/me:hunter2@127.0.0.1/shop", "t", "INVALID_ARGUMENT", "cannot read"),
@@ -210,14 +216,16 @@ def test_a_file_that_is_no_database_is_left_alone(sqlite, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_password_reaches_no_file_log_error_or_task(postgres, tmp_path, caplog):
+@pytest.mark.parametrize("name", ["postgres", "mysql"])
+def test_a_password_reaches_no_file_log_error_or_task(name, request, tmp_path, caplog):
+    place = request.getfixturevalue(name)
     caplog.set_level(logging.DEBUG)
     with context(tmp_path) as ssc:
-        postgres.write(ssc.tableStream([pa.table({"k": [1]})]).groupBy("k").agg("count(*) AS n"))
+        place.write(ssc.tableStream([pa.table({"k": [1]})]).groupBy("k").agg("count(*) AS n"))
         ssc.step()
         seen = [ssc.explain().encode(), pickle.dumps(jobOf(ssc).outputs[0].sink)]
-    wrong = places.Postgres(postgres.url.replace("Word", "Wrong"), postgres.schema)
-    with raises("WRITE_FAILED", "password authentication failed") as refusal:
+    wrong = type(place)(place.url.replace("Word", "Wrong"), place.schema)
+    with raises("WRITE_FAILED", "password authentication failed|Access denied") as refusal:
         run(tmp_path / "other", [{"n": [1]}], wrong.write)
     seen += ["".join(traceback.format_exception(refusal.value)).encode(), caplog.text.encode()]
     seen += [path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()]
@@ -239,6 +247,9 @@ def test_get_or_create_recovers_a_job_without_a_password(place, tmp_path, monkey
     if isinstance(place, places.Postgres):
         monkeypatch.setenv("PGPASSWORD", server.PASSWORD)
         place.url = "postgresql://tester@" + place.url.partition("@")[2]
+    if isinstance(place, places.MySql):
+        (tmp_path / "my.cnf").write_text(f"[client]\npassword={server.PASSWORD}")
+        place.url = f"mysql://tester@{place.url.partition('@')[2]}?read_default_file={tmp_path}/my.cnf"
 
     def set_up():
         (tmp_path / "set up").touch(exist_ok=False)
@@ -271,16 +282,18 @@ class Outage(ManualClock):
 
 
 @pytest.mark.slow
-def test_an_outage_is_waited_out_at_the_start_and_later(postgres, postgres_server, tmp_path, caplog):
-    clock = Outage(10**12, postgres_server)
+@pytest.mark.parametrize("name", ["postgres", "mysql"])
+def test_an_outage_is_waited_out_at_the_start_and_later(name, request, tmp_path, caplog):
+    place, clock = request.getfixturevalue(name), Outage(10**12, request.getfixturevalue(f"{name}_server"))
+    place.sql("CREATE TABLE t (n bigint CHECK (n >= 0))")
     with context(tmp_path) as ssc:
         setClock(ssc, clock)
-        postgres.write(ssc.tableStream([pa.table({"n": [n]}) for n in range(2)]))
+        place.write(ssc.tableStream([pa.table({"n": [n]}) for n in range(2)]))
         for _ in range(2):
             clock.begin()
             ssc.step()
             assert clock.waits_left <= 0
-    assert bag(postgres.read()) == bag([(0,), (1,)])
+    assert bag(place.read()) == bag([(0,), (1,)])
     assert "is not available" in caplog.text
 
 

@@ -26,12 +26,13 @@ def assert_all_met(names, place):
     assert wanted | ({"before the table's commit"} if isinstance(place, places.Delta) else inside) <= set(names)
 
 
-@pytest.mark.parametrize("name", ["sqlite", "postgres", "delta", "delta_on_s3"])
+@pytest.mark.parametrize("name", ["sqlite", "postgres", "mysql", "delta", "delta_on_s3"])
 def test_kill_9_at_every_point_leaves_the_one_shot_answer(name, request, tmp_path):
     place = request.getfixturevalue(name)
     processes, names = multiprocessing.get_context("forkserver"), []
     libraries = ["pandas", "pyarrow.parquet", "deltalake", "psycopg", "sqlalchemy.dialects.postgresql", "dask.threaded"]
-    processes.set_forkserver_preload([*libraries, "sqlalchemy.dialects.sqlite", "s3fs", "dstream"])
+    dialects = ["sqlalchemy.dialects.sqlite", "sqlalchemy.dialects.mysql"]
+    processes.set_forkserver_preload([*libraries, *dialects, "pymysql", "s3fs", "dstream"])
     for point in itertools.count():
         driver = processes.Process(target=faults.recover_and_die, args=(tmp_path, place, point + 1, point))
         driver.start()

@@ -59,7 +59,7 @@ def test_a_batch_that_the_old_job_owes_is_written_once(place, tmp_path, monkeypa
 
 
 def elsewhere(place, tmp_path):
-    if isinstance(place, places.Postgres):
+    if isinstance(place, places.Postgres | places.MySql):
         place.sql(f"CREATE SCHEMA {place.schema}_2")
         return dataclasses.replace(place, schema=f"{place.schema}_2")
     return dataclasses.replace(place, url=str(tmp_path / "elsewhere"))
@@ -73,7 +73,7 @@ def test_from_an_earlier_batch_empty_tables_get_later_rows_and_every_total(place
         place = elsewhere(place, tmp_path)
     else:
         for name in ("rows", "totals"):
-            place.table(name).delete() if isinstance(place, places.Delta) else place.sql(f"DELETE FROM {name}")
+            place.table(name).delete() if isinstance(place, places.Delta) else place.sql(f'DELETE FROM "{name}"')
     go(copy, place, 3)
     assert bag(place.read("rows")) == bag(table(2).to_pylist())
     assert bag(place.read("totals")) == totals
@@ -82,7 +82,7 @@ def test_from_an_earlier_batch_empty_tables_get_later_rows_and_every_total(place
 def test_a_replay_finds_just_what_was_edited_and_leaves_the_tables_alone(place, tmp_path, shell):  # noqa: F811
     shell.job(f"""
         from tests.stores.faults import table
-        from tests.stores.places import Delta, Postgres, Sqlite
+        from tests.stores.places import Delta, MySql, Postgres, Sqlite
         place, ssc = {place!r}, StreamingContext()
         rows = ssc.tableStream([table(number) for number in range(3)], "id bigint, k varchar")
         place.write(rows, "rows")

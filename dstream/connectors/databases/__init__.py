@@ -1,1 +1,1 @@
-"""SQL databases: the sink behind `toDatabase`, and what differs between PostgreSQL and SQLite."""
+"""SQL databases: the sink behind `toDatabase`, and what differs between PostgreSQL, MySQL and SQLite."""

@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from dstream.connectors.databases.dialect import Address, SqlDialect, TableColumn, chunks, run, within
+from dstream.connectors.databases.dialect import Address, SqlDialect, TableColumn, Target, chunks, run, within
 from dstream.connectors.staged import Rule
 from dstream.core import codes
 from dstream.expr.database import json_text, quote, quote_all
@@ -72,12 +72,14 @@ class Sqlite(SqlDialect):
         return rules
 
     def fit(self, field: pa.Field, column: TableColumn) -> list[Rule] | None:
-        affinity = next(name for name, words in _AFFINITIES.items() if re.search(words, column.type.upper()))
         never_converted = pa.types.is_temporal(field.type) or field.type in (pa.binary(), pa.null())
-        return [] if never_converted or affinity in ("BLOB", *_KEPT_BY[self.type_of(field)]) else None
+        return [] if never_converted or _affinity(column) in ("BLOB", *_KEPT_BY[self.type_of(field)]) else None
 
-    def columns(self, db: Any, table: str) -> list[TableColumn]:
-        found = run(db, f"PRAGMA table_info({table})").all()
+    def stream_type(self, column: TableColumn) -> str | None:
+        return {"TEXT": "varchar", "INTEGER": "bigint"}.get(_affinity(column), "double")
+
+    def columns(self, db: Any, target: Target) -> list[TableColumn]:
+        found = run(db, f"PRAGMA table_info({target.sql})").all()
         primary = [row for row in found if row.pk]
         row_id = primary[0] if [row.type.upper() for row in primary] == ["INTEGER"] else None  # A null gets a number.
         return [
@@ -87,7 +89,8 @@ class Sqlite(SqlDialect):
             for row in found
         ]
 
-    def unique_keys(self, db: Any, table: str) -> list[set[str]]:
+    def unique_keys(self, db: Any, target: Target) -> list[set[str]]:
+        table = target.sql
         indexes = run(db, f"PRAGMA index_list({table})").all()
         has_row_id_key = not any(index.origin == "pk" for index in indexes)
         keys = [{row.name for row in run(db, f"PRAGMA table_info({table})") if row.pk}] if has_row_id_key else []
@@ -97,7 +100,7 @@ class Sqlite(SqlDialect):
                 keys.append({part.name for part in parts})
         return keys
 
-    def load(self, db: Any, table: str, rows: pa.Table) -> None:
+    def load(self, db: Any, table: str, rows: pa.Table, columns: Sequence[TableColumn | None]) -> None:
         statement = f"INSERT INTO {table} ({quote_all(rows.column_names)}) VALUES ({', '.join('?' * rows.num_columns)})"
         for chunk in chunks(rows, [self._stored(field) for field in rows.schema]):
             values = zip(*(column.to_pylist() for column in chunk.columns), strict=True)
@@ -112,3 +115,7 @@ class Sqlite(SqlDialect):
         if pa.types.is_decimal(kind) and stored == "REAL":
             return f"{name}::varchar::double"
         return f"{name}::varchar" if stored == "TEXT" and not pa.types.is_string(kind) else name
+
+
+def _affinity(column: TableColumn) -> str:
+    return next(name for name, words in _AFFINITIES.items() if re.search(words, column.type.upper()))
