@@ -51,7 +51,7 @@ nav:
   - Task guides:
       - Writing a job: [tables.md, sql.md, aggregates.md, over.md, joins.md, change-data-capture.md, udfs.md, functions-and-state.md, dstreams.md, rdd.md, models.md, testing.md]
       - Time: [late-data.md, backfill.md]
-      - Reading and writing: [reading-files.md, log-files.md, writing-files.md, kafka.md, databases.md, delta.md, connectors.md]
+      - Reading and writing: [reading-files.md, log-files.md, writing-files.md, kafka.md, avro-and-protobuf.md, databases.md, delta.md, connectors.md]
       - Operating a job: [running.md, monitoring.md, debugging.md, deploying.md, scaling.md]
   - Concepts:
       - concepts.md

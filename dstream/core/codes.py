@@ -93,9 +93,12 @@ GRAPH_UNREADABLE = Code(CheckpointError, "The graph that getOrCreate saved canno
 READ_FAILED = Code(InputError, "An input cannot be read.")
 PATH_NOT_FOUND = Code(InputError, "An input path is empty or does not exist.")
 INPUT_CHANGED = Code(InputError, "Input that was planned or read has since been changed or removed.")
-MALFORMED_RECORD = Code(InputError, "A record cannot be parsed, and the source is set to fail on it.")
+MALFORMED_RECORD = Code(
+    InputError, "A record cannot be parsed, and the source updates a table or is set to fail on it."
+)
 ALL_RECORDS_REJECTED = Code(InputError, "Every record of a source's first input would be rejected.")
 SCHEMA_MISMATCH = Code(InputError, "The input does not fit the source's schema.")
+UNSUPPORTED_CHANGE = Code(InputError, "A change data capture stream has an event that cannot be applied.")
 OFFSET_OUT_OF_RANGE = Code(InputError, "A starting offset, partition or version is not in the topic or table.")
 DATA_LOSS = Code(InputError, "Kafka has dropped messages that the job has not yet processed.")
 TABLE_CHANGED = Code(InputError, "A Delta table that is read as appends has deleted or updated rows.")

@@ -244,8 +244,42 @@ def test_what_cannot_be_applied_is_refused(capture, form):
     with raises("MALFORMED_RECORD", "offset 1: .* of just id"):
         table.rows(key="id", startingOffsets={table.topic.name: {0: 1}})
     table.send(table.event("t", {}))
-    with raises("READ_FAILED", "offset 2: the table was truncated"):
+    with raises("UNSUPPORTED_CHANGE", "offset 2: the table was truncated"):
         table.rows(onBadRecord="reject")
+
+
+def test_a_new_job_refuses_a_topic_whose_start_has_expired(capture):
+    table = capture("with schemas")
+    table.send(table.event("r", {"id": 1, "v": "a"}), table.event("r", {"id": 2, "v": "b"}))
+    table.topic.kafka.expire(table.topic.name, 0, 1)
+    with raises("DATA_LOSS", "startingOffsets="):
+        table.rows()
+    assert table.rows(startingOffsets={table.topic.name: {}}) == [(2, "b")]
+
+
+@SLOW
+@pytest.mark.parametrize("form", FORMS)
+def test_an_empty_topic_and_a_misspelled_column(capture, form, caplog):
+    table, schema = capture(form), "ID int, w decimal(5, 2)"
+    with raises("MISSING_UPSERT_KEY", "key="):
+        table.rows(schema)
+    assert table.rows(schema, key="id") == []
+    table.send(table.event("c", {"id": 1, "v": "a"}))
+    assert table.rows(schema, key="id") == [(1, None)]
+    assert "lack the field w" in caplog.text
+
+
+@SLOW
+def test_whatever_is_no_change_event_is_rejected(capture):
+    table, deep = capture("without schemas", "id int, v int[], n decimal(5, 2)"), "[" * 50_000 + "]" * 50_000
+    junk = [b"\xff", "", "[1]", "null", '{"op": "m"}', '{"op": "c", "after": "{"}', '{"op": [], "source": 1}', deep]
+    junk += [f'{{"op": "c", "after": {{"v": {value}}}}}' for value in (deep, '"["', "{}")]
+    junk += [f'{{"op": "c", "after": {{"n": {value}}}}}' for value in ('"{"', '{"scale": 1e9, "value": "AQ=="}', "[]")]
+    junk += [json.dumps({"schema": schema, "payload": {}}) for schema in ({"fields": 1}, fields("E", after=of("x")))]
+    key, value = table.event("c", {"id": 1})
+    table.send((key, value), *((key, one) for one in junk), *((one, value) for one in junk))
+    assert table.rows(key="id", onBadRecord="reject") == [(1, None, None)]
+    assert len(table.topic.rejected()) == 2 * len(junk)
 
 
 def test_without_schemas_the_columns_are_asked_for(capture):

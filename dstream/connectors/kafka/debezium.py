@@ -17,7 +17,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dstream.connectors.kafka.decoders import Binary, among, in_groups, parsed, refused, warn_of_new_fields
+from dstream.connectors.kafka.decoders import (
+    Binary,
+    among,
+    in_groups,
+    parsed,
+    refused,
+    warn_of_absent_fields,
+    warn_of_new_fields,
+)
 from dstream.connectors.kafka.registry import Definition
 from dstream.core.change_events import GONE, LOG_POSITION, unavailable
 from dstream.core.columns import visible
@@ -132,6 +140,8 @@ class JsonEvents:
             warn_of_new_fields(task, [name for name in connect_json.fields_of(schema) if name not in self.inferred])
         ops, after, source = json_records.extract(objects, ["op", "after", "source"], False)
         columns, flags = _columns(after := _objects(after), schema, visible(wanted), self.spelling)
+        if after.null_count < len(after):
+            warn_of_absent_fields(task, visible(wanted).names, json_records.keys_of(after.drop_null()[:1]))
         place = json_records.extract(_objects(source), _SOURCE, False)
         return _events(ops, mask(after.is_valid()), columns, flags, place, wanted)
 
@@ -151,6 +161,7 @@ class AvroEvents:
             return refused(len(bodies), pa.struct(wanted), NO_EVENT)
         if self.inferred:
             warn_of_new_fields(task, [field.name for field in row.fields if field.name not in self.inferred])
+        warn_of_absent_fields(task, visible(wanted).names, [field.name for field in row.fields])
         source = pa.struct(dict.fromkeys(_SOURCE, pa.string()))
         envelope = pa.schema({"op": pa.string(), "after": pa.struct(visible(wanted)), "source": source})
         structs, faults = self.binary.decode(task, envelope, bodies, writer)

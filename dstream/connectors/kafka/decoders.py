@@ -5,7 +5,7 @@ Those that begin alike are decoded together.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -123,6 +123,13 @@ def warn_of_new_fields(task: Task, names: list[str]) -> None:
         warn(task, f"Kafka messages have the new field {names[0]}, which is left out. To read it, pass schema=...")
 
 
+def warn_of_absent_fields(task: Task, wanted: Iterable[str], present: Iterable[str]) -> None:
+    """A column may be misspelled, or have been dropped."""
+    known = set(map(str.lower, present))
+    for name in (name for name in wanted if name.lower() not in known):
+        warn(task, f"Kafka messages lack the field {name}, which is read as null")
+
+
 @dataclass(frozen=True)
 class Binary:
     """Avro or Protobuf, as `kind` says. Without a `reader`, fields go to columns by name.
@@ -177,6 +184,10 @@ class Binary:
         if values is None:
             return refused(len(bodies), kind, f"it is a message of another type, with the fields {', '.join(new)}")
         warn_of_new_fields(task, new if self.inferred else [])
+        if self.reader is None and is_record(writer):
+            fields = parsed(writer).fields if self.kind == "AVRO" else ()
+            aliases = [alias for field in fields for alias in field.aliases]
+            warn_of_absent_fields(task, wanted.names, [*columns_of(writer).names, *aliases])
         return fitted(values, kind) if wanted.names else values
 
     def _avro(self, bodies: pa.Array, writer: Definition, wanted: pa.Schema) -> tuple[Values | None, list[str]]:

@@ -255,7 +255,7 @@ class Parser:
         details = pc.replace_substring(details, "does not have the file's", "does not have the schema's")
         first = f"{origins[0]}: {details[0]}"
         if (at := pc.index(details, TRUNCATED).as_py()) >= 0:
-            raise codes.READ_FAILED(
+            raise codes.UNSUPPORTED_CHANGE(
                 f"{origins[at]}: {TRUNCATED}, and its message does not say which rows went.",
                 "Have Debezium take a new snapshot into a new topic, and read that with a new checkpoint. "
                 "To empty a table that is captured, use DELETE.",

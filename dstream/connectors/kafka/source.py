@@ -241,6 +241,8 @@ class KafkaSource(first_input.RecordSource):
     def _first_place(self, topic: str, task: Task) -> Json:
         """What is latest is written down at once, since a process that died before its first plan would ask again."""
         place = offsets.first_place(topic, self._extents[topic], self._start)
+        if self._start == "earliest" and self.format.startswith("debezium-") and any(place["offsets"]):
+            self._require_whole(topic)
         if self._start != "latest":
             return place
         if topic not in self._firsts:
@@ -250,6 +252,15 @@ class KafkaSource(first_input.RecordSource):
                 storage.create(name, encode(place))
             self._firsts[topic] = decode(storage.read(name), f"{storage.url}/{name}")
         return self._firsts[topic]
+
+    def _require_whole(self, topic: str) -> None:
+        """Compaction also moves a log's start, but keeps each key's last message."""
+        if self._metadata.settings(topic).get("cleanup.policy") != "compact":
+            raise codes.DATA_LOSS(
+                f'the first messages of topic "{topic}" have expired, so rows of its table may be missing.',
+                "Have Debezium take a new snapshot. Then, or to read just what is left, pass "
+                f'startingOffsets={{"{topic}": {{}}}}',
+            )
 
     def _only_firsts(self, position: Json, batch: int) -> Slice | None:
         """A job that stops before its first plan may commit a batch, and a restart would seek another file."""
