@@ -520,7 +520,8 @@ class TableStream:
         [1, 2]
         """
         order = self._plan.order if isinstance(self._plan, nodes.Query) else None
-        plan = nodes.View(order.rows if order else self._plan, None if maxRows is None else whole(maxRows, "maxRows"))
+        rows, limit = order.rows if order else self._plan, None if maxRows is None else whole(maxRows, "maxRows")
+        plan = nodes.View(rows, limit, frozenset(rows.schema.names).difference(self.columns))
         return MemoryView(self._job, cast(Stateful, self._output(plan)), self.schema, order.by if order else None)
 
     def foreachBatch(self, fn: Callable[["pd.DataFrame", int], object]) -> None:

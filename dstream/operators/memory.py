@@ -32,7 +32,7 @@ class Memory(Operator):
     disposable = True
 
     def signature(self) -> Json:
-        return visible(self.layout.schema).names
+        return [name for name in visible(self.layout.schema).names if name not in self.layout.optional]
 
     def incompatibility(self, saved: Json) -> str | None:
         return None if saved == self.signature() else "has other columns now"
@@ -90,13 +90,13 @@ class NewestRows(Memory):
 
 
 class CurrentRows(Memory):
-    """The current row for each key of an updating stream."""
+    """The current row for each key of an updating stream. Saved rows may lack the columns that only `sort` it."""
 
     needs_backfill = True
 
-    def __init__(self, schema: pa.Schema) -> None:
+    def __init__(self, schema: pa.Schema, sort: frozenset[str]) -> None:
         keys = key_columns(schema)
-        self.layout = Layout(pa.schema([*visible(schema), *map(schema.field, keys)]), tuple(keys))
+        self.layout = Layout(pa.schema([*visible(schema), *map(schema.field, keys)]), tuple(keys), optional=sort)
 
     def prepare(self, task: Task, step: Step, side: int, data: Any) -> pa.Table:
         return with_hash(consolidate(materialize(data), fresh=step.fresh), self.layout.keys)

@@ -18,7 +18,7 @@ from dstream.expr.syntax import Expression
 from dstream.graph.contracts import EngineSink
 from dstream.graph.nodes import Node
 from dstream.operators import windows
-from dstream.operators.aggregate.plan import AggregateSpec
+from dstream.operators.aggregate.plan import AggregateSpec, Copies
 from dstream.operators.aggregate.results import WINDOW_END, WINDOW_START, result_schema
 from dstream.operators.grouping import Key
 from dstream.operators.join.nodes import LookupNode
@@ -315,6 +315,7 @@ class Aggregate(PlanNode):
     emit: str | None
     label: str
     ttl_us: int | None = None
+    copies: Copies | None = None
 
     @property
     def lateness_us(self) -> int:
@@ -648,10 +649,11 @@ class Write(PlanNode):
 
 @dataclass(frozen=True, eq=False)
 class View(PlanNode):
-    """Keeps a stream's rows for the driver to read."""
+    """Keeps a stream's rows for the driver to read. The `sort_columns` are not shown."""
 
     input: PlanNode
     max_rows: int | None
+    sort_columns: frozenset[str] = frozenset()
     label = "toMemory"
 
 

@@ -10,6 +10,7 @@ from dstream.expr.calls import bare, reference, rewrite
 from dstream.expr.schemas import sql_type
 from dstream.expr.syntax import Tree, is_aggregate, walk
 from dstream.expr.trees import cast, column_of, columns_in, filled
+from dstream.operators.aggregate.plan import Copies
 from dstream.operators.aggregate.results import WINDOW_END, WINDOW_START
 from dstream.operators.grouping import bind_keys, text_sql
 from dstream.operators.projection import bind
@@ -25,7 +26,13 @@ from dstream.sql.windows import with_clock
 
 
 def grouped(
-    source: Relation, keys: Sequence[Tree], trees: Sequence[Tree], subqueries: Subqueries, *, expires: bool = False
+    source: Relation,
+    keys: Sequence[Tree],
+    trees: Sequence[Tree],
+    subqueries: Subqueries,
+    *,
+    expires: bool = False,
+    copies: Copies | None = None,
 ) -> tuple[Relation, list[Tree]]:
     """A row for each group, and `trees`, which hold the aggregates, as expressions of that row.
 
@@ -66,7 +73,7 @@ def grouped(
     options.has_used_ttl |= ttl_us is not None
     options.has_window |= window is not None
     options.groups_changing_rows |= source.updates
-    rows = checked(nodes.Aggregate(source.stream, bound, window, results, emit, label, ttl_us))
+    rows = checked(nodes.Aggregate(source.stream, bound, window, results, emit, label, ttl_us, copies))
     for text, (value, kind) in bounds.items():
         made[text] = value if kind == sql_type(rows.schema.field(WINDOW_END).type) else cast(value, kind)
     result = Relation(rows, (), casts_for(rows.schema, kinds))

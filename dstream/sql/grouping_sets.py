@@ -11,6 +11,7 @@ from dstream.expr.calls import bare, reference
 from dstream.expr.syntax import Tree, is_aggregate, walk
 from dstream.expr.trees import cast, column_of, columns_in, filled
 from dstream.graph.graph import digest
+from dstream.operators.aggregate.plan import Copies
 from dstream.planner import nodes
 from dstream.sql.errors import refuse_clock, unsupported
 from dstream.sql.grouping import grouped, substituted
@@ -80,7 +81,8 @@ def _by_keys(
     values, calls = dict(zip(keys, trees, strict=False)), trees[len(keys) :]
     holders = {text: [number for number, own in sets.items() if text in own] for text in keys}
     optional = [text for text in keys if len(holders[text]) < len(sets)]
-    source, stored = source.storing([values[text] for text in optional], columns_in(*trees))
+    kept = [name for name in source.names if name in columns_in(*trees) or source.stream.properties.timed]
+    source, stored = source.storing([values[text] for text in optional], kept)
     # Saved groups are known by this name, so it changes with what the numbers mean.
     number = reference(name := fresh(f"set {digest(str(sets))[:6]}", source.names))
     items = {own: reference(own) for own in source.names}
@@ -89,8 +91,8 @@ def _by_keys(
     for text, value in zip(optional, stored, strict=True):
         values[text] = reference(own := fresh(f"{name_for(value)} or null", items))
         items[own] = filled(f"CASE WHEN n IN ({str(holders[text])[1:-1]}) THEN x END", n=number, x=value)
-    by = [*values.values(), number]
-    return _showing(*grouped(source.projected(items), by, [*by, *calls], subqueries, expires=True))
+    by, copies = [*values.values(), number], Copies(name, min(sets), tuple(kept))
+    return _showing(*grouped(source.projected(items), by, [*by, *calls], subqueries, expires=True, copies=copies))
 
 
 def _mask(mark: Tree, members: Collection[str]) -> int:

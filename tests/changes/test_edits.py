@@ -2,6 +2,7 @@
 
 import sqlite3
 
+import pyarrow as pa
 import pytest
 
 from dstream.testing import setRunOptions
@@ -80,3 +81,15 @@ def test_a_step_cannot_start_afresh_under_one_that_holds_its_rows_among_appended
         run(tmp_path, query, 3, 4, reset=["counts"])
     view, _ = run(tmp_path, query, 3, 6, reset=["counts", "totals"])
     oracle.assert_same(view, oracle.sql(query, e=current("e", MADE["e"][3:])))
+
+
+def test_a_view_keeps_closed_windows_when_it_comes_to_be_sorted_by_another_column(tmp_path):
+    frames = [pa.table({"v": [n, n + 1], "t": pa.array([n * 10**7] * 2, pa.timestamp("us"))}) for n in range(4)]
+    query = """SELECT DISTINCT ON (window_end) window_end FROM (
+        SELECT window_end, v FROM tumble(s, t, '1s') GROUP BY ALL) ORDER BY v DESC"""
+    for done, text in enumerate([f"FROM ({query})", query]):
+        with oracle.context(tmp_path, now_ms=oracle.NOW_MS + done) as ssc:
+            stream = ssc.tableStream(frames[: 3 + done]).withWatermark("t", 0)
+            view = ssc.sql(text, s=stream).toMemory()
+            ssc.processAllAvailable()
+            assert view.toArrow().num_rows == 2 + done

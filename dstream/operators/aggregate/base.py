@@ -19,7 +19,7 @@ from dstream.graph.rejects import reject_rows
 from dstream.operators.aggregate.columns import BAND, END, FIRES, HIGH, KEPT, LOW, SLOT, START
 from dstream.operators.aggregate.combining import Combiner
 from dstream.operators.aggregate.merging import Merger
-from dstream.operators.aggregate.plan import AggregateSpec
+from dstream.operators.aggregate.plan import AggregateSpec, Copies
 from dstream.operators.aggregate.results import WINDOW_START, AggregateResults
 from dstream.operators.aggregate.rows import assign, headed, locate
 from dstream.operators.changelog import pair_up, paired, updating_schema, with_snapshot
@@ -48,6 +48,9 @@ class Aggregate(Operator):
     `more` are further columns of state, and `timers` further due columns. `schema` is that of the output, with its
     hidden columns, and `identity` names the visible ones that tell its rows apart.
     """
+
+    copies: Copies | None = None
+    """How its input repeats rows, so that a late one is rejected once."""
 
     closes = False
     """Whether the output has event time, which is just before the end of each row's window."""
@@ -152,7 +155,8 @@ class Aggregate(Operator):
         less = ", less the allowed lateness," if self.fires else ""
         mark = step.watermark.start if self.closes else self.firing(step).start
         detail = f"its window had closed: the watermark{less} was {format_time(mark)}"
-        reject_rows(task, "late", step.name, detail, rows.filter(late))
+        rejected = rows.filter(late)
+        reject_rows(task, "late", step.name, detail, self.copies.once(rejected) if self.copies else rejected)
         return rows.filter(~late)
 
     def pack(self, *tables: pa.Table) -> pa.Table:

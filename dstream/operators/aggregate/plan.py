@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from dstream.core import codes
 from dstream.core.columns import TIME, visible
@@ -56,6 +57,19 @@ class Output:
     sql: str
     partial: str | None
     wide: bool
+
+
+@dataclass(frozen=True)
+class Copies:
+    """For grouping sets, each row comes once for each value of `column`. Its own columns are the `originals`."""
+
+    column: str
+    first: int
+    originals: tuple[str, ...]
+
+    def once(self, rows: pa.Table) -> pa.Table:
+        """The rows as they were."""
+        return rows.filter(pc.equal(rows[self.column], self.first)).select(self.originals)
 
 
 class AggregateSpec:

@@ -131,7 +131,7 @@ def _view(plan: nodes.View, rows: Lowered) -> Lowered:
         keeps = "every row" + UNBOUNDED if max_rows is None else f"{max_rows:,} rows"
     elif PAIR in rows.schema.names or source.properties.unique_key is not None:
         rows = keyed(source, rows)
-        view, keeps = CurrentRows(rows.schema), "the current row of each key"
+        view, keeps = CurrentRows(rows.schema, plan.sort_columns), "the current row of each key"
     else:
         view, keeps = CountedRows(rows.schema, form_of(source, rows)), "every current row" + UNBOUNDED
     return rows.stateful(plan.label, view, keeps, schema=rows.schema)

@@ -13,6 +13,7 @@ from dstream.expr.trees import cast, expression, filled
 from dstream.graph.contracts import Operator
 from dstream.graph.graph import digest
 from dstream.operators import windows
+from dstream.operators.aggregate.base import Aggregate
 from dstream.operators.aggregate.counted import Counted
 from dstream.operators.aggregate.expiring import Expiring
 from dstream.operators.aggregate.panes import Sliding, Tumbling
@@ -37,7 +38,7 @@ def aggregate(plan: nodes.Aggregate, rows: Lowered) -> Lowered:
         return _retracting(plan, rows, plan.keys, plan.items)
     spec = plan.spec if plan.spec.input.equals(rows.schema) else plan.spec_over(rows.schema)
     bounds, updates, lateness_us = plan.bounds, plan.updates, plan.lateness_us
-    operator: Operator
+    operator: Aggregate
     match plan.window:
         case windows.TumblingWindow(text, grid):
             operator = Tumbling(spec, text, bounds, grid, updates=updates, lateness_us=lateness_us)
@@ -51,6 +52,7 @@ def aggregate(plan: nodes.Aggregate, rows: Lowered) -> Lowered:
             operator = Trailing(spec, text, size_us, every_us, lateness_us)
         case _:
             operator = Expiring(spec, plan.ttl_us) if plan.ttl_us else Running(spec)
+    operator.copies = plan.copies
     keeps = f"a summary{' and the values' if spec.has_values else ''} of each key"
     if plan.ttl_us:
         keeps += " until its TTL"
