@@ -2,8 +2,9 @@
 
     make .venv-tpch/ready && python -m benchmarks.tpch --scales 0.1 1
 
-DuckDB has the tables in memory and every core, and its time leaves out applying the changes. A batch's time includes
-its commit, with fsync. The two take turns, and the results are compared.
+DuckDB has its data in memory and every core, and is timed in two ways. Over tables, it has already applied the changes,
+which is not counted. Over logs, it has the job's own input, and finds each key's latest row first. A batch's time
+includes its commit, with fsync. The results are compared.
 """
 
 import argparse
@@ -28,7 +29,7 @@ def timed(call):
 
 
 def measure(folder, number, batches):
-    """The seconds that loading took, and the median milliseconds of a batch and of DuckDB."""
+    """The seconds that loading took, and the milliseconds of a batch, of DuckDB over tables, and of it over logs."""
     tables, ours, theirs = Tables(folder, number), [], []
     with tempfile.TemporaryDirectory() as checkpoint, StreamingContext(checkpoint=checkpoint) as ssc:
         view, load_ms = tables.stream(ssc).toMemory(), 0
@@ -42,7 +43,9 @@ def measure(folder, number, batches):
             ours.append(timed(ssc.step))
             theirs += [timed(tables.answer)] if batch % 5 == 0 else []
         assert_same(view.toArrow(), tables.answer())
-    return load_ms / 1000, statistics.median(ours[_WARM_UP:]), statistics.median(theirs[1:])
+        with tables.logged() as logs:
+            over_logs = timed(lambda: tables.answer(logs))
+    return load_ms / 1000, statistics.median(ours[_WARM_UP:]), statistics.median(theirs[1:]), over_logs
 
 
 def main():
@@ -52,18 +55,15 @@ def main():
     parser.add_argument("--batches", type=int, default=20)
     parser.add_argument("--data", type=Path, default=Path("build/tpch"), help="where the tables are generated")
     options = parser.parse_args()
-    print(
-        "| Query | Scale | Load, s | Batch, ms | DuckDB, ms | DuckDB / batch | Batch / first scale's |\n"
-        + "|---" * 7
-        + "|"
-    )
+    print("| Query | Scale | Load, s | Batch, ms | Growth | DuckDB over tables, ms | DuckDB over logs, ms |")
+    print("|---" * 7 + "|")
     for number in options.queries:
         first = None
         for scale in options.scales:
-            load_s, ours, theirs = measure(generate(scale, options.data / f"{scale:g}"), number, options.batches)
+            load_s, ours, *theirs = measure(generate(scale, options.data / f"{scale:g}"), number, options.batches)
             first = first or ours
-            figures = f"{load_s:.0f} | {ours:.1f} | {theirs:.0f} | {theirs / ours:.1f} | {ours / first:.2f}"
-            print(f"| q{number} | {scale:g} | {figures} |", flush=True)
+            peers = " | ".join(f"{time_ms:,.0f} ({time_ms / ours:.1f}x)" for time_ms in theirs)
+            print(f"| q{number} | {scale:g} | {load_s:.0f} | {ours:.0f} | {ours / first:.2f}x | {peers} |", flush=True)
 
 
 if __name__ == "__main__":

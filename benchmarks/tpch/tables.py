@@ -78,9 +78,18 @@ class Tables:
         sizes = np.array([len(rows) for rows in self.rows.values()])
         return dict(zip(self.rows, self._rng.multinomial(count, sizes / sizes.sum()), strict=True))
 
-    def answer(self):
+    def answer(self, database=None):
         """DuckDB's result over the tables as they stand."""
-        return self.database.sql(self.query).query("result", "FROM result").to_arrow_table()
+        return (database or self.database).sql(self.query).query("result", "FROM result").to_arrow_table()
+
+    def logged(self):
+        """Another database, in which each table is a view of the latest rows of its log."""
+        database = duckdb.connect()
+        for name, log in self.logs.items():
+            database.from_arrow(pa.concat_tables(log)).create(f"{name}_log")
+            latest = f"SELECT max(rowid) FROM {name}_log GROUP BY {', '.join(KEYS[name])}"
+            database.execute(f"CREATE VIEW {name} AS FROM {name}_log WHERE rowid IN ({latest}) AND NOT gone")
+        return database
 
     def _add(self, name, places, rows, gone):
         batch, keys = rows.append_column("gone", pa.array(gone)), ", ".join(KEYS[name])

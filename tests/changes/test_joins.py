@@ -107,3 +107,11 @@ def test_windows_of_a_join_that_updates_cannot_be_final():
             ssc.sql(query.format(""), events=events, a=a, emit="final")
         followed = ssc.sql(query.format("FOR SYSTEM_TIME AS OF PROCTIME()"), events=events, a=a, emit="final")
         assert repr(followed).startswith("<appending")
+
+
+@pytest.mark.slow
+def test_changing_tables_on_threads_and_on_a_cluster(tmp_path, master):
+    query = """SELECT m, sum(x) AS x, rank() OVER (ORDER BY count(*)) AS place
+        FROM many LEFT JOIN a USING (k) WHERE v NOT IN (SELECT w FROM b WHERE b.id = a.id) GROUP BY m
+        UNION ALL SELECT n, NULL, NULL FROM e"""
+    check_sql(query, 4, tmp_path, master=master)

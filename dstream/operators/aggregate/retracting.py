@@ -63,6 +63,8 @@ class InvertibleAggregate(Running):
         return None
 
     def prepare(self, task: Task, step: Step, side: int, data: Any) -> pa.Table:
+        if isinstance(data, pa.Table) and not data.num_rows and not step.fresh:
+            return self.pack()
         # A backfill gives each current row as a pair, whose old half this step has never counted.
         sql = f"SELECT *, {DELETED} AS {quote(_RETRACTED)} FROM {ROWS}{f' WHERE NOT {DELETED}' if step.fresh else ''}"
         return super().prepare(task, step, side, then(data, task, self.plan.label, sql))
