@@ -5,6 +5,7 @@ import datetime as dt
 import itertools
 import json
 import random
+import shutil
 import struct
 from decimal import Decimal
 
@@ -152,6 +153,7 @@ def test_without_schemas_a_value_that_could_mean_two_things_is_not_guessed(captu
     assert table.rows(timestampFormat="epoch_ms") == expected
 
 
+@SLOW
 @pytest.mark.parametrize("form", FORMS)
 def test_large_values_that_an_update_leaves_out_are_kept(capture, form):
     kinds = {"n": of("int32"), "v": of("string"), "b": of("bytes"), "ints": of("array", items=of("int32"))}
@@ -167,8 +169,11 @@ def test_large_values_that_an_update_leaves_out_are_kept(capture, form):
     table.send(*table.deletion(1), table.event("c", {"id": 2, "n": 2, **large, "b": left_out["b"]}))
     with raises("MALFORMED_RECORD", "column b.*'id': 2"):
         table.rows()
+    shutil.copytree(checkpoint := table.topic.checkpoint, copy := checkpoint.with_suffix(".copy"))
     assert table.rows(onBadRecord="reject") == [(2, 2, "x", None, [1], ["z"])]
     assert "column b" in table.topic.rejected()[0][0]
+    table.topic.checkpoint = copy
+    assert table.rows("id int, n int, v varchar") == [(2, 2, "x")]
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -193,6 +198,27 @@ def test_repeats_after_a_restart_never_bring_back_old_values(capture, seed):
                 table.send(*itertools.chain(*part))
                 ssc.processAllAvailable()
                 assert {row["id"]: row["v"] for row in view.toArrow().to_pylist()} == current, turn
+
+
+@SLOW
+@pytest.mark.parametrize("form", FORMS)
+def test_a_key_of_several_columns_and_metadata(capture, form):
+    table = capture(form, "id int, day date, v varchar", day=of("int32", f"{TIME}Date"), v=of("string"))
+    table.key = ["day", "id"]
+    table.send(*(table.event("c", {"id": 1, "day": day, "v": "a"}) for day in range(3)))
+    table.send((table.event("d", {"id": 1, "day": 0})[0], None), table.event("u", {"id": 1, "day": 1, "v": "b"}))
+    rows = table.rows(metadata=["offset", "key"])
+    assert [row[:4] for row in rows] == [(1, dt.date(1970, 1, 2), "b", 4), (1, dt.date(1970, 1, 3), "a", 2)]
+
+
+@SLOW
+def test_a_large_batch_keeps_each_key_s_order_across_tasks(capture, client):
+    table = capture("without schemas")
+    table.send(*(table.event("u", {"id": n % 7, "v": str(n)}, connector="mysql") for n in range(700)))
+    with job(table.topic.checkpoint, client, task_size="10kB") as ssc:
+        view = table.topic.stream(ssc, **table.arguments()).toMemory()
+        ssc.processAllAvailable()
+        assert sorted(view.toArrow()["v"].to_pylist()) == list(map(str, range(693, 700)))
 
 
 def test_a_lower_log_position_alone_is_no_repeat(capture):
@@ -230,6 +256,7 @@ def test_a_column_that_is_added_or_no_longer_fits(capture, form):
     assert table.rows("id int, n bigint, note varchar") == [(1, 1, None), (2, 2**40, "x")]
 
 
+@SLOW
 @pytest.mark.parametrize("form", FORMS[::2])
 def test_what_cannot_be_applied_is_refused(capture, form):
     table = capture(form)
@@ -248,6 +275,7 @@ def test_what_cannot_be_applied_is_refused(capture, form):
         table.rows(onBadRecord="reject")
 
 
+@SLOW
 def test_a_new_job_refuses_a_topic_whose_start_has_expired(capture):
     table = capture("with schemas")
     table.send(table.event("r", {"id": 1, "v": "a"}), table.event("r", {"id": 2, "v": "b"}))

@@ -3,12 +3,14 @@
 import base64
 import datetime as dt
 import json
+import os
 from decimal import Decimal
 
 import pandas as pd
 import pytest
 from confluent_kafka.schema_registry import Schema, SchemaReference
 
+from dstream import StreamingContext
 from dstream.core.errors import InputError, OutputError
 from tests.errors import raises
 from tests.kafka.jobs import job, saved_bytes
@@ -96,7 +98,8 @@ def test_keys_are_decoded_if_the_registry_knows_them(new_topic, registry):
         assert topic.read("avro", schemaRegistry=registry.url, **only_keys) == [{"key": expected}, {"key": None}]
 
 
-@pytest.mark.parametrize("status", [503, *(pytest.param(status, marks=pytest.mark.slow) for status in (404, 401))])
+@pytest.mark.parametrize("status", [503, 404, 401])
+@pytest.mark.slow
 def test_an_outage_rejects_nothing(topic, registry, status):
     topic.send(registry.avro(topic.name, V1, [{"id": 1, "item": "tea"}]))
     registry.failure = status
@@ -129,6 +132,23 @@ def test_the_login_is_neither_saved_nor_shown(topic, registry, in_url, nothing_d
         topic.read("avro", schemaRegistry=login(f"{PASSWORD}2"))
     assert topic.table("avro", schemaRegistry=login(PASSWORD)) == [(1, "tea")]
     assert PASSWORD not in f"{caught.value}{caplog.text}" and PASSWORD.encode() not in saved_bytes(topic.checkpoint)
+
+
+@pytest.mark.slow
+def test_getOrCreate_saves_no_login(topic, registry, monkeypatch):
+    topic.send(registry.avro(topic.name, V1, [{"id": 1, "item": "tea"}]))
+    registry.login = f"app:{PASSWORD}"
+    monkeypatch.setenv("REGISTRY", registry.url.replace("//", f"//{registry.login}@"))
+    servers, name, checkpoint = topic.kafka.servers, topic.name, str(topic.checkpoint)
+
+    def setup():
+        ssc = StreamingContext(checkpoint=checkpoint)
+        ssc.kafkaStream(servers, name, "avro", schemaRegistry=os.environ["REGISTRY"]).toMemory()
+        return ssc
+
+    with StreamingContext.getOrCreate(checkpoint, setup) as ssc:
+        assert sum(ssc.step().rows_in.values()) == 1
+    assert PASSWORD.encode() not in saved_bytes(topic.checkpoint) and not list(topic.checkpoint.rglob("*graph*"))
 
 
 @pytest.mark.slow

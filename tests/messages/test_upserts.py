@@ -32,6 +32,7 @@ def test_what_toKafka_writes_is_read_back(topic, tmp_path, key):
     assert topic.table("json", schema, upserts=True, key=key) == [("[1]", 1, 1), (None, None, 2)]
 
 
+@pytest.mark.slow
 def test_a_change_that_cannot_be_read_stops_the_job_until_it_is_given_up(topic):
     topic.send([{"id": 1, "n": 1}, {"id": 1, "n": "many"}], ['{"id": 1}'] * 2)
     with raises("MALFORMED_RECORD", 'offset 1: column n: "many"'):

@@ -36,7 +36,18 @@ from dstream.formats.avro import schemas
 from dstream.formats.connect_json import Schema, Spelling
 from dstream.formats.locale import PLAIN
 from dstream.formats.logical_types import fitted
-from dstream.formats.records import Mask, Values, fault_where, first_fault, is_sequence, mask, struct_of, within
+from dstream.formats.records import (
+    Mask,
+    Values,
+    all_begin_with,
+    fault_where,
+    first_fault,
+    is_sequence,
+    mask,
+    matches,
+    struct_of,
+    within,
+)
 from dstream.formats.values import read_values
 
 TRUNCATED = "the table was truncated"
@@ -64,14 +75,14 @@ def unwrapped(messages: pa.Array) -> tuple[pa.Array, Values]:
     """The Connect schema of each JSON message, if it has one, and the object that it holds."""
     texts, faults = fitted(Values(messages), pa.string())
     try:
-        envelopes, payloads = json_records.extract(texts, ["schema", "payload"], False)
+        envelopes, payloads = json_records.extract(texts, ["schema", "payload"], True)
     except SqlError:
         texts, valid = json_records.validated(texts)
         texts, faults = (
             pc.if_else(valid, texts, None),
             first_fault([faults, fault_where(~valid, "it is not valid JSON")]),
         )
-        envelopes, payloads = json_records.extract(texts, ["schema", "payload"], False)
+        envelopes, payloads = json_records.extract(texts, ["schema", "payload"], True)
     is_wrapped = mask(pc.starts_with(envelopes, '{"')) & mask(payloads.is_valid())
     objects = _objects(pc.if_else(is_wrapped, payloads, texts))
     return pc.if_else(is_wrapped, envelopes, None), Values(objects, faults)
@@ -79,7 +90,7 @@ def unwrapped(messages: pa.Array) -> tuple[pa.Array, Values]:
 
 def rows_after(events: pa.Array) -> pa.Array:
     """The row after each change, as a JSON object."""
-    return _objects(json_records.extract(events, ["after"], False)[0])
+    return _objects(json_records.extract(events, ["after"], True)[0])
 
 
 @functools.lru_cache(maxsize=64)
@@ -138,12 +149,12 @@ class JsonEvents:
             return refused(len(objects), pa.struct(wanted), NO_EVENT)
         if self.inferred:
             warn_of_new_fields(task, [name for name in connect_json.fields_of(schema) if name not in self.inferred])
-        ops, after, source = json_records.extract(objects, ["op", "after", "source"], False)
+        ops, after, source = json_records.extract(objects, ["op", "after", "source"], True)
         columns, flags = _columns(after := _objects(after), schema, visible(wanted), self.spelling)
         if after.null_count < len(after):
             warn_of_absent_fields(task, visible(wanted).names, json_records.keys_of(after.drop_null()[:1]))
         place = json_records.extract(_objects(source), _SOURCE, False)
-        return _events(ops, mask(after.is_valid()), columns, flags, place, wanted)
+        return _events(pc.ascii_trim(ops, '"'), mask(after.is_valid()), columns, flags, place, wanted)
 
 
 @dataclass(frozen=True)
@@ -193,9 +204,8 @@ def _can_be_large(kind: pa.DataType) -> bool:
 
 
 def _objects(texts: pa.Array) -> pa.Array:
-    """Null for any other value, such as a string that looks like one."""
-    fits = mask(pc.starts_with(pc.utf8_ltrim_whitespace(texts), "{")) & json_records.is_valid(texts)
-    return _without(texts, ~fits)
+    """Of valid JSON texts, with null for any other value."""
+    return texts if all_begin_with(texts, b"{") else _without(texts, ~matches(texts, r"^\s*\{"))
 
 
 def _without(values: pa.Array, dropped: Mask | None) -> pa.Array:
