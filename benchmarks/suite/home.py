@@ -17,23 +17,23 @@ SEED = 0
 
 
 class Home:
-    def __init__(self, folder, scale):
-        self.folder, self.scale = Path(folder).resolve(), scale
+    def __init__(self, folder, scale, peers=PEERS):
+        self.folder, self.scale, self.peers = Path(folder).resolve(), scale, peers
         self.folder.mkdir(parents=True, exist_ok=True)
 
     def python(self, engine):
         """The interpreter that runs an engine. A peer is installed unless it is there at the pinned versions."""
-        if engine not in PEERS:
+        if engine not in self.peers:
             return sys.executable
         if engine == "spark" and not (shutil.which("java") or os.environ.get("JAVA_HOME")):
             sys.exit("Spark needs Java 17. Install it, or leave spark out of --engines.")
-        folder, pins = self.folder / "environments" / engine, " ".join(PEERS[engine])
+        folder, pins = self.folder / "environments" / engine, " ".join(self.peers[engine])
         python, ready = folder / "bin" / "python", folder / "ready"
         if not ready.exists() or ready.read_text() != pins:
             print(f"installing {pins}", file=sys.stderr)
             subprocess.run([sys.executable, "-m", "venv", folder], check=True)
             pip = [python, "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
-            subprocess.run([*pip, *PEERS[engine]], check=True)
+            subprocess.run([*pip, *self.peers[engine]], check=True)
             ready.write_text(pins)
         return str(python)
 

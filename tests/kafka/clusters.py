@@ -8,8 +8,8 @@ import time
 import uuid
 from pathlib import Path
 
-from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, Producer, TopicPartition
-from confluent_kafka.admin import AdminClient, NewPartitions, NewTopic
+from confluent_kafka import OFFSET_BEGINNING, Consumer, IsolationLevel, KafkaError, Producer, TopicPartition
+from confluent_kafka.admin import AdminClient, NewPartitions, NewTopic, OffsetSpec
 
 DEADLINE_S = 60
 
@@ -59,24 +59,32 @@ class Cluster:
             self._producer.produce(topic, value, key, partition, **fields)
         assert (self._producer.flush(DEADLINE_S), self._failures) == (0, [])
 
-    def messages(self, topic):
+    def is_settled(self, topic):
+        """Whether no transaction is open. One that has been committed is, until its markers have been written."""
+        admin, places = AdminClient(self.settings), [TopicPartition(topic, n) for n in range(self.made[topic])]
+        latest = dict.fromkeys(places, OffsetSpec.latest())
+        answers = [admin.list_offsets(latest, isolation_level=level) for level in IsolationLevel]
+        stable, written = ([answer[place].result(DEADLINE_S).offset for place in places] for answer in answers)
+        return stable == written
+
+    def messages(self, topic, isolation="read_committed"):
         """All that the topic holds, in order within each partition."""
-        found, left, deadline = [], self.made[topic], time.monotonic() + DEADLINE_S
-        with self.consumer() as consumer:
+        found, left, deadline = [], set(range(self.made[topic])), time.monotonic() + DEADLINE_S
+        with self.consumer(isolation=isolation) as consumer:
             consumer.list_topics(topic, DEADLINE_S)
-            consumer.assign([TopicPartition(topic, partition, OFFSET_BEGINNING) for partition in range(left)])
+            consumer.assign([TopicPartition(topic, partition, OFFSET_BEGINNING) for partition in left])
             while left:
                 assert time.monotonic() < deadline
                 for message in consumer.consume(10_000, 0.01):
                     if message.error() is None:
                         found.append(message)
                     elif message.error().code() == KafkaError._PARTITION_EOF:
-                        left -= 1
+                        left.discard(message.partition())
         return found
 
-    def consumer(self, group="dstream-test"):
+    def consumer(self, group="dstream-test", isolation="read_committed"):
         quick = {"enable.partition.eof": True, "enable.auto.commit": False, "fetch.wait.max.ms": 5}
-        return contextlib.closing(Consumer({**self.settings, "group.id": group, **quick}))
+        return contextlib.closing(Consumer({**self.settings, "group.id": group, "isolation.level": isolation, **quick}))
 
     def expire(self, topic, partition, before):
         admin = AdminClient(self.settings)

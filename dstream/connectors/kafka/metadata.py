@@ -82,7 +82,7 @@ class MetadataClient:
         kafka, admin = access.library(), access.library("confluent_kafka.admin")
         if self._admin is None:
             self._trouble, self._wait_s = Trouble(access), _POLL_S
-            self._admin = access.connect(admin.AdminClient, self._trouble)
+            self._admin = access.connect(admin.AdminClient, self._trouble, overrides={"enable.idempotence": False})
         try:
             yield kafka, admin
         except BaseException as error:

@@ -26,7 +26,11 @@ _SETTINGS = {
     # Bootstrapping again makes the library wait for a coordinator that it has dropped. A new producer does as well.
     "metadata.recovery.strategy": "none",
 }
-_ABORT_S = 1.0
+_ABORT_S, _FIRST_WAIT_S, _RETRY_S = 1.0, 2.0, 0.1
+_PASSING = (
+    *("NOT_COORDINATOR", "COORDINATOR_NOT_AVAILABLE", "COORDINATOR_LOAD_IN_PROGRESS", "UNSTABLE_OFFSET_COMMIT"),
+    *("_TIMED_OUT", "_TIMED_OUT_QUEUE", "_WAIT_COORD", "_TRANSPORT"),
+)
 
 
 class Marker(NamedTuple):
@@ -48,10 +52,8 @@ class TransactionalSender(Sender):
         self._call(self._producer.init_transactions)
         reading = {"group.id": transactional_id, "isolation.level": "read_committed", "enable.auto.commit": False}
         with contextlib.closing(access.connect(self._kafka.Consumer, self._trouble, reading)) as consumer:
-            [found] = self._call(consumer.committed, [self._kafka.TopicPartition(topic, 0)])
+            found = self._committed(consumer)
             self._group = consumer.consumer_group_metadata()
-        if found.error:
-            raise self._refusal(found.error)
         self.marker = Marker(found.offset - 1, *map(int, found.metadata.split())) if found.metadata else None
 
     @property
@@ -82,6 +84,23 @@ class TransactionalSender(Sender):
         if self._began is not None:
             with contextlib.suppress(self._kafka.KafkaException, TimeoutError):
                 _within(_ABORT_S, self._producer.abort_transaction)
+
+    def _committed(self, consumer: Any) -> Any:
+        """An admin client could ask too, but the library then crashes while the group is getting a coordinator."""
+        deadline, wait_s = time.monotonic() + self._access.timeout_s, _FIRST_WAIT_S
+        while (left_s := deadline - time.monotonic()) > 0:
+            try:
+                [found] = consumer.committed([self._kafka.TopicPartition(self._topic, 0)], min(wait_s, left_s))
+                if (error := found.error) is None:
+                    return found
+            except self._kafka.KafkaException as failure:
+                error = failure.args[0]
+            if event := consumer.poll(_RETRY_S):  # It hears only here of a group that it may not use.
+                error = event.error()
+            if error.name() not in _PASSING:
+                raise self._refusal(error)
+            wait_s = min(2 * wait_s, left_s)
+        raise self._silence()
 
     def _call(self, method: Callable[..., Any], *arguments: Any) -> Any:
         try:
