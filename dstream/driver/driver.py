@@ -242,6 +242,7 @@ class Driver:
         check_replans(self._launch.replans, self.next_batch, self._dropped)
         task = self._batch(Plan(self.next_batch, self.clock.now_ms(), 0)).task()
         for source in self._live_sources:
+            source.source.attach(self.names[source])
             source.source.begin(self.values.get(source), task)
         is_savepoint = bool(self.commit and self.commit.author)
         for node in self.graph.of_kind(SinkNode):

@@ -92,6 +92,9 @@ class EngineSource(Part):
     replayable = True
     """Whether input that no batch has taken is still there for a later run."""
 
+    def attach(self, name: str) -> None:
+        """On the driver, before `begin`: its name in commits, for a remedy that resets it."""
+
     def check(self, position: Json) -> None:
         """On the driver, while an earlier one may still be running: refuse what `begin` would, and change nothing."""
 
