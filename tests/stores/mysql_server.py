@@ -35,25 +35,25 @@ class MySql:
             *common,
             *(f"--{each}" for each in [*own, "skip-name-resolve", *_CARELESS, *settings]),
         ]
-        self._process = None
+        self.process = None
 
     def start(self):
         import pymysql
 
-        self._process, deadline = subprocess.Popen(self._command, stderr=subprocess.DEVNULL), time.time() + 120
+        self.process, deadline = subprocess.Popen(self._command, stderr=subprocess.DEVNULL), time.time() + 120
         while True:
             try:
                 return connect(self.port).close()
             except pymysql.OperationalError:
-                if self._process.poll() is not None or time.time() > deadline:
+                if self.process.poll() is not None or time.time() > deadline:
                     raise
                 time.sleep(0.05)
 
     def stop(self):
         """At once, as in a crash."""
-        if self._process is not None:
-            self._process.kill()
-            self._process.wait()
+        if self.process is not None:
+            self.process.kill()
+            self.process.wait()
 
 
 def connect(port, database=None, **options):

@@ -27,26 +27,26 @@ class Postgres:
         options = ["-U", "tester", "--pwfile", "password", "-A", "scram-sha-256", "-E", "UTF8", "--no-locale", "-N"]
         subprocess.run([initdb, "-D", self._data, *options], check=True, **self._as)
         self._settings = ["listen_addresses=127.0.0.1", f"port={port}", "unix_socket_directories=", *settings]
-        self._process = None
+        self.process = None
 
     def start(self):
         import psycopg
 
         command = [self._programs / "postgres", "-D", self._data, *(f"--{setting}" for setting in self._settings)]
-        self._process, deadline = subprocess.Popen(command, stderr=subprocess.DEVNULL, **self._as), time.time() + 120
+        self.process, deadline = subprocess.Popen(command, stderr=subprocess.DEVNULL, **self._as), time.time() + 120
         while True:
             try:
                 return self.connect().close()
             except psycopg.OperationalError:
-                if self._process.poll() is not None or time.time() > deadline:
+                if self.process.poll() is not None or time.time() > deadline:
                     raise
                 time.sleep(0.05)
 
     def stop(self):
         """At once, as in a crash."""
-        if self._process is not None:
-            self._process.send_signal(signal.SIGQUIT)
-            self._process.wait()
+        if self.process is not None:
+            self.process.send_signal(signal.SIGQUIT)
+            self.process.wait()
 
     def connect(self):
         import psycopg
