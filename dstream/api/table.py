@@ -419,18 +419,35 @@ class TableStream:
         every_ms = None if every is None else to_ms(every, "every")
         self._output(nodes.Write(self._plan, sink, "toFiles", sink.screen, every_ms))
 
-    def toDatabase(self, url: Any, table: str, *, schema: str | None = None, ifExists: str = "fail") -> None:
+    def toDatabase(
+        self,
+        url: Any,
+        table: str,
+        *,
+        schema: str | None = None,
+        key: str | Sequence[str] | None = None,
+        ifExists: str = "fail",
+    ) -> None:
         """Write to a database table, a batch in a transaction and exactly once.
 
         An updating stream upserts by its unique key. If it has none, the table gains the key column `_row_id`.
 
         Args:
-            url: PostgreSQL's URL, or the path of a SQLite file.
-            table: The table, which is created if it is missing.
-            schema: The PostgreSQL schema that holds it.
+            url: The URL of a PostgreSQL, MySQL or MariaDB database, or the path of a SQLite file.
+            table: The table, which is created if it is missing. A name that has a dot goes in double quotes.
+            schema: The PostgreSQL schema or MySQL database that holds it.
+            key: The columns to upsert by. Of an appending stream, each key's latest row stands.
             ifExists: `"append"` lets the table hold another job's rows, which otherwise stop the start.
+
+        >>> import pandas as pd
+        >>> from dstream import testing
+        >>> prices = testing.stream(item=["tea", "tea"], price=[3, 4])
+        >>> prices.toDatabase("shop.db", "prices", key="item")
+        >>> _ = testing.rows(prices)
+        >>> pd.read_sql("SELECT * FROM prices", "sqlite:///shop.db").values.tolist()
+        [['tea', 4]]
         """
-        rows, columns = self._with_key(None, "toDatabase")
+        rows, columns = self._with_key(key, "toDatabase")
         sink = DatabaseSink(url, table, schema, rows.schema, columns, ifExists)
         self._output(nodes.Write(rows, sink, "toDatabase", sink.screen))
 

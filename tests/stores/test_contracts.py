@@ -156,6 +156,15 @@ def test_tables(name, upserts, request):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("name", "upserts"), [("postgres", True), ("mysql", False)])
+def test_a_table_whose_constraint_only_the_server_can_check(name, upserts, request):
+    place = request.getfixturevalue(name)
+    text = "text CHARSET utf8mb4" if name == "mysql" else "text"
+    place.sql(f"CREATE TABLE t (id bigint {'UNIQUE' * upserts}, text {text}, CHECK (text <> 'bad'))")
+    checkSink(place.write, place.read, upserts=upserts, badText="bad")
+
+
+@pytest.mark.slow
 def test_the_manuals_connectors_in_a_script_on_a_cluster(client, sqlite, tmp_path):
     page = (Path(__file__).parents[2] / "docs/connectors.md").read_text()
     code = ast.parse("\n".join(re.findall(r"```python\n(.*?)```", page, re.S)))

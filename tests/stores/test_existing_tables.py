@@ -370,6 +370,19 @@ def test_row_level_security_rejects_rows_or_stops_the_start(postgres, policy, up
     assert ["row-level security" in why for _, why in rejected(tmp_path)] == [True] * (not refusal)
 
 
+def test_a_policy_may_rest_on_what_a_trigger_fills_in(postgres, tmp_path):
+    limited, user = as_user(postgres)
+    postgres.sql(
+        f"""CREATE TABLE t (v bigint, owner text); ALTER TABLE t ENABLE ROW LEVEL SECURITY;
+        CREATE POLICY p ON t USING (owner = current_user);
+        CREATE FUNCTION own() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN NEW.owner = current_user; RETURN NEW; END';
+        CREATE TRIGGER own BEFORE INSERT ON t FOR EACH ROW EXECUTE FUNCTION own();
+        GRANT ALL ON t TO {user}; GRANT ALL ON SCHEMA {postgres.schema} TO {user}"""
+    )
+    run(tmp_path, [{"v": [1]}], limited.write)
+    assert postgres.read() == [{"v": 1, "owner": user}]
+
+
 def test_a_dot_asks_whether_a_schema_was_meant(served, tmp_path):
     url = served.url + f"?options=-csearch_path%3D{served.schema}" * isinstance(served, places.Postgres)
     name = f"{served.schema}.t"
@@ -382,6 +395,32 @@ def test_a_dot_asks_whether_a_schema_was_meant(served, tmp_path):
 
     run(tmp_path, [{"n": [1]}], job)
     assert (served.read(), served.read(name)) == ([{"n": 1}], [{"n": -1}])
+
+
+def test_a_cast_key_is_named_again(postgres, tmp_path):
+    postgres.sql("CREATE TABLE t (k integer PRIMARY KEY, v bigint)")
+    tables = [{"k": ["7", "8"], "v": [1, 1]}, {"k": ["7", "8"], "v": [2, -1]}]
+    with raises("INCOMPATIBLE_TARGET", re.escape("""pass key=['k']: .withColumn('k', '"k"::bigint')""")):
+        run(tmp_path, tables, lambda rows: postgres.write(latest(rows)))
+    run(tmp_path, tables, lambda rows: postgres.write(latest(rows).withColumn("k", '"k"::bigint'), key=["k"]))
+    assert postgres.read() == [{"k": 7, "v": 2}]
+
+
+def test_a_missing_column_index_or_schema_is_made_by_the_remedy(served, tmp_path):
+    served.sql("CREATE TABLE t (k bigint)")
+    for fault in ("no column 'v'", "no unique index"):
+        with raises("INCOMPATIBLE_TARGET", fault) as refusal:
+            run(tmp_path, [{"k": [1], "v": [2]}], lambda rows: served.write(latest(rows)))
+        follow(served, refusal)
+    run(tmp_path, [{"k": [1], "v": [2]}], lambda rows: served.write(latest(rows)))
+    assert served.read() == [{"k": 1, "v": 2}]
+    if isinstance(served, places.Postgres):
+        other = places.Postgres(served.url, f"{served.schema}_2")
+        with raises("INCOMPATIBLE_TARGET", "schema .* does not exist") as refusal:
+            run(tmp_path / "other", [{"k": [1]}], other.write)
+        follow(served, refusal)
+        run(tmp_path / "other", [{"k": [1]}], other.write)
+        assert other.read() == [{"k": 1}]
 
 
 @pytest.mark.parametrize("table", ["t", "dstream_markers"])

@@ -25,10 +25,10 @@ _CONSTRAINTS = """
         FROM bounded HAVING min(bounds) IS NOT NULL
             OR EXISTS (SELECT FROM pg_partitioned_table WHERE partrelid = to_regclass(%(table)s))
     )
-    SELECT name, holds, coalesce(bounds, 'true') FROM rules WHERE NOT EXISTS (
-        SELECT FROM pg_trigger JOIN tables ON tgrelid = tables.relid WHERE tgtype & 7 = 7 AND tgenabled <> 'D'
-    ) ORDER BY name"""
-"""None if a trigger runs before each insert, since it may change the row."""
+    SELECT name, holds, coalesce(bounds, 'true') FROM rules ORDER BY name"""
+_BEFORE_INSERT = """
+    SELECT 1 FROM pg_trigger WHERE tgtype & 7 = 7 AND tgenabled <> 'D' AND tgrelid IN (
+        SELECT to_regclass(%(table)s) UNION SELECT relid FROM pg_partition_tree(to_regclass(%(table)s)))"""
 
 _ONE_BY_ONE = """
     #variable_conflict use_column
@@ -62,6 +62,9 @@ def row_checks(db: Any, target: Target) -> Iterator[Check]:
     """Those of generated columns, constraints, partitions and policies, wherever the stream's row decides them."""
     derived = _derived(target)
     known = {column.name for column in (*target.given.values(), *derived)}
+    policies = list(policy_checks(db, target, known))
+    if db.exec_driver_sql(_BEFORE_INSERT, {"table": target.sql}).first():  # It may change the row.
+        return
     for column in (column for column in derived if column.generated):
         yield is_evaluated(column)
         if column.not_null:
@@ -71,7 +74,7 @@ def row_checks(db: Any, target: Target) -> Iterator[Check]:
         if (columns := mentioned(f"{holds} {bounds}", target.columns)) <= known:
             why = f"the row violates check constraint {quote(name)}" if name else "the table has no partition for it"
             yield Check(columns, f"({bounds}) AND NOT ({holds})", why)
-    yield from policy_checks(db, target, known)
+    yield from policies
 
 
 def inputs(target: Target, checks: Sequence[Check]) -> set[str]:
