@@ -1,4 +1,4 @@
-"""The job on dstream, on two threads, exactly once."""
+"""The job on dstream, on two threads, exactly once. It commits every 500 ms for throughput, and 100 ms for latency."""
 
 import json
 import sys
@@ -6,7 +6,7 @@ import sys
 from dstream import DaskContext, StreamingContext, tumbling
 
 order = json.loads(sys.argv[1])
-ssc = StreamingContext(DaskContext("local[2]"), "100ms", checkpoint=order["folder"])
+ssc = StreamingContext(DaskContext("local[2]"), "100ms" if order["live"] else "500ms", checkpoint=order["folder"])
 (
     ssc.kafkaStream(order["servers"], order["given"], **order["reading"])
     .select("page, epoch_ms(t) AS t")
