@@ -11,6 +11,7 @@ import pytest
 from deltalake import WriterProperties
 
 from dstream import tumbling
+from tests.cli.support import dstream
 from tests.delta.tables import numbers, same
 from tests.errors import raises
 from tests.stores.places import Delta
@@ -56,6 +57,7 @@ def test_a_large_snapshot_or_commit_is_split_through_restarts(table, group_rows)
     assert max(sizes) <= 3010
 
 
+@slow
 @pytest.mark.parametrize(("start", "expected"), [(0, [1, 2, 3]), (1, [2, 3]), (2, [3]), ("latest", [3])])
 def test_a_starting_version_counts_only_for_a_new_job(table, start, expected):
     table.append(n=[1]), table.append(n=[2])
@@ -215,6 +217,38 @@ def test_old_files_are_never_read_as_another_type(table):
     table.append({"mode": "overwrite", "schema_mode": "overwrite"}, n=["a"])
     with raises("SCHEMA_MISMATCH", "changed n from long to string"):
         table.follow(startingVersion=0)
+
+
+@slow
+def test_a_replay_gives_the_same_batches(table):
+    (table.folder / "job.py").write_text(
+        "from dstream import StreamingContext\n"
+        "ssc = StreamingContext()\n"
+        "ssc.deltaStream('t', changes=True).changes().toFiles('changes')\n"
+        "ssc.deltaStream('t', skipChangeCommits=True).toFiles('appends')\n"
+        "ssc.start()\n"
+    )
+    for n in (1, 3):
+        table.append(n=[n, n + 1])
+        table.delta.delete(f"n = {n - 1}")
+        dstream(table.folder, "run", "job.py", "--checkpoint", "ckpt", "--until-idle")
+    table.append(n=[9])
+    table.delta.optimize.compact()
+    shown, _ = dstream(
+        table.folder, "replay", "job.py", "--checkpoint", "ckpt", "--from", 0, "--into", "again", "--diff"
+    )
+    assert shown.endswith("No difference.\n")
+
+
+@slow
+def test_the_file_source_names_this_one(table):
+    table.append(n=[1])
+    with raises("READ_FAILED", "deltaStream") as error, table.context() as ssc:
+        ssc.fileStream(table.path, "parquet")
+    with table.context() as ssc:
+        view = ssc.deltaStream(re.search(r"deltaStream\('(.*)'\)", str(error.value))[1]).toMemory()
+        ssc.processAllAvailable()
+        assert same(view, [(1,)])
 
 
 @slow

@@ -112,6 +112,7 @@ def test_after_a_new_column_a_reset_corrects_the_next_table(table, reset):
     assert out.rows() == [{"n": 2, "c": 2}]
 
 
+@slow
 def test_the_copy_of_the_table_cannot_be_reset_without_its_source(table, reset):
     table.append(n=[1])
     table.follow(changes=True)

@@ -118,6 +118,7 @@ def test_times_that_spark_wrote_as_int96(table):
     assert table.follow() == expected
 
 
+@slow
 @pytest.mark.parametrize(
     ("kind", "fields", "message"),
     [

@@ -38,10 +38,10 @@ def arguments(job):
 
 
 def add_orders(folder, rng, number):
-    """No two lines have the same time, and times are in no order."""
+    """No two lines have the same time, and times are in no order. A file of only new orders adds a file to silver."""
     lines = [
         {
-            "id": rng.choice([None, *range(60)]),
+            "id": rng.choice([None, *range(60)]) if number % 3 == 0 else 100 * number + at,
             "time": (datetime(2025, 1, 1, tzinfo=UTC) + timedelta(rng.randrange(2), number, at)).isoformat(),
             "shop": rng.choice(["North", " north", "South", None]),
             "amount": rng.randrange(-100, 2000) / 100,
@@ -93,6 +93,9 @@ def test_three_jobs_equal_one_shot_sql_through_kills_and_compactions(tmp_path):
             running[job].kill()
             assert running[job].wait() == -9
             start(job)
+        while not (compacted["bronze"] and compacted["silver"]):
+            assert fed < 2000 + 100 * kills
+            feed_until("silver", batches("silver") + 1)
     finally:
         for process in running.values():
             process.kill(), process.wait()
@@ -102,4 +105,3 @@ def test_three_jobs_equal_one_shot_sql_through_kills_and_compactions(tmp_path):
     orders = query(ORDERS, t=lines)
     for job, expected in zip(JOBS, (lines, orders, query(REVENUE, t=orders)), strict=True):
         assert bag(tables[job].rows()) == bag(expected.to_pylist()), job
-    assert compacted["bronze"]

@@ -13,7 +13,7 @@ import pyarrow as pa
 from sqlalchemy.engine.default import DefaultDialect
 
 from dstream.connectors.databases import mysql, postgres, sqlite
-from dstream.connectors.delta import DeltaSink
+from dstream.connectors.delta.sink import DeltaSink
 from dstream.core.storage import Storage
 from dstream.expr.database import query
 from tests.stores.places import bag, context

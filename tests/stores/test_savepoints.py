@@ -8,7 +8,7 @@ import pytest
 
 from dstream import Checkpoint
 from dstream.connectors.databases.sink import DatabaseSink
-from dstream.connectors.delta import DeltaSink
+from dstream.connectors.delta.sink import DeltaSink
 from tests.errors import raises
 from tests.history.conftest import shell  # noqa: F401
 from tests.stores import places

@@ -68,6 +68,9 @@ class Snapshot:
     It has no `files` unless they are asked for.
     """
 
+    version: int
+    checksum: int | None
+
     def __init__(self, storage: Storage, version: int | None = None, *, with_files: bool = True) -> None:
         self._storage, self._with_files = storage, with_files
         self._load(version)

@@ -119,7 +119,7 @@ class DeltaSource(EngineSource):
             if parts and total > room:
                 break
             is_whole = begun.pop("whole", False)
-            taken, at = self._take(files, *begun["at"], total if is_whole else room, len(files) * is_whole)
+            taken, at = self._take(files, begun["at"], total if is_whole else room, len(files) * is_whole)
             left = self._weight_from(files, *at) if at else 0
             to, parts, size = {**begun, "at": at}, parts + taken, size + total - left
             if at:
@@ -293,9 +293,9 @@ class DeltaSource(EngineSource):
         total = sum(self._weight(file, file.size) for file, _ in files[index:])
         return total - self._weight(files[index][0], offset) if offset else total
 
-    def _take(self, files: Files, index: int, offset: int, room: int, least: int) -> tuple[list[Json], Json]:
+    def _take(self, files: Files, start: list[int], room: int, least: int) -> tuple[list[Json], Json]:
         """The parts that fit in `room`, and where the rest begins. Only a file that fills a batch alone is cut."""
-        parts: list[Json] = []
+        (index, offset), parts = start, list[Json]()
         for at in range(index, len(files)):
             file, kind = files[at]
             weight = self._weight(file, file.size - offset)
