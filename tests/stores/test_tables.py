@@ -74,10 +74,15 @@ def test_windows_that_update_and_rankings_have_keys(sqlite, tmp_path):
         lambda totals: totals.top(2, "n", per="length(k)"),
     ],
 )
-def test_a_lost_key_is_refused_before_anything_is_made(edit, sqlite, tmp_path):
-    with context(tmp_path) as ssc, raises("MISSING_UPSERT_KEY", r"(?s)by its key.*changes\(\)"):
-        sqlite.write(edit(counts(ssc.tableStream([], "k varchar"), "k")))
-    assert not list(tmp_path.glob("*.db"))
+def test_a_lost_key_is_replaced_by_row_ids(edit, sqlite, tmp_path):
+    with context(tmp_path) as ssc:
+        rows = edit(counts(ssc.tableStream([pa.table({"k": ["a", "A", "ab"]}), pa.table({"k": ["ab"]})]), "k"))
+        sqlite.write(rows)
+        view = rows.toMemory()
+        ssc.processAllAvailable()
+        written = sqlite.read()
+        assert len({row.pop("_row_id") for row in written}) == len(written) > 1
+        assert bag(written) == bag(view.toArrow().to_pylist())
 
 
 def test_the_table_follows_edits_and_resets(place, tmp_path, reset):
