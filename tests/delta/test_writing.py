@@ -119,7 +119,7 @@ def test_small_files_are_compacted_and_a_reader_sees_nothing_of_it(table, key, m
     for batches in (10, 11, 23):
         write(table, frames[:batches], key=key)
     assert len(table.delta.file_uris()) == 6
-    assert len(list(table.path.glob("_delta_log/*.checkpoint.parquet"))) == 1
+    assert len(list(table.path.glob("_delta_log/*.checkpoint.parquet"))) == (2 if key else 1)
     assert numbers(table.follow()) == numbers(table.rows()) == list(range(46))
     write(table, frames, key=key)
     assert len(table.rows()) == 46

@@ -35,6 +35,9 @@ from dstream.expr.database import quote
 
 _MOST_RACES = 20
 _COMPACTION_BATCHES, _CHECKPOINT_BATCHES = 32, 96
+_MERGED_CHECKPOINT_BATCHES = 10
+"""Each of deltalake's writes reads every commit since the last checkpoint."""
+
 _APPENDED_BYTES, _MERGED_BYTES = 64 << 20, 4 << 20
 """The largest file that compaction makes. A merge rewrites each file with a changed key, so its files stay small."""
 
@@ -218,9 +221,10 @@ class DeltaSink(TransactionalSink):
 
     def _maintain(self, before: int, batch: int) -> None:
         """Compact the table, and checkpoint its log. These go by batch number, so a job of short runs gets them."""
+        checkpoint_batches = _CHECKPOINT_BATCHES if self._writes_files else _MERGED_CHECKPOINT_BATCHES
         for every, step, failed in (
             (_COMPACTION_BATCHES, self._compact, "was not compacted"),
-            (_CHECKPOINT_BATCHES, self._checkpoint_log, "got no checkpoint of its log"),
+            (checkpoint_batches, self._checkpoint_log, "got no checkpoint of its log"),
         ):
             try:
                 with self._errors(failed, "The job goes on, and tries again later."):
