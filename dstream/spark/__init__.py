@@ -1,0 +1,1 @@
+"""PySpark's package tree, as a front end that builds dstream's plans."""
