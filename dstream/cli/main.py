@@ -38,6 +38,8 @@ def _run(parser: argparse.ArgumentParser, ours: list[str]) -> int:
         hint = " (the job's own arguments go after --)" if hasattr(options, "job") else ""
         parser.error(f"unrecognized arguments: {' '.join(unknown)}{hint}")
     options.job_arguments = ours[split + 1 :]
+    if getattr(options, "pyspark", False):
+        importlib.import_module("dstream.spark.aliasing").install()
     try:
         return options.command(options)
     except UsageError as error:
@@ -147,6 +149,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def _add_script(parser: argparse.ArgumentParser, *, needs_checkpoint: bool = False) -> None:
     parser.add_argument("job", metavar="JOB.py", help="an ordinary script; its own arguments go after --")
+    parser.add_argument("--pyspark", action="store_true", help="run a PySpark program: `import pyspark` gives dstream")
     where = "where the job keeps its state: a path or an fsspec URL"
     parser.add_argument("--checkpoint", metavar="URL", required=needs_checkpoint, help=where)
     parser.add_argument("--partitions", metavar="N", type=_count, help="a fixed number of partitions")

@@ -20,6 +20,7 @@ from dstream.core.settings import Settings
 from dstream.driver.job import Job
 from dstream.driver.retry import RetryPolicy
 from dstream.execution.executors import Executor
+from dstream.spark import aliasing
 from dstream.ui.page.server import Page, report_on_pages
 from dstream.ui.watch import Watch
 
@@ -50,10 +51,10 @@ def run(options: argparse.Namespace) -> int:
             accept_sink_change=options.accept_sink_change,
             on_job=watch,
             on_open=_unless_interrupted,
-            connect=functools.partial(_connect_with_retries, options.standby),
+            connect=functools.partial(_connect_with_retries, options.standby, options.pyspark),
         )
         _stop_on_signals(jobs)
-        failure = _run_to_the_end(options.job, jobs)
+        failure = (_run_as_spark_does if options.pyspark else _run_to_the_end)(options.job, jobs)
         report_on_pages(failure)
     line.erase()
     if isinstance(failure, Unavailable) and any(job.signalled for job in jobs):
@@ -96,7 +97,9 @@ def _unless_interrupted(job: Job) -> None:
         raise KeyboardInterrupt
 
 
-def _connect_with_retries(standby: bool, settings: Settings, connect: Callable[[], Executor]) -> Executor:
+def _connect_with_retries(
+    standby: bool, pyspark: bool, settings: Settings, connect: Callable[[], Executor]
+) -> Executor:
     """A job that starts unattended may well come up before its scheduler does."""
 
     def attempt() -> Executor:
@@ -108,7 +111,10 @@ def _connect_with_retries(standby: bool, settings: Settings, connect: Callable[[
                 raise codes.CLUSTER_UNAVAILABLE(str(error)) from cause
             raise
 
-    return RetryPolicy(settings, Clock(), threading.Event(), endless=standby).run("the start", attempt)
+    executor = RetryPolicy(settings, Clock(), threading.Event(), endless=standby).run("the start", attempt)
+    if pyspark:  # A function may import it on a worker, even on one that joins later.
+        executor.require("pyspark", lambda: aliasing.install)
+    return executor
 
 
 def _run_to_the_end(path: str, jobs: list[Job]) -> BaseException | None:
@@ -122,10 +128,26 @@ def _run_to_the_end(path: str, jobs: list[Job]) -> BaseException | None:
             job.ended.wait()
     except BaseException as error:
         failures.append(error)
+    return _stop_all(jobs, failures, even_if_seen=True)
+
+
+def _run_as_spark_does(path: str, jobs: list[Job]) -> BaseException | None:
+    """The program may start no job, or handle a job's failure itself. What it leaves running is stopped."""
+    failures: list[BaseException] = []
+    try:
+        script.execute(path)
+    except BaseException as error:
+        aliasing.explain(error)
+        failures.append(error)
+    return _stop_all(jobs, failures, even_if_seen=False)
+
+
+def _stop_all(jobs: list[Job], failures: list[BaseException], *, even_if_seen: bool) -> BaseException | None:
     for job in jobs:
         try:
             job.stop()
-            job.raise_error()  # Even if the script has caught it, or has exited with 0.
+            if even_if_seen or not job.error_seen:  # The script may have caught it, or have exited with 0.
+                job.raise_error()
         except Exception as error:
             failures.append(error)
     return min(failures, key=lambda failure: isinstance(failure, SystemExit), default=None)

@@ -73,7 +73,7 @@ class JobState(enum.Enum):
 class Job:
     """`on_open` is told of each driver, and `on_close` of the end.
 
-    `launch`, `clock` and `background` may be replaced until the job opens.
+    `launch`, `clock`, `background` and `loop` may be replaced until the job opens.
     """
 
     def __init__(self, engine: Engine, settings: Settings, interval_ms: int, launch: LaunchOptions) -> None:
@@ -81,6 +81,7 @@ class Job:
         self.settings = dataclasses.replace(settings, partitions=launch.partitions or settings.partitions)
         self.clock = Clock()
         self.background: Background | None = None
+        self.loop: Callable[[Driver, threading.Event], None] = run_live
         self.outputs: list[Node] = []
         self.plans: dict[Node, PlanNode] = {}
         self.totals, self._storage_check = Totals(), SharedStorageCheck(engine.executor)
@@ -320,7 +321,7 @@ class Job:
         self._driving.now = True
         try:
             if driver := self._open():
-                run_live(driver, self.stopping)
+                self.loop(driver, self.stopping)
                 if self._wants_last_tick and driver.graph.ticks and not driver.sealed:
                     driver.run(BatchRequest(Trigger.TICK, live=True))
                     flush(driver)

@@ -51,6 +51,8 @@ class Dataset:
     """Partitions of one `format`. Two with equal `partitioner` and `num_partitions` have each key in the same place."""
 
     site: CallSite | None = None
+    offset_ranges: list[Any] | None = None
+    """Of a batch of Kafka's messages: the offsets that it has of each partition."""
 
     def __init__(
         self,

@@ -119,6 +119,15 @@ class RDD:
         """How many partitions there are."""
         return self._pending()[0].num_partitions
 
+    def offsetRanges(self) -> list[Any]:
+        """Of a batch from `KafkaUtils`: an `OffsetRange` for each of Kafka's partitions."""
+        dataset = self._dataset
+        while dataset.offset_ranges is None and len(dataset.parents) == 1:
+            [dataset] = dataset.parents
+        if dataset.offset_ranges is None:
+            raise codes.INVALID_ARGUMENT("offsetRanges needs an RDD of a stream that KafkaUtils has made.")
+        return list(dataset.offset_ranges)
+
     def toDebugString(self) -> bytes:
         """The stages that an action would run, as bytes, which is what PySpark gives."""
         return "\n".join([f"({self.getNumPartitions()}) {self!r}", *self.ctx.engine.explain([self._dataset])]).encode()

@@ -160,8 +160,11 @@ def _recover(
         log.info("the job's source or arguments have changed, or dstream has, so it is set up again; its state is kept")
         return None
     saved, graph = pickle.loads(pickled)
+    live = [each for each in DaskContext._active if not saved.owns_sc and each._arguments[0] == saved.master]
     if saved.sc is not None:
         sc = scan.objects[saved.sc] if saved.sc else DaskContext.getOrCreate()
+    elif live and saved.master_path is None:  # As in PySpark, where a process has only one.
+        sc = live[-1]
     else:
         sc = DaskContext(scan.objects.get(saved.master_path, saved.master), saved.app_name, saved.conf)
     ssc = kind(sc, f"{saved.interval_ms}ms", partitions=saved.partitions)
@@ -169,7 +172,7 @@ def _recover(
     try:
         loaded = _GraphUnpickler(graph, _references(ssc, scan.objects)).load()
     except Exception as error:
-        ssc.stop(stopSparkContext=saved.sc is None)
+        ssc.stop(stopSparkContext=saved.sc is None and sc not in live)
         raise codes.GRAPH_UNREADABLE(
             f"the graph that getOrCreate saved cannot be loaded: {type(error).__name__}: {error}",
             f"Delete {storage.url}/{GRAPH}. The job is then set up again, and its state is kept.",
