@@ -32,6 +32,7 @@ from dstream.spark.expressions.coercion import can_coerce, common_type
 from dstream.spark.expressions.ddl import type_ddl
 from dstream.spark.expressions.evaluation import constant_value
 from dstream.spark.expressions.literals import literal_of
+from dstream.spark.expressions.templates import fill, listed
 from dstream.spark.expressions.values import Kind, PythonFunction, Scope, Value
 from dstream.spark.sql import types as T
 
@@ -217,7 +218,7 @@ def define(names: str, parameters: Sequence[Parameter], returns: T.DataType | in
 
     def build(call: Invocation) -> Value:
         kind = call[returns].type if isinstance(returns, int) else returns
-        return call.result(sql.format(*call.args, all=", ".join(map(str, call.args))), kind)
+        return call.result(fill(sql, *call.args, all=listed(call.args)), kind)
 
     builder(names, parameters, **options)(build)
 

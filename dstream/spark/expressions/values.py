@@ -150,10 +150,11 @@ def variable(*context: object) -> str:
 
 
 def let(value: Value | str, body: Callable[[str], str]) -> str:
-    """The SQL of `body`, which may repeat its argument freely: long SQL is evaluated once, and named."""
+    """The SQL of `body`, which may repeat its argument freely: long or random SQL is evaluated once, and named."""
     sql = str(value)
     name = variable(sql)
-    if len(sql) <= _LONGEST_REPEATED or re.search(r"\bOVER \(", inner := body(name)):
+    is_repeatable = len(sql) <= _LONGEST_REPEATED and not re.search(r"\b(?:random|uuid)\(\)", sql)
+    if is_repeatable or re.search(r"\bOVER \(", inner := body(name)):
         return body(sql)
     return f"list_transform([{sql}], lambda {name}: {inner})[1]"
 
