@@ -43,7 +43,7 @@ def _named(call: Invocation, value: Value, text: str) -> Value:
 
 
 def _element(call: Invocation) -> str:
-    if not isinstance(call[1].type, T.IntegralType | T.StringType | T.NullType):
+    if not isinstance(call[1].type, T.IntegralType | T.NullType):
         raise call.mismatch("an array's index is a whole number")
     index = call[1] if isinstance(call[1].type, T.IntegralType) else call.cast(call[1], INT)
 
@@ -65,7 +65,7 @@ def _find(struct: T.StructType, name: str) -> T.StructField:
     raise analysis(codes.COLUMN_NOT_FOUND, f"The struct has no field {name!r}.", f"It has: {', '.join(struct.names)}.")
 
 
-@builder("with_field", [STRUCT, STRING, ANY], display="update_fields({0}, WithField({2}))")
+@builder("with_field", [STRUCT, STRING, ANY])
 def _with_field(call: Invocation) -> Value:
     return _edit(call, call[0], tree.parse_name(call.constant(1)).parts, call[2])
 
@@ -75,7 +75,7 @@ def _drop_fields(call: Invocation) -> Value:
     struct = call[0]
     for at in range(1, len(call)):
         struct = _edit(call, struct, tree.parse_name(call.constant(at)).parts, None)
-    return replace(struct, name=f"update_fields({call[0].text}{', dropfield()' * (len(call) - 1)})")
+    return struct
 
 
 def _edit(call: Invocation, struct: Value, path: Sequence[str], new: Value | None) -> Value:
@@ -100,4 +100,6 @@ def _edit(call: Invocation, struct: Value, path: Sequence[str], new: Value | Non
         )
         return f"if({whole} IS NULL, CAST(NULL AS {sql_type(kind)}), struct_pack({', '.join(parts)}))"
 
-    return Value(let(struct, pack), kind, struct.nullable)
+    before = struct.text[:-1] if struct.text.startswith("update_fields(") else f"update_fields({struct.text}"
+    text = f"{before}, {'dropfield()' if new is None else f'WithField({new.text})'})"
+    return Value(let(struct, pack), kind, struct.nullable, text, text)

@@ -242,17 +242,19 @@ def _over(node: tree.Over, scope: Scope) -> Value:
 
     default = tree.Frame("RANGE", None, 0) if orders else tree.Frame("ROWS", None, None)
     shown = node.frame or (tree.Frame("ROWS", None, 0) if function.kind == "analytic" else default)
-    name = f"{function.text} OVER ({clause('text', _frame(shown))})"
+    name = f"{function.text} OVER ({clause('text', _frame(shown, shown.is_signed))})"
     sql = function.over(clause("sql", _frame(node.frame) if node.frame else ""))
     children = (*function.children, *keys, *(value for value, _ in orders))
     nullable = function.nullable
     return Value(f"({sql})", function.type, nullable, name, name, children, "over", function.function, detail=node)
 
 
-def _frame(frame: tree.Frame) -> str:
+def _frame(frame: tree.Frame, is_signed: bool = False) -> str:
     def bound(offset: int | None, endless: str) -> str:
         if offset is None:
             return f"UNBOUNDED {endless}"
+        if is_signed and offset:
+            return f"{offset} FOLLOWING"
         return f"{abs(offset)} {'PRECEDING' if offset < 0 else 'FOLLOWING'}" if offset else "CURRENT ROW"
 
     return f"{frame.unit} BETWEEN {bound(frame.start, 'PRECEDING')} AND {bound(frame.end, 'FOLLOWING')}"

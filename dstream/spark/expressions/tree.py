@@ -114,6 +114,7 @@ class Frame:
     unit: str
     start: Any
     end: Any
+    is_signed: bool = field(default=False, compare=False)  # Then its name says -1 FOLLOWING for 1 PRECEDING.
 
 
 @dataclass(frozen=True)

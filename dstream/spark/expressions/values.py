@@ -172,9 +172,15 @@ def local_time(instant: Value | str, zone: str) -> str:
 
 
 def instant(local: Value | str, zone: str) -> str:
-    """The reverse of `local_time`."""
+    """The reverse of `local_time`. Of two instants when the clocks go back, it gives the first, as Java does."""
+
+    def first(time: str) -> str:
+        name = literal(zone)
+        early = f"make_timestamptz(epoch_us(timezone({name}, {time} - INTERVAL 1 DAY)) + 86400000000)"
+        return f"if(timezone({name}, {early}) = {time}, {early}, timezone({name}, {time}))"
+
     if (offset := _offset_us(zone)) is None:
-        return f"timezone({literal(zone)}, {local})"
+        return let(local, first)
     return f"make_timestamptz(epoch_us({local}){f' - {offset}' if offset else ''})"
 
 

@@ -35,7 +35,7 @@ class WindowSpec:
         return self._framed("RANGE", start, end)
 
     def _framed(self, unit: str, start: int, end: int) -> "WindowSpec":
-        frame = tree.Frame(unit, None if start <= -sys.maxsize else start, None if end >= sys.maxsize else end)
+        frame = tree.Frame(unit, None if start <= -sys.maxsize else start, None if end >= sys.maxsize else end, True)
         return replace(self, frame=frame)
 
 
