@@ -145,7 +145,7 @@ class Invocation:
 
     def python(self, name: str, fn: Callable[..., Any], returns: T.DataType, *args: Value | str) -> str:
         """SQL that calls a Python function of Arrow arrays, for what SQL cannot do. One `name` means one function."""
-        function = PythonFunction(f"_spark_{name}{V.variable(returns.simpleString())}", fn, returns)
+        function = PythonFunction(f"spark_{name}{V.variable(returns.simpleString())}", fn, returns)
         return self._keep(Value(f"{function.name}({', '.join(map(str, args))})", returns, python=function)).sql
 
     def aggregate(self, function: str, *args: Value | str, where: str | None = None, order: str = "") -> str:

@@ -88,7 +88,7 @@ def _resolve(node: tree.Node, scope: Scope) -> Value:
         case tree.Call():
             return _call(node, scope)
         case tree.PythonCall():
-            return node.function.resolve(resolve_all(node.args, scope), scope)
+            return node.function.resolve(resolve_all(node.args, scope), node.keywords, scope)
         case tree.Cast():
             return explicit_cast(resolve(node.child, scope), node.type, scope, safe=node.safe)
         case tree.Alias():

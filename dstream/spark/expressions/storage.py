@@ -176,7 +176,7 @@ def _reader(kind: T.DataType) -> Convert | None:
 
 def _writer(kind: T.DataType, strict: bool, nullable: bool = True) -> Convert:
     classes = next((classes for family, classes in _CLASSES.items() if isinstance(kind, family)), ())
-    convert = _conversion(kind, strict)
+    convert = conversion(kind, strict, lambda part, allowed: _writer(part, strict, allowed))
 
     def write(value: Any) -> Any:
         if value is None:
@@ -192,7 +192,8 @@ def _writer(kind: T.DataType, strict: bool, nullable: bool = True) -> Convert:
     return write
 
 
-def _conversion(kind: T.DataType, strict: bool) -> Convert:
+def conversion(kind: T.DataType, strict: bool, inner: Callable[[T.DataType, bool], Convert]) -> Convert:
+    """What makes a value of the right class ready for Arrow. `inner` does so for a part, given if it may be null."""
     if isinstance(kind, T.StringType):
         return lambda value: str(value).lower() if isinstance(value, bool) else str(value)
     if isinstance(kind, T.IntegralType):
@@ -208,13 +209,13 @@ def _conversion(kind: T.DataType, strict: bool) -> Convert:
     if isinstance(kind, T.DayTimeIntervalType):
         return lambda value: pa.MonthDayNano([0, 0, value // datetime.timedelta(microseconds=1) * 1000])
     if isinstance(kind, T.ArrayType):
-        element = _writer(kind.elementType, strict, kind.containsNull)
+        element = inner(kind.elementType, kind.containsNull)
         return lambda value: list(map(element, value))
     if isinstance(kind, T.MapType):
-        key, item = _writer(kind.keyType, strict, False), _writer(kind.valueType, strict, kind.valueContainsNull)
+        key, item = inner(kind.keyType, False), inner(kind.valueType, kind.valueContainsNull)
         return lambda value: [(key(k), item(v)) for k, v in value.items()]
     if isinstance(kind, T.StructType):
-        names, parts = kind.names, [_writer(field.dataType, strict, field.nullable) for field in kind]
+        names, parts = kind.names, [inner(field.dataType, field.nullable) for field in kind]
         return lambda value: tuple(f(v) for f, v in zip(parts, _field_values(value, names), strict=True))
     return _same
 

@@ -70,6 +70,7 @@ class PythonCall(Node):
 
     function: Any
     args: tuple[Node, ...]
+    keywords: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -129,6 +129,7 @@ class Scope:
     substitute: Callable[[Value], Value] | None = None
     extension: Callable[[tree.Node, "Scope"], Value] | None = None
     variables: Mapping[str, Value] = field(default_factory=dict)
+    arrow_udfs: bool = True  # spark.sql.execution.pythonUDF.arrow.enabled
 
 
 def attributes_of(schema: T.StructType, qualifier: str | None = None) -> list[Attribute]:

@@ -1,5 +1,7 @@
 """Python functions, and what becomes of results of another type than they declare."""
 
+import datetime
+
 _RESULTS = ["1", "2**40", "1.5", "'7'", "True", "Decimal('1.255')", "datetime.date(2020, 1, 2)", "[1, 2]", "{'a': 1}"]
 _RESULTS += ["b'ab'", "datetime.datetime(2020, 1, 2, 3, 4)"]
 _TYPES = [
@@ -15,7 +17,7 @@ _TYPES = [
 ]
 
 SCHEMA = "i int, d double, s string, x binary, ts timestamp, a array<int>, p map<string,int>, r struct<u:int,v:string>"
-ROWS = [(1, 2.5, "a", b"b", __import__("datetime").datetime(2020, 1, 2, 3), [1, None], {"k": 1}, (1, "x")), (None,) * 8]
+ROWS = [(1, 2.5, "a", b"b", datetime.datetime(2020, 1, 2, 3), [1, None], {"k": 1}, (1, "x")), (None,) * 8]
 CASES = [
     *(f"F.udf(lambda v, r={result}: r if v else None, '{kind}')('i')" for result in _RESULTS for kind in _TYPES),
     *(f"F.udf(lambda v: repr(v))('{name}')" for name in ["i", "d", "x", "ts", "a", "p", "r"]),
@@ -34,7 +36,7 @@ CASES = [
     "F.udf(lambda v: [1e10, None, True], 'string', useArrow=False)('i')",
     "F.pandas_udf(lambda v: v + 1, 'long')('i')",
     "F.pandas_udf(lambda v: v, 'long')('d')",
-    "F.pandas_udf(lambda v: v, 'string')('d')",
+    "F.pandas_udf(lambda v: v.fillna(0), 'string')('d')",
     "F.pandas_udf(lambda a, b: a * b, 'double')('i', 'd')",
     "F.pandas_udf(lambda v: v, 'timestamp')('ts')",
     "F.pandas_udf(lambda v: v, 'array<long>')('a')",
