@@ -55,7 +55,7 @@ def explicit_cast(value: Value, to: T.DataType, scope: Scope, *, safe: bool = Fa
 
 def wrap_around(sql: str, to: T.DataType) -> str:
     """The low bits of a whole number, as Java keeps them."""
-    bits = BITS[type(to)]  # type: ignore[index]
+    bits = BITS[type(to)]
     half = 1 << bits - 1
     return f"CAST(((CAST({sql} AS HUGEINT) + {half}) & {2 * half - 1}) - {half} AS {sql_type(to)})"
 
@@ -148,7 +148,7 @@ class _Cast:
                 return replace(self, safe=self.safe or self._is_legacy).sql(seconds, V.LONG, to)
             return self.sql(f"(CAST({micros} AS DOUBLE) / 1000000)", V.DOUBLE, to)
         if to == V.BINARY:
-            digits = BITS[type(given)] // 4  # type: ignore[index]
+            digits = BITS[type(given)] // 4
             return f"unhex(right(lpad(hex(CAST({value} AS BIGINT)), 16, '0'), {digits}))"
         return f"({value} <> 0)" if to == V.BOOLEAN else self._number(value, given, to)
 
@@ -177,7 +177,7 @@ class _Cast:
             return f"CAST({f'CAST({value} AS VARCHAR)' if is_long else value} AS {kind})"
         if isinstance(to, T.DecimalType):
             return f"CAST({value} AS {kind})" if _fits(given, to) else let(value, lambda x: self._decimal(x, given, to))
-        if given == V.BOOLEAN or BITS.get(type(given), 128) < BITS[type(to)]:  # type: ignore[call-overload, index]
+        if given == V.BOOLEAN or BITS.get(type(given), 128) < BITS[type(to)]:
             return f"CAST({value} AS {kind})"
         return let(value, lambda x: self._whole(x, given, to))
 

@@ -35,7 +35,7 @@ def parse_type(text: str | T.DataType) -> T.DataType:
         return text
     if not isinstance(text, str):
         raise PySparkTypeError(f"{text!r} is not a data type.", 'Give one such as StringType() or "string".')
-    reader = _Reader(text)
+    reader = _Reader(text if text.strip() else "struct<>")
     first, second, third, *_ = [*map(str.lower, reader.tokens), "", "", ""]
     is_interval = first == "interval" and second in T.DayTimeIntervalType.units + T.YearMonthIntervalType.units
     is_type = second in ("", "<", "(") or (is_interval and third in ("", "to"))

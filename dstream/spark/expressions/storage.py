@@ -59,7 +59,7 @@ _CLASSES: dict[type[T.DataType], tuple[type, ...]] = {
     T.StringType: (object,),
     T.StructType: (object,),
 }
-BITS = {T.ByteType: 8, T.ShortType: 16, T.IntegerType: 32, T.LongType: 64}
+BITS: dict[type[T.DataType], int] = {T.ByteType: 8, T.ShortType: 16, T.IntegerType: 32, T.LongType: 64}
 _DIGITS = decimal.Context(prec=80, rounding=decimal.ROUND_HALF_UP)
 
 Convert = Callable[[Any], Any]

@@ -62,6 +62,7 @@ class UserDefinedFunction:
         """A call, of which the last arguments go by `keywords`."""
         returns = self.returnType
         call = udf_values.Call(self.func, [arg.type for arg in args], keywords, returns, scope.timezone)
+        run: Callable[..., Any]
         if self.evalType == _BY_ROW:
             run, option = udf_values.by_row, scope.arrow_udfs if self._use_arrow is None else self._use_arrow
         elif args:

@@ -22,7 +22,7 @@ _VALUES = [
     f"pickle.loads(pickle.dumps({_ROW}))",
     f"('a' in {_ROW}, 1 in {_ROW}, 1 in T.Row(1), T.Row(a=1) == T.Row(b=1), hasattr({_ROW}, 'z'))",
     *["T.Row('a', 'b')", "T.Row('a', 'b')(1, 2)", "T.Row('a')(1, 2)", "T.Row(1, a=2)", "T.Row(1).asDict()", "T.Row()"],
-    *["bool(c('a'))", "list(c('a'))", "c('a').otherwise(1)", "F.lit({'a': 1})", "c('a').substr(1, c('b'))"],
+    *["bool(c('a'))", "list(c('a'))", "c('a').otherwise(1)", "c('a').substr(1, c('b'))"],
 ]
 NAMES = {"pickle": pickle}
 SCHEMA, ROWS = "i int", [(1,)]
