@@ -6,6 +6,7 @@ result is used.
 """
 
 import re
+import time
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -59,6 +60,11 @@ class Task:
         if self.in_batch is None:
             raise RuntimeError("A batch's data can be used only while that batch runs. Collect or cache it first.")
         return self.in_batch
+
+    @property
+    def time_ms(self) -> int:
+        """What SQL's clock says: the batch's time, or outside a batch the machine's."""
+        return self.in_batch.time_ms if self.in_batch else time.time_ns() // 1_000_000
 
     def note(self, channel: str, key: Any, value: Any) -> None:
         """Tell the driver something that pickles without the job's modules. A callable is called as the task ends."""

@@ -33,7 +33,7 @@ class Pipeline:
         sql = steps[0][1]
         for _, following in steps[1:]:
             sql = f"WITH {ROWS} AS NOT MATERIALIZED ({sql}) {following}"
-        return query(sql, self.task.batch.time_ms, **{ROWS: self.table})
+        return query(sql, self.task.time_ms, **{ROWS: self.table})
 
     def _culprit(self) -> str:
         for count in range(1, len(self.steps)):

@@ -33,7 +33,7 @@ from dstream.graph.rejects import reject_rows
 from dstream.graph.source import SourceNode
 from dstream.graph.source_partitions import SOURCE_PARTITION, PartitionedSourceNode, sources_at
 
-_SEEN, _AHEAD = "seen", "ahead"
+SEEN, _AHEAD = "seen", "ahead"
 _SKEW_US = 1_800_000_000
 """Rows that are further ahead of the clock than this suggest a wrong clock or time zone."""
 
@@ -203,7 +203,7 @@ class EventTime(Transform):
     def save(self, batch: Batch, scope: Scope) -> Json:
         saved = batch.values.get(self) or {"seen": None, "active_ms": batch.time_ms}
         seen: dict[int | None, list[int]] = {}
-        for part, time in scope.notes(_SEEN).get(batch.names[self], []):
+        for part, time in scope.notes(SEEN).get(batch.names[self], []):
             seen.setdefault(part, []).append(time)
         self._log_ahead(scope.notes(_AHEAD).get(batch.names[self], []))
         backlog = any(entry["backlog"] for node in self._others if (entry := node.planned(batch)))
@@ -258,7 +258,7 @@ class EventTime(Transform):
 
     def _stamp(self, batch: Batch, dataset: Dataset) -> Dataset:
         clock_us = max(batch.time_ms, batch.plan.clock_ms) * 1000  # The batch's time may lag, as after a suspend.
-        return dataset.map(self.label, functools.partial(_stamp, batch.names[self], self.column, clock_us))
+        return dataset.map(self.label, functools.partial(stamp, batch.names[self], self.column, clock_us))
 
 
 def nearest_clocks(nodes: Sequence[Node]) -> list[EventTime]:
@@ -278,7 +278,8 @@ def to_microseconds(times: pa.ChunkedArray) -> pa.ChunkedArray:
     return pc.multiply(pc.min_element_wise(low, LATEST // per_unit, skip_nulls=False), per_unit)
 
 
-def _stamp(name: str, column: str, clock_us: int, task: Task, index: int, data: Any) -> pa.Table:
+def stamp(name: str, column: str, clock_us: int, task: Task, index: int, data: Any) -> pa.Table:
+    """Give rows their event time, and note the times seen."""
     table = materialize(data)
     if TIME in table.column_names:
         table = table.drop_columns([TIME])
@@ -303,7 +304,7 @@ def _stamp(name: str, column: str, clock_us: int, task: Task, index: int, data: 
         groups = times.group_by([_AHEAD, *parts], use_threads=False)
         for group in groups.aggregate([(TIME, "min"), (TIME, "max")]).to_pylist():
             for end in ("min", "max"):
-                task.note(_SEEN, name, (group.get(SOURCE_PARTITION.name), group[f"{TIME}_{end}"]))
+                task.note(SEEN, name, (group.get(SOURCE_PARTITION.name), group[f"{TIME}_{end}"]))
     elif table.num_rows:
-        task.note(_SEEN, name, (None, greatest))
+        task.note(SEEN, name, (None, greatest))
     return table.drop_columns(parts) if parts else table

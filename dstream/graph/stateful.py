@@ -35,6 +35,9 @@ class Stateful(Node):
 
     role = "state"
 
+    always_snapshots = False
+    """Whether every batch that runs gives all of its rows, as for a backfill."""
+
     def __init__(
         self,
         label: str,
@@ -79,7 +82,8 @@ class Stateful(Node):
                 for side, dataset in enumerate(datasets)
             ]
         shuffled = [dataset.shuffle(step.name, count) for dataset in datasets]
-        apply = functools.partial(_apply, operator, step, batch.frozen.get(self, -1), count, self._must_snapshot(batch))
+        snapshot = self.always_snapshots or self._must_snapshot(batch)
+        apply = functools.partial(_apply, operator, step, batch.frozen.get(self, -1), count, snapshot)
         name, parts = f"state {step.name}", list(enumerate(manifest.partition(count)))
         partitioner = BY_HASH if operator.keeps_keys else None
         return Narrow(name, count, operator.format, shuffled, apply, parts=parts, partitioner=partitioner)
@@ -190,7 +194,7 @@ class Stateful(Node):
         by_input = 1 if most <= 1 else min(executor.num_partitions, most)
         by_state = min(executor.num_partitions, batch.num_partitions(manifest.size)) if self.is_due(batch) else 1
         clocks = self.operator.clocks(step := self._step(batch), batch.time_ms * 1000).items()
-        scans = self._must_snapshot(batch) or step.replaced or self.operator.scans(step)
+        scans = self.always_snapshots or self._must_snapshot(batch) or step.replaced or self.operator.scans(step)
         read = manifest.size if scans else sum(manifest.due_size(*clock) for clock in clocks)
         return max(by_input, by_state, batch.partitions_to_fit(read))
 

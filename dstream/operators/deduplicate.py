@@ -64,13 +64,36 @@ class Distinct(_ByKey):
         return self._keyed(task, data)
 
     def apply(self, task: Task, step: Step, inputs: Sequence[Any], store: Store) -> tuple[Any, pa.Table | None]:
-        [rows], keys = inputs, self.layout.keys
+        [rows] = inputs
+        firsts, keys = self._unseen(rows, store)
+        return self._unkeyed(rows.take(np.sort(firsts))), self.layout.changes(put=[keys])
+
+    def _unseen(self, rows: pa.Table, store: Store) -> tuple[Indices, pa.Table]:
+        """The first row of each key that the state lacks, and those keys."""
+        keys = self.layout.keys
         order, begins = group_rows(rows, keys)
         firsts = order[begins]
         probe = rows.select([*keys, HASH]).take(firsts)
         new = np.ones(len(firsts), bool)
         new[match(store.get(probe), probe, keys)[0]] = False
-        return self._unkeyed(rows.take(np.sort(firsts[new]))), self.layout.changes(put=[probe.filter(new)])
+        return firsts[new], probe.filter(new)
+
+
+class DistinctUntil(Distinct):
+    """Forgets a key once the watermark is `ttl_us` past the time of the row that was kept."""
+
+    owes_output = False
+
+    def __init__(self, columns: pa.Schema, ttl_us: int) -> None:
+        super().__init__(columns)
+        self.layout, self._ttl_us = Layout(self._keys.append(pa.field(EVENT_DUE, pa.int64())), self.layout.keys), ttl_us
+
+    def apply(self, task: Task, step: Step, inputs: Sequence[Any], store: Store) -> tuple[Any, pa.Table | None]:
+        [rows], now = inputs, step.watermark.end
+        firsts, keys = self._unseen(rows, store)
+        due = column(rows, TIME)[firsts] + self._ttl_us
+        live = keys.append_column(EVENT_DUE, pa.array(due)).filter(due > now)
+        return self._unkeyed(rows.take(np.sort(firsts))), self.layout.changes([live], [store.due(EVENT_DUE, now)])
 
 
 class DistinctWithin(_ByKey):

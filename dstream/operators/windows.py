@@ -50,9 +50,10 @@ class TrailingWindow(SteppedWindow):
 
 @dataclass(frozen=True, repr=False)
 class SessionWindow(Window):
-    """Windows that end at a gap in a key's rows."""
+    """Windows that end at a gap in a key's rows. If it `reopens`, a row that touches a closed one starts another."""
 
     gap_us: int
+    reopens: bool = False
 
 
 @dataclass(frozen=True, repr=False)

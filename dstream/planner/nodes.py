@@ -431,6 +431,8 @@ class Join(PlanNode):
     bounds: tuple[int, int] | None = None
     is_cross: bool = False
     """Whether its key is a constant, for lack of an equality."""
+    has_grace: bool = True
+    """Whether a row behind the watermark is still taken in for as long as a partner of it could come."""
 
     @property
     def has_table(self) -> bool:

@@ -39,7 +39,15 @@ class Sessions(Aggregate):
     closes = True
 
     def __init__(
-        self, plan: AggregateSpec, window: str, bounds: pa.DataType, gap_us: int, *, updates: bool, lateness_us: int = 0
+        self,
+        plan: AggregateSpec,
+        window: str,
+        bounds: pa.DataType,
+        gap_us: int,
+        *,
+        updates: bool,
+        lateness_us: int = 0,
+        reopens: bool = False,
     ) -> None:
         if any(key.expression.varies for key in plan.keys):  # A row behind the watermark has its key worked out twice.
             raise codes.NONDETERMINISTIC_EXPRESSION(
@@ -47,6 +55,7 @@ class Sessions(Aggregate):
             )
         super().__init__(plan, window, bounds, updates=updates, lateness_us=lateness_us, spans=True)
         self._gap_us, self._short_us = gap_us, min(gap_us * _SHORT_GAPS, BAND // 16)
+        self._trace_us = 0 if reopens else gap_us
 
     def is_summary(self) -> str:
         return f"{EVENT_DUE} = {END}"
@@ -88,7 +97,7 @@ class Sessions(Aggregate):
         else:
             output = self.finish(task, closing, closing_values, added)
         traces = closing.select([*self.keys, HASH, SLOT, START, END])
-        traces = assign(traces, {EVENT_DUE: column(traces, END) + self._gap_us})
+        traces = assign(traces, {EVENT_DUE: column(traces, END) + self._trace_us})
         put = [written.filter(column(written, END) > now), self.pack(traces.filter(column(traces, EVENT_DUE) > now))]
         if added.num_rows:
             times = column(added, SLOT) - BAND

@@ -34,10 +34,10 @@ _Paired = tuple[list[pa.Table], list[Mask], list[Mask]]
 class IntervalJoin(StreamJoin):
     """A pair is emitted as soon as its second row comes."""
 
-    def __init__(self, spec: JoinSpec, low_us: int, high_us: int) -> None:
+    def __init__(self, spec: JoinSpec, low_us: int, high_us: int, *, has_grace: bool = True) -> None:
         marks = [pa.field(EVENT_DUE, pa.int64()), pa.field(_MATCHED, pa.bool_())]
         super().__init__("join", spec, low_us, high_us, marks)
-        self._grace_us = [max(0, self.reach[side][1]) for side in (LEFT, RIGHT)]
+        self._grace_us = [max(0, self.reach[side][1]) * has_grace for side in (LEFT, RIGHT)]
         self._wait_us = [self.reach[side][1] + self._grace_us[1 - side] for side in (LEFT, RIGHT)]
         self._timed_by = {"right": [RIGHT], "full": [LEFT, RIGHT]}.get(spec.how, [LEFT])
         self.owes_output = any(map(spec.keeps_unmatched, (LEFT, RIGHT)))

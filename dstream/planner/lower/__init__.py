@@ -32,8 +32,10 @@ from dstream.planner.lower import groups, joins, row_wise, unions
 from dstream.planner.lower.changelogs import form_of, keyed, latest_by_key, logged, signed, with_row_ids
 from dstream.planner.lower.over import over
 from dstream.planner.lower.steps import UNBOUNDED, Lowered, has_source_partitions
+from dstream.planner.lower.structured import structured_step
 from dstream.planner.nodes import PlanNode
 from dstream.planner.over import StreamOver
+from dstream.planner.structured import StructuredNode
 from dstream.planner.udf_extraction import extracted
 from dstream.planner.udf_joins import extracted_from_join
 from dstream.planner.validate import upsert_key
@@ -103,6 +105,8 @@ def _lower(plan: PlanNode, *inputs: Lowered) -> Lowered:
         case nodes.Predict(source, column, build):
             schema = rows.schema.insert(len(source.schema), column)
             return Lowered(build(rows.node, schema), schema)
+        case StructuredNode():
+            return structured_step(plan, *inputs)
         case nodes.Write():
             return _write(plan, rows)
         case nodes.View():

@@ -43,8 +43,8 @@ def aggregate(plan: nodes.Aggregate, rows: Lowered) -> Lowered:
             operator = Tumbling(spec, text, bounds, grid, updates=updates, lateness_us=lateness_us)
         case windows.SlidingWindow(text, size_us, every_us):
             operator = Sliding(spec, text, bounds, size_us, every_us, updates=updates, lateness_us=lateness_us)
-        case windows.SessionWindow(text, gap_us):
-            operator = Sessions(spec, text, bounds, gap_us, updates=updates, lateness_us=lateness_us)
+        case windows.SessionWindow(text, gap_us, reopens):
+            operator = Sessions(spec, text, bounds, gap_us, updates=updates, lateness_us=lateness_us, reopens=reopens)
         case windows.CountedWindow(text, count):
             operator = Counted(spec, text, count, updates=updates)
         case windows.TrailingWindow(text, size_us, every_us):

@@ -36,7 +36,7 @@ def join(plan: nodes.Join, left: Lowered, right: Lowered | None = None) -> Lower
     assert right is not None
     if plan.bounds:
         keeps = "rows until the watermark passes them"
-        return left.stateful(label, IntervalJoin(spec, *plan.bounds), keeps, right.node)
+        return left.stateful(label, IntervalJoin(spec, *plan.bounds, has_grace=plan.has_grace), keeps, right.node)
     cross = "; a cross join, which rereads one whole side for each change to the other" * plan.is_cross
     if not plan.is_regular:
         keeps = "every row" if spec.gives_pairs else "distinct right rows and unmatched left rows"

@@ -3,7 +3,17 @@
 import importlib
 from typing import Any
 
-_MODULES = {"Column": "column", "Row": "types", "Window": "window", "WindowSpec": "window"}
+_MODULES = {
+    "Column": "column",
+    "Row": "types",
+    "Window": "window",
+    "WindowSpec": "window",
+    "SparkSession": "session",
+    "DataFrame": "dataframe",
+    "DataFrameNaFunctions": "dataframe",
+    "GroupedData": "group",
+    "Catalog": "catalog",
+}
 
 __all__ = list(_MODULES)
 
