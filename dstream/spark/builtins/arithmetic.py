@@ -30,37 +30,39 @@ def _arithmetic(call: Invocation) -> Value:
     return call.result(sql, a.type, a.nullable or b.nullable)
 
 
-@builder("/", [ANY, ANY], display=_INFIX)
-def _divide(call: Invocation) -> Value:
-    if time_arithmetic.is_temporal(call[0]):
-        b = call.coerce(call[1], NUMERIC)
-        return time_arithmetic.scale(call, "/", call[0], b, _nonzero(call, call[0], b, always=True))
-    a, b = _numbers(call)
-    if _is_decimal(a, b):
-        return decimals.calculate(call, "/", a, b, lambda divisor: _nonzero(call, a, divisor))
-    return call.result(f"({call.cast(a, DOUBLE)} / {_nonzero(call, a, call.cast(b, DOUBLE))})", DOUBLE, True)
+@builder("/ % div", [ANY, ANY], display=_INFIX, nullable=True)
+@builder("mod", [ANY, ANY], nullable=True)
+def _division(call: Invocation) -> Value:
+    """The guard against zero reads the dividend too, which a chain of divisions must not double at each link."""
+    results = []
+
+    def divide(dividend: str) -> str:
+        results.append(_divided(call, replace(a, sql=dividend), b))
+        return results[-1].sql
+
+    a, b = (call[0], call.coerce(call[1], NUMERIC)) if time_arithmetic.is_temporal(call[0]) else _numbers(call)
+    sql = divide(a.sql) if _is_nonzero(call) or not call.scope.ansi else let(a, divide)
+    return call.result(sql, results[-1].type)
 
 
-@builder("% mod", [ANY, ANY], nullable=True)
-def _remainder(call: Invocation) -> Value:
-    a, b = _numbers(call)
-    name = f"({a.text} % {b.text})" if call.name == "%" else ""
+def _divided(call: Invocation, a: Value, b: Value) -> Value:
+    sign = call.name.replace("mod", "%")
+    if time_arithmetic.is_temporal(a):
+        if sign != "/":
+            raise call.mismatch("it needs two numbers")
+        return time_arithmetic.scale(call, "/", a, b, _nonzero(call, a, b, always=True))
     if _is_decimal(a, b):
-        return replace(decimals.calculate(call, "%", a, b, lambda divisor: _nonzero(call, a, divisor)), name=name)
+        exact = decimals.calculate(call, sign, a, b, lambda divisor: _nonzero(call, a, divisor))
+        return Value(wrap_around(exact.sql, LONG), LONG) if sign == "div" else exact
+    if sign == "/":
+        return Value(f"({call.cast(a, DOUBLE)} / {_nonzero(call, a, call.cast(b, DOUBLE))})", DOUBLE)
+    if sign == "div":
+        a, b = call.cast(call.coerce(a, INTEGRAL), LONG), call.cast(b, LONG)
+        return Value(f"({a} // {_nonzero(call, a, b)})", LONG)
     divisor = _nonzero(call, a, b)
-    if isinstance(a.type, T.IntegralType) and not (call[1].literal and (call[1].literal.value or 0) != -1):
+    if isinstance(a.type, T.IntegralType) and not (call[1].literal and call[1].literal.value != -1):
         divisor = let(divisor, lambda by: f"if({by} = -1, 1, {by})")  # DuckDB fails on the least number and -1.
-    return call.result(f"({a} % {divisor})", a.type, name=name)
-
-
-@builder("div", [ANY, ANY], display=_INFIX, nullable=True)
-def _whole_quotient(call: Invocation) -> Value:
-    a, b = _numbers(call)
-    if _is_decimal(a, b):
-        quotient = decimals.calculate(call, "div", a, b, lambda divisor: _nonzero(call, a, divisor))
-        return call.result(wrap_around(quotient.sql, LONG), LONG)
-    a, b = call.cast(call.coerce(a, INTEGRAL), LONG), call.cast(b, LONG)
-    return call.result(f"({a} // {_nonzero(call, a, b)})", LONG)
+    return Value(f"({a} % {divisor})", a.type)
 
 
 @builder("negative", [_SIGNED])
@@ -105,9 +107,14 @@ def _is_decimal(*values: Value) -> bool:
     return is_exact and any(isinstance(value.type, T.DecimalType) for value in values)
 
 
+def _is_nonzero(call: Invocation) -> bool:
+    written = call[1].literal
+    return bool(written and isinstance(written.type, T.NumericType) and written.value)
+
+
 def _nonzero(call: Invocation, dividend: Value, divisor: Value, *, always: bool = False) -> str:
     """The divisor. Where it is zero, the result is null if ANSI is off or the dividend is null."""
-    if (written := call[1].literal) and isinstance(written.type, T.NumericType) and written.value:
+    if _is_nonzero(call):
         return divisor.sql
     if not (call.scope.ansi or always):
         return f"nullif({divisor}, 0)"

@@ -56,7 +56,8 @@ def parse_statement(text: str) -> Any:
     except SqlglotError as error:
         first = error.errors[0] if isinstance(error, ParseError) and error.errors else {}
         where = f" near {first['highlight']!r}" if first.get("highlight") else ""
-        raise analysis(codes.PARSE_ERROR, f"This SQL has a syntax error{where}: {text.strip()}") from None
+        remedy = "If a column is named like a word of SQL, put its name in backquotes."
+        raise analysis(codes.PARSE_ERROR, f"This SQL has a syntax error{where}: {text.strip()}", remedy) from None
     if len(statements) != 1:
         raise analysis(codes.PARSE_ERROR, f"This SQL is not one statement or expression: {text!r}")
     return statements[0]

@@ -24,7 +24,11 @@ from dstream.spark.sql import types as T
 
 def resolve(node: tree.Node, scope: Scope) -> Value:
     """The SQL, type and name of one expression."""
-    value = _resolve(node, scope)
+    try:
+        value = _resolve(node, scope)
+    except RecursionError:
+        remedy = "Compute it in parts with withColumn. For many alternatives, use isin or one chain of when."
+        raise analysis(codes.LIMIT_EXCEEDED, "An expression is nested too deeply.", remedy) from None
     if scope.substitute is None or (other := scope.substitute(value)) is value:
         return value
     return replace(other, name=value.name, text=value.text, aliases=value.aliases)

@@ -90,4 +90,7 @@ def _difference(call: Invocation, a: Value, b: Value) -> Value:
     a, b = call.cast(a, kind), call.cast(b, kind)
     x, y = (local_time(each, call.scope.timezone) if kind == V.TIMESTAMP else each.sql for each in (a, b))
     result = _DAYS if kind == V.DATE else T.DayTimeIntervalType()
-    return call.result(f"to_microseconds(epoch_us({x}) - epoch_us({y}))", result, a.nullable or b.nullable)
+    day = UNIT_US["day"]  # In microseconds alone, more than 292 years would wrap around in Arrow.
+    span = f"(epoch_us({x}) - epoch_us({y}))"
+    sql = let(span, lambda us: f"(to_days(CAST({us} // {day} AS INTEGER)) + to_microseconds({us} % {day}))")
+    return call.result(sql, result, a.nullable or b.nullable)

@@ -151,10 +151,10 @@ def variable(*context: object) -> str:
 
 
 def let(value: Value | str, body: Callable[[str], str]) -> str:
-    """The SQL of `body`, which may repeat its argument freely: long or random SQL is evaluated once, and named."""
+    """The SQL of `body`, which may repeat its argument freely: what is long, random or Python is evaluated once."""
     sql = str(value)
     name = variable(sql)
-    is_repeatable = len(sql) <= _LONGEST_REPEATED and not re.search(r"\b(?:random|uuid)\(\)", sql)
+    is_repeatable = len(sql) <= _LONGEST_REPEATED and not re.search(r"\b(?:random|uuid|udf_\w+|spark_\w+)\(", sql)
     if is_repeatable or re.search(r"\bOVER \(", inner := body(name)):
         return body(sql)
     return f"list_transform([{sql}], lambda {name}: {inner})[1]"

@@ -30,6 +30,8 @@ trim(s); trim(BOTH 'H' FROM s); trim(LEADING FROM s); position('o' IN s); extrac
 named_struct('k', i); array(1, 2); map('k', i); (i, s); struct(r.*); timestampadd(HOUR, 1, ts); mod(y, 2)
 transform(a, v -> v + 1); transform(a, (v, k) -> v * k); transform(a, i -> transform(a, j -> i + j + y))
 transform(array(r), e -> e.u); filter(a, v -> v > 1); exists(a, v -> v > 2); current_date IS NULL; isnull(i)
+sum(y) / count(i) / sum(h) / count(n) / sum(m); CAST(max(x) AS STRING); CAST(min(n) AS INT) / 2
+ts - ntz + INTERVAL 1 DAY > INTERVAL 23 HOURS; CAST(i AS VARCHAR(3)); y > 1 AND sum(y) OVER () / y > 1
 count(*); count(1); COUNT(DISTINCT b); sum(y) + 1; sum(y) FILTER (WHERE b); first(a[0]) IGNORE NULLS
 sum(y) OVER (PARTITION BY b ORDER BY id); row_number() OVER (ORDER BY id DESC); sum(y) OVER ()
 sum(y) OVER (ORDER BY i NULLS LAST ROWS BETWEEN 1 PRECEDING AND CURRENT ROW); row_number(); i /* why */ + 1 -- not

@@ -110,6 +110,12 @@ def answer(source, module, settings):
     return [value.name, value.type.simpleString(), value.nullable, values]
 
 
+def _in_any_order(answer):
+    """OVER sorts the rows, in an order of the engine's own."""
+    is_sorted = isinstance(answer, list) and " OVER (" in answer[0]
+    return [*answer[:3], sorted(answer[3], key=repr)] if is_sorted else answer
+
+
 def differences(module, cases=None):
     """The cases whose answer is not PySpark's, each with both answers."""
     recorded, found = json.loads(recording_of(module).read_text()), []
@@ -118,6 +124,6 @@ def differences(module, cases=None):
             ours, theirs = answer(source, module, settings), recorded[prefix + source]
             if source in getattr(module, "UNSUPPORTED", ()) or (theirs == REFUSED and ours == "<unsupported>"):
                 theirs = "<unsupported>"
-            if ours != theirs:
+            if _in_any_order(ours) != _in_any_order(theirs):
                 found.append(f"{prefix}{source}\n    ours:  {ours}\n    Spark: {theirs}")
     return found
