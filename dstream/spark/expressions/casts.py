@@ -130,7 +130,8 @@ class _Cast:
         if given == to:
             return value
         if given == V.NULL or (given == V.DATE and not isinstance(to, T.DatetimeType | T.StringType)):
-            return f"CAST(NULL AS {sql_type(to)})"
+            null = f"CAST(NULL AS {sql_type(to)})"
+            return f"CASE WHEN {value} IS NULL THEN {null} END" if "error(" in value.sql else null
         if to == V.STRING:
             return render(value, given, self.scope)
         if parts_of(to):

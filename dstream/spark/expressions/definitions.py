@@ -75,6 +75,7 @@ class Invocation:
     scope: Scope
     resolver: Callable[[tree.Node, Scope], Value]
     used: list[Value] = field(default_factory=list)
+    has_over: bool = False
 
     def __getitem__(self, at: int) -> Value:
         return self.args[at]

@@ -185,7 +185,7 @@ def _call(node: tree.Call, scope: Scope, *, has_over: bool = False) -> Value:
         raise analysis(codes.INVALID_EXPRESSION, f"{name} takes no DISTINCT, FILTER or IGNORE NULLS.")
     nodes = (literal_of(1),) if name == "count" and node.args == (tree.Star(),) and not node.distinct else node.args
     args = resolve_all(nodes, scope) if definition.variadic else [resolve(arg, scope) for arg in nodes]
-    call = Invocation(node, _with_defaults(name, definition, args), scope, resolve)
+    call = Invocation(node, _with_defaults(name, definition, args), scope, resolve, has_over=has_over)
     last = len(definition.parameters) - 1
     call.args = [call.coerce(arg, definition.parameters[min(at, last)]) for at, arg in enumerate(call.args)]
     return _finish(definition.build(call), call, definition)
@@ -245,8 +245,9 @@ def _over(node: tree.Over, scope: Scope) -> Value:
         return " ".join(filter(None, [partition and f"PARTITION BY {partition}", order and f"ORDER BY {order}", frame]))
 
     default = tree.Frame("RANGE", None, 0) if orders else tree.Frame("ROWS", None, None)
-    shown = node.frame or (tree.Frame("ROWS", None, 0) if function.kind == "analytic" else default)
-    name = f"{function.text} OVER ({clause('text', _frame(shown, shown.is_signed))})"
+    shown = node.frame or default
+    own = function.detail  # A ranking or an offset has a frame of its own.
+    name = f"{function.text} OVER ({clause('text', own or _frame(shown, shown.is_signed))})"
     sql = function.over(clause("sql", _frame(node.frame) if node.frame else ""))
     children = (*function.children, *keys, *(value for value, _ in orders))
     nullable = function.nullable
