@@ -220,7 +220,7 @@ def _json(call: Invocation, sql: str, kind: T.DataType, options: dict[str, str])
         def member(whole: str, field: T.StructField) -> str:
             text = inner(f"struct_extract({whole}, {literal(field.name)})", field.dataType)
             text = f"coalesce({text}, 'null')" if keeps_nulls else text
-            return f"{literal(json_values.spell(field.name) + ':')} || {text}"
+            return f"{literal(json.dumps(field.name, ensure_ascii=False) + ':')} || {text}"
 
         return let(
             sql,

@@ -4,7 +4,7 @@ import decimal
 import math
 
 from dstream.spark.errors import unsupported
-from dstream.spark.expressions.definitions import ANY, INTEGRAL, NUMERIC, Invocation, builder, define
+from dstream.spark.expressions.definitions import ANY, INTEGRAL, NUMERIC, Invocation, builder, define, one_of
 from dstream.spark.expressions.fallbacks import by_row
 from dstream.spark.expressions.storage import sql_type
 from dstream.spark.expressions.templates import fill
@@ -148,9 +148,16 @@ def _try_divide(call: Invocation) -> Value:
     return call.invoke("/", call[0], Value(f"nullif({divisor}, 0)", divisor.type))
 
 
-@builder("shiftleft shiftright shiftrightunsigned", [ANY, ANY])
+@builder("shiftleft shiftright shiftrightunsigned", [one_of(INT, LONG), INT])
 def _shift(call: Invocation) -> Value:
-    return call.invoke({"shiftleft": "<<", "shiftright": ">>"}.get(call.name, ">>>"), *call.args)
+    """As in Java, the distance counts modulo the width, and bits that leave at the top are lost."""
+    kind, bits = call[0].type, 64 if call[0].type == LONG else 32
+    distance, half = f"({call[1]} & {bits - 1})", 1 << bits - 1
+    if call.name == "shiftright":
+        return call.result(f"({call[0]} >> {distance})", kind)
+    unsigned = f"(CAST({call[0]} AS HUGEINT) & {2 * half - 1})"
+    shifted = f"({unsigned} {'<<' if call.name == 'shiftleft' else '>>'} {distance})"
+    return call.result(f"CAST((({shifted} + {half}) & {2 * half - 1}) - {half} AS {sql_type(kind)})", kind)
 
 
 @builder("rand random randn uuid", [INTEGRAL], optional=1, foldable=False, nullable=False)

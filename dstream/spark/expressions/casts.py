@@ -131,7 +131,7 @@ class _Cast:
             return value
         if given == V.NULL or (given == V.DATE and not isinstance(to, T.DatetimeType | T.StringType)):
             null = f"CAST(NULL AS {sql_type(to)})"
-            return f"CASE WHEN {value} IS NULL THEN {null} END" if "error(" in value.sql else null
+            return f"CASE WHEN {value} IS NULL THEN {null} END" if "error(" in value else null
         if to == V.STRING:
             return render(value, given, self.scope)
         if parts_of(to):

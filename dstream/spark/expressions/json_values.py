@@ -13,6 +13,7 @@ MALFORMED: Any = object()
 
 _STRING = r'"(?:[^"\\]|\\.)*"'
 _LENIENT = re.compile(rf"{_STRING}|'(?:[^'\\]|\\.)*'|\+Infinity|[+-]INF", re.DOTALL)
+_ESCAPED = re.compile(r"\\u....|\\.|[\ud800-\udfff\U00010000-\U0010ffff]")
 _DECODERS = {False: json.JSONDecoder().raw_decode, True: json.JSONDecoder(parse_float=Decimal).raw_decode}
 
 
@@ -62,7 +63,14 @@ def spell(value: Any) -> str:
     if type(value) is int:
         return str(value)
     text = json.dumps(value, ensure_ascii=False)
-    return re.sub(r"\\u(00..)|\\.", lambda m: f"\\u{m[1].upper()}" if m[1] else m[0], text) if "\\u" in text else text
+    return _ESCAPED.sub(_escape, text)
+
+
+def _escape(found: re.Match[str]) -> str:
+    """Hexadecimal digits are capitals, and a character beyond 16 bits is written as two escapes."""
+    if found[0][0] == "\\":
+        return f"\\u{found[0][2:].upper()}" if found[0][1] == "u" else found[0]
+    return json.dumps(found[0])[1:-1].upper().replace("\\U", "\\u")
 
 
 def as_text(value: Any) -> str:

@@ -106,7 +106,7 @@ class Reader:
             for row in rows
         ]
         return self._records(
-            texts, values, np.array([row not in (None, [None]) and len(row or ()) != len(fields) for row in rows], bool)
+            texts, values, np.array([row is not None and len(row or ()) != len(fields) for row in rows], bool)
         )
 
     def _records(self, texts: pa.Array, values: list[Any], is_misshapen: Flags | bool = False) -> pa.Array:
@@ -120,7 +120,7 @@ class Reader:
             return array
         parts = dict(zip(self.kind.names, array.flatten(), strict=True))
         if self.corrupt:
-            parts[self.corrupt] = pc.if_else(pa.array(is_faulty), texts, None)
+            parts[self.corrupt] = pc.if_else(pc.and_(pa.array(is_faulty), pc.not_equal(texts, "")), texts, None)
         return pa.StructArray.from_arrays(
             [*parts.values()], [*parts], mask=pa.array([v is None for v in values], pa.bool_())
         )
