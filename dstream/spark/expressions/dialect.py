@@ -44,7 +44,7 @@ class _Parser(SparkParser):
         **{name: lambda self, name=name: self._with_words(name, "FROM", "FOR") for name in ("SUBSTR", "SUBSTRING")},
         "EXTRACT": lambda self: self._extract(),
         "OVERLAY": lambda self: self._with_words("overlay", "PLACING", "FROM", "FOR"),
-        "POSITION": lambda self: self._with_words("position", "IN"),
+        "POSITION": lambda self: self._position(),
         "TRIM": lambda self: self._trim(),
     }
     NO_PAREN_FUNCTION_PARSERS: ClassVar[dict[str, Any]] = {
@@ -134,6 +134,13 @@ class _Parser(SparkParser):
         unit = self._required(self._advance_any(ignore_reserved=True)).text
         self._required(self._match_set((TokenType.FROM, TokenType.COMMA)) or None)
         return _call("extract", exp.Literal.string(unit), self._required(self._parse_bitwise()))
+
+    def _position(self) -> Any:
+        start = self._index
+        self._parse_bitwise()
+        name = "locate" if self._match(TokenType.IN) else "position"
+        self._retreat(start)
+        return self._with_words(name, "IN")
 
     def _trim(self) -> Any:
         """As in Spark's own two-argument forms, the characters to remove come first."""
