@@ -92,6 +92,9 @@ class EngineSource(Part):
     replayable = True
     """Whether input that no batch has taken is still there for a later run."""
 
+    def attach(self, name: str) -> None:
+        """On the driver, before `begin`: its name in commits, for a remedy that resets it."""
+
     def check(self, position: Json) -> None:
         """On the driver, while an earlier one may still be running: refuse what `begin` would, and change nothing."""
 
@@ -178,6 +181,10 @@ class EngineSink(Part):
     @abstractmethod
     def stage(self, rows: Any, task: Task) -> Json:
         """On a worker, perhaps twice, with a non-empty table or list. Returns a receipt; readers see nothing."""
+
+    def pre_commit(self, task: Task, receipts: list[Json]) -> tuple[list[Json], int]:
+        """On the driver, to reject what only the destination can judge: the receipts to commit, and the rows lost."""
+        return receipts, 0
 
     @abstractmethod
     def publish(self, job: str, batch: int, receipts: list[Json]) -> None:

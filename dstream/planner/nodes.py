@@ -18,7 +18,7 @@ from dstream.expr.syntax import Expression
 from dstream.graph.contracts import EngineSink
 from dstream.graph.nodes import Node
 from dstream.operators import windows
-from dstream.operators.aggregate.plan import AggregateSpec
+from dstream.operators.aggregate.plan import AggregateSpec, Copies
 from dstream.operators.aggregate.results import WINDOW_END, WINDOW_START, result_schema
 from dstream.operators.grouping import Key
 from dstream.operators.join.nodes import LookupNode
@@ -244,6 +244,17 @@ class ChangeEvents(Upsert):
 
 
 @dataclass(frozen=True, eq=False)
+class Changelog(PlanNode):
+    """The table behind a source that marks its retractions. A batch of those may span several versions of a row."""
+
+    input: Scan
+    label = "current rows"
+
+    def derive(self, *given: Properties) -> Properties:
+        return Properties(given[0].schema, NO_KEY)
+
+
+@dataclass(frozen=True, eq=False)
 class RowIds(PlanNode):
     """Adds a column that is a unique key."""
 
@@ -304,6 +315,7 @@ class Aggregate(PlanNode):
     emit: str | None
     label: str
     ttl_us: int | None = None
+    copies: Copies | None = None
 
     @property
     def lateness_us(self) -> int:
@@ -639,10 +651,11 @@ class Write(PlanNode):
 
 @dataclass(frozen=True, eq=False)
 class View(PlanNode):
-    """Keeps a stream's rows for the driver to read."""
+    """Keeps a stream's rows for the driver to read. The `sort_columns` are not shown."""
 
     input: PlanNode
     max_rows: int | None
+    sort_columns: frozenset[str] = frozenset()
     label = "toMemory"
 
 

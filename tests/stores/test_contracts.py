@@ -149,10 +149,19 @@ def test_file_sinks(format, tmp_path):
 
 
 @pytest.mark.parametrize("upserts", [False, *slow(True)])
-@pytest.mark.parametrize("name", ["sqlite", *slow("postgres", "delta", "delta_on_s3")])
+@pytest.mark.parametrize("name", ["sqlite", *slow("postgres", "mysql", "delta", "delta_on_s3")])
 def test_tables(name, upserts, request):
     place = request.getfixturevalue(name)
     checkSink(place.write, place.read, upserts=upserts, badText="\0" if name == "postgres" else None)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "upserts"), [("postgres", True), ("mysql", False)])
+def test_a_table_whose_constraint_only_the_server_can_check(name, upserts, request):
+    place = request.getfixturevalue(name)
+    text = "text CHARSET utf8mb4" if name == "mysql" else "text"
+    place.sql(f"CREATE TABLE t (id bigint {'UNIQUE' * upserts}, text {text}, CHECK (text <> 'bad'))")
+    checkSink(place.write, place.read, upserts=upserts, badText="bad")
 
 
 @pytest.mark.slow
