@@ -11,6 +11,7 @@ from dstream.api.dstream import DStream
 from dstream.api.grouped_stream import GroupedStream
 from dstream.api.lookup_table import LookupTable
 from dstream.api.memory_view import MemoryView
+from dstream.api.spark_names import no_attribute
 from dstream.api.table_arguments import Within, find_columns, listed, parse_items, parse_within, static_table
 from dstream.api.udf_registry import takes_sql
 from dstream.connectors.adapters import CustomSink
@@ -317,7 +318,7 @@ class TableStream:
         The result updates if a side does, or if a row that is emitted as unmatched could find a partner later.
 
         Args:
-            other: A pandas or Arrow table, an `ssc.table(...)`, or a `TableStream`.
+            other: A pandas, Dask or Arrow table, an `ssc.table(...)`, or a `TableStream`.
             on: A name, a list of names, or a mapping of left names to right names.
             how: `inner`, `left`, `right`, `full`, `semi` or `anti`.
             within: For two appending streams, how near in event time rows must be: a duration, `(low, high)` for the
@@ -541,16 +542,24 @@ class TableStream:
         plan = nodes.View(rows, limit, frozenset(rows.schema.names).difference(self.columns))
         return MemoryView(self._job, cast(Stateful, self._output(plan)), self.schema, order.by if order else None)
 
-    def foreachBatch(self, fn: Callable[["pd.DataFrame", int], object]) -> None:
+    def foreachBatch(self, fn: Callable[[Any, int], object], frame: str = "pandas") -> None:
         """Call a function on the driver for each batch that has input or output, before its commit.
 
         Args:
             fn: Takes a frame and the batch's id. After a failure it may see a batch again, with the same id and input.
+            frame: `"pandas"`, `"arrow"`, or `"dask"` for a Dask DataFrame whose partitions stay on the workers.
+
+        >>> from dstream import StreamingContext
+        >>> with StreamingContext() as ssc:
+        ...     ssc.rateStream(2).select("value").foreachBatch(lambda rows, _: print(rows.to_pydict()), frame="arrow")
+        ...     _ = ssc.step()
+        {'value': [0, 1]}
         """
+        if frame not in ("pandas", "arrow", "dask"):
+            raise codes.INVALID_ARGUMENT(f'frame is "pandas", "arrow" or "dask", not {frame!r}.')
         label = step_name("foreachBatch", fn)
-        self._output(
-            nodes.Export(self._plan, functools.partial(table_callbacks.calling, label, fn, self.columns), label)
-        )
+        build = functools.partial(table_callbacks.calling, label, fn, frame, self.schema)
+        self._output(nodes.Export(self._plan, build, label))
 
     def pprint(self, num: int = 10) -> None:
         """Print the first rows of each batch that has any. Of an updating stream, the changed rows.
@@ -573,6 +582,11 @@ class TableStream:
         """
         build = functools.partial(table_callbacks.as_records, self.columns, self._job.interval_ms)
         return DStream(self._ssc, self._export(nodes.Export(self._plan, build, "toDStream")))
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            raise no_attribute(name)
 
     def __repr__(self) -> str:
         mode = "updating" if self._plan.properties.updates else "appending"

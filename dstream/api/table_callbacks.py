@@ -1,5 +1,6 @@
 """The steps through which a table's rows leave the plan: to the driver, or as Python rows."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +10,7 @@ import pyarrow as pa
 from dstream.core.frames import to_pandas
 from dstream.core.messages import count, format_time
 from dstream.core.task import Task
+from dstream.execution.dask_collections import as_frame
 from dstream.execution.dataset import Dataset
 from dstream.execution.formats import ROWS, materialize
 from dstream.graph.batch import Batch
@@ -20,15 +22,20 @@ from dstream.operators.records import records
 from dstream.ui.frames import format_frame
 
 
-def calling(label: str, fn: Callable[[Any, int], object], columns: list[str], parent: Node) -> Node:
+def calling(label: str, fn: Callable[[Any, int], object], frame: str, schema: pa.Schema, parent: Node) -> Node:
     """That of `foreachBatch`."""
     sources = [node for node in Graph([parent]).of_kind(SourceNode) if not node.source.passive]
 
     def call(batch: Batch, dataset: Dataset) -> int:
-        rows = pa.concat_tables(batch.engine.collect(dataset)).select(columns)
-        if rows.num_rows or any(source.planned(batch) for source in sources):
-            fn(to_pandas(rows), batch.plan.batch)
-        return rows.num_rows
+        if frame == "dask":
+            rows, total = as_frame(batch.engine, dataset, schema)
+        else:
+            total = len(rows := pa.concat_tables(batch.engine.collect(dataset)).select(schema.names))
+        if total or any(source.planned(batch) for source in sources):
+            client = getattr(batch.engine.executor, "client", None) if frame == "dask" else None
+            with client.as_current() if client else contextlib.nullcontext():
+                fn(to_pandas(rows) if frame == "pandas" else rows, batch.plan.batch)
+        return total
 
     return Callback(label, parent, call)
 

@@ -12,7 +12,9 @@ if TYPE_CHECKING:
 
 
 def to_arrow(frame: Any, what: str) -> pa.Table:
-    """Accept a pandas frame, an Arrow table, or anything else that speaks Arrow. A named index becomes columns."""
+    """Accept a pandas or Dask frame, an Arrow table, or whatever speaks Arrow. A named index becomes columns."""
+    if hasattr(type(frame), "__dask_graph__") and hasattr(frame, "columns"):
+        frame = frame.compute()
     if isinstance(frame, pa.Table):
         return frame
     if type(frame).__module__.partition(".")[0] == "pandas" and hasattr(frame, "columns"):

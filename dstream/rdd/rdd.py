@@ -19,6 +19,7 @@ from dstream.core.settings import whole
 from dstream.core.storage import Location, Options, Storage
 from dstream.core.task import Task
 from dstream.execution.closures import Frozen
+from dstream.execution.dask_collections import as_bag
 from dstream.execution.dataset import Dataset, Leaf, current_scope
 from dstream.execution.formats import ROWS
 from dstream.execution.functions import step_name
@@ -614,6 +615,16 @@ class RDD:
         with actions.shuffled_once(self):
             for start in range(0, num_partitions, stride):
                 yield from self._rows(range(start, min(start + stride, num_partitions)))
+
+    def toBag(self) -> Any:
+        """A Dask bag of the rows, which are computed now. On a cluster they stay there, for its client to use.
+
+        >>> from dstream import DaskContext
+        >>> with DaskContext("local[2]") as sc:
+        ...     sc.range(4).toBag().sum().compute(scheduler="threads")
+        6
+        """
+        return as_bag(self.ctx.engine, self._dataset)
 
     def take(self, num: int) -> list[Any]:
         """The first `num` rows. It reads the first partition, then more and more of them while rows are missing.
