@@ -99,8 +99,6 @@ class EventTime(Transform):
 
     role = "watermark"
     disposable = True  # Each stateful step saves the watermark that it has reached.
-    late_by_previous = False
-    """Whether a row is late only by the watermark of the batch before its own, as in Spark."""
 
     def __init__(
         self,
@@ -196,9 +194,7 @@ class EventTime(Transform):
 
     def watermark(self, batch: Batch) -> Watermark:
         mark = max(self.planned(batch) - self.lateness_us, EARLIEST)
-        saved = batch.values.get(self) if self.late_by_previous else None
-        start = max(saved["watermark"] - self.lateness_us, EARLIEST) if saved else mark
-        return Watermark(start, LATEST if batch.plan.finish else mark)
+        return Watermark(mark, LATEST if batch.plan.finish else mark)
 
     def save(self, batch: Batch, scope: Scope) -> Json:
         saved = batch.values.get(self) or {"seen": None, "active_ms": batch.time_ms}

@@ -50,6 +50,8 @@ class GlobalWatermark(EventTime):
         group.members.append(self)
 
     def mark(self, draft: Batch, slices: Mapping[SourceNode, Slice], time_ms: int, *, flushing: bool) -> int:
+        if not (slices or self._group.runs_without_data):
+            return self._previous(draft)
         marks = [EventTime.mark(each, draft, slices, time_ms, flushing=flushing) for each in self._group.members]
         return max((max if self._group.greatest else min)(marks) // 1000 * 1000, self._previous(draft))
 

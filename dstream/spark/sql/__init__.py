@@ -13,6 +13,7 @@ _MODULES = {
     "DataFrameNaFunctions": "dataframe",
     "GroupedData": "group",
     "Catalog": "catalog",
+    "SQLContext": "context",
 }
 
 __all__ = list(_MODULES)

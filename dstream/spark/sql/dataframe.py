@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from dstream.spark.sql.group import GroupedData
     from dstream.spark.sql.readwriter import DataFrameWriter
     from dstream.spark.sql.session import SparkSession
+    from dstream.spark.sql.streaming import DataStreamWriter
 
 _UNSET: Any = object()
 
@@ -381,6 +382,13 @@ class DataFrame:
         from dstream.spark.sql.readwriter import DataFrameWriter
 
         return DataFrameWriter(self)
+
+    @property
+    def writeStream(self) -> "DataStreamWriter":
+        """What starts a query of a streaming DataFrame."""
+        from dstream.spark.sql.streaming import DataStreamWriter
+
+        return DataStreamWriter(self)
 
     def _stream(self, ssc: "StreamingContext", mode: str) -> "TableStream":
         """See `building.stream_of`."""

@@ -1,5 +1,6 @@
 """`pyspark.sql.SparkSession`, with its builder and its settings."""
 
+import functools
 import os
 import threading
 from collections.abc import Sequence
@@ -17,6 +18,7 @@ from dstream.spark.sql.dataframe import DataFrame
 
 if TYPE_CHECKING:
     from dstream.spark.sql.readwriter import DataFrameReader
+    from dstream.spark.sql.streaming import DataStreamReader, StreamingQueryManager
 
 _TIME_ZONE, _NO_DEFAULT = "spark.sql.session.timeZone", object()
 _DEFAULTS = {
@@ -168,8 +170,24 @@ class SparkSession:
 
         return DataFrameReader(self)
 
+    @property
+    def readStream(self) -> "DataStreamReader":
+        """What reads streaming DataFrames."""
+        from dstream.spark.sql.streaming import DataStreamReader
+
+        return DataStreamReader(self)
+
+    @functools.cached_property
+    def streams(self) -> "StreamingQueryManager":
+        """Its streaming queries."""
+        from dstream.spark.sql.streaming import StreamingQueryManager
+
+        return StreamingQueryManager()
+
     def stop(self) -> None:
-        """Stop the session and its context."""
+        """Stop its queries, each after its current batch, and then its context."""
+        for query in self.streams.active if "streams" in vars(self) else ():
+            query.stop()
         self.sparkContext.stop()
 
     def _scope(self, attributes: Sequence[Attribute] = ()) -> Scope:
