@@ -139,7 +139,10 @@ def _get_json_object(call: Invocation) -> Value:
     def choose(document: str) -> str:
         is_sure = f"NOT regexp_matches(_f, {respelled}) AND NOT regexp_matches({document}, {lenient})"
         found = attempt(f"json_extract_string({{0}}, {literal(path)})", call[0] if call[0].attribute else document)
-        return f"list_transform([{found}], lambda _f: if({is_sure}, _f, {slow(document)}))[1]"
+        name = literal(next((step for step in reversed(steps) if isinstance(step, str)), ""))
+        is_absent = f"NOT contains({document}, {name}) AND NOT contains({document}, '\\u')"
+        sure = f"list_transform([{found}], lambda _f: if({is_sure}, _f, {slow(document)}))[1]"
+        return f"if({is_absent}, NULL, {sure})"
 
     return call.result(let(call[0], choose), STRING)
 

@@ -53,15 +53,15 @@ def _standard(found: re.Match[str]) -> str:
 
 def spell(value: Any) -> str:
     """A value as JSON with no spaces."""
-    if isinstance(value, dict | Members):
+    if type(value) is int:
+        return str(value)
+    if isinstance(value, (float, Decimal)):
+        return java_number(float(value)) if math.isfinite(value) else f'"{java_number(float(value))}"'
+    if isinstance(value, (dict, Members)):
         pairs = value.items() if isinstance(value, dict) else value
         return "{" + ",".join(f"{spell(name)}:{spell(item)}" for name, item in pairs) + "}"
     if isinstance(value, list):
         return f"[{','.join(map(spell, value))}]"
-    if isinstance(value, float | Decimal):
-        return java_number(float(value)) if math.isfinite(value) else f'"{java_number(float(value))}"'
-    if type(value) is int:
-        return str(value)
     text = json.dumps(value, ensure_ascii=False)
     return _ESCAPED.sub(_escape, text)
 

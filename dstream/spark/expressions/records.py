@@ -29,7 +29,9 @@ from dstream.spark.expressions.time_patterns import read_time
 from dstream.spark.expressions.values import DATE, STRING, TIMESTAMP, TIMESTAMP_NTZ, Scope, Value
 from dstream.spark.sql import types as T
 
-_FEWEST_FOR_ARROW = 128
+_TOO_FEW_FOR_ARROW = 128
+_ISO_DAY = r"\d{4}-\d\d-\d\d"
+_ISO_TIME = rf"{_ISO_DAY}[T ](?:[01]\d|2[0-3]):[0-5]\d:[0-5]\d(?:\.\d{{1,6}})?"
 _NOT_FINITE = {"NaN": "nan", "Infinity": "inf", "+Infinity": "inf", "+INF": "inf", "-Infinity": "-inf", "-INF": "-inf"}
 _DIGITS = decimal.Context(prec=80, rounding=decimal.ROUND_HALF_UP)
 
@@ -52,7 +54,7 @@ class Reader:
 
     def json(self, texts: pa.Array) -> pa.Array:
         """Each text as JSON."""
-        if len(texts) < _FEWEST_FOR_ARROW or self.corrupt or (plain := _plain_type(self.kind)) is None:
+        if len(texts) <= _TOO_FEW_FOR_ARROW or self.corrupt or (plain := _plain_type(self.kind)) is None:
             return self._json_by_row(texts)
         is_object = pc.fill_null(pc.and_(pc.starts_with(texts, "{"), pc.ends_with(texts, "}")), False)
         if is_object.false_count == len(texts) or not isinstance(self.kind, T.StructType):
@@ -172,10 +174,21 @@ class Reader:
 
     def time_value(self, kind: T.DataType) -> Value:
         """What reads the column `s` as this kind of time."""
-        pattern = {DATE: self.date_format, TIMESTAMP: self.timestamp_format, TIMESTAMP_NTZ: self.ntz_format}[kind]
-        return _time_value(kind.simpleString(), pattern, self.zone)
+        return _time_value(kind.simpleString(), self._pattern(kind), self.zone)
+
+    def _pattern(self, kind: T.DataType) -> str | None:
+        return {DATE: self.date_format, TIMESTAMP: self.timestamp_format, TIMESTAMP_NTZ: self.ntz_format}[kind]
 
     def _times(self, texts: pa.Array, kind: T.DataType) -> pa.Array:
+        """A query has a cost of its own, which Arrow saves where all the times are in one of ISO's forms."""
+        forms = [(_ISO_DAY, pa.date32())] if kind == DATE else []
+        forms += [(f"{_ISO_TIME}(?:Z|[+-](?:0\\d|1[0-7]):[0-5]\\d)", arrow_type(kind))] * (kind == TIMESTAMP)
+        if kind == TIMESTAMP_NTZ or (kind == TIMESTAMP and self.zone in ("UTC", "Etc/UTC")):
+            forms.append((_ISO_TIME, pa.timestamp("us")))
+        for form, read_as in forms if self._pattern(kind) is None else ():
+            if pc.all(pc.match_substring_regex(texts, f"^{form}$"), min_count=0).as_py():
+                with contextlib.suppress(pa.ArrowInvalid):
+                    return texts.cast(read_as).cast(arrow_type(kind))
         return evaluate([self.time_value(kind)], pa.table({"s": texts}))[0].combine_chunks()
 
 
@@ -213,17 +226,25 @@ def _plain_type(kind: T.DataType) -> pa.DataType | None:
 def _read_objects(texts: pa.Array, kind: pa.StructType) -> pa.Array:
     """Each text starts and ends with a brace, so none runs on into the next, and the count shows one with two."""
     lines = pc.binary_join(pa.ListArray.from_arrays([0, len(texts)], texts.cast(pa.string())), "\n")[0].as_buffer()
-    if pc.any(pc.match_substring_regex(texts, r"[:,\[]\s*(?:-?Inf\b|-NaN)")).as_py():
-        raise pa.ArrowInvalid("Only Arrow would take this for a number.")
     table = pyarrow.json.read_json(
         pa.BufferReader(lines),
         pyarrow.json.ReadOptions(use_threads=False, block_size=len(lines) + 1),
         pyarrow.json.ParseOptions(pa.schema(kind), unexpected_field_behavior="ignore"),
     )
+    table.validate(full=True)
     if len(table) != len(texts):
         raise pa.ArrowInvalid("A text has several objects.")
-    table.validate(full=True)
+    if not all(map(_is_finite, table.columns)):
+        raise pa.ArrowInvalid("Arrow has spellings of NaN and infinity that Spark refuses.")
     return table.to_struct_array().combine_chunks()
+
+
+def _is_finite(column: pa.ChunkedArray) -> bool:
+    if pa.types.is_struct(column.type):
+        return all(map(_is_finite, column.flatten()))
+    if pa.types.is_list(column.type):
+        return _is_finite(pc.list_flatten(column))
+    return not pa.types.is_floating(column.type) or pc.all(pc.is_finite(column), min_count=0).as_py()
 
 
 def _json_reader(kind: T.DataType) -> Callable[[Any], Any]:

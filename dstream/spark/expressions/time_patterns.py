@@ -40,6 +40,7 @@ _STRFTIME = {
 }
 _NUMBERS = {"y": "year({0})", "D": "dayofyear({0})", "k": "(hour({0}) + 23) % 24 + 1", "K": "hour({0}) % 12"}
 _NUMBERS |= {"Q": "quarter({0})", "q": "quarter({0})"}
+_FIXED = ("yyyy", "MM", "dd", "HH", "mm", "ss", "SSS", "SSSSSS")
 _OFFSETS = {"X": r"[+-]\d\d(?:\d\d)?", "XX": r"[+-]\d{4}", "XXX": r"[+-]\d\d:\d\d"}
 
 
@@ -118,7 +119,21 @@ def read_time(text: Value | str, pattern: str, zone: str | None) -> str:
         checks.insert(0, f"struct_extract({groups}, 'g0') != ''")
         return f"try(CASE WHEN {' AND '.join(checks)} THEN {local} END)"
 
-    return f"list_transform([regexp_extract({text}, {literal(regex)}, [{names}])], lambda _g: {time('_g')})[1]"
+    def read(given: str) -> str:
+        sql = f"list_transform([regexp_extract({given}, {literal(regex)}, [{names}])], lambda _g: {time('_g')})[1]"
+        if "yyyy" not in letters or not {field for field, _ in _tokens(pattern)} <= {"", *_FIXED}:
+            return sql
+        # strptime is far quicker, and agrees on text that has every digit.
+        shape = "".join(rf"\d{{{len(field)}}}" if field else _plain(words) for field, words in _tokens(pattern))
+        spelled = "".join(_STRFTIME.get(field, words.replace("%", "%%")) for field, words in _tokens(pattern))
+        quick = f"try_strptime(if(regexp_full_match({given}, {literal(shape)}), {given}, NULL), {literal(spelled)})"
+        return f"coalesce({instant(quick, zone) if zone else quick}, {sql})"
+
+    return let(text, read)
+
+
+def _plain(words: str) -> str:
+    return "".join(char if char.isalnum() else f"\\x{{{ord(char):x}}}" for char in words)
 
 
 def _reader(pattern: str) -> tuple[str, list[str]]:
@@ -128,7 +143,7 @@ def _reader(pattern: str) -> tuple[str, list[str]]:
         if token in ("[", "]") and (depth := depth + (1 if token == "[" else -1)) >= 0:
             regex += "(?:" if token == "[" else ")?"
         elif not token:
-            regex += "".join(char if char.isalnum() else f"\\x{{{ord(char):x}}}" for char in words)
+            regex += _plain(words)
             is_open = False
         else:
             field = "X" * (2 if token[0] == "Z" else len(token)) if token[0] in "xZ" else token
