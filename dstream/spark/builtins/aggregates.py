@@ -139,6 +139,15 @@ def _relation(call: Invocation) -> Value:
     return call.result(sql, DOUBLE)
 
 
+@builder("skewness kurtosis", [DOUBLE], kind="aggregate", nullable=True)
+def _shape(call: Invocation) -> Value:
+    """Spark's are those of a population, and null if nothing varies. DuckDB's skewness is that of a sample."""
+    count = call.aggregate("count", call[0])
+    skewness = f"if({count} = 2, 0, {_moment(call, 'skewness')} * ({count} - 2) / sqrt({count} * ({count} - 1)))"
+    sql = skewness if call.name == "skewness" else _moment(call, "kurtosis_pop")
+    return call.result(f"CASE WHEN {_moment(call, 'var_pop')} != 0 THEN {sql} END", DOUBLE)
+
+
 def _moment(call: Invocation, function: str) -> str:
     """DuckDB fails on NaN or infinity, where Spark gives NaN. Zero times those is NaN, which `max` finds."""
     zeroed = "CASE WHEN isfinite({0}) THEN {0} WHEN {0} IS NOT NULL THEN 0 END"

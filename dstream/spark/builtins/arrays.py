@@ -12,7 +12,7 @@ from dstream.spark.expressions.templates import fill, listed
 from dstream.spark.expressions.values import BOOLEAN, DATE, INT, LONG, NULL, STRING, Value, fail
 from dstream.spark.sql import types as T
 
-_DISTINCT = "list_filter({0}, lambda _e, _i: list_position({0}, _e) = _i)"
+_DISTINCT = "list_filter({0}, lambda _ve, _vi: list_position({0}, _ve) = _vi)"
 
 
 def _kind(value: Value) -> T.ArrayType:
@@ -79,7 +79,7 @@ def _search(call: Invocation) -> Value:
     if call.name == "array_position":
         sql = "if({0} IS NULL OR {1} IS NULL, NULL, CAST(coalesce(list_position({0}, {1}), 0) AS BIGINT))"
         return call.result(fill(sql, array, element), LONG)
-    sql = "if({1} IS NULL, NULL, list_filter({0}, lambda _e: _e IS DISTINCT FROM {1}))"
+    sql = "if({1} IS NULL, NULL, list_filter({0}, lambda _ve: _ve IS DISTINCT FROM {1}))"
     return call.result(fill(sql, array, element), array.type)
 
 
@@ -99,7 +99,7 @@ def _array_distinct(call: Invocation) -> Value:
 def _set_operation(call: Invocation) -> Value:
     a, b = _matched(call, *call.args)
     first, second = _kind(a).containsNull, _kind(b).containsNull
-    kept = "if({1} IS NULL, NULL, list_filter({0}, lambda _e: list_position({1}, _e) IS {test}))"
+    kept = "if({1} IS NULL, NULL, list_filter({0}, lambda _ve: list_position({1}, _ve) IS {test}))"
     sql, has_nulls = {
         "array_union": (f"({a} || {b})", first or second),
         "array_intersect": (fill(kept, a, b, test="NOT NULL"), first and second),
@@ -118,7 +118,8 @@ def _arrays_overlap(call: Invocation) -> Value:
 
 @builder("array_min array_max", [ARRAY], nullable=True)
 def _array_extreme(call: Invocation) -> Value:
-    return call.result(f"list_{call.name[-3:]}({_matched(call, call[0])[0]})", _kind(call[0]).elementType)
+    way = f"'{'ASC' if call.name == 'array_min' else 'DESC'}', 'NULLS LAST'"
+    return call.result(f"list_extract({_sorted(call, way)}, 1)", _kind(call[0]).elementType)
 
 
 @builder("sort_array", [ARRAY, BOOLEAN], defaults=(True,))
@@ -142,10 +143,9 @@ def _sorted(call: Invocation, way: str) -> str:
     array = _matched(call, call[0])[0]
     if not isinstance(kind := _kind(array).elementType, T.StructType | T.ArrayType):
         return f"list_sort({array}, {way})"
-    keyed = (
-        f"list_transform({array}, lambda _e: if(_e IS NULL, NULL, struct_pack(k := {sort_key('_e', kind)}, e := _e)))"
-    )
-    return f"list_transform(list_sort({keyed}, {way}), lambda _e: struct_extract(_e, 'e'))"
+    each = f"if(_ve IS NULL, NULL, struct_pack(k := {sort_key('_ve', kind)}, e := _ve))"
+    keyed = f"list_transform({array}, lambda _ve: {each})"
+    return f"list_transform(list_sort({keyed}, {way}), lambda _ve: struct_extract(_ve, 'e'))"
 
 
 @builder("slice", [ARRAY, INT, INT])
@@ -168,7 +168,7 @@ def _flatten(call: Invocation) -> Value:
 @builder("array_compact", [ARRAY])
 def _array_compact(call: Invocation) -> Value:
     return call.result(
-        f"list_filter({call[0]}, lambda _e: _e IS NOT NULL)", T.ArrayType(_kind(call[0]).elementType, False)
+        f"list_filter({call[0]}, lambda _ve: _ve IS NOT NULL)", T.ArrayType(_kind(call[0]).elementType, False)
     )
 
 
@@ -182,7 +182,7 @@ def _array_repeat(call: Invocation) -> Value:
 def _array_join(call: Invocation) -> Value:
     if len(call) == 2:
         return call.result(fill("if({0} IS NULL, NULL, concat_ws({1}, {0}))", *call.args), STRING)
-    sql = "if({0} IS NULL OR {2} IS NULL, NULL, concat_ws({1}, list_transform({0}, lambda _e: coalesce(_e, {2}))))"
+    sql = "if({0} IS NULL OR {2} IS NULL, NULL, concat_ws({1}, list_transform({0}, lambda _ve: coalesce(_ve, {2}))))"
     return call.result(fill(sql, *call.args), STRING)
 
 
@@ -201,7 +201,7 @@ def _arrays_zip(call: Invocation) -> Value:
 def _sequence(call: Invocation) -> Value:
     if [arg.type for arg in call.args] == [DATE, DATE]:
         days = call.invoke("sequence", 0, call.invoke("datediff", call[1], call[0]))
-        return call.result(f"list_transform({days}, lambda _e: {call[0]} + _e)", T.ArrayType(DATE, False))
+        return call.result(f"list_transform({days}, lambda _ve: {call[0]} + _ve)", T.ArrayType(DATE, False))
     if not all(isinstance(arg.type, T.IntegralType) for arg in call.args):
         raise unsupported("a sequence of anything but whole numbers, or dates a day apart")
     values = call.unify(call.args)
@@ -258,7 +258,7 @@ def _aggregate(call: Invocation) -> Value:
         raise call.mismatch("its first lambda must give the type of the initial value")
     no_total, no_element = (f"CAST(NULL AS {sql_type(each)})" for each in (start.type, kind.elementType))
     items = f"[struct_pack(t := {start}, e := {no_element})] || "
-    items += f"list_transform({array}, lambda _e: struct_pack(t := {no_total}, e := _e))"
+    items += f"list_transform({array}, lambda _ve: struct_pack(t := {no_total}, e := _ve))"
     reduced = f"list_reduce({items}, lambda {listed(names)}: struct_pack(t := {merged}, e := {no_element}))"
     if len(call) == 3:
         call.args.append(replace(start, text="lambdafunction(namedlambdavariable(), namedlambdavariable())"))

@@ -42,6 +42,11 @@ def _nullif(call: Invocation) -> Value:
     return call.result(f"CASE WHEN {call.invoke('=', *call.args)} THEN NULL ELSE {call[0]} END", call[0].type)
 
 
+@builder("nullifzero zeroifnull", [ANY])
+def _zero(call: Invocation) -> Value:
+    return call.invoke("nullif" if call.name == "nullifzero" else "coalesce", call[0], 0)
+
+
 @builder("nanvl", [_FLOATING, _FLOATING])
 def _nanvl(call: Invocation) -> Value:
     values = call.unify(call.args)
@@ -58,7 +63,10 @@ def _greatest(call: Invocation) -> Value:
     values = call.unify(call.args)
     if contains(values[0].type, T.MapType) or len({arg.type == STRING for arg in call.args if arg.type != NULL}) > 1:
         raise call.mismatch("its arguments cannot be compared")
-    return call.result(f"{call.name}({listed(values)})", values[0].type, all(value.nullable for value in values))
+    sql = f"{call.name}({listed(values)})"
+    if isinstance(values[0].type, T.StructType | T.ArrayType):
+        sql = call.invoke("array_max" if call.name == "greatest" else "array_min", call.invoke("array", *values)).sql
+    return call.result(sql, values[0].type, all(value.nullable for value in values))
 
 
 @builder("assert_true", [BOOLEAN, STRING], optional=1, nullable=True, foldable=False)

@@ -39,9 +39,17 @@ from dstream.spark.sql import types as T
 if TYPE_CHECKING:
     from dstream.spark.expressions.records import Reader
 
-_TIME_OPTIONS = {"dateformat": DATE, "timestampformat": TIMESTAMP, "timestampntzformat": TIMESTAMP_NTZ}
+_TIME_OPTIONS: dict[str, T.DataType] = {
+    "dateformat": DATE,
+    "timestampformat": TIMESTAMP,
+    "timestampntzformat": TIMESTAMP_NTZ,
+}
 _READ_OPTIONS = (*_TIME_OPTIONS, "timezone", "mode", "columnnameofcorruptrecord", "multiline")
-_PRINTED = {DATE: "yyyy-MM-dd", TIMESTAMP: "yyyy-MM-dd'T'HH:mm:ss.SSSXXX", TIMESTAMP_NTZ: "yyyy-MM-dd'T'HH:mm:ss.SSS"}
+_PRINTED: dict[T.DataType, str] = {
+    DATE: "yyyy-MM-dd",
+    TIMESTAMP: "yyyy-MM-dd'T'HH:mm:ss.SSSXXX",
+    TIMESTAMP_NTZ: "yyyy-MM-dd'T'HH:mm:ss.SSS",
+}
 _STEP = re.compile(r"\.([^.\[]+)|\['([^'?]+)'\]|\[(\d+|\*)\]")
 
 
@@ -70,9 +78,9 @@ def _reader(call: Invocation, options: dict[str, str]) -> "Reader":
     if not parts_of(kind) or (has_corrupt and kind[corrupt].dataType != STRING):  # type: ignore[index]
         raise call.mismatch(f"its schema must be a struct, an array or a map, and any field {corrupt} a string")
     _check_readable(call, kind)
-    formats = (options.get(name) for name in _TIME_OPTIONS)
+    of_date, of_timestamp, of_ntz = (options.get(name) for name in _TIME_OPTIONS)
     zone = options.get("timezone", call.scope.timezone)
-    reader = Reader(kind, zone, *formats, corrupt=corrupt if has_corrupt else None, fails_fast=mode == "FAILFAST")  # type: ignore[misc]
+    reader = Reader(kind, zone, of_date, of_timestamp, of_ntz, corrupt if has_corrupt else None, mode == "FAILFAST")
     for time in _TIME_OPTIONS.values():
         if contains(kind, type(time)):
             reader.time_value(time)  # A pattern that we cannot read is refused here, before any row comes.
@@ -137,11 +145,11 @@ def _get_json_object(call: Invocation) -> Value:
     )
 
     def choose(document: str) -> str:
-        is_sure = f"NOT regexp_matches(_f, {respelled}) AND NOT regexp_matches({document}, {lenient})"
+        is_sure = f"NOT regexp_matches(_vf, {respelled}) AND NOT regexp_matches({document}, {lenient})"
         found = attempt(f"json_extract_string({{0}}, {literal(path)})", call[0] if call[0].attribute else document)
         name = literal(next((step for step in reversed(steps) if isinstance(step, str)), ""))
         is_absent = f"NOT contains({document}, {name}) AND NOT contains({document}, '\\u')"
-        sure = f"list_transform([{found}], lambda _f: if({is_sure}, _f, {slow(document)}))[1]"
+        sure = f"list_transform([{found}], lambda _vf: if({is_sure}, _vf, {slow(document)}))[1]"
         return f"if({is_absent}, NULL, {sure})"
 
     return call.result(let(call[0], choose), STRING)
@@ -213,6 +221,36 @@ def _to_json(call: Invocation) -> Value:
     return call.result(_json(call, call[0].sql, call[0].type, options), STRING)
 
 
+@builder("to_csv", [STRUCT, ANY], optional=1, display="to_csv({0})", nullable=True)
+def _to_csv(call: Invocation) -> Value:
+    options, kind = _options(call, 1, *_TIME_OPTIONS, "timezone", "sep", "delimiter"), call[0].type
+    separator = literal(options.get("sep", options.get("delimiter", ",")).replace("\\t", "\t"))
+    assert isinstance(kind, T.StructType)
+
+    def cell(whole: str, field: T.StructField) -> str:
+        part = Value(f"struct_extract({whole}, {literal(field.name)})", field.dataType)
+        if not isinstance(part.type, T.StringType | T.NumericType | T.BooleanType | T.DatetimeType):
+            raise unsupported(f"{part.type.simpleString()} in to_csv", "Cast it to a string.")
+        is_time = isinstance(part.type, T.DatetimeType)
+        text = _time(call, part.sql, part.type, options) if is_time else call.cast(part, STRING)
+        trimmed = rf"regexp_replace({text}, '^[\x00- ]+|[\x00- ]+$', '', 'g')"
+        quoted = r"""'"' || regexp_replace({0}, '["\\]', '\\\0', 'g') || '"'"""
+        needs_quotes = r"""contains({0}, {separator}) OR regexp_matches({0}, '^$|["\r\n]')"""
+        needs_quotes += " OR starts_with({0}, '#')" * (field.name == kind.names[0])
+        return fill(f"coalesce(if({needs_quotes}, {quoted}, {{0}}), '')", trimmed, separator=separator)
+
+    def line(whole: str) -> str:
+        return f"if({whole} IS NULL, NULL, concat_ws({separator}, {listed([cell(whole, field) for field in kind])}))"
+
+    return call.result(let(call[0], line), STRING)
+
+
+def _time(call: Invocation, sql: str, kind: T.DataType, options: dict[str, str]) -> str:
+    zone = options.get("timezone", call.scope.timezone) if kind == TIMESTAMP else "UTC"
+    patterns = {time: options[name] for name, time in _TIME_OPTIONS.items() if name in options}
+    return print_time(sql if kind == TIMESTAMP else instant(sql, zone), (_PRINTED | patterns)[kind], zone)
+
+
 def _json(call: Invocation, sql: str, kind: T.DataType, options: dict[str, str]) -> str:
     """SQL for a value as JSON, or for a null if it is one."""
     inner: Callable[[str, T.DataType], str] = functools.partial(_json, call, options=options)
@@ -240,11 +278,7 @@ def _json(call: Invocation, sql: str, kind: T.DataType, options: dict[str, str])
         items = f"list_transform(map_entries({sql}), lambda {each}: {key} || ':' || coalesce({item}, 'null'))"
         return fill(joined, items, opens="{", closes="}")
     if isinstance(kind, T.DatetimeType):
-        zone = options.get("timezone", call.scope.timezone) if kind == TIMESTAMP else "UTC"
-        pattern = next(
-            (options[n] for n, time in _TIME_OPTIONS.items() if time == kind and n in options), _PRINTED[kind]
-        )
-        return inner(print_time(sql if kind == TIMESTAMP else instant(sql, zone), pattern, zone), STRING)
+        return inner(_time(call, sql, kind, options), STRING)
     if isinstance(kind, T.StringType | T.BinaryType):
         return f"CAST(to_json({sql if kind == STRING else f'to_base64({sql})'}) AS VARCHAR)"
     if not isinstance(kind, T.NumericType | T.BooleanType | T.NullType):

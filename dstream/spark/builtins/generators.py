@@ -19,12 +19,12 @@ def _explode(call: Invocation) -> Value:
     kind, sql = call[0].type, call[0].sql
     if isinstance(kind, T.MapType):
         columns = T.StructType().add("key", kind.keyType, False).add("value", kind.valueType, kind.valueContainsNull)
-        sql, parts = f"map_entries({sql})", "key := struct_extract(_e, 'key'), value := struct_extract(_e, 'value')"
+        sql, parts = f"map_entries({sql})", "key := struct_extract(_ve, 'key'), value := struct_extract(_ve, 'value')"
     else:
         assert isinstance(kind, T.ArrayType)
-        columns, parts = T.StructType().add("col", kind.elementType, kind.containsNull), "col := _e"
+        columns, parts = T.StructType().add("col", kind.elementType, kind.containsNull), "col := _ve"
     if call.name.startswith("pos"):
-        sql = f"list_transform({sql}, lambda _e, _i: struct_pack(pos := CAST(_i - 1 AS INTEGER), {parts}))"
+        sql = f"list_transform({sql}, lambda _ve, _vi: struct_pack(pos := CAST(_vi - 1 AS INTEGER), {parts}))"
         columns = T.StructType([T.StructField("pos", INT, False), *columns])
     return rows(call, sql, columns)
 

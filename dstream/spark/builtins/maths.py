@@ -138,8 +138,8 @@ def _round_digits(number: float, places: int, to_even: bool) -> float:
 @builder("pmod", [ANY, ANY], nullable=True)
 def _pmod(call: Invocation) -> Value:
     rest = call.invoke("%", *call.args)
-    again = call.cast(call.invoke("%", call.invoke("+", Value("_r", rest.type), call[1]), call[1]), rest.type)
-    return call.result(f"list_transform([{rest}], lambda _r: if(_r < 0, {again}, _r))[1]", rest.type)
+    again = call.cast(call.invoke("%", call.invoke("+", Value("_vr", rest.type), call[1]), call[1]), rest.type)
+    return call.result(f"list_transform([{rest}], lambda _vr: if(_vr < 0, {again}, _vr))[1]", rest.type)
 
 
 @builder("try_divide", [ANY, ANY], nullable=True)

@@ -76,7 +76,7 @@ def _regexp_substr(call: Invocation) -> Value:
 @builder("regexp_extract_all", [STRING, STRING, INT], defaults=(1,))
 def _regexp_extract_all(call: Invocation) -> Value:
     group = _group(call, regex := translate(_given(call, 1)))
-    sql = f"list_transform(regexp_extract_all({{0}}, {{re}}, {group}), lambda _e: coalesce(_e, ''))"
+    sql = f"list_transform(regexp_extract_all({{0}}, {{re}}, {group}), lambda _ve: coalesce(_ve, ''))"
     return _run(call, regex, None if regex.can_be_empty else sql, _extract_all, T.ArrayType(STRING), group=group)
 
 

@@ -46,8 +46,8 @@ def _expanding() -> dict[str, str]:
 @builder("upper ucase", [STRING])
 def _upper(call: Invocation) -> Value:
     letters, capitals = "".join(_expanding()), " ".join(_expanding().values())
-    each = f"coalesce(list_extract(string_split('{capitals}', ' '), instr('{letters}', _c)), _c)"
-    expanded = f"concat_ws('', list_transform(string_split({{0}}, ''), lambda _c: {each}))"
+    each = f"coalesce(list_extract(string_split('{capitals}', ' '), instr('{letters}', _vc)), _vc)"
+    expanded = f"concat_ws('', list_transform(string_split({{0}}, ''), lambda _vc: {each}))"
     sql = f"upper(if(strlen({{0}}) > length({{0}}) AND regexp_matches({{0}}, '[{letters}]'), {expanded}, {{0}}))"
     return call.result(fill(sql, call[0]), STRING)
 
@@ -62,7 +62,9 @@ def _lower(call: Invocation) -> Value:
 
 @builder("initcap", [STRING])
 def _initcap(call: Invocation) -> Value:
-    words = "list_transform(string_split(lower({0}), ' '), lambda _w: upper(substring(_w, 1, 1)) || substring(_w, 2))"
+    words = (
+        "list_transform(string_split(lower({0}), ' '), lambda _vw: upper(substring(_vw, 1, 1)) || substring(_vw, 2))"
+    )
     return call.result(
         fill(f"if({_IS_ASCII}, concat_ws(' ', {words}), {by_row(call, _capitalised, STRING, '{0}')})", call[0]), STRING
     )

@@ -64,6 +64,10 @@ class Reader:
             return pa.concat_arrays(parts).take(pc.sort_indices(pc.sort_indices(is_object)))
         with contextlib.suppress(pa.ArrowInvalid):
             return self._with_times(_read_objects(texts, plain), self.kind)
+        try:
+            _read_objects(texts[:1], plain)
+        except pa.ArrowInvalid:  # Then it is likely that no row fits, as when numbers are read as strings.
+            return self._json_by_row(texts)
         return pa.concat_arrays([self.json(texts[: len(texts) // 2]), self.json(texts[len(texts) // 2 :])])
 
     def _with_times(self, array: pa.Array, kind: T.DataType) -> pa.Array:
@@ -177,7 +181,7 @@ class Reader:
         return _time_value(kind.simpleString(), self._pattern(kind), self.zone)
 
     def _pattern(self, kind: T.DataType) -> str | None:
-        return {DATE: self.date_format, TIMESTAMP: self.timestamp_format, TIMESTAMP_NTZ: self.ntz_format}[kind]
+        return self.date_format if kind == DATE else self.timestamp_format if kind == TIMESTAMP else self.ntz_format
 
     def _times(self, texts: pa.Array, kind: T.DataType) -> pa.Array:
         """A query has a cost of its own, which Arrow saves where all the times are in one of ISO's forms."""

@@ -120,7 +120,7 @@ def read_time(text: Value | str, pattern: str, zone: str | None) -> str:
         return f"try(CASE WHEN {' AND '.join(checks)} THEN {local} END)"
 
     def read(given: str) -> str:
-        sql = f"list_transform([regexp_extract({given}, {literal(regex)}, [{names}])], lambda _g: {time('_g')})[1]"
+        sql = f"list_transform([regexp_extract({given}, {literal(regex)}, [{names}])], lambda _vg: {time('_vg')})[1]"
         if "yyyy" not in letters or not {field for field, _ in _tokens(pattern)} <= {"", *_FIXED}:
             return sql
         # strptime is far quicker, and agrees on text that has every digit.

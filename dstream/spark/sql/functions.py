@@ -69,6 +69,11 @@ def to_json(col: _Name, options: _Options = None) -> Column:
     return call("to_json", col, *_map(options))
 
 
+def to_csv(col: _Name, options: _Options = None) -> Column:
+    """A struct as a line of CSV."""
+    return call("to_csv", col, *_map(options))
+
+
 def schema_of_json(json: Column | str, options: _Options = None) -> Column:
     """The schema of an example of JSON, as text."""
     return call("schema_of_json", operand(json), *_map(options))
@@ -135,6 +140,7 @@ __all__ = [
     "schema_of_json",
     "sumDistinct",
     "sum_distinct",
+    "to_csv",
     "to_json",
     "trim",
     "udf",

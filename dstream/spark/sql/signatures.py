@@ -17,7 +17,7 @@ from dstream.spark.sql.column import Column, call, lambda_of, operand
 _SIGNATURES = [
     # Aggregates and window functions
     ("col", "count count_if sum try_sum avg mean=avg min max median product collect_list collect_set array_agg"),
-    ("col", "stddev std stddev_samp stddev_pop variance var_samp var_pop"),
+    ("col", "stddev std stddev_samp stddev_pop variance var_samp var_pop skewness kurtosis"),
     ("col", "every bool_and some bool_or bit_and bit_or bit_xor"),
     ("col, rsd=None", "approx_count_distinct approxCountDistinct=approx_count_distinct"),
     ("col, ignorenulls=False", "first last"),
@@ -53,7 +53,7 @@ _SIGNATURES = [
     ("left, right, >f", "zip_with"),
     ("text, pairDelim=None, keyValueDelim=None", "str_to_map"),
     # Conditions
-    ("col", "isnull isnotnull isnan typeof"),
+    ("col", "isnull isnotnull isnan typeof nullifzero zeroifnull"),
     ("*cols", "coalesce greatest least"),
     ("col1, col2", "nvl ifnull nullif nanvl equal_null"),
     ("col1, col2, col3", "nvl2"),

@@ -2,6 +2,7 @@
 
 from tests.spark.expressions.listing import lines
 
+_TWO = "F.when(c('id') < 2, c('y'))"
 _W = "Window.orderBy('id')"
 CASES = [
     *(f"F.{name}('{of}')" for name in ["sum", "avg", "min", "max"] for of in ["y", "i", "f", "d", "m", "n"]),
@@ -16,6 +17,7 @@ CASES = [
         for name in ["sum", "avg", "count", "max", "collect_list", "collect_set", "approx_count_distinct", "median"]
         for of in ["F.when(c('id') < 0, c('y'))", "F.when(c('id') < 0, c('m'))"]
     ),
+    *(f"F.round(F.{name}({of}), 9)" for name in ["skewness", "kurtosis"] for of in ["'y'", "'d'", "F.lit(1)", _TWO]),
     *(f"F.{name}('b')" for name in ["every", "bool_and", "some", "bool_or", "count_if", "mode"]),
     *(f"F.{name}('h')" for name in ["bit_and", "bit_or", "bit_xor", "mean", "product", "try_sum", "array_agg"]),
     *(f"F.{name}().over(Window.orderBy('b'))" for name in ["rank", "dense_rank", "percent_rank", "cume_dist"]),

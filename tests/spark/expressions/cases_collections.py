@@ -49,7 +49,8 @@ CASES = [
         isnull('s') | isnotnull('a') | nanvl('d', 'f') | nanvl('d', F.lit(None)) | equal_null('r.u', 'i')
         greatest('i', 'r.u', 'd') | least('i', 'r.u', 'm') | greatest('s', 'n') | least('dt', 'ts') | greatest('i', 'n')
         greatest('i') | typeof('p') | assert_true('b') | assert_true(c('id') < 3, 'big')
-        when(c('id') > 3, F.raise_error('no')).otherwise('yes') | call_function('upper', 's')
+        when(c('id') > 3, F.raise_error('no')).otherwise('yes') | call_function('upper', 's') | nullifzero('d')
+        zeroifnull('m') | greatest('a', F.array(F.lit(3), 'i')) | array_max(F.array('d', 'f'))
         """,
         "F.",
     ),

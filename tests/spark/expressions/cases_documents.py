@@ -1,4 +1,4 @@
-"""Writing JSON, and finding the schema of an example."""
+"""Writing JSON and CSV, and finding the schema of an example."""
 
 from tests.spark.expressions.listing import lines
 
@@ -17,6 +17,8 @@ CASES = [
         to_json(F.struct('ts', 'dt'), {'timestampFormat': 'HH:mm', 'dateFormat': 'd MMM yy'})
         expr('to_json(struct(i, s))')
         to_json(F.struct(F.lit('\x00\x1f\x7f\t/"').alias('"{k}'), F.lit(None).alias('z'), F.lit(1))).alias('j')
+        to_csv(F.struct('b', 'i', 'f', 'd', 'm', 's', 'dt', 'ts', 'ntz')) | to_csv('r', {'sep': ';'})
+        to_csv(F.struct(*map(F.lit, ['#a', 'a"b\\', 'a\nb', ' ', 'a\\b', '"a']))).alias('j')
         to_json(F.array(F.expr('m / 1000000BD'), F.expr('m / 100000000000BD')))
         """,
         "F.",

@@ -38,6 +38,7 @@ CASES = [
         to_timestamp_ltz('ntz') | try_to_timestamp('s') | try_to_date('s') | to_unix_timestamp('ts')
         unix_timestamp(c('dt').cast('string'), 'yyyy-MM-dd') | make_date(F.lit(2023), 'id', F.lit(30))
         make_timestamp(F.lit(2023), F.lit(3), F.lit(12), 'id', F.lit(30), F.lit(1.5)) | current_timezone()
+        unix_timestamp(F.timestamp_millis('y')) | unix_seconds(F.timestamp_millis('y'))
         make_timestamp(F.lit(2023), F.lit(3), F.lit(1), 'y', F.lit(0), F.lit(60), F.lit('Europe/Paris'))
         extract(F.lit('DOW'), 'dt') | date_part(F.lit('second'), 'ts') | datepart(F.lit('hour'), 'ts')
         current_timestamp().isNull() | now().isNull() | current_date().isNull() | curdate().isNull()
