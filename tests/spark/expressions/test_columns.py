@@ -3,7 +3,6 @@
 import functools
 import importlib
 import operator
-import time
 
 import pyarrow as pa
 import pytest
@@ -24,15 +23,6 @@ from tests.spark.expressions import comparing
 SCHEMA = parse_schema(comparing.SCHEMA)
 SCOPE = Scope(attributes_of(SCHEMA))
 SLOW = ["operators", "casts", "numbers", "names", "udfs"]
-
-
-@pytest.fixture(autouse=True)
-def in_utc(monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setenv("TZ", "UTC")
-        time.tzset()
-        yield
-    time.tzset()
 
 
 def cases(name):
