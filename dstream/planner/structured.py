@@ -3,9 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import pyarrow as pa
+
 from dstream.core.durations import format_us
 from dstream.expr.database import describe
 from dstream.graph.global_watermark import TimeColumn, WatermarkGroup
+from dstream.operators.process.group_state import GroupFunction
 from dstream.planner.nodes import Aggregate, PlanNode
 from dstream.planner.properties import Properties
 
@@ -54,6 +57,21 @@ class Deduplicate(StructuredNode):
     @property
     def label(self) -> str:
         return f"dropDuplicates({', '.join(sorted(self.columns))})"
+
+
+@dataclass(frozen=True, eq=False)
+class MapGroups(StructuredNode):
+    """The rows that a function makes of each key's new rows and state. Keys time out by the due column `clock`."""
+
+    input: PlanNode
+    keys: Sequence[str]
+    fn: GroupFunction
+    columns: pa.Schema
+    clock: str
+    label: str
+
+    def derive(self, *given: Properties) -> Properties:
+        return Properties(self.columns)
 
 
 @dataclass(frozen=True, eq=False)

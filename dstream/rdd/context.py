@@ -62,6 +62,8 @@ class DaskContext:
 
     _active: ClassVar[list["DaskContext"]] = []
     _lock: ClassVar = threading.RLock()
+    _to_frame: Callable[..., Any] | None = None
+    """The `createDataFrame` of its first `SparkSession`."""
 
     def __init__(
         self, master: Any = None, appName: str | None = None, conf: Conf = None, *, pyFiles: Iterable[Location] = ()

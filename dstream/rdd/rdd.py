@@ -99,6 +99,17 @@ class RDD:
         by = portable_hash if dataset.partitioner == placement.BY_PORTABLE_HASH else dataset.partitioner
         return placement.Partitioner(dataset.num_partitions, by) if callable(by) and dataset.num_partitions else None
 
+    def toDF(self, schema: Any = None, sampleRatio: float | None = None) -> Any:
+        """The rows as a DataFrame of `dstream.spark.sql`. The context needs a `SparkSession`.
+
+        Args:
+            schema: The columns' names, or their names and types. By default both are inferred.
+            sampleRatio: The share of rows that types are inferred from. By default, the first rows.
+        """
+        if self.ctx._to_frame is None:
+            raise Unsupported("toDF needs a SparkSession.", "Call SparkSession.builder.getOrCreate() first.")
+        return self.ctx._to_frame(self, schema, sampleRatio)
+
     def id(self) -> int:
         """A number that no other RDD has."""
         return self._id
@@ -1021,7 +1032,6 @@ class RDD:
     saveAsNewAPIHadoopFile = left_out("saveAsNewAPIHadoopFile", "Hadoop", _WRITE)
     saveAsNewAPIHadoopDataset = left_out("saveAsNewAPIHadoopDataset", "Hadoop", _WRITE)
     saveAsSequenceFile = left_out("saveAsSequenceFile", "Hadoop", _WRITE)
-    toDF = left_out("toDF", "Spark SQL", "Use stream.toTable(schema), or pandas.DataFrame(rdd.collect()).")
     barrier = left_out("barrier", "Spark's scheduler", "Use mapPartitions, or distributed.Client.run for all workers.")
     withResources = left_out("withResources", "Spark's scheduler", "Use Dask workers that have what the job needs.")
 

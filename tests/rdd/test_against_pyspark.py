@@ -15,7 +15,7 @@ from tests.rdd.record import RECORDED, signatures
 PYSPARK = json.loads(RECORDED.read_text())
 LEFT_OUT = {
     *("saveAsHadoopFile", "saveAsHadoopDataset", "saveAsNewAPIHadoopFile", "saveAsNewAPIHadoopDataset"),
-    *("saveAsSequenceFile", "toDF", "barrier", "withResources"),
+    *("saveAsSequenceFile", "barrier", "withResources"),
 }
 ON_A_CLUSTER = [
     *("union", "zip_numbers", "pipe", "named_tuple_keys", "aggregate_by_key", "cogroup", "lookup_sorted", "stats"),

@@ -16,6 +16,7 @@ from dstream.graph.stateful import Stateful
 from dstream.operators.aggregate.base import Aggregate
 from dstream.operators.batch_query import BatchQuery
 from dstream.operators.deduplicate import DistinctUntil
+from dstream.operators.process.group_state import GroupsWithState
 from dstream.planner import structured
 from dstream.planner.lower.steps import Lowered, has_source_partitions
 
@@ -35,6 +36,9 @@ def structured_step(plan: structured.StructuredNode, *inputs: Lowered) -> Lowere
         case structured.Deduplicate(_, columns, ttl_us):
             operator = DistinctUntil(pa.schema(map(plan.schema.field, sorted(columns))), ttl_us)
             return rows.stateful(plan.label, operator, "each key until the watermark passes it", schema=rows.schema)
+        case structured.MapGroups(source, keys, fn, schema, clock, label):
+            groups = GroupsWithState(label, pa.schema(map(source.schema.field, keys)), fn, schema, clock)
+            return rows.stateful(label, groups, "the value of each key until it is removed")
         case structured.Emit():
             return _emit(plan, rows)
         case structured.PerBatch(tables, sql, keys, label, combines):

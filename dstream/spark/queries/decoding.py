@@ -109,7 +109,7 @@ class Decoder:
 
     def decode(self, data: bytes, wanted: list[str], *, is_start: bool) -> tuple[int, dict[str, pa.Array], pa.Array]:
         """The number of rows, those `wanted` columns that files have, and the records that the mode does not let by."""
-        texts, names = self._texts(data, is_start), [name for name in self.schema.names if name in wanted]
+        texts, names = self.texts(data, is_start=is_start), [name for name in self.schema.names if name in wanted]
         if self.format == "text":
             return len(texts), dict.fromkeys(names, texts), texts[:0]
         shown = self.reader.corrupt if self.reader.corrupt in names else None
@@ -128,7 +128,7 @@ class Decoder:
         sound = columns[corrupt].is_null()
         return sound.true_count, {name: columns[name].filter(sound) for name in names}, columns[corrupt].drop_null()
 
-    def _texts(self, data: bytes, is_start: bool) -> pa.Array:
+    def texts(self, data: bytes, *, is_start: bool) -> pa.Array:
         """Each record's text."""
         if not self.is_whole:
             texts = _lines(data)

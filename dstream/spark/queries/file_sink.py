@@ -30,7 +30,9 @@ _TIME_FORMATS = {
 }
 
 
-class _Spelled(Lines):
+class Spelled(Lines):
+    """Lines that are ready, after any header."""
+
     def __init__(self, extension: str, header: str | None) -> None:
         super().__init__(pa.schema([(_LINE, pa.string())]))
         self.extension, self._header = extension, header
@@ -41,7 +43,7 @@ class _Spelled(Lines):
 
 
 class _LineSink(FileSink):
-    def __init__(self, path: str, schema: pa.Schema, partition_by: list[str], format: _Spelled) -> None:
+    def __init__(self, path: str, schema: pa.Schema, partition_by: list[str], format: Spelled) -> None:
         super().__init__(path, schema, "text", partition_by, None, "append")
         self._format = format
 
@@ -53,6 +55,22 @@ def prepare(
     frame: DataFrame, format: str, path: str, partition_by: list[str], options: Options
 ) -> tuple[DataFrame, Callable[[TableStream], None]]:
     """What the query must compute, and what adds the sink to its stream."""
+    stored, folders, lines = spelled(frame, format, partition_by, options)
+
+    def add(rows: TableStream) -> None:
+        if lines is None:
+            return rows.toFiles(path, format, folders, ifExists="append")
+        sink = _LineSink(path, rows.schema, folders, lines)
+        rows._output(nodes.Write(rows._plan, sink, "toFiles", sink.screen))
+        return None
+
+    return stored, add
+
+
+def spelled(
+    frame: DataFrame, format: str, partition_by: list[str], options: Options
+) -> tuple[DataFrame, list[str], Spelled | None]:
+    """What files and their folders hold, the columns of the folders, and the format unless it is Parquet."""
     folders = [frame.select(backquote(name)).columns[0] for name in partition_by]
     fields = [field for field in frame.schema if field.name.lower() not in map(str.lower, folders)]
     if not fields:
@@ -61,17 +79,12 @@ def prepare(
     if format == "parquet":
         options.finish("compression truncate header mergeSchema failOnDataLoss")
         stored = frame.select(*(_column(field.name) for field in fields), *places) if places else frame
-        return stored, lambda rows: rows.toFiles(path, format, folders, ifExists="append")
+        return stored, folders, None
     line, header = {"json": _json, "csv": _csv, "text": _text}[format](fields, options)
     if options.text("compression", "none").lower() not in ("none", "uncompressed"):
         raise unsupported(f"the compression of {format} files", "Leave that option out, or write Parquet.")
     options.finish("truncate header failOnDataLoss")
-
-    def add(rows: TableStream) -> None:
-        sink = _LineSink(path, rows.schema, folders, _Spelled("txt" if format == "text" else format, header))
-        rows._output(nodes.Write(rows._plan, sink, "toFiles", sink.screen))
-
-    return frame.select(line.alias(_LINE), *places), add
+    return frame.select(line.alias(_LINE), *places), folders, Spelled("txt" if format == "text" else format, header)
 
 
 def _column(name: str) -> Column:

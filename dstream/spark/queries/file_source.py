@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
@@ -121,7 +121,7 @@ def source(session: "SparkSession", format: str, path: str, schema: T.StructType
             raise IllegalArgumentException(f"A stream of {format} files needs a schema.", "Call schema() first.")
         options = Options(given := options.rest(), f"the {format} source")
         schema = session.read.load(path, format, **given).schema
-    schema, stored = _with_folders(as_nullable(schema), watched)
+    schema, stored = with_folders(as_nullable(schema), watched.files(None).files)
     zone = session._scope().timezone
     locale = {} if format == "parquet" else {"encoding": options.text("encoding", options.text("charset"))}
     reading = dataclasses.replace(
@@ -140,10 +140,10 @@ def source(session: "SparkSession", format: str, path: str, schema: T.StructType
     return schema, make
 
 
-def _with_folders(schema: Any, watched: Watched) -> tuple[T.StructType, T.StructType]:
-    """All the columns, with those of the `column=value` folders that are there now last; and the others alone."""
+def with_folders(schema: Any, names: Iterable[str]) -> tuple[T.StructType, T.StructType]:
+    """All the columns, with those of the `column=value` folders of these files last; and the others alone."""
     found: dict[str, set[str]] = {}
-    for name in watched.files(None).files:
+    for name in names:
         for column, value in folder_values(name).items():
             found.setdefault(column, set()).update([value] if value else [])
     given = {field.name.lower(): field for field in schema}

@@ -10,6 +10,7 @@ from dstream.core.task import Task
 from dstream.execution.dataset import Dataset
 from dstream.execution.formats import ROWS, materialize
 from dstream.rdd.rdd import RDD
+from dstream.spark.expressions.coercion import contains
 from dstream.spark.expressions.storage import to_python, to_rows
 from dstream.spark.expressions.values import TIMESTAMP, tzinfo
 from dstream.spark.relations.building import dataset_of, table_of
@@ -55,11 +56,16 @@ def to_pandas(table: pa.Table, schema: T.StructType, zone: str) -> "pd.DataFrame
     import pandas as pd
 
     def series(column: pa.ChunkedArray, kind: T.DataType) -> "pd.Series[Any]":
-        if isinstance(kind, T.StructType | T.MapType | T.DayTimeIntervalType | T.NullType):
+        if isinstance(kind, T.DayTimeIntervalType | T.NullType) or (
+            kind != TIMESTAMP and contains(kind, T.TimestampType)
+        ):
             values = to_python(column, kind)
             values = [row and row.asDict(True) for row in values] if isinstance(kind, T.StructType) else values
             return pd.Series(values, dtype="timedelta64[us]" if isinstance(kind, T.DayTimeIntervalType) else object)
-        converted: pd.Series[Any] = column.to_pandas()
+        if isinstance(kind, T.StructType):  # The fields of a null struct count as nulls, so integers become floats.
+            whole = column.combine_chunks()
+            column = pa.StructArray.from_arrays(whole.flatten(), kind.names, mask=whole.is_null())
+        converted: pd.Series[Any] = column.to_pandas(maps_as_pydicts="strict")
         return converted.dt.tz_convert(tzinfo(zone)).dt.tz_localize(None) if kind == TIMESTAMP else converted
 
     columns = [series(column, field.dataType) for column, field in zip(table.columns, schema, strict=True)]

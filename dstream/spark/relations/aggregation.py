@@ -1,7 +1,9 @@
 """`groupBy(keys).agg(...)`: one step that gives keys and aggregate calls, and a select list over those."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from dstream.core import codes
 from dstream.core.durations import format_us
@@ -19,9 +21,11 @@ from dstream.spark.errors import analysis, unsupported
 from dstream.spark.expressions import tree
 from dstream.spark.expressions.coercion import contains
 from dstream.spark.expressions.definitions import table
+from dstream.spark.expressions.evaluation import constant_value
+from dstream.spark.expressions.literals import literal_of
 from dstream.spark.expressions.resolver import expand, resolve, resolve_all
 from dstream.spark.expressions.storage import arrow_type
-from dstream.spark.expressions.values import LONG, Attribute, Value, value_of
+from dstream.spark.expressions.values import LONG, STRING, Attribute, Scope, Value, value_of
 from dstream.spark.relations import time_windows
 from dstream.spark.relations.relation import Query, Relation, attribute_for, delay_of, item, stored, stored_apart
 from dstream.spark.relations.selection import refuse_within, select
@@ -102,6 +106,22 @@ def group(
     return grouped, list(values)
 
 
+def pivoted(column: tree.Node, values: Sequence[Any], aggregates: Sequence[tree.Node], scope: Scope) -> list[tree.Node]:
+    """Each aggregate over the rows that have each value in a column. It is null where there are none."""
+    columns: list[tree.Node] = []
+    for value, node in itertools.product(values, aggregates):
+        chosen, calls = tree.Call("<=>", (column, literal_of(value))), _aggregate_calls([node])
+        filtered = {id(call): replace(call, filter=chosen) for call in calls}
+        own = tree.rewrite(
+            node, lambda part, filtered=filtered: part if isinstance(part, Value) else filtered.get(id(part))
+        )  # type: ignore[misc]
+        has_rows = tree.Call(">", (tree.Call("count", (literal_of(1),), filter=chosen), literal_of(0)))
+        name = "null" if value is None else constant_value(resolve(tree.Cast(literal_of(value), STRING), scope))
+        name += f"_{resolve(node, scope).name}" if aggregates[1:] else ""
+        columns.append(tree.Alias(tree.Call("when", (has_rows, own)), (name,)))
+    return columns
+
+
 def _exact(calls: Sequence[tree.Call]) -> list[tree.Call]:
     return [call for call in calls if not call.name.startswith("approx")]
 
@@ -118,7 +138,7 @@ def _with_keys(
 ) -> tuple[Relation, list[tree.Node], TimeWindow | None]:
     """Make a column for a window or a generator among the keys. A window that the step itself can cut is returned."""
     listed = [*keys, *columns]
-    for key in (key for key in keys if resolve_kind(key) == "generator"):
+    for key in (key for key in keys if kind_of(key) == "generator"):
         raise unsupported(f"the generator {tree.describe(key)} as a key", "Make it a column first, with select.")
     if (call := time_windows.window_call(keys)) is None:
         return relation, listed, None
@@ -144,7 +164,7 @@ def _with_keys(
     return relation, time_windows.replace_call(listed, value), window
 
 
-def resolve_kind(node: tree.Node) -> str:
+def kind_of(node: tree.Node) -> str:
     """The kind of the function that an expression calls last."""
     node = _unaliased(node)
     return known.kind if isinstance(node, tree.Call) and (known := table().get(node.name.lower())) else "scalar"

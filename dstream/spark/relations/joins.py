@@ -100,7 +100,7 @@ def _across_self(condition: tree.Node, left: Relation, right: Relation) -> tree.
 
 def _joined(left: Relation, right: Relation, conditions: Sequence[tree.Node], how: str) -> Relation:
     scope = left.session._scope([*left.attributes, *right.attributes])
-    tests = [part for condition in conditions for part in _conjuncts(resolve_condition(condition, scope))]
+    tests = [part for condition in conditions for part in _conjuncts(resolve_condition(condition, scope), scope)]
     for test in tests:
         refuse_within(test, "a join's condition", "aggregate", "over", "generator")
     label = f"join({', '.join([*(test.text for test in tests), how])})"
@@ -128,10 +128,13 @@ def _joined(left: Relation, right: Relation, conditions: Sequence[tree.Node], ho
     return Relation(left.session, "join", label, attributes, step.plan, (left, right), others, kind)
 
 
-def _conjuncts(condition: Value) -> Iterator[Value]:
+def _conjuncts(condition: Value, scope: Scope) -> Iterator[Value]:
     if condition.function == "and":
         for part in condition.children:
-            yield from _conjuncts(part)
+            yield from _conjuncts(part, scope)
+    elif condition.function == "between":
+        value, low, high = condition.children[:3]
+        yield from (resolve(tree.Call(sign, (value, bound)), scope) for sign, bound in ((">=", low), ("<=", high)))
     else:
         yield condition
 

@@ -20,6 +20,7 @@ def fill(relation: Relation, value: Any, subset: Sequence[str] | None) -> Relati
     if isinstance(value, dict):
         chosen = [(column, each) for name, each in value.items() for column in _columns(relation, [name])]
     else:
+        value = float(value) if type(value) is int else value
         chosen = [(column, value) for column in _columns(relation, subset) if _suits(value, column.type)]
     changed = {
         column.sql: tree.Call("coalesce", (_without_nan(column), _constant(each, column, relation)))
@@ -68,7 +69,8 @@ def _suits(value: Any, kind: T.DataType) -> bool:
 
 
 def _constant(value: Any, column: Value, relation: Relation) -> Value:
-    return replace(resolve(tree.Cast(literal_of(value), column.type), relation.scope), nullable=value is None)
+    nullable = value is None or (isinstance(value, float) and isinstance(column.type, T.IntegralType))
+    return replace(resolve(tree.Cast(literal_of(value), column.type), relation.scope), nullable=nullable)
 
 
 def _without_nan(column: Value) -> Value:

@@ -1,16 +1,22 @@
 """Sorts and limits, which work on each batch by itself and leave it in one partition."""
 
+import functools
 from collections.abc import Sequence
 
+import pyarrow as pa
+
 from dstream.core import codes
-from dstream.planner import structured
+from dstream.operators.process.group_state import GroupCall
+from dstream.planner import nodes, structured
 from dstream.spark.errors import analysis
 from dstream.spark.expressions import tree
 from dstream.spark.expressions.coercion import contains
 from dstream.spark.expressions.resolver import resolve_order
-from dstream.spark.relations.relation import Relation
-from dstream.spark.relations.selection import refuse_within, with_dropped_columns
+from dstream.spark.expressions.values import BOOLEAN, Value
+from dstream.spark.relations.relation import Query, Relation
+from dstream.spark.relations.selection import extend, refuse_within, with_dropped_columns
 from dstream.spark.sql import types as T
+from dstream.state.layout import BATCH_DUE
 
 NUMBERED = "(SELECT *, row_number() OVER () AS _ds_place FROM t0)"
 """A step's input, with the place in which each row came."""
@@ -36,11 +42,33 @@ def sort(relation: Relation, orders: Sequence[tree.Node]) -> Relation:
 def limit(relation: Relation, count: int) -> Relation:
     """The first rows. Straight after a sort, each partition sends only its own first ones."""
     _check_count(count, "limit")
-    is_top = relation.kind == "sort" and not relation.is_streaming
+    if relation.is_streaming:
+        return _limit_of_stream(relation, count)
+    is_top = relation.kind == "sort"
     source, sql = (relation.inputs[0], relation.detail) if is_top else (relation, "SELECT * FROM t0")
     label = f"{relation.label}.limit({count})" if is_top else f"limit({count})"
     changes = {"attributes": relation.attributes, "values": relation.values if is_top else ()}
     return per_batch(source, "limit", label, f"{sql} LIMIT {count}", combines=True, **changes)
+
+
+def _limit_of_stream(relation: Relation, count: int) -> Relation:
+    """In the complete mode it limits each batch. Otherwise it counts the rows of all batches, under one key."""
+    label = f"limit({count})"
+    keyed, _ = extend(relation, [Value("true", BOOLEAN, name="limit")], label)
+
+    def plan(query: Query, rows: nodes.PlanNode) -> nodes.PlanNode:
+        if query.mode == "complete":
+            return structured.PerBatch([rows], f"SELECT * FROM t0 LIMIT {count}", [[]], label, combines=True)
+        first = functools.partial(_first_rows, count)
+        return structured.MapGroups(rows, rows.schema.names[-1:], first, rows.schema, BATCH_DUE, label)
+
+    return keyed.then("limit", label, plan)
+
+
+def _first_rows(count: int, call: GroupCall) -> tuple[list[pa.Table], int, None]:
+    assert call.rows is not None
+    rows = call.rows.slice(0, max(count - (call.value or 0), 0))
+    return [rows], (call.value or 0) + rows.num_rows, None
 
 
 def offset(relation: Relation, count: int) -> Relation:

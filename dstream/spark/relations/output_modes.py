@@ -27,7 +27,8 @@ def evicts_state(root: Relation, mode: str) -> bool:
     """Whether a step acts on the watermark, so that a batch runs without data once that has moved."""
     return any(
         (each.kind == "aggregate" and mode != "complete")
-        or each.kind in ("deduplicate", "process")
+        or each.kind == "deduplicate"
+        or (each.kind == "process" and each.detail[1])
         or (each.kind == "join" and each.detail.bounds is not None)
         for each in root.lineage()
         if each.is_streaming
@@ -43,6 +44,8 @@ def _has(steps: list[Relation], kind: str) -> bool:
 
 
 def _stateful(step: Relation, mode: str, before: list[Relation]) -> None:
+    if _has(before, "process"):
+        raise _refused(f"{step.label} cannot follow applyInPandasWithState.", _IN_EACH_BATCH)
     if mode != "append" and _has(before, "aggregate"):
         raise _refused(
             f"In the {mode} mode an aggregate emits a group often, and {step.label} would take each for a new row.",
@@ -101,8 +104,14 @@ def _sort(step: Relation, mode: str, before: list[Relation]) -> None:
 def _limit(step: Relation, mode: str, before: list[Relation]) -> None:
     if mode == "update":
         raise _refused("A stream cannot have a limit in the update mode.", _IN_EACH_BATCH)
-    if mode != "complete" or not _has(before, "aggregate"):
-        raise unsupported("a limit on all the rows of a stream", "Put it after an aggregate, in the complete mode.")
+    if mode == "complete" and not _has(before, "aggregate"):
+        raise unsupported("a limit before the aggregate, in the complete mode", "Put it after the aggregate.")
+
+
+def _process(step: Relation, mode: str, before: list[Relation]) -> None:
+    if mode != step.detail[0] or _has(before, "aggregate") or _has(before, "process"):
+        cause = f"{step.label} needs the {step.detail[0]} mode, and cannot follow an aggregate or another of its kind."
+        raise _refused(cause)
 
 
 def _union(step: Relation, mode: str, before: list[Relation]) -> None:
@@ -120,6 +129,7 @@ _RULES = {
     "join": _join,
     "sort": _sort,
     "limit": _limit,
+    "process": _process,
     "union": _union,
     "batch only": _batch_only,
 }

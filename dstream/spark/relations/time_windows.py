@@ -50,7 +50,7 @@ class TimeWindow:
         """Its column, from SQL for the bounds in microseconds."""
         make = "make_timestamptz" if self.time.type == TIMESTAMP else "make_timestamp"
         sql = f'struct_pack("start" := {make}({start_us}), "end" := {make}({end_us}))'
-        return Value(sql, self.type, False, self.function, self.function, metadata=self.metadata)
+        return Value(sql, self.type, self.slide_us < self.size_us, self.function, self.function, metadata=self.metadata)
 
 
 def with_watermark(relation: Relation, name: str, delay: str) -> Relation:

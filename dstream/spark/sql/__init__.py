@@ -9,6 +9,8 @@ _MODULES = {
     "Window": "window",
     "WindowSpec": "window",
     "SparkSession": "session",
+    "DataFrameReader": "readwriter",
+    "DataFrameWriter": "readwriter",
     "DataFrame": "dataframe",
     "DataFrameNaFunctions": "dataframe",
     "GroupedData": "group",

@@ -149,6 +149,12 @@ class DataFrame:
         """What a function makes of this DataFrame."""
         return func(self, *args, **kwargs)
 
+    def mapInPandas(self, func: Callable[..., Any], schema: Any) -> "DataFrame":
+        """The pandas frames that a function makes of an iterator of frames."""
+        from dstream.spark.relations.pandas_functions import map_partitions
+
+        return DataFrame(map_partitions(self._relation, func, schema))
+
     @property
     def na(self) -> "DataFrameNaFunctions":
         """`fillna`, `dropna` and `replace`, under other names."""

@@ -21,7 +21,9 @@ if TYPE_CHECKING:
     from dstream.spark.sql.streaming import DataStreamReader, StreamingQueryManager
 
 _TIME_ZONE, _NO_DEFAULT = "spark.sql.session.timeZone", object()
+_ARROW_UDFS = "spark.sql.execution.pythonUDF.arrow.enabled"
 _DEFAULTS = {
+    _ARROW_UDFS: "true",
     "spark.sql.ansi.enabled": "true",
     "spark.sql.shuffle.partitions": "200",
     "spark.sql.sources.default": "parquet",
@@ -125,6 +127,7 @@ class SparkSession:
         for key, value in sparkContext.getConf().getAll():
             self.conf.set(key, value)
         SparkSession._active = self.getActiveSession() or self
+        sparkContext._to_frame = sparkContext._to_frame or self.createDataFrame
 
     @classmethod
     def getActiveSession(cls) -> "SparkSession | None":
@@ -184,6 +187,11 @@ class SparkSession:
 
         return StreamingQueryManager()
 
+    @property
+    def udf(self) -> "UDFRegistration":
+        """What lets SQL call Python functions."""
+        return UDFRegistration(self)
+
     def stop(self) -> None:
         """Stop its queries, each after its current batch, and then its context."""
         for query in self.streams.active if "streams" in vars(self) else ():
@@ -191,8 +199,8 @@ class SparkSession:
         self.sparkContext.stop()
 
     def _scope(self, attributes: Sequence[Attribute] = ()) -> Scope:
-        is_ansi = self.conf.get("spark.sql.ansi.enabled").lower() == "true"
-        return Scope(attributes, self.conf.get(_TIME_ZONE), is_ansi, dict(self._functions))
+        is_ansi, arrow_udfs = (self.conf.get(key).lower() == "true" for key in ("spark.sql.ansi.enabled", _ARROW_UDFS))
+        return Scope(attributes, self.conf.get(_TIME_ZONE), is_ansi, dict(self._functions), arrow_udfs=arrow_udfs)
 
     def __enter__(self) -> Self:
         return self
@@ -202,6 +210,20 @@ class SparkSession:
 
     def __reduce__(self) -> Any:
         raise TypeError("A SparkSession cannot be used inside a function that runs on workers.")
+
+
+class UDFRegistration:
+    """What `SparkSession.udf` gives."""
+
+    def __init__(self, session: SparkSession) -> None:
+        self._session = session
+
+    def register(self, name: str, f: Any, returnType: Any = None) -> Any:
+        """Let the session's SQL call a function or a udf by a name."""
+        from dstream.spark.sql.udf import registered
+
+        function = self._session._functions[name.lower()] = registered(name, f, returnType)
+        return function
 
 
 def _local_zone() -> str:
