@@ -88,6 +88,21 @@ def _stamp_all(name: str, column: str, task: Task, index: int, data: Any) -> pa.
     return stamp(name, _FILLED, LATEST // 2, task, index, rows).drop_columns([_FILLED])
 
 
+class NoWatermark(Transform):
+    """Rows without event time, which hold back no watermark where they meet rows that have one."""
+
+    def __init__(self, label: str, parent: Node) -> None:
+        super().__init__(label, [parent], lambda batch, rows: rows.map(label, _untimed), needs=lambda need, _: need)
+
+    def watermark(self, batch: Batch) -> Watermark:
+        return Watermark(LATEST, LATEST)
+
+
+def _untimed(task: Task, index: int, data: Any) -> pa.Table:
+    rows = materialize(data)
+    return rows.drop_columns([TIME]) if TIME in rows.column_names else rows
+
+
 @dataclass(frozen=True)
 class TimeColumn:
     """Where rows have their event time: `shift_us` after the time at a `path` of a column and its fields.
@@ -110,13 +125,12 @@ class TimeColumn:
         return Transform(label, [parent], compute)
 
     def _assign(self, label: str, watermark: int, task: Task, index: int, data: Any) -> pa.Table:
-        rows, (name, *fields) = materialize(data), self.path
+        rows, (name, *fields) = _untimed(task, index, data), self.path
         times = to_microseconds(pc.struct_field(rows[name], fields) if fields else rows[name])
         if times.null_count and not self.keeps_nulls:
             reject_rows(task, "no time", label, f"{name} holds no time", rows.filter(times.is_null()))
             rows, times = rows.filter(times.is_valid()), times.drop_null()
         times = pc.fill_null(times, LATEST // 2)
-        rows = rows.drop_columns([TIME]) if TIME in rows.column_names else rows
         rows = rows.append_column(TIME, pc.add(times, self.shift_us) if self.shift_us else times)
         if self.late_after_us is None:
             return rows

@@ -47,6 +47,17 @@ class AssignTime(StructuredNode):
 
 
 @dataclass(frozen=True, eq=False)
+class Untimed(StructuredNode):
+    """The same rows, which take no part in event time."""
+
+    input: PlanNode
+    label = "no watermark"
+
+    def derive(self, *given: Properties) -> Properties:
+        return Properties(given[0].schema)
+
+
+@dataclass(frozen=True, eq=False)
 class Deduplicate(StructuredNode):
     """Drops a row if its key is in state. A key is there until the watermark is `ttl_us` past its row's time."""
 

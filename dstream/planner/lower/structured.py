@@ -10,7 +10,7 @@ from dstream.core.columns import DELETED, TIME, visible
 from dstream.core.task import Task
 from dstream.execution.formats import materialize
 from dstream.expr import udfs
-from dstream.graph.global_watermark import GlobalWatermark
+from dstream.graph.global_watermark import GlobalWatermark, NoWatermark
 from dstream.graph.nodes import Transform
 from dstream.graph.stateful import Stateful
 from dstream.operators.aggregate.base import Aggregate
@@ -26,13 +26,15 @@ _TIME = pa.field(TIME, pa.int64())
 def structured_step(plan: structured.StructuredNode, *inputs: Lowered) -> Lowered:
     """The last step of such a node."""
     rows = inputs[0]
+    untimed = pa.schema(field for field in rows.schema if field.name != TIME)
     match plan:
         case structured.GlobalWatermark(_, column, delay_us, group):
             step = GlobalWatermark(rows.node, column, delay_us, has_source_partitions(rows), group)
             return Lowered(step, plan.schema.append(_TIME))
         case structured.AssignTime(_, time, label):
-            others = [field for field in rows.schema if field.name != TIME]
-            return Lowered(time.step(label, rows.node), pa.schema([*others, _TIME]))
+            return Lowered(time.step(label, rows.node), untimed.append(_TIME))
+        case structured.Untimed():
+            return Lowered(NoWatermark(plan.label, rows.node), untimed)
         case structured.Deduplicate(_, columns, ttl_us):
             operator = DistinctUntil(pa.schema(map(plan.schema.field, sorted(columns))), ttl_us)
             return rows.stateful(plan.label, operator, "each key until the watermark passes it", schema=rows.schema)

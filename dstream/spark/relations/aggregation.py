@@ -9,6 +9,7 @@ from dstream.core import codes
 from dstream.core.durations import format_us
 from dstream.core.hashing import hashable
 from dstream.expr.database import quote
+from dstream.expr.syntax import walk
 from dstream.graph.global_watermark import TimeColumn, WatermarkGroup
 from dstream.operators import windows
 from dstream.operators.aggregate.grids import EvenGrid
@@ -16,7 +17,7 @@ from dstream.operators.aggregate.results import WINDOW_END, WINDOW_START
 from dstream.operators.grouping import bind_keys, text_sql
 from dstream.operators.timing import SAME_WINDOW
 from dstream.planner import nodes, structured
-from dstream.planner.validate import checked
+from dstream.planner.validate import checked, minds_arrival
 from dstream.spark.errors import analysis, unsupported
 from dstream.spark.expressions import tree
 from dstream.spark.expressions.coercion import contains
@@ -226,10 +227,14 @@ class _Step:
         if timed[1:]:
             raise analysis(codes.UNSUPPORTED_QUERY, "An aggregate can have only one key that is event time.")
         window, keys, calls, shown = None, [], [item(value.sql, stored(each)) for value, each in self.calls], {}
-        if self.window and (timed or self.window.is_session):
+        # Under event time the operator would order a group's rows by that, where Spark takes them as they came.
+        by_arrival = any(minds_arrival(node) for call in calls for node in walk(call.tree))
+        if self.window and (self.window.is_session or (timed and not by_arrival)):
             rows, window = self._cut(query, rows, self.window)
         elif timed:
             rows, window = self._by_time(rows, *timed[0]), SAME_WINDOW
+        elif by_arrival and rows.properties.timed:
+            rows = structured.Untimed(rows)
         for at, (value, each) in enumerate(self.keys):
             name = stored(each)
             if self.window and value.detail is self.window and window and window != SAME_WINDOW:

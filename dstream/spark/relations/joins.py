@@ -22,7 +22,7 @@ from dstream.spark.expressions.storage import arrow_type
 from dstream.spark.expressions.values import BOOLEAN, STRING, TIMESTAMP, Attribute, Scope, Value, value_of
 from dstream.spark.relations.relation import Query, Relation, delay_of, item, stored, stored_apart
 from dstream.spark.relations.selection import extend, project, refuse_within
-from dstream.spark.relations.time_windows import time_path
+from dstream.spark.relations.time_windows import time_path, under_one_watermark
 from dstream.spark.sql import types as T
 
 _KINDS = {kind: kind for kind in ("inner", "left", "right", "full", "semi", "anti")}
@@ -55,7 +55,7 @@ def join(left: Relation, right: Relation, on: Sequence[str] | tree.Node | None, 
     """A join on the columns of some names, which then show once, or on a condition."""
     if (kind := _KINDS.get(how.lower().replace("_", ""))) is None:
         raise IllegalArgumentException(f"{how!r} is not a kind of join.", f"The kinds are: {', '.join(_KINDS)}.")
-    left, right = _apart(left, right)
+    left, right = under_one_watermark(*_apart(left, right))
     if on is None or isinstance(on, tree.Node):
         return _joined(left, right, [] if on is None else [_across_self(on, left, right)], kind)
     pairs = [[resolve(tree.Name((name,)), side.scope) for side in (left, right)] for name in on]

@@ -15,13 +15,14 @@ from dstream.spark.expressions.values import NULL, Attribute, Value, value_of
 from dstream.spark.relations.ordering import NUMBERED, per_batch
 from dstream.spark.relations.relation import Query, Relation, delay_of, stored, stored_apart
 from dstream.spark.relations.selection import project
-from dstream.spark.relations.time_windows import time_path
+from dstream.spark.relations.time_windows import time_path, under_one_watermark
 from dstream.spark.sql import types as T
 
 
 def union(left: Relation, right: Relation) -> Relation:
     """The rows of both, whose columns are matched by position."""
     sides, attributes = _aligned(left, right, "union")
+    sides = under_one_watermark(*sides)
     return Relation(left.session, "union", "union", attributes, lambda query, *both: nodes.Union(*both), sides)
 
 

@@ -74,12 +74,28 @@ def with_watermark(relation: Relation, name: str, delay: str) -> Relation:
         return replace(each, metadata={**others, DELAY: delay_ms} if each.sql == column.sql else others)
 
     def plan(query: Query, rows: nodes.PlanNode) -> nodes.PlanNode:
-        if any(each.kind == "watermark" for each in relation.lineage()):
+        if _has_watermark(relation):
             raise analysis(codes.UNSUPPORTED_QUERY, "A stream can have only one withWatermark.", "Keep the first.")
         return structured.GlobalWatermark(rows, time, delay_ms * 1000, query.watermarks)
 
     label = f"withWatermark({name}, {delay})"
     return relation.then("watermark", label, plan, attributes=list(map(marked, relation.attributes)))
+
+
+def under_one_watermark(*sides: Relation) -> tuple[Relation, ...]:
+    """Streams that are to meet. One that has no watermark does not hold back that of another."""
+    if not any(map(_has_watermark, sides)):
+        return sides
+    return tuple(
+        side.then("time", "no watermark", lambda query, rows: structured.Untimed(rows))
+        if side.is_streaming and not _has_watermark(side)
+        else side
+        for side in sides
+    )
+
+
+def _has_watermark(relation: Relation) -> bool:
+    return any(each.kind == "watermark" for each in relation.lineage())
 
 
 def duration_us(text: Any, *, has_months: bool = False) -> int:
