@@ -2,7 +2,7 @@
 
 import datetime
 from decimal import Decimal
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 import pytest
 
@@ -22,10 +22,10 @@ def spark():
 
 
 def options_for(database):
-    if hasattr(database, "path"):
-        return {"url": f"jdbc:sqlite:{database.path}", "dbtable": "t"}
+    if not hasattr(database, "schema"):
+        return {"url": f"jdbc:sqlite:{database.url}", "dbtable": "t"}
     url = urlsplit(database.url)
-    login = {"user": url.username, "password": url.password, "driver": "unused"}
+    login = {"user": url.username, "password": unquote(url.password), "driver": "unused"}
     return {
         "url": f"jdbc:{url.scheme}://{url.hostname}:{url.port}{url.path}",
         "dbtable": f"{database.schema}.t",

@@ -37,7 +37,9 @@ def test_results_do_not_depend_on_partitions_or_on_the_executor(master, spark, t
     [
         ("marked().groupBy(F.window('t', '10 seconds')).count()", {"x": "late", "z": "no time"}),
         pytest.param("marked().dropDuplicates(['k'])", {"x": "late"}, marks=pytest.mark.slow),
-        pytest.param("marked().join(marked(), 'k').select('k')", {"x": "late"}, marks=pytest.mark.slow),
+        pytest.param(
+            "marked().join(marked(), ['k', 't']).select('k')", {"x": "late", "z": "no time"}, marks=pytest.mark.slow
+        ),
     ],
 )
 def test_a_row_that_spark_drops_is_rejected(kit, spark, query, reasons):
