@@ -47,6 +47,7 @@ nav:
       - quickstart.md
       - notebooks.md
       - porting.md
+      - dataframes.md
       - spark-and-flink.md
   - Task guides:
       - Writing a job: [tables.md, sql.md, aggregates.md, over.md, joins.md, change-data-capture.md, udfs.md, functions-and-state.md, dstreams.md, rdd.md, models.md, testing.md]

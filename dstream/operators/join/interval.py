@@ -27,6 +27,9 @@ from dstream.state.store import Store
 
 _MATCHED = "_ds_matched"
 
+ENDLESS_US = 2**59
+"""A bound that no time reaches."""
+
 _Paired = tuple[list[pa.Table], list[Mask], list[Mask]]
 """The pairs that have a new row; then for each side, which new rows and which waiting rows are in one of them."""
 
@@ -39,7 +42,10 @@ class IntervalJoin(StreamJoin):
         super().__init__("join", spec, low_us, high_us, marks)
         self._grace_us = [max(0, self.reach[side][1]) * has_grace for side in (LEFT, RIGHT)]
         self._wait_us = [self.reach[side][1] + self._grace_us[1 - side] for side in (LEFT, RIGHT)]
-        self._timed_by = {"right": [RIGHT], "full": [LEFT, RIGHT]}.get(spec.how, [LEFT])
+        timed_by = {"right": [RIGHT], "full": [LEFT, RIGHT]}.get(spec.how, [LEFT])
+        self._held_us = max(self._wait_us[side] for side in timed_by)
+        if not has_grace:  # Spark's rule, by which a later step may take its time from either side.
+            self._held_us = max(wait for wait in self._wait_us if wait < ENDLESS_US) + bool(low_us or high_us)
         self.owes_output = any(map(spec.keeps_unmatched, (LEFT, RIGHT)))
 
     def signature(self) -> Json:
@@ -55,7 +61,7 @@ class IntervalJoin(StreamJoin):
         return step.watermark.start - self._grace_us[side]
 
     def hold_back(self, watermark: int) -> int:
-        return watermark - max(self._wait_us[side] for side in self._timed_by)
+        return watermark - self._held_us
 
     def apply(self, task: Task, step: Step, inputs: Sequence[Any], store: Store) -> tuple[Any, pa.Table | None]:
         new, keyless = zip(*(self._admit(task, side, inputs[side]) for side in (LEFT, RIGHT)), strict=True)

@@ -91,13 +91,13 @@ def group(
         call = calls[id(node)]
         return replace(value_of(outputs[call.sql]), name=call.name, text=call.text, attribute=None)
 
-    def key(value: Value) -> Value:
+    def as_key(value: Value) -> Value:
         if value.sql in outputs:
             own = value_of(outputs[value.sql])
             return own if value.attribute else replace(own, attribute=None)
         return replace(value, function=_UNGROUPED) if value.sql in inputs else value
 
-    values = [resolve(tree.rewrite(column, result), replace(scope, substitute=key)) for column in columns]
+    values = [resolve(tree.rewrite(column, result), replace(scope, substitute=as_key)) for column in columns]
     for loose in (part for value in values for part in value.walk() if part.function == _UNGROUPED):
         raise analysis(
             codes.INVALID_EXPRESSION,
@@ -111,16 +111,17 @@ def pivoted(column: tree.Node, values: Sequence[Any], aggregates: Sequence[tree.
     """Each aggregate over the rows that have each value in a column. It is null where there are none."""
     columns: list[tree.Node] = []
     for value, node in itertools.product(values, aggregates):
-        chosen, calls = tree.Call("<=>", (column, literal_of(value))), _aggregate_calls([node])
-        filtered = {id(call): replace(call, filter=chosen) for call in calls}
-        own = tree.rewrite(
-            node, lambda part, filtered=filtered: part if isinstance(part, Value) else filtered.get(id(part))
-        )  # type: ignore[misc]
+        chosen = tree.Call("<=>", (column, literal_of(value)))
         has_rows = tree.Call(">", (tree.Call("count", (literal_of(1),), filter=chosen), literal_of(0)))
         name = "null" if value is None else constant_value(resolve(tree.Cast(literal_of(value), STRING), scope))
         name += f"_{resolve(node, scope).name}" if aggregates[1:] else ""
-        columns.append(tree.Alias(tree.Call("when", (has_rows, own)), (name,)))
+        columns.append(tree.Alias(tree.Call("when", (has_rows, _filtered(node, chosen))), (name,)))
     return columns
+
+
+def _filtered(node: tree.Node, condition: tree.Node) -> tree.Node:
+    calls = {id(call): replace(call, filter=condition) for call in _aggregate_calls([node])}
+    return tree.rewrite(node, lambda part: part if isinstance(part, Value) else calls.get(id(part)))
 
 
 def _exact(calls: Sequence[tree.Call]) -> list[tree.Call]:

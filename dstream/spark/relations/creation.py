@@ -171,11 +171,14 @@ def _type(value: Any) -> T.DataType:
     if type(value) in _TYPES:
         return _TYPES[type(value)]
     if isinstance(value, list):
-        return T.ArrayType(functools.reduce(_merged, map(_type, value), V.NULL))
+        return T.ArrayType(_common(value))
     if isinstance(value, dict):
-        keys, items = (functools.reduce(_merged, map(_type, part), V.NULL) for part in (value, value.values()))
-        return T.MapType(keys, items)
+        return T.MapType(_common(value), _common(value.values()))
     return _row_type(value)
+
+
+def _common(values: Iterable[Any]) -> T.DataType:
+    return functools.reduce(_merged, map(_type, [None, *values]))
 
 
 def _merged(a: T.DataType, b: T.DataType) -> T.DataType:

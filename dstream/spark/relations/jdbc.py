@@ -37,8 +37,8 @@ _DRIVER_TUNING = (
     "autoreconnect servertimezone"
 )
 _COLUMN_TYPES = {
-    V.BOOLEAN: ("BOOLEAN", "BIT(1)", "BIT(1)"),
-    V.BYTE: ("SMALLINT", "TINYINT", "BYTE"),
+    V.BOOLEAN: ("BOOLEAN", "BIT(1)", "BOOLEAN"),
+    V.BYTE: ("SMALLINT", "TINYINT", "INTEGER"),
     V.SHORT: ("SMALLINT", "SMALLINT", "INTEGER"),
     V.INT: ("INTEGER",) * 3,
     V.LONG: ("BIGINT",) * 3,
@@ -205,7 +205,7 @@ def _column_type(kind: T.DataType, backend: str) -> str:
         return f"{_column_type(kind.elementType, backend)}[]"
     if kind not in _COLUMN_TYPES:
         raise analysis(codes.UNSUPPORTED_TYPE, f"JDBC has no type for {kind.simpleString()}.", "Select its parts.")
-    return _COLUMN_TYPES[kind][_BACKENDS.index(backend)]  # type: ignore[index]
+    return _COLUMN_TYPES[kind][_BACKENDS.index(backend)]
 
 
 def _written(column: pa.Array, kind: T.DataType, backend: str) -> list[Any]:

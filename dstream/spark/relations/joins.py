@@ -9,6 +9,7 @@ from dstream.core.hashing import hashable
 from dstream.expr.database import quote
 from dstream.graph.global_watermark import TimeColumn
 from dstream.operators.grouping import text_sql
+from dstream.operators.join.interval import ENDLESS_US
 from dstream.operators.join.spec import JoinSpec, KeyPairs
 from dstream.planner import nodes, structured
 from dstream.planner.validate import checked
@@ -29,7 +30,6 @@ _KINDS = {kind: kind for kind in ("inner", "left", "right", "full", "semi", "ant
 _KINDS |= {"cross": "inner", "outer": "full", "leftsemi": "semi", "leftanti": "anti"}
 _KINDS |= {f"{kind}outer": kind for kind in ("left", "right", "full")}
 _MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<=", "=": "=", "<=>": "<=>"}
-_ENDLESS_US = 2**59
 _TRUE = Value("true", BOOLEAN, False, "true", "true")
 
 Comparison = tuple[Value, str, Value]
@@ -47,8 +47,8 @@ class JoinKind:
     @property
     def expires(self) -> bool:
         """Whether the watermark ends the wait of each row that is emitted by itself."""
-        low, high = self.bounds or (-_ENDLESS_US, _ENDLESS_US)
-        return (self.how == "right" or high < _ENDLESS_US) and (self.how not in ("right", "full") or low > -_ENDLESS_US)
+        low, high = self.bounds or (-ENDLESS_US, ENDLESS_US)
+        return (self.how == "right" or high < ENDLESS_US) and (self.how not in ("right", "full") or low > -ENDLESS_US)
 
 
 def join(left: Relation, right: Relation, on: Sequence[str] | tree.Node | None, how: str) -> Relation:
@@ -112,17 +112,17 @@ def _joined(left: Relation, right: Relation, conditions: Sequence[tree.Node], ho
     kind = _with_bounds(how, list(found.values())) if left.is_streaming and right.is_streaming else JoinKind(how)
     if not (left.is_streaming or right.is_streaming):
         sql = f"SELECT * FROM t0 {how} JOIN t1 ON {' AND '.join(map(str, tests or [_TRUE]))}"
-        by = [[key[side].sql for key in keys.values()] for side in (0, 2)]
+        by = [[key[side].sql for key in keys.values()] for side in (0, 1)]
 
         def bounded(query: Query, *sides: nodes.PlanNode) -> nodes.PlanNode:
             return structured.PerBatch(sides, sql, by, label)
 
         return Relation(left.session, "join", label, attributes, bounded, (left, right), tests, kind)
-    equalities = {sql: key for sql, key in keys.items() if key[1] == "="}
+    equalities = {sql: key for sql, key in keys.items() if found[sql][1] == "="}
     others = [test for test in tests if test.sql not in equalities]
     (left, lefts), (right, rights) = (
         _with_keys(side, [key[at] for key in equalities.values()] or [_TRUE], other, label)
-        for side, at, other in ((left, 0, right), (right, 2, left))
+        for side, at, other in ((left, 0, right), (right, 1, left))
     )
     step = _Step((left, right), list(zip(lefts, rights, strict=True)), others, kind, attributes)
     return Relation(left.session, "join", label, attributes, step.plan, (left, right), others, kind)
@@ -153,13 +153,13 @@ def _comparison(test: Value, left: Relation, right: Relation) -> Comparison | No
     return (a, sign, b) if sides == [(True, False), (False, True)] else None
 
 
-def _key(comparison: Comparison, scope: Scope) -> Comparison | None:
+def _key(comparison: Comparison, scope: Scope) -> tuple[Value, Value] | None:
     ours, sign, theirs = comparison
     if sign not in ("=", "<=>") or (kind := common_type([ours.type, theirs.type], scope.ansi)) is None:
         return None
     if not scope.ansi and ours.type != theirs.type and STRING in (ours.type, theirs.type):
         return None  # Such a comparison is not made in the common type.
-    return cast(ours, kind, scope), sign, cast(theirs, kind, scope)
+    return cast(ours, kind, scope), cast(theirs, kind, scope)
 
 
 def _with_keys(side: Relation, keys: Sequence[Value], other: Relation, label: str) -> tuple[Relation, list[str]]:
@@ -176,7 +176,7 @@ def _with_keys(side: Relation, keys: Sequence[Value], other: Relation, label: st
 
 
 def _with_bounds(how: str, comparisons: Sequence[Comparison]) -> JoinKind:
-    lows, highs, times = [-_ENDLESS_US], [_ENDLESS_US], tuple[Attribute, ...]()
+    lows, highs, times = [-ENDLESS_US], [ENDLESS_US], tuple[Attribute, ...]()
     for ours, sign, theirs in comparisons:
         a, b = _shifted_time(ours), _shifted_time(theirs)
         if not (a and b) or times not in ((), (a[0], b[0])):

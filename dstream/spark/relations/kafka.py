@@ -39,7 +39,7 @@ def _send(access: Access, topic: str | None, rows: Any) -> None:
         message["headers"] = list(map(tuple, message.get("headers", ())))
         while True:
             try:
-                producer.produce(**message, on_delivery=lambda error, _: error and failures.append(error))
+                producer.produce(**message, on_delivery=lambda error, _: failures.extend(filter(None, [error])))
                 break
             except BufferError:
                 producer.poll(0.1)

@@ -1,6 +1,6 @@
 """`fillna`, `dropna` and `replace`."""
 
-import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -49,7 +49,7 @@ def substitute(relation: Relation, replacements: Mapping[Any, Any], subset: Sequ
     def replaced(column: Value) -> tree.Node:
         pairs = replacements.items()
         branches = [(tree.Call("=", (column, literal_of(old))), _constant(new, column, relation)) for old, new in pairs]
-        return tree.Call("when", (*functools.reduce(tuple.__add__, branches, ()), column))
+        return tree.Call("when", (*itertools.chain(*branches), column))
 
     chosen = (column for column in _columns(relation, subset) if values and _suits(values[0], column.type))
     return _with(relation, {column.sql: replaced(column) for column in chosen}, "replace")

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import pyarrow as pa
 
@@ -47,7 +48,7 @@ def limit(relation: Relation, count: int) -> Relation:
     is_top = relation.kind == "sort"
     source, sql = (relation.inputs[0], relation.detail) if is_top else (relation, "SELECT * FROM t0")
     label = f"{relation.label}.limit({count})" if is_top else f"limit({count})"
-    changes = {"attributes": relation.attributes, "values": relation.values if is_top else ()}
+    changes: dict[str, Any] = {"attributes": relation.attributes, "values": relation.values if is_top else ()}
     return per_batch(source, "limit", label, f"{sql} LIMIT {count}", combines=True, **changes)
 
 

@@ -222,9 +222,9 @@ class _Compiler:
         rows = _selected(rows, keys, items, tests, [order.child for order in orders])
         if not orders:
             return rows
-        shown, extra = rows.attributes[: -len(orders)], map(value_of, rows.attributes[-len(orders) :])
+        listed, extra = rows.attributes[: -len(orders)], map(value_of, rows.attributes[-len(orders) :])
         rows = ordering.sort(rows, [replace(order, child=each) for order, each in zip(orders, extra, strict=True)])
-        return selection.keep(rows, shown, "select(*)")
+        return selection.keep(rows, listed, "select(*)")
 
     def _expanded(self, item: Any, rows: Relation) -> list[tree.Node]:
         if not (isinstance(item, exp.Star) and (omitted := item.args.get("except_") or item.args.get("except"))):
@@ -286,7 +286,9 @@ def _with_aliases(
     node: tree.Node, items: Sequence[tree.Node], rows: Relation | None, keys: Sequence[tree.Node] = ()
 ) -> tree.Node:
     """An expression in which a select list's names stand for their items, unless `rows` or `keys` have such a name."""
-    named = {item.parts[-1].lower(): item for item in items if isinstance(item, tree.Name) and rows is None}
+    named: dict[str, tree.Node] = {
+        item.parts[-1].lower(): item for item in items if isinstance(item, tree.Name) and rows is None
+    }
     named |= {item.names[0].lower(): item.child for item in items if isinstance(item, tree.Alias)}
     taken = {each.name.lower() for each in rows.shown} if rows else set()
 

@@ -51,7 +51,8 @@ def test_a_row_that_spark_drops_is_rejected(kit, spark, query, reasons):
             ssc.processAllAvailable()
         found = rejected.toPandas()
     assert {
-        json.loads(record)["k"]: reason for record, reason in zip(found.record, found.reason, strict=True)
+        next(iter(json.loads(record).values())): reason
+        for record, reason in zip(found.record, found.reason, strict=True)
     } == reasons
 
 
