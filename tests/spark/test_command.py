@@ -61,3 +61,54 @@ def test_ctrl_c_stops_a_dstream_program_after_its_batch(tmp_path):
     await_file(process, tmp_path / "ran")
     process.send_signal(signal.SIGINT)
     assert finish(process)[0] == "ended\n"
+
+
+QUERIES = """
+    import pathlib
+    from pyspark.sql import SparkSession
+
+    spark = SparkSession.builder.getOrCreate()
+    lines = spark.readStream.text("in")
+"""
+
+
+@pytest.fixture
+def inbox(tmp_path):
+    write(tmp_path / "in/a.txt", "a\n")
+    return tmp_path
+
+
+def test_queries_that_are_left_running_stop_and_resume_from_their_own_checkpoints(inbox):
+    job = """
+    for name in "xy":
+        writer = lines.writeStream.option("checkpointLocation", name)
+        writer.foreachBatch(lambda rows, n: print(n, rows.first().value)).start().processAllAvailable()
+    """
+    assert run(inbox, QUERIES + job)[0] == "0 a\n0 a\n"
+    write(inbox / "in/b.txt", "b\n")
+    assert run(inbox, QUERIES + job)[0] == "1 b\n1 b\n"
+
+
+@pytest.mark.parametrize(("then", "status"), [("query.exception()", 0), ("query.awaitTermination()", 1), ("", 1)])
+def test_a_failed_query_fails_the_command_unless_the_program_has_handled_it(inbox, then, status):
+    job = f"""
+    query = lines.writeStream.foreachBatch(lambda rows, n: 1 / 0).start()
+    while query.isActive:
+        pass
+    {then}
+    """
+    assert ("ZeroDivisionError" in run(inbox, QUERIES + job, status=status)[1]) == bool(status)
+
+
+def test_ctrl_c_stops_every_query(inbox):
+    job = """
+    lines.writeStream.format("noop").start()
+    lines.writeStream.foreachBatch(lambda rows, n: pathlib.Path("ran").touch()).start()
+    spark.streams.awaitAnyTermination()
+    print("ended")
+    """
+    write(inbox / "job.py", QUERIES + job)
+    process = launch(inbox, "run", "--pyspark", "job.py")
+    await_file(process, inbox / "ran")
+    process.send_signal(signal.SIGINT)
+    assert finish(process)[0] == "ended\n"
