@@ -18,6 +18,7 @@ _ELSEWHERE = {
     "context": _OURS,
     "rdd": "dstream.rdd.rdd",
     "resultiterable": "dstream.rdd.keyed",
+    "sql.utils": "dstream.spark.errors",
     "statcounter": "dstream.rdd.summaries",
     "storagelevel": "dstream.rdd.conf",
     "streaming.context": "dstream.api.context",

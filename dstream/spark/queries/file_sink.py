@@ -23,7 +23,7 @@ from dstream.spark.sql.column import Column
 from dstream.spark.sql.dataframe import DataFrame
 
 _LINE = "line of the file"
-_TIME_FORMATS = {
+_TIME_FORMATS: dict[T.DataType, tuple[str, str]] = {
     T.DateType(): ("dateFormat", "yyyy-MM-dd"),
     T.TimestampType(): ("timestampFormat", "yyyy-MM-dd'T'HH:mm:ss.SSSXXX"),
     T.TimestampNTZType(): ("timestampNTZFormat", "yyyy-MM-dd'T'HH:mm:ss.SSS"),

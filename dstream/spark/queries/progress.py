@@ -96,7 +96,7 @@ class ProgressReporter(Observer):
 
     def _offsets(self) -> dict[SourceNode, Json]:
         """Kafka's are as Spark gives them. For another source, it is the number of batches that have run."""
-        driver, found = self._driver, {}
+        driver, found = self._driver, dict[SourceNode, Json]()
         for node in (node for node in driver.graph.of_kind(SourceNode) if not node.source.passive):
             position = driver.values.get(node)
             if isinstance(position, dict) and "topics" in position:

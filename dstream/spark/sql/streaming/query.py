@@ -128,7 +128,7 @@ class StreamingQuery:
         was_active, self._is_active, error = self._is_active, False, self._job.error
         self._loop.end()
         if was_active:
-            event = QueryTerminatedEvent(*self._ids(), error and str(error), getattr(error, "code", None))
+            event = QueryTerminatedEvent(*self._ids(), str(error) if error else None, getattr(error, "code", None))
             self._manager._tell("onQueryTerminated", event)
             self._manager._ended(self)
 
