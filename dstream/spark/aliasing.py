@@ -18,6 +18,8 @@ _ELSEWHERE = {
     "context": _OURS,
     "rdd": "dstream.rdd.rdd",
     "resultiterable": "dstream.rdd.keyed",
+    "sql.streaming.datasource": "dstream.spark.sql.datasource",
+    "sql.streaming.state": "dstream.spark.sql.group_state",
     "sql.utils": "dstream.spark.errors",
     "statcounter": "dstream.rdd.summaries",
     "storagelevel": "dstream.rdd.conf",

@@ -131,7 +131,7 @@ class Decoder:
     def texts(self, data: bytes, *, is_start: bool) -> pa.Array:
         """Each record's text."""
         if not self.is_whole:
-            texts = _lines(data)
+            texts = _lines(data, keeps_ends=self.format == "json")
         elif self.csv and self.csv.quote:
             quote, text = re.escape(self.csv.quote), data.decode(errors="replace").replace("\r\n", "\n")
             field = f"(?:(?<![^\\n])|(?<={re.escape(self.csv.separator)})){quote}{self.csv.quoted}{quote}"
@@ -170,12 +170,13 @@ class Decoder:
         return reader._records(texts, values, is_misshapen & (len(wanted) == len(stored)))
 
 
-def _lines(data: bytes) -> pa.Array:
+def _lines(data: bytes, *, keeps_ends: bool = False) -> pa.Array:
     """A line ends at LF, CR or both. What is not UTF-8 becomes the replacement character."""
     data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in data else data
     if np.frombuffer(data, np.uint8).max(initial=0) > 127:
         data = data.decode(errors="replace").encode()
-    return pc.ascii_rtrim(slices(data, line_bounds(data)).view(pa.string()), "\n")
+    lines = slices(data, line_bounds(data)).view(pa.string())
+    return lines if keeps_ends else pc.ascii_rtrim(lines, "\n")
 
 
 def _elements(text: str) -> list[str]:

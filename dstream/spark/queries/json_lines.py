@@ -25,13 +25,13 @@ _decode = json.JSONDecoder().raw_decode
 
 
 def read(reader: Reader, texts: pa.Array) -> dict[str, pa.Array]:
-    """The columns of `reader.kind`."""
+    """The columns of `reader.kind`. A text may have its line ending."""
     kind = reader.kind
     assert isinstance(kind, T.StructType)
     if not reader.corrupt and all(isinstance(field.dataType, _FLAT) for field in kind):
         with contextlib.suppress(SqlError, pa.ArrowInvalid):
             return _read_flat(reader, kind, texts)
-    quoted = texts
+    quoted = texts = pc.ascii_rtrim(texts, "\n")
     if names := "|".join(map(re.escape, _text_names(kind))):
         doubtful = matches(texts, rf'"(?:{names})"\s*:\s*[\[{{\d-]')
         respelled = [_with_quotes(text, kind) for text in texts.filter(doubtful).to_pylist()]

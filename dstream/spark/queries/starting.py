@@ -18,6 +18,7 @@ from dstream.graph.source import SourceNode
 from dstream.spark.errors import IllegalArgumentException, analysis, unsupported
 from dstream.spark.queries import callbacks
 from dstream.spark.queries.options import Options, location
+from dstream.spark.queries.python_source import PythonSource
 from dstream.spark.queries.triggers import Schedule
 from dstream.spark.sql.dataframe import DataFrame
 from dstream.spark.sql.streaming.query import StreamingQuery
@@ -62,6 +63,8 @@ def start(frame: DataFrame, output: Output) -> StreamingQuery:
     _replace_earlier_run(frame, job)
     graph = Graph(job.outputs)
     limited: list[Any] = [n.source for n in graph.of_kind(SourceNode) if getattr(n.source, "per_trigger", None)]
+    if schedule.available_now and any(isinstance(source, PythonSource) for source in limited):
+        schedule = Schedule(once=True)  # As in Spark, since it cannot say where its input ends now.
     if schedule.once:  # It takes all that there is, and runs no batch for the watermark's sake.
         while limited:
             limited.pop().per_trigger = None

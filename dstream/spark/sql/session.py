@@ -15,6 +15,7 @@ from dstream.spark.expressions.values import Attribute, Scope, tzinfo
 from dstream.spark.relations import creation
 from dstream.spark.sql.catalog import Catalog
 from dstream.spark.sql.dataframe import DataFrame
+from dstream.spark.sql.datasource import DataSourceRegistration
 
 if TYPE_CHECKING:
     from dstream.spark.sql.readwriter import DataFrameReader
@@ -191,6 +192,11 @@ class SparkSession:
     def udf(self) -> "UDFRegistration":
         """What lets SQL call Python functions."""
         return UDFRegistration(self)
+
+    @functools.cached_property
+    def dataSource(self) -> DataSourceRegistration:
+        """Its streaming sources that are written in Python."""
+        return DataSourceRegistration()
 
     def stop(self) -> None:
         """Stop its queries, each after its current batch, and then its context."""

@@ -295,6 +295,47 @@ def rate_micro_batch(kit):
     return kit.batches
 
 
+def a_source_in_python(kit):
+    base = kit.datasource
+
+    class Reader(base.DataSourceStreamReader):
+        def __init__(self, end):
+            self.end = end
+
+        def initialOffset(self):
+            return {"n": 1}
+
+        def latestOffset(self):
+            return {"n": self.end}
+
+        def partitions(self, start, end):
+            return [base.InputPartition(n) for n in range(start["n"], end["n"])]
+
+        def read(self, partition):
+            yield partition.value, "x" * partition.value
+
+    class Counting(base.DataSource):
+        def schema(self):
+            return "n int, s string"
+
+        def streamReader(self, schema):
+            return Reader(int(self.options["END"]))
+
+    kit.spark.dataSource.register(Counting)
+    for end in (3, 4):
+        kit.drained(kit.spark.readStream.format("Counting").option("end", end).load())
+    return kit.batches
+
+
+def equal_files_with_numbers_for_names(kit):
+    query = kit.spark.readStream.text(kit.folder()).writeStream.foreachBatch(kit.keep).start()
+    for name, text in {"001": "a\n", "002": "a\n", "003": "a\nb\n", "log.1": "c\n", "log.2": "c\n"}.items():
+        Path(kit.path("draft")).write_text(text)
+        Path(kit.path("draft")).rename(kit.path(f"in/{name}"))
+        query.processAllAvailable()
+    return kit.feed(query)
+
+
 def schemas_of_sources(kit):
     socket = kit.spark.readStream.format("socket").options(host="127.0.0.1", port=9, includeTimestamp=True)
     frames = socket.load(), kit.spark.readStream.format("rate").load(), kit.spark.readStream.text(kit.folder())
@@ -362,11 +403,13 @@ def listeners(kit):
 def refusals(kit):
     events, read = _events(kit), lambda: kit.spark.readStream
     totals = events.groupBy("k").count()
+    sessions = events.groupBy(kit.F.session_window("t", "10 seconds"), "k").count()
     actions = {
         "no schema": lambda: read().json(kit.folder()),
         "no folder": lambda: read().text(kit.path("missing")),
         "complete without totals": lambda: events.writeStream.outputMode("complete").format("noop").start(),
         "append of totals": lambda: totals.writeStream.format("noop").start(),
+        "sessions in update mode": lambda: sessions.writeStream.outputMode("update").format("noop").start(),
         "unknown mode": lambda: events.writeStream.outputMode("upsert"),
         "files without checkpoint": lambda: events.writeStream.start(kit.path("out")),
         "files in update mode": lambda: kit.writer(totals, "update").start(kit.path("out")),

@@ -2,6 +2,7 @@
 
 import datetime
 import decimal
+import importlib
 import json
 import os
 import time
@@ -13,6 +14,7 @@ class Kit:
 
     def __init__(self, spark, functions, streaming, root, printed):
         self.spark, self.F, self.streaming, self.root, self.printed = spark, functions, streaming, Path(root), printed
+        self.datasource = importlib.import_module(functions.__name__.replace("functions", "datasource"))
         self.dropped, self.batches = 0, []
 
     def path(self, name):

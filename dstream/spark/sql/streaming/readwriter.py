@@ -8,7 +8,7 @@ from dstream.core import codes
 from dstream.core.errors import JobError
 from dstream.spark.errors import IllegalArgumentException, PySparkTypeError, PySparkValueError, analysis, unsupported
 from dstream.spark.expressions.ddl import parse_schema
-from dstream.spark.queries import callbacks, generated, starting
+from dstream.spark.queries import callbacks, generated, python_source, starting
 from dstream.spark.queries.options import Options, location
 from dstream.spark.queries.triggers import Schedule
 from dstream.spark.relations.output_modes import MODES
@@ -83,6 +83,8 @@ class DataStreamReader:
 
     def _source(self, name: str, schema: T.StructType | None, given: dict[str, Any]) -> generated.Leaves:
         options = Options(given, f"the {name} source")
+        if own := self._session.dataSource._classes.get(name):
+            return python_source.source(own, schema, options)
         if name not in (*starting.FILE_FORMATS, *_GENERATED, "kafka", "delta"):
             raise unsupported(f"the streaming source {name}")
         if schema is not None and name not in starting.FILE_FORMATS:
