@@ -40,7 +40,7 @@ def test_a_case_gives_the_same_on_a_cluster(name, client, tmp_path):
 
 def test_every_method_has_a_case():
     used = set(re.findall(r"\w+", inspect.getsource(cases)))
-    assert set(PYSPARK["signatures"]["RDD"]) - used == LEFT_OUT
+    assert set(PYSPARK["signatures"]["RDD"]) - used == {*LEFT_OUT, "toDF"}  # Its cases are among those of DataFrames.
 
 
 @pytest.mark.parametrize("cls", [RDD, SparkConf, Accumulator, StatCounter])

@@ -1,7 +1,7 @@
 """`groupBy(keys).agg(...)`: one step that gives keys and aggregate calls, and a select list over those."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -29,7 +29,7 @@ from dstream.spark.expressions.storage import arrow_type
 from dstream.spark.expressions.values import LONG, STRING, Attribute, Scope, Value, value_of
 from dstream.spark.relations import time_windows
 from dstream.spark.relations.relation import Query, Relation, attribute_for, delay_of, item, stored, stored_apart
-from dstream.spark.relations.selection import refuse_within, select
+from dstream.spark.relations.selection import keep, refuse_within, select
 from dstream.spark.relations.time_windows import TimeWindow
 from dstream.spark.sql import types as T
 
@@ -55,8 +55,25 @@ def has_aggregate(node: tree.Node) -> bool:
 
 def aggregate(relation: Relation, keys: Sequence[tree.Node], columns: Sequence[tree.Node]) -> Relation:
     """A row for each group, with these `columns`, each of which is made of keys and aggregates."""
-    grouped, columns = group(relation, keys, columns)
-    return select(grouped, columns)
+    return replace(select(*group(relation, keys, columns)), detail=(relation, keys, columns))
+
+
+def with_aggregates(
+    relation: Relation, trees: Sequence[tree.Node], step: Callable[[Relation, Sequence[tree.Node]], Relation]
+) -> Relation:
+    """A filter or a sort, which straight after an aggregate may call further ones over the same groups."""
+    calls = _aggregate_calls(trees)
+    if not (calls and relation.kind == "select" and relation.detail):
+        return step(relation, trees)
+    (source, keys, columns), own = relation.detail, relation.attributes
+    wider = aggregate(source, keys, [*columns, *calls])
+    added = {id(call): replace(a, hidden=True) for call, a in zip(calls, wider.attributes[len(own) :], strict=True)}
+
+    def column(node: tree.Node) -> tree.Node | None:
+        return value_of(added[id(node)]) if id(node) in added else node if isinstance(node, Value) else None
+
+    result = step(wider.with_attributes([*own, *added.values()]), [tree.rewrite(each, column) for each in trees])
+    return keep(result, own, "select(*)")
 
 
 def group(
@@ -131,7 +148,7 @@ def _exact(calls: Sequence[tree.Call]) -> list[tree.Call]:
 def _aggregate_calls(columns: Sequence[tree.Node]) -> list[tree.Call]:
     parts = [node for column in columns for node in tree.walk(column)]
     windowed = {id(node.child) for node in parts if isinstance(node, tree.Over)}
-    calls = (node for node in parts if isinstance(node, tree.Call) and id(node) not in windowed)
+    calls = {id(node): node for node in parts if isinstance(node, tree.Call) and id(node) not in windowed}.values()
     return [call for call in calls if (known := table().get(call.name.lower())) and known.kind == "aggregate"]
 
 

@@ -36,7 +36,7 @@ _DRIVER_TUNING = (
     "stringtype rewritebatchedstatements rewritebatchedinserts useunicode characterencoding allowpublickeyretrieval "
     "autoreconnect servertimezone"
 )
-_COLUMN_TYPES = {
+_COLUMN_TYPES: dict[T.DataType, tuple[str, ...]] = {
     V.BOOLEAN: ("BOOLEAN", "BIT(1)", "BOOLEAN"),
     V.BYTE: ("SMALLINT", "TINYINT", "INTEGER"),
     V.SHORT: ("SMALLINT", "SMALLINT", "INTEGER"),
@@ -210,5 +210,5 @@ def _column_type(kind: T.DataType, backend: str) -> str:
 
 def _written(column: pa.Array, kind: T.DataType, backend: str) -> list[Any]:
     if backend == "sqlite" and isinstance(kind, T.DatetimeType | T.DecimalType):
-        return column.cast(pa.string()).to_pylist()  # type: ignore[no-any-return]
+        return column.cast(pa.string()).to_pylist()
     return column.to_pylist() if backend == "postgresql" and kind == V.TIMESTAMP else to_python(column, kind)

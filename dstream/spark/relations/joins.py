@@ -130,7 +130,7 @@ def _joined(left: Relation, right: Relation, conditions: Sequence[tree.Node], ho
 
 def _conjuncts(condition: Value, scope: Scope) -> Iterator[Value]:
     if condition.function == "and":
-        for part in condition.children:
+        for part in condition.children[:2]:
             yield from _conjuncts(part, scope)
     elif condition.function == "between":
         value, low, high = condition.children[:3]

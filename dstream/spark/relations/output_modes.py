@@ -85,6 +85,8 @@ def _join(step: Relation, mode: str, before: list[Relation]) -> None:
                 "Put the stream on the left of an inner, left, semi or anti join.",
             )
         return
+    if how == "anti":
+        raise analysis(codes.UNSUPPORTED_JOIN, "Two streams cannot have an anti join.", "Filter a left join instead.")
     if mode != "append" and not (mode == "update" and how in ("inner", "semi")):
         raise analysis(codes.UNSUPPORTED_JOIN, f"This join of two streams cannot be in the {mode} mode.", "Use append.")
     if how != "inner" and not step.detail.expires:

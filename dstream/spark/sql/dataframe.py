@@ -13,6 +13,7 @@ from dstream.spark.errors import PySparkAttributeError, PySparkTypeError, PySpar
 from dstream.spark.expressions import tree
 from dstream.spark.expressions.resolver import bind
 from dstream.spark.relations import actions, building, display, joins, missing, ordering, selection, sets, time_windows
+from dstream.spark.relations.aggregation import with_aggregates
 from dstream.spark.relations.relation import Relation
 from dstream.spark.sql import types as T
 from dstream.spark.sql.basics import expr
@@ -108,7 +109,8 @@ class DataFrame:
 
     def filter(self, condition: Column | str) -> "DataFrame":
         """Keep the rows that meet a condition, which may be SQL."""
-        return DataFrame(selection.where(self._relation, _parsed(condition).node))
+        tests = [_parsed(condition).node]
+        return DataFrame(with_aggregates(self._relation, tests, lambda rows, own: selection.where(rows, *own)))
 
     where = filter
 
@@ -202,7 +204,7 @@ class DataFrame:
             raise PySparkValueError("orderBy needs at least one column.")
         ways = ascending if isinstance(ascending, list) else [ascending] * len(orders)
         orders = [order if up else _descending(order) for order, up in zip(orders, ways, strict=False)]
-        return DataFrame(ordering.sort(self._relation, orders))
+        return DataFrame(with_aggregates(self._relation, orders, ordering.sort))
 
     sort = sortWithinPartitions = orderBy
 

@@ -2,11 +2,13 @@
 
 import functools
 import os
+import re
 import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
+from dstream.core.messages import log
 from dstream.rdd.conf import SparkConf
 from dstream.rdd.context import DaskContext
 from dstream.spark import __version__
@@ -103,6 +105,9 @@ class Builder:
 
     def getOrCreate(self) -> "SparkSession":
         """The active session, with these settings added, or else a new one."""
+        if re.match(r"(spark|k8s|mesos)://|yarn", str(self._options.get("spark.master"))):
+            del self._options["spark.master"]
+            log.warning("the program's master is a Spark cluster, so dstream's own settings say where it runs")
         with SparkSession._lock:
             session = SparkSession.getActiveSession() or SparkSession(DaskContext.getOrCreate(self._options))
             for key, value in self._options.items():

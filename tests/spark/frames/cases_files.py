@@ -23,6 +23,7 @@ CASES = {
     "write no rows": "df.limit(0).write.parquet(kit.path()) or spark.read.parquet(kit.path())",
     "write csv": "df.join(timed, 'k').coalesce(1).write.csv(kit.path(), header=True, sep='|') or kit.written()",
     "write json": "nested.write.partitionBy('id').json(kit.path()) or kit.written()",
+    "write no rows as csv": "df.limit(0).write.csv(kit.path(), header=True) or kit.written()",
     "write text": "df.select('k').write.text(kit.path()) or kit.written()",
     "save modes": "[df.write.mode(mode).json(kit.path()) or spark.read.json(kit.path()).count() for mode in ('error', 'append', 'ignore', 'overwrite')]",
     "overwrite some partitions": "df.write.partitionBy('k').json(kit.path()) or other.write.partitionBy('k').option('partitionOverwriteMode', 'dynamic').json(kit.path(), 'overwrite') or kit.written()",

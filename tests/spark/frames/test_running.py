@@ -2,6 +2,7 @@
 
 import json
 
+import pandas as pd
 import pytest
 
 from dstream import StreamingContext
@@ -54,6 +55,34 @@ def test_a_row_that_spark_drops_is_rejected(kit, spark, query, reasons):
         next(iter(json.loads(record).values())): reason
         for record, reason in zip(found.record, found.reason, strict=True)
     } == reasons
+
+
+def test_a_key_times_out_by_the_clock_of_its_batches(kit, spark):
+    def wait(key, frames, state):
+        if not state.hasTimedOut:
+            state.setTimeoutDuration(2500)
+        yield pd.DataFrame({"ms": [state.getCurrentProcessingTimeMs()], "over": [state.hasTimedOut]})
+
+    groups = kit.events().groupBy("k")
+    frame = groups.applyInPandasWithState(wait, "ms long, over boolean", "n int", "append", "ProcessingTimeTimeout")
+    kit.file('{"k": "x"}\n', "a/0.json")
+    with StreamingContext(spark.sparkContext, "1s") as ssc:
+        view = frame._stream(ssc, "append").toMemory()
+        for _ in range(6):
+            ssc.step()
+        calls = view.toPandas()
+    assert (list(calls.ms - calls.ms[0]), list(calls.over)) == ([0, 3000], [False, True])
+
+
+def test_a_spark_cluster_as_master_is_ignored(monkeypatch):
+    monkeypatch.setattr(sql.SparkSession, "_active", None)
+    monkeypatch.setattr(SparkContext, "_active", [])
+    with (
+        sql.SparkSession.builder.master("spark://127.0.0.1:1")
+        .config("spark.jars.packages", "a:b:1")
+        .getOrCreate() as own
+    ):
+        assert own.range(3).count() == 3
 
 
 def test_actions_run_inside_foreach_rdd(spark):
