@@ -201,7 +201,7 @@ def conversion(kind: T.DataType, strict: bool, inner: Callable[[T.DataType, bool
     if isinstance(kind, T.DecimalType):
         return lambda value: _decimal(value, kind)
     if isinstance(kind, T.TimestampType):
-        return lambda value: value.astimezone(datetime.UTC)
+        return lambda value: datetime.datetime.astimezone(value, datetime.UTC)  # pandas refuses one with no zone.
     if isinstance(kind, T.TimestampNTZType):
         return lambda value: value.replace(tzinfo=None)
     if isinstance(kind, T.DateType):

@@ -12,6 +12,7 @@ from dstream.api.table import TableStream
 from dstream.checkpoint.records import Json
 from dstream.connectors.files import reader
 from dstream.connectors.files.files import Files
+from dstream.connectors.files.json_reader import JsonReader
 from dstream.connectors.files.lines import TextReader
 from dstream.connectors.files.listing import Stat, Watched, folder_values, natural_order
 from dstream.connectors.files.options import make_options
@@ -74,6 +75,7 @@ class _Reader(TextReader):
 
 class _JsonReader(_Reader):
     format = "json"
+    joined = JsonReader.joined  # type: ignore[assignment]
 
 
 class _CsvReader(_Reader):

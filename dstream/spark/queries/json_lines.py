@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from dstream.expr.database import SqlError
 from dstream.formats.json_records import extract
-from dstream.formats.records import all_begin_with, first_bytes, joined, mask, matches
+from dstream.formats.records import all_begin_with, first_bytes, joined, mask, matches, slices
 from dstream.spark.expressions.coercion import parts_of
 from dstream.spark.expressions.records import Reader
 from dstream.spark.expressions.storage import arrow_type
@@ -44,7 +44,7 @@ def read(reader: Reader, texts: pa.Array) -> dict[str, pa.Array]:
 
 def _read_flat(reader: Reader, kind: T.StructType, texts: pa.Array) -> dict[str, pa.Array]:
     """DuckDB parses several times faster than Arrow. This raises unless each value is of its column's own type."""
-    if not all_begin_with(texts, b"{") or matches(texts, _TRAILING_COMMA).any():
+    if not all_begin_with(texts, b"{") or _has_trailing_comma(texts):
         raise pa.ArrowInvalid
     columns = {}
     for field, values in zip(kind, extract(texts, kind.names, as_json=True), strict=True):
@@ -61,6 +61,20 @@ def _read_flat(reader: Reader, kind: T.StructType, texts: pa.Array) -> dict[str,
             reader._times(values, field.dataType) if is_time else values.cast(arrow_type(field.dataType))
         )
     return columns
+
+
+def _has_trailing_comma(texts: pa.Array) -> bool:
+    """Only DuckDB allows one. Where nothing is nested, a look at the end of each line spares a search of it."""
+    data = joined(texts)
+    whole = slices(data, np.array([0, data.size]))
+    view, ends = np.frombuffer(data, np.uint8), np.cumsum(pc.binary_length(texts).to_numpy())
+    before_brace = view.take(ends - 3, mode="clip")
+    is_plain = (
+        len(texts) > 1 and view[-1] == ord("\n") and not ((before_brace == ord(",")) | (before_brace <= ord(" "))).any()
+    )
+    if is_plain and not (matches(whole, r"\]").any() or matches(whole, r"\}[^\n]").any()):
+        return False
+    return bool(matches(texts, _TRAILING_COMMA).any())
 
 
 def _text_names(kind: T.DataType) -> Iterator[str]:

@@ -21,6 +21,12 @@ def test_a_dropped_record_is_among_the_rejected_rows(kit):
     assert Checkpoint(kit.path("state")).rejected()["record"].tolist() == ["broken"]
 
 
+@pytest.mark.parametrize("line", ['{"n": 1,}', '{"n": 1, }', '{"n": 1, "o": {"p": 1,}}', '{"n": 1, "a": [1,]}'])
+def test_a_trailing_comma_is_malformed_among_sound_records(kit, line):
+    kit.drop([line, '{"n": 2}'])
+    assert kit.drained(kit.spark.readStream.json(kit.folder(), "n int")) == [[0, [{"n": 2}, {"n": None}]]]
+
+
 def test_a_checkpoint_of_sparks_is_refused_untouched(kit):
     Path(kit.folder("state/offsets")).with_name("metadata").write_text('{"id": "x"}')
     with pytest.raises(AnalysisException, match="Spark has written"):
