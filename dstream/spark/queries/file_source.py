@@ -75,7 +75,7 @@ class _Reader(TextReader):
 
 class _JsonReader(_Reader):
     format = "json"
-    joined = JsonReader.joined  # type: ignore[assignment]
+    joined = JsonReader.joined
 
 
 class _CsvReader(_Reader):

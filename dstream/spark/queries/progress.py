@@ -1,6 +1,7 @@
 """Each batch's progress, under Spark's names."""
 
 import json
+import uuid
 from collections import deque
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
@@ -12,14 +13,49 @@ from dstream.driver.driver import Driver
 from dstream.graph.event_time import EventTime
 from dstream.graph.observer import Observer
 from dstream.graph.source import SourceNode
-from dstream.spark.sql.streaming.listener import (
-    SinkProgress,
-    SourceProgress,
-    StateOperatorProgress,
-    StreamingQueryProgress,
-)
+from dstream.spark.errors import PySparkAttributeError
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+
+
+class _Fields(dict[str, Any]):
+    """Its fields are both keys and attributes."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise PySparkAttributeError(f"dstream's {type(self).__name__} has no {name}.")
+        return uuid.UUID(self[name]) if name in ("id", "runId") else self[name]
+
+    @property
+    def json(self) -> str:
+        """The fields as one line of JSON."""
+        return json.dumps(self, separators=(",", ":"))
+
+    @property
+    def prettyJson(self) -> str:
+        """The fields as indented JSON."""
+        return json.dumps(self, indent=2, separators=(",", " : "))
+
+    def __str__(self) -> str:
+        return self.prettyJson
+
+    __repr__ = __str__
+
+
+class StreamingQueryProgress(_Fields):
+    """The metrics of one batch."""
+
+
+class SourceProgress(_Fields):
+    """What one source gave a batch."""
+
+
+class SinkProgress(_Fields):
+    """What the sink took of a batch."""
+
+
+class StateOperatorProgress(_Fields):
+    """The state of one step after a batch."""
 
 
 def iso_time(time_ms: int) -> str:

@@ -1,52 +1,10 @@
-"""`StreamingQueryListener`, its events, and a batch's progress."""
+"""`StreamingQueryListener` and its events."""
 
-import json
 import uuid
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any
 
-from dstream.spark.errors import PySparkAttributeError
-
-
-class _Fields(dict[str, Any]):
-    """Its fields are both keys and attributes."""
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in self:
-            raise PySparkAttributeError(f"dstream's {type(self).__name__} has no {name}.")
-        return uuid.UUID(self[name]) if name in ("id", "runId") else self[name]
-
-    @property
-    def json(self) -> str:
-        """The fields as one line of JSON."""
-        return json.dumps(self, separators=(",", ":"))
-
-    @property
-    def prettyJson(self) -> str:
-        """The fields as indented JSON."""
-        return json.dumps(self, indent=2, separators=(",", " : "))
-
-    def __str__(self) -> str:
-        return self.prettyJson
-
-    __repr__ = __str__
-
-
-class StreamingQueryProgress(_Fields):
-    """The metrics of one batch."""
-
-
-class SourceProgress(_Fields):
-    """What one source gave a batch."""
-
-
-class SinkProgress(_Fields):
-    """What the sink took of a batch."""
-
-
-class StateOperatorProgress(_Fields):
-    """The state of one step after a batch."""
+from dstream.spark.queries.progress import StreamingQueryProgress
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from dstream.core.messages import log
 from dstream.driver.driver import Driver
 from dstream.driver.job import Job
 from dstream.spark.errors import IllegalArgumentException, PySparkValueError, StreamingQueryException
-from dstream.spark.queries.progress import ProgressReporter, iso_time
+from dstream.spark.queries.progress import ProgressReporter, StreamingQueryProgress, iso_time
 from dstream.spark.queries.triggers import Schedule, TriggerLoop
 from dstream.spark.sql.streaming.listener import (
     QueryIdleEvent,
@@ -18,7 +18,6 @@ from dstream.spark.sql.streaming.listener import (
     QueryStartedEvent,
     QueryTerminatedEvent,
     StreamingQueryListener,
-    StreamingQueryProgress,
 )
 
 
