@@ -12,6 +12,8 @@ from dstream.core.errors import DStreamError, JobError
 class PySparkException(DStreamError):
     """The base of the errors that PySpark programs catch."""
 
+    code = "INVALID_JOB"
+
     def getMessage(self) -> str:
         """The cause and the remedy."""
         return str(self)
@@ -25,6 +27,8 @@ class PySparkException(DStreamError):
 
 class AnalysisException(PySparkException, JobError):
     """A query cannot be built."""
+
+    code = "INVALID_JOB"
 
 
 class ParseException(AnalysisException):
