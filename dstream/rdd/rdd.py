@@ -19,6 +19,7 @@ from dstream.core.settings import whole
 from dstream.core.storage import Location, Options, Storage
 from dstream.core.task import Task
 from dstream.execution.closures import Frozen
+from dstream.execution.dask_collections import as_bag
 from dstream.execution.dataset import Dataset, Leaf, current_scope
 from dstream.execution.formats import ROWS
 from dstream.execution.functions import step_name
@@ -98,6 +99,17 @@ class RDD:
         by = portable_hash if dataset.partitioner == placement.BY_PORTABLE_HASH else dataset.partitioner
         return placement.Partitioner(dataset.num_partitions, by) if callable(by) and dataset.num_partitions else None
 
+    def toDF(self, schema: Any = None, sampleRatio: float | None = None) -> Any:
+        """The rows as a DataFrame of `dstream.spark.sql`. The context needs a `SparkSession`.
+
+        Args:
+            schema: The columns' names, or their names and types. By default both are inferred.
+            sampleRatio: The share of rows that types are inferred from. By default, the first rows.
+        """
+        if self.ctx._to_frame is None:
+            raise Unsupported("toDF needs a SparkSession.", "Call SparkSession.builder.getOrCreate() first.")
+        return self.ctx._to_frame(self, schema, sampleRatio)
+
     def id(self) -> int:
         """A number that no other RDD has."""
         return self._id
@@ -118,6 +130,15 @@ class RDD:
     def getNumPartitions(self) -> int:
         """How many partitions there are."""
         return self._pending()[0].num_partitions
+
+    def offsetRanges(self) -> list[Any]:
+        """Of a batch from `KafkaUtils`: an `OffsetRange` for each of Kafka's partitions."""
+        dataset = self._dataset
+        while dataset.offset_ranges is None and len(dataset.parents) == 1:
+            [dataset] = dataset.parents
+        if dataset.offset_ranges is None:
+            raise codes.INVALID_ARGUMENT("offsetRanges needs an RDD of a stream that KafkaUtils has made.")
+        return list(dataset.offset_ranges)
 
     def toDebugString(self) -> bytes:
         """The stages that an action would run, as bytes, which is what PySpark gives."""
@@ -606,6 +627,16 @@ class RDD:
             for start in range(0, num_partitions, stride):
                 yield from self._rows(range(start, min(start + stride, num_partitions)))
 
+    def toBag(self) -> Any:
+        """A Dask bag of the rows, which are computed now. On a cluster they stay there, for its client to use.
+
+        >>> from dstream import DaskContext
+        >>> with DaskContext("local[2]") as sc:
+        ...     sc.range(4).toBag().sum().compute(scheduler="threads")
+        6
+        """
+        return as_bag(self.ctx.engine, self._dataset)
+
     def take(self, num: int) -> list[Any]:
         """The first `num` rows. It reads the first partition, then more and more of them while rows are missing.
 
@@ -1001,7 +1032,6 @@ class RDD:
     saveAsNewAPIHadoopFile = left_out("saveAsNewAPIHadoopFile", "Hadoop", _WRITE)
     saveAsNewAPIHadoopDataset = left_out("saveAsNewAPIHadoopDataset", "Hadoop", _WRITE)
     saveAsSequenceFile = left_out("saveAsSequenceFile", "Hadoop", _WRITE)
-    toDF = left_out("toDF", "Spark SQL", "Use stream.toTable(schema), or pandas.DataFrame(rdd.collect()).")
     barrier = left_out("barrier", "Spark's scheduler", "Use mapPartitions, or distributed.Client.run for all workers.")
     withResources = left_out("withResources", "Spark's scheduler", "Use Dask workers that have what the job needs.")
 
