@@ -40,6 +40,7 @@ STEPS = {
 @pytest.mark.parametrize(
     ("step", "keys"), [*((step, "hot key") for step in STEPS), ("running", "many keys"), ("one session", "many keys")]
 )
+@pytest.mark.slow
 def test_a_small_batch_reads_little_of_a_large_state(step, keys, monkeypatch):
     seconds = np.arange(HISTORY) * 2
     frames = [rows(seconds * (keys == "many keys"), seconds), rows([0, 0, 0], [3, HISTORY, 2 * HISTORY])]

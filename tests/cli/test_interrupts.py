@@ -65,6 +65,7 @@ def test_while_the_cluster_starts(tmp_path, when):
 
 @pytest.mark.parametrize("command", ["run", "explain"])
 @pytest.mark.parametrize("handling", ["raise", "raise ImportError('a library has lost its way')", "pass"])
+@pytest.mark.slow
 def test_while_the_script_imports_its_libraries(tmp_path, command, handling):
     wait = "import time\ntry:\n    open('waiting', 'w').close()\n    time.sleep(200)\nexcept KeyboardInterrupt:\n    "
     write(tmp_path / "job.py", f"{wait}{handling}\n{JOB}")

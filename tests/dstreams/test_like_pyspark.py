@@ -59,6 +59,7 @@ def test_a_job_that_pyspark_refuses_raises_the_same_kind_of_error(name, tmp_path
         CASES[name](Queues(ssc, tmp_path))
 
 
+@pytest.mark.slow
 def test_a_restart_after_every_batch_changes_nothing(tmp_path):
     assert run(REMEMBERING, "local[2]", tmp_path, 1) == {name: ANSWERS[name] for name in REMEMBERING}
 

@@ -77,6 +77,7 @@ def test_map_with_state_equals_a_dict_with_expiry(seed, master):
             run.restart(partitions=rng.randint(1, 3))
 
 
+@pytest.mark.slow
 def test_no_crash_changes_state_or_windows():
     def job(pairs):
         kept = pairs.updateStateByKey(append_in_place, 1, [("a", [0])]).mapValues(len)

@@ -143,6 +143,7 @@ def machine(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("jump_ms", [YEAR, 5 * MINUTE, -YEAR])
 @pytest.mark.parametrize("restarts", [False, True])
+@pytest.mark.slow
 def test_a_brief_jump_leaves_no_trace(machine, tmp_path, jump_ms, restarts):
     def build(ssc):
         ssc.queueStream([[0]] * 9).foreachRDD(lambda rdd: None)

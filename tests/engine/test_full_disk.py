@@ -187,6 +187,7 @@ def test_a_table_that_was_added_to_a_planned_batch_survives_a_retry(tmp_path):
 
 @pytest.mark.skipif(not psutil.LINUX, reason="reads each process's mappings")
 @pytest.mark.parametrize("sink", ["toFiles", "toDelta", "toDatabase"])
+@pytest.mark.slow
 def test_a_failing_batch_leaves_no_file_on_disk_or_mapped(tmp_path, master, sink):
     def fail(*_):
         during.append(files())

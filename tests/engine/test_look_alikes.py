@@ -143,6 +143,7 @@ def counts(path, levels, make, names=None, keep=lambda pairs: pairs.updateStateB
 
 
 @pytest.mark.parametrize("make", FILTERS.values(), ids=FILTERS)
+@pytest.mark.slow
 def test_reordered_steps_keep_their_state(tmp_path, make):
     for levels in (["ERROR", "INFO"], ["INFO", "ERROR"]):
         assert counts(tmp_path, levels, make) == COUNTS

@@ -110,6 +110,7 @@ def test_a_start_that_fits_takes_over_with_its_options(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("committed", [False, True])
+@pytest.mark.slow
 def test_batches_between_any_two_requests_of_the_checks_get_no_start_refused(committed):
     """The running driver meanwhile publishes its first output, or cleans away what the checks have just read."""
 

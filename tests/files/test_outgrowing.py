@@ -73,6 +73,7 @@ CASES = {
 
 
 @pytest.mark.parametrize(("case", "format"), [(name, format) for name, case in CASES.items() for format in case[0]])
+@pytest.mark.slow
 def test_the_job_stops_and_the_printed_schema_reads_every_row(bench, case, format):
     _, first, later, kind, expected = CASES[case]
     bench.write("1", file_of(format, v=first))
@@ -184,6 +185,7 @@ def test_a_column_that_the_job_does_not_use_outgrows_nothing(bench, format):
     ids=["in a file", "in a file of its own", "in a small file", "two in a hundred"],
 )
 @pytest.mark.parametrize("late", [False, True])
+@pytest.mark.slow
 def test_an_odd_cell_among_numbers_is_a_malformed_record(bench, format, files, late):
     if late:
         bench.write("0", file_of(format, v=[0]))

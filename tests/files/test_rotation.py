@@ -147,6 +147,7 @@ def test_generations_with_equal_content_all_count(logs, copies):
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", 10))))
+@pytest.mark.slow
 def test_a_log_may_begin_with_all_of_an_earlier_generation(logs, seed):
     rng, written = random.Random(seed), []
     copies, compresses, path = rng.random() < 0.5, rng.random() < 0.5, logs.folder / rng.choice(["", "app.log"])
@@ -235,6 +236,7 @@ EDITS = {
 
 @pytest.mark.parametrize("edit", EDITS)
 @pytest.mark.parametrize("count", [6, 300_000])
+@pytest.mark.slow
 def test_an_edit_of_what_was_read_stops_the_job_and_putting_it_back_is_a_way_on(logs, edit, count):
     def few(stream):
         return stream.where("value IN ('00000001', 'last')")
@@ -394,6 +396,7 @@ def test_logs_that_are_mirrored_to_an_object_store_are_read_once(bench):
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", 12))))
+@pytest.mark.slow
 def test_the_job_may_look_or_fail_between_any_two_steps_of_a_rotation(bench, seed):
     rng = random.Random(seed)
     logs, written = Logs(bench, restarts=False), []

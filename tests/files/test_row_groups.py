@@ -21,6 +21,7 @@ SMALL = {"task_size": 10_000, "first_batch_size": 400_000, "max_batch_size": 400
 
 
 @pytest.mark.parametrize("kind", COLUMNS)
+@pytest.mark.slow
 def test_no_batch_decodes_to_much_more_than_its_limit(bench, kind):
     values, options = COLUMNS[kind]
     table, batches = pa.table({"n": range(ROWS), "s": values}), []
@@ -36,6 +37,7 @@ def test_no_batch_decodes_to_much_more_than_its_limit(bench, kind):
 
 
 @pytest.mark.parametrize("seed", range(5))
+@pytest.mark.slow
 def test_rows_and_rejections_do_not_depend_on_where_groups_are_split(bench, seed):
     rng = random.Random(seed)
     numbers = [n + 0.5 * (rng.random() < 0.01) for n in range(1500)]

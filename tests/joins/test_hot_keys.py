@@ -53,6 +53,7 @@ def assert_as_one_shot(view, text, lefts, rights):
         ("table", "LEFT JOIN r ON l.k = r.k AND l.v + r.v = 9"),
     ],
 )
+@pytest.mark.slow
 def test_memory_does_not_follow_the_pairs(tmp_path, monkeypatch, kind, join):
     """The pairs' row numbers alone would take 36 MB. One other key keeps the rows from all having the same partners."""
     monkeypatch.setattr(condition, "_PAIRS_PER_QUERY", 1 << 16)

@@ -63,6 +63,7 @@ def test_offsets_that_expire_between_the_plan_and_the_fetch(kafka, tmp_path, mon
 
 @pytest.mark.parametrize("planned", [False, True])
 @pytest.mark.parametrize("new", ["", "wxyz"])
+@pytest.mark.slow
 def test_a_recreated_topic_stops_the_job_though_it_has_the_same_offsets(kafka, tmp_path, planned, new):
     topic = kafka.topic()
     kafka.send(topic, "ab")

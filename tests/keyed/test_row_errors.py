@@ -82,6 +82,7 @@ def test_an_outage_stops_a_job_at_its_very_first_row(ssc, outage):
 
 @pytest.mark.parametrize("begins", range(1, 14, 2))
 @pytest.mark.parametrize("lasts", [1, 6, 1000])
+@pytest.mark.slow
 def test_an_outage_during_the_search_costs_no_good_row(ssc, saved, begins, lasts):
     service = Service()
     service.is_down = lambda: begins <= service.calls < begins + lasts

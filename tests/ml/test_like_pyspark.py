@@ -39,6 +39,7 @@ def test_every_model_and_prediction_is_pysparks(context):
         check(ssc, list(cases.cases(ml)))
 
 
+@pytest.mark.slow
 def test_so_they_are_when_every_iteration_is_spread_over_tasks(context, master):
     with context(master=master, task_size="1B") as ssc:
         check(ssc, ["kmeans", "linear, two streams", "logistic, sparse"], 2 if master != "local[2]" else cases.TICKS)

@@ -35,6 +35,7 @@ def check(name, master, folder, seed, partitions, files=False):
 
 
 @pytest.mark.parametrize("name", QUERIES)
+@pytest.mark.slow
 def test_a_query_gives_the_one_shot_answer(name, tmp_path):
     check(name, "local[2]", tmp_path, seed=0, partitions=None)
 

@@ -106,6 +106,7 @@ def test_each_batch_counts_once_through_retries_and_restarts(master, tmp_path, b
 
 @pytest.mark.parametrize("build", [eager, lazy, named])
 @pytest.mark.parametrize("retried", [False, True])
+@pytest.mark.slow
 def test_a_restart_on_the_same_context(sc, tmp_path, build, retried, monkeypatch):
     if not retried:
         monkeypatch.setitem(globals(), "flaky", lambda action: action)

@@ -23,6 +23,7 @@ def run(ssc):
 
 
 @pytest.mark.parametrize(("place", "every"), [("local", None), ("local", "1h"), ("s3", None)], indirect=["place"])
+@pytest.mark.slow
 def test_a_crash_at_any_change_to_the_folder_leaves_each_row_once(place, kill_at, every):
     for count in itertools.count():
         here = Place(f"{place.url}/{count}", place.options, place.scratch / str(count))

@@ -77,6 +77,11 @@ def _parts(value: Any) -> Mapping[Any, Any]:
         return dict(value)
     if isinstance(value, list | tuple):
         return dict(enumerate(value))
-    if type(value).__module__.startswith("dstream.") or not type(value).__dictoffset__:
+    if is_dstreams(value) or not type(value).__dictoffset__:
         return {}
     return dict(vars(value))
+
+
+def is_dstreams(value: object) -> bool:
+    """Whether a value's class is one of dstream's own. A class that was made at run time may have no module."""
+    return str(type(value).__module__).startswith("dstream.")

@@ -31,7 +31,7 @@ from fsspec import AbstractFileSystem
 
 from dstream.api.dstream import DStream
 from dstream.api.get_or_create.closure_scan import ClosureScan, checksums, is_private
-from dstream.api.get_or_create.handles import Handle, HandlePath, path_to
+from dstream.api.get_or_create.handles import Handle, HandlePath, is_dstreams, path_to
 from dstream.checkpoint.log import Log
 from dstream.checkpoint.records import GRAPH, decode_graph, encode_graph
 from dstream.core import codes, pickles
@@ -258,7 +258,7 @@ def _references(ssc: "StreamingContext", outside: Mapping[str, Any]) -> dict[str
         for module in list(sys.modules)
         if module.startswith("dstream.")
         for name, value in vars(sys.modules[module]).items()
-        if type(value) is object or type(value).__module__.startswith("dstream.")
+        if type(value) is object or is_dstreams(value)
     }
     return {**outside, **constants, **own, "engine": job.engine, "executor": job.engine.executor}
 
@@ -330,7 +330,7 @@ def _users_part(value: Any) -> Any:
     code = value.func if isinstance(value, functools.partial) else value
     if isinstance(code, FunctionType | MethodType | type) and str(code.__module__).startswith("dstream."):
         return None
-    if callable(value) and not isinstance(value, type) and not type(value).__module__.startswith("dstream."):
+    if callable(value) and not isinstance(value, type) and not is_dstreams(value):
         return value
     return value if is_users(type(value)) else None
 
@@ -357,5 +357,5 @@ def _secrets(value: Any, seen: set[int]) -> Iterator[bool]:
                 yield from _secrets(item, seen)
         elif isinstance(value, AbstractFileSystem):
             yield from _secrets(value.storage_options, seen)
-        elif type(value).__module__.startswith("dstream.") and not isinstance(value, Dataset):
+        elif is_dstreams(value) and not isinstance(value, Dataset):
             yield from _secrets(getattr(value, "__dict__", None), seen)
