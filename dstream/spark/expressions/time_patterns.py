@@ -57,7 +57,8 @@ def _tokens(pattern: str) -> Iterator[tuple[str, str]]:
 
 
 def _refusal(field: str, pattern: str) -> Exception:
-    return unsupported(f"{field!r} in the date pattern {pattern!r}", "Use other letters, or quote it if it is text.")
+    remedy = "Quote it if it is text. To read a time without that part, cut the part off first, as with substring()."
+    return unsupported(f"{field!r} in the date pattern {pattern!r}", remedy)
 
 
 def print_time(time: Value | str, pattern: str, zone: str) -> str:

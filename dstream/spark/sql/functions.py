@@ -158,7 +158,16 @@ class _MissingFunction(AnalysisException, AttributeError):
     code = codes.UNSUPPORTED_FEATURE.name
 
 
+_IMPORTABLE = frozenset(
+    ["input_file_name", "monotonically_increasing_id", "spark_partition_id", "xxhash64", "parse_url", "to_char"]
+)
+"""Missing functions that programs often import and never call. Only a call of one is refused."""
+
+
 def __getattr__(name: str) -> Any:
-    raise _MissingFunction(
-        f"dstream does not support the function {name}.", "Check its spelling, or write it as a udf."
-    )
+    def refuse(*arguments: Any, **options: Any) -> Column:
+        raise _MissingFunction(
+            f"dstream does not support the function {name}.", "Check its spelling, or write it as a udf."
+        )
+
+    return refuse if name in _IMPORTABLE else refuse()

@@ -122,6 +122,12 @@ class DataFrameWriter:
         self._options |= options
         return self
 
+    def saveAsTable(self, name: str, *arguments: Any, **options: Any) -> None:
+        """Not supported."""
+        raise unsupported("writing a table by name, as there is no catalog of lasting tables", "Pass a path to save().")
+
+    insertInto = saveAsTable
+
     def partitionBy(self, *cols: Any) -> Self:
         """Put rows in `column=value` folders."""
         self._partition_by = list(cols[0] if len(cols) == 1 and isinstance(cols[0], list | tuple) else cols)
