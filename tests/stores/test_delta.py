@@ -69,7 +69,7 @@ def test_a_merge_that_changes_nothing_still_moves_the_marker(delta, tmp_path):
 @pytest.mark.parametrize(
     ("prepare", "message"),
     [
-        (lambda make: make([("n", pa.int32())]), "no column 'n' of type bigint"),
+        (lambda make: make([("n", pa.int32())]), "'n' is integer in .* and bigint in the stream"),
         (lambda make: make([("n", pa.int64()), pa.field("m", pa.int64(), False)]), "requires column 'm'"),
         (lambda make: make([("n", pa.int64()), ("p", pa.int64())], partition_by="p"), "requires column 'p'"),
     ],

@@ -162,7 +162,10 @@ class DeltaSink(TransactionalSink):
                 "Leave partitionBy out, or use another table.",
             )
         self.rules = [*self._ranges, *target.inspect(table, self.schema, self.origin, upserts=self.key is not None)]
-        self._partition_by, self._writes_files = theirs, self.key is None and target.takes_plain_files(table)
+        self._partition_by, self._writes_files = (
+            theirs,
+            self.key is None and target.takes_plain_files(table, self.schema),
+        )
         self._inspected, self._handle = [table.metadata, table.protocol], None
 
     def _append(self, receipts: list[Json], writer: str, batch: int) -> None:
@@ -179,8 +182,8 @@ class DeltaSink(TransactionalSink):
         if self._writes_files and fits and not staged:
             self._commit(files, writer, batch)
             return
-        tables = [rows.cast(target.stored_schema(rows.schema)) for rows in self.staged(staged)]
-        rows = target.completed(self._snapshot, pa.concat_tables([*tables, *map(self._read_back, files)]))
+        tables = [target.widened(self._snapshot, rows) for rows in (*self.staged(staged), *map(self._read_back, files))]
+        rows = target.completed(self._snapshot, pa.concat_tables(tables))
         write_deltalake(self._table(), rows, mode="append", **_marking(writer, batch))
         make_durable(self._storage, self._snapshot.version + 1)
 
@@ -211,7 +214,7 @@ class DeltaSink(TransactionalSink):
             f"(t.{quote(name)} {'IS NOT DISTINCT FROM' if rows[name].null_count else '='} {named[quote(name)]})"
             for name in self.key or ()
         ]
-        changes = rows.cast(target.stored_schema(rows.schema)).rename_columns(sources)
+        changes = target.widened(self._snapshot, rows).rename_columns(sources)
         merge = table.merge(changes, " AND ".join(same) or "true", "s", "t", **marking)
         merge = merge.when_matched_delete(f"s.{deleted}").when_matched_update(named)
         merge.when_not_matched_insert(named, f"NOT s.{deleted}").execute()

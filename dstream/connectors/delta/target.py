@@ -67,10 +67,16 @@ def inspect(table: Snapshot, schema: pa.Schema, origin: str, *, upserts: bool) -
     if not upserts and (feature := _unknown_feature(table)):
         raise codes.INCOMPATIBLE_TARGET(f"{origin} has {feature}, which toDelta lacks.", "Use another table.")
     for field in schema:
-        if (theirs := found.pop(field.name, None)) is None or theirs.type != field.type:
+        if (theirs := found.pop(field.name, None)) is None:
             raise codes.INCOMPATIBLE_TARGET(
                 f"{origin} has no column {field.name!r} of type {sql_type(field.type).lower()}.",
-                "Cast or drop it in the stream, or add it with deltalake's DeltaTable.alter.add_columns().",
+                "Rename or drop it in the stream, or add it with deltalake's DeltaTable.alter.add_columns().",
+            )
+        if not _holds(theirs.type, field.type):
+            kind = sql_type(theirs.type).lower()
+            raise codes.INCOMPATIBLE_TARGET(
+                f"column {field.name!r} is {kind} in {origin}, and {sql_type(field.type).lower()} in the stream.",
+                f"Cast it in the stream, as in {quote(field.name)}::{kind}.",
             )
         rules += [] if theirs.nullable else [not_null(field.name)]
         rules += _folder_rules(field.name) if field.name in partitions and pa.types.is_string(field.type) else []
@@ -83,12 +89,13 @@ def inspect(table: Snapshot, schema: pa.Schema, origin: str, *, upserts: bool) -
     return [*rules, *_constraint_rules(table, schema)]
 
 
-def takes_plain_files(table: Snapshot) -> bool:
+def takes_plain_files(table: Snapshot, schema: pa.Schema) -> bool:
     """Whether the table has nothing that shapes or checks rows as they are written."""
     return not (
         table.configuration.get("delta.columnMapping.mode", "none") != "none"
         or any(name.startswith(_CONSTRAINT) for name in table.configuration)
         or re.search(r'"delta\.(invariants|generation)', table.metadata["schemaString"])
+        or any(field.name in schema.names and field.type != schema.field(field.name).type for field in _fields(table))
     )
 
 
@@ -98,6 +105,27 @@ def completed(table: Snapshot, rows: pa.Table) -> pa.Table:
     return pa.table(
         {f.name: rows[f.name] if f.name in rows.column_names else pa.nulls(len(rows), f.type) for f in fields}
     )
+
+
+def widened(table: Snapshot, rows: pa.Table) -> pa.Table:
+    """The rows in their stored types, or in the table's where those are wider."""
+    ours = stored_schema(rows.schema)
+    wider = {f.name: f.type for f in _fields(table) if f.name in ours.names and _holds(f.type, ours.field(f.name).type)}
+    return rows.cast(ours).cast(pa.schema([(field.name, wider.get(field.name, field.type)) for field in ours]))
+
+
+def _holds(wide: pa.DataType, narrow: pa.DataType) -> bool:
+    """Whether a stored type has every value of another."""
+    is_whole = pa.types.is_integer(narrow)
+    if pa.types.is_decimal(wide) and is_whole:
+        return wide.precision - wide.scale >= len(str(2 ** (narrow.bit_width - 1)))
+    if pa.types.is_decimal(wide) and pa.types.is_decimal(narrow):
+        return wide.scale >= narrow.scale and wide.precision - wide.scale >= narrow.precision - narrow.scale
+    if (pa.types.is_integer(wide) and is_whole) or (
+        pa.types.is_floating(wide) and (is_whole or narrow == pa.float32())
+    ):
+        return wide == narrow or wide.bit_width > narrow.bit_width
+    return wide == narrow
 
 
 def _fields(table: Snapshot) -> pa.Schema:
