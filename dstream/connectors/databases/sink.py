@@ -43,6 +43,11 @@ from dstream.graph.contracts import IS_DELETED
 from dstream.graph.graph import digest
 
 _DIALECTS: dict[str, type[SqlDialect]] = {"sqlite": Sqlite, "postgresql": Postgres, "mysql": MySql}
+_DUPLICATE = re.compile("unique constraint|duplicate entry", re.IGNORECASE)
+_UNIQUE_REMEDY = (
+    "If a unique value has only moved to another row, make its constraint DEFERRABLE INITIALLY DEFERRED in "
+    "PostgreSQL, or a plain index in MySQL or SQLite."
+)
 
 
 class TargetTable:
@@ -396,6 +401,8 @@ class DatabaseSink(TransactionalSink):
             text = scrub(" ".join(str(cause).split()))
             if self._dialect.is_outage(cause):
                 raise codes.SERVICE_UNAVAILABLE(f"{self.origin} is not available: {text}") from None
+            if remedy and self.key and _DUPLICATE.search(text):
+                remedy = f"{_UNIQUE_REMEDY} {remedy}"
             raise self.refusal(failed, text, remedy) from None
 
 
