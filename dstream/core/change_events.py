@@ -8,6 +8,11 @@ GONE = f"{PREFIX}gone"
 LOG_POSITION = LSN, COMMIT_TIME, TRANSACTION = f"{PREFIX}lsn", f"{PREFIX}commit_time", f"{PREFIX}transaction"
 """Where a change stands in PostgreSQL's log, as three int64s. They are null for any other row."""
 
+MESSAGE_KEY = f"{PREFIX}raw_key"
+"""The bytes of a message's key, where different bytes can be read as the same values of the key's columns."""
+
+LEAVE_KEY_OUT = "Leave key= out, so that the message's whole key identifies the row, and use a new checkpoint."
+
 
 def unavailable(column: str) -> str:
     """Whether the row leaves a column as it was, without saying what it holds."""

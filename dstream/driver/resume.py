@@ -92,7 +92,8 @@ def record_dropped(batch: Batch, dropped: Mapping[str, Json]) -> dict[str, list[
 
 def replan_advice(plan: Plan, error: Exception) -> str:
     """A further line for an error that a planned batch cannot get past. Giving up input repairs no file of state."""
-    if getattr(error, "code", None) in (codes.SCHEMA_MISMATCH.name, codes.HISTORY_MISSING.name):
+    of_content = (codes.SCHEMA_MISMATCH, codes.HISTORY_MISSING, codes.MALFORMED_RECORD, codes.UNSUPPORTED_CHANGE)
+    if getattr(error, "code", None) in [code.name for code in of_content]:
         return ""  # A new plan would take the same input.
     names = list(plan.inputs)
     if isinstance(error, CheckpointError):

@@ -12,6 +12,7 @@ from decimal import Decimal
 import pyarrow as pa
 import pytest
 
+from dstream.testing import setRunOptions
 from tests.errors import raises
 from tests.kafka.jobs import NOW_MS, job
 
@@ -315,3 +316,42 @@ def test_without_schemas_the_columns_are_asked_for(capture):
     table.send(table.event("c", {"id": 1, "v": "a"}))
     with raises("MISSING_SCHEMA", "It has id, v"):
         table.topic.read("debezium-json")
+
+
+@SLOW
+def test_a_repeated_tombstone_in_a_batch_of_its_own_deletes_nothing(capture):
+    table = capture("without schemas")
+    log = [table.event("c", {"id": 1, "v": "a"}), *table.deletion(1)]
+    log += [table.event("c", {"id": 1, "v": "b"}), table.event("u", {"id": 1, "v": "c"})]
+    with job(table.topic.checkpoint) as ssc:
+        view = table.topic.stream(ssc, **table.arguments(), key="id").toMemory()
+
+        def after(*events):
+            table.send(*events)
+            ssc.processAllAvailable()
+            return view.toArrow()["v"].to_pylist()
+
+        assert [after(*log), *map(after, log)] == [["c"]] * 6
+        assert [after(log[1]), after(log[2]), after(log[2])] == [
+            ["c"],
+            ["c"],
+            [],
+        ]  # The last has lost its delete event.
+        assert after(log[3]) == []
+        assert after(table.event("c", {"id": 1, "v": "d"}), log[2], log[3]) == []
+
+
+@SLOW
+def test_resetting_the_source_fills_in_a_new_column(capture, caplog):
+    table = capture("with schemas")
+    table.send(table.event("r", {"id": 1, "v": "a"}), table.event("c", {"id": 2, "v": "a"}))
+    table.rows()
+    table.columns["w"] = of("string")
+    table.send(*(table.event("u", {"id": id, "v": "b", "w": w}) for w in "xy" for id in (1, 2)))
+    assert table.rows() == [(1, "b"), (2, "b")]
+    assert "--reset" in caplog.text
+    with job(table.topic.checkpoint) as ssc:
+        setRunOptions(ssc, reset=[f"kafka-{table.topic.name}"])
+        view = table.topic.stream(ssc, **table.arguments("id int, v varchar, w varchar")).toMemory()
+        ssc.processAllAvailable()
+        assert view.toArrow()["w"].to_pylist() == ["y", "y"]

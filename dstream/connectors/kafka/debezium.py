@@ -148,7 +148,8 @@ class JsonEvents:
         if (schema := row_schema(text) if text else None) is None and text:
             return refused(len(objects), pa.struct(wanted), NO_EVENT)
         if self.inferred:
-            warn_of_new_fields(task, [name for name in connect_json.fields_of(schema) if name not in self.inferred])
+            new = [name for name in connect_json.fields_of(schema) if name not in self.inferred]
+            warn_of_new_fields(task, new, updates=True)
         ops, after, source = json_records.extract(objects, ["op", "after", "source"], True)
         columns, flags = _columns(after := _objects(after), schema, visible(wanted), self.spelling)
         if after.null_count < len(after):
@@ -171,7 +172,8 @@ class AvroEvents:
         if (row := row_type(writer)) is None:
             return refused(len(bodies), pa.struct(wanted), NO_EVENT)
         if self.inferred:
-            warn_of_new_fields(task, [field.name for field in row.fields if field.name not in self.inferred])
+            new = [field.name for field in row.fields if field.name not in self.inferred]
+            warn_of_new_fields(task, new, updates=True)
         warn_of_absent_fields(task, visible(wanted).names, [field.name for field in row.fields])
         source = pa.struct(dict.fromkeys(_SOURCE, pa.string()))
         envelope = pa.schema({"op": pa.string(), "after": pa.struct(visible(wanted)), "source": source})

@@ -117,10 +117,15 @@ def refused(count: int, kind: pa.DataType, reason: str) -> Values:
     return Values(pa.nulls(count, kind), pa.repeat(reason, count))
 
 
-def warn_of_new_fields(task: Task, names: list[str]) -> None:
+def warn_of_new_fields(task: Task, names: list[str], *, updates: bool = False) -> None:
     """For columns that the user did not choose."""
     if names:
-        warn(task, f"Kafka messages have the new field {names[0]}, which is left out. To read it, pass schema=...")
+        again = ", until you read the topic again by running once with --reset and the source's name" * updates
+        warn(
+            task,
+            f"Kafka messages have the new field {names[0]}, which is left out. To read it, pass schema=... "
+            f"Rows that were read before then lack its values{again}",
+        )
 
 
 def warn_of_absent_fields(task: Task, wanted: Iterable[str], present: Iterable[str]) -> None:
@@ -135,12 +140,14 @@ class Binary:
     """Avro or Protobuf, as `kind` says. Without a `reader`, fields go to columns by name.
 
     Without a `registry`, the reader's schema is the writer's too. If it is `inferred`, new fields are told of.
+    The columns `in_key` need not be in the value.
     """
 
     kind: str
     registry: Registry | None
     reader: Definition | None
     inferred: bool = False
+    in_key: tuple[str, ...] = ()
 
     def read(self, task: Task, messages: pa.Array, wanted: pa.Schema) -> Values:
         return self.each_writer(messages, pa.struct(wanted), functools.partial(self.decode, task, wanted))
@@ -187,7 +194,7 @@ class Binary:
         if self.reader is None and is_record(writer):
             fields = parsed(writer).fields if self.kind == "AVRO" else ()
             aliases = [alias for field in fields for alias in field.aliases]
-            warn_of_absent_fields(task, wanted.names, [*columns_of(writer).names, *aliases])
+            warn_of_absent_fields(task, wanted.names, [*columns_of(writer).names, *aliases, *self.in_key])
         return fitted(values, kind) if wanted.names else values
 
     def _avro(self, bodies: pa.Array, writer: Definition, wanted: pa.Schema) -> tuple[Values | None, list[str]]:
@@ -213,7 +220,10 @@ class Binary:
 
 
 class TextKeys:
-    """Keys as `toKafka` writes them: one column as its text or bytes, and several as a JSON array. Or a JSON object."""
+    """Keys as `toKafka` writes them: one column as its text or bytes, and several as a JSON array.
+
+    A JSON object of just those columns is read too, unless the one column is text, which could itself be such JSON.
+    """
 
     def read(self, task: Task, messages: pa.Array, wanted: pa.Schema) -> Values:
         kind, none = pa.struct(wanted), np.zeros(len(messages), bool)
@@ -221,16 +231,20 @@ class TextKeys:
         if wanted.types == [pa.binary()]:
             return struct_of({wanted.names[0]: Values(keys)}, none, kind)
         texts, faults = fitted(Values(keys), pa.string())
+        if wanted.types == [pa.string()]:
+            return Values(pa.StructArray.from_arrays([texts], fields=list(wanted)), faults)
         is_json = mask(pc.match_substring_regex(texts, r"^\s*[\[{]")) & json_records.is_valid(texts)
         nested = pc.if_else(is_json, texts, None)
         found = json_records.texts_under(nested, wanted.names, False, wanted.names)
+        is_whole = np.logical_and.reduce([mask(part.is_valid()) for part in found.values()])
+        more = mask(pc.greater(pc.list_value_length(json_records.children(nested, "$.*", False)), len(wanted)))
+        faults = first_fault([faults, fault_where(is_whole & more, f"it has fields beyond {', '.join(wanted.names)}")])
         if len(wanted) == 1:
             parts = [pc.coalesce(found[wanted.names[0]], texts)]
         else:
             places = json_records.extract(nested, list(map(str, range(len(wanted)))), False)
             parts = [pc.coalesce(found[name], part) for name, part in zip(wanted.names, places, strict=True)]
             sizes = pc.list_value_length(json_records.children(nested, "$[*]", False))
-            is_whole = np.logical_and.reduce([mask(part.is_valid()) for part in parts])
             unfit = ~(is_whole | mask(pc.equal(sizes, len(wanted))))
             faults = first_fault([faults, fault_where(unfit, f"it is no JSON array or object of {len(wanted)} values")])
         locale = replace(PLAIN, json=True)

@@ -17,7 +17,7 @@ from dstream.connectors.kafka.payloads import METADATA, USUAL_METADATA, Keys, Pa
 from dstream.connectors.kafka.registry import Definition, Registry, RegistryLike
 from dstream.connectors.metadata import Metadata, metadata_columns
 from dstream.core import codes
-from dstream.core.change_events import GONE
+from dstream.core.change_events import GONE, MESSAGE_KEY
 from dstream.expr.schemas import canonical, find_column, format_schema, parse_schema
 from dstream.formats import connect_json, json_records
 from dstream.formats.connect_json import Spelling
@@ -73,6 +73,10 @@ def make_parser(given: Arguments, discovery: Discovery) -> Parser:
         shown = Keys(binary, fields, is_bare=not decoders.is_record(definition))
     if given.upserts and keys is None:
         columns, keys = _upsert_keys(given, columns, shown)
+        if keys and isinstance(values, Binary):
+            values = dataclasses.replace(values, in_key=keys.checked)
+        if keys and not shown and keys.columns.types not in ([pa.string()], [pa.binary()]):
+            hidden.append(pa.field(MESSAGE_KEY, pa.binary()))
         if keys is None and not {"key", "rawKey"} & metadata.keys():
             metadata["key" if shown else "rawKey"] = HIDDEN_KEY
         metadata = metadata_columns(metadata, columns, METADATA, USUAL_METADATA, "kafka")
@@ -191,17 +195,18 @@ def _upsert_keys(given: Arguments, columns: pa.Schema, shown: Keys | None) -> tu
     """The stream's columns, and those of them that a message's key holds. A record's fields are all among them."""
     if shown and not shown.is_bare:
         names = set(map(str.lower, columns.names))
+        repeated = [name for name in columns.names if name.lower() in map(str.lower, shown.columns.names)]
         columns = pa.schema([*(field for field in shown.columns if field.name.lower() not in names), *columns])
         own = _key_columns(columns, shown.columns.names)
         if given.key is not None and set(_key_columns(columns, given.key).names) != set(own.names):
             raise codes.INVALID_ARGUMENT(f"the messages' key is ({', '.join(own.names)}).", "Leave out key=.")
-        return columns, Keys(shown.decoder, own)
+        return columns, Keys(shown.decoder, own, checked=tuple(repeated))
     if given.key is None:
         return columns, None
     own = _key_columns(columns, given.key)
     if shown and len(own) > 1:
         raise codes.INVALID_ARGUMENT("the messages' key is one value, so key names one column.")
-    return columns, Keys(shown.decoder if shown else TextKeys(), own)
+    return columns, Keys(shown.decoder if shown else TextKeys(), own, checked=tuple(own.names), is_declared=True)
 
 
 def _debezium_key(given: Arguments, discovery: Discovery, columns: pa.Schema, find: Any) -> pa.Schema:

@@ -19,9 +19,10 @@ from dstream.connectors.kafka.decoders import Decoder
 from dstream.connectors.kafka.fetching import HEADERS, TIMESTAMP
 from dstream.connectors.kafka.offsets import Span
 from dstream.core import codes
-from dstream.core.change_events import GONE
+from dstream.core.change_events import GONE, LEAVE_KEY_OUT, MESSAGE_KEY
 from dstream.core.messages import count
 from dstream.core.task import Task
+from dstream.expr.database import query
 from dstream.formats import json_records
 from dstream.formats.csv_records import Dialect, read_field
 from dstream.formats.locale import PLAIN, Ambiguous
@@ -58,11 +59,16 @@ _KEPT_IN_BASE64 = ("avro", "protobuf", "debezium-avro")
 
 
 class Keys(NamedTuple):
-    """How messages' keys become `columns`. One that `is_bare` is a single value, and no record."""
+    """How messages' keys become `columns`. One that `is_bare` is a single value, and no record.
+
+    Values may have the `checked` columns too, and must then agree. If it `is_declared`, only `key=` names the columns.
+    """
 
     decoder: Decoder
     columns: pa.Schema
     is_bare: bool = False
+    checked: tuple[str, ...] = ()
+    is_declared: bool = False
 
     @property
     def type(self) -> pa.DataType:
@@ -127,6 +133,10 @@ class Parser:
         parsed = [self._parse_block(task, block, spans, columns) for block in _blocks(tables, least)]
         return pa.concat_tables(parsed) if parsed else self.schema.empty_table()
 
+    @property
+    def _checked(self) -> tuple[str, ...]:
+        return self.key_columns.checked if self.key_columns else ()
+
     def _type(self, field: str) -> pa.DataType:
         if field == "key" and self.key_metadata:
             return self.key_metadata.type
@@ -140,10 +150,9 @@ class Parser:
         if self.format == "bytes" and not (self.upsert_key or self.key_metadata):
             found = {self.options.schema.names[0]: as_array(block["value"])}
         else:
-            left_out = self.key_columns.columns.names if self.key_columns else ()
-            wanted = [
-                f for f in self.options.schema if (columns is None or f.name in columns) and f.name not in left_out
-            ]
+            in_key, used = self.key_columns.columns.names if self.key_columns else (), self.options.schema.names
+            used = [name for name in used if (columns is None or name in columns) and name not in in_key]
+            wanted = [f for f in self.options.schema if f.name in (*used, *self._checked)]
             block, found = self._sift(task, block, spans, pa.schema(wanted), metadata.get("key"))
         for field, name in metadata.items():
             if field in ("topic", "partition"):
@@ -152,6 +161,7 @@ class Parser:
                 found[name] = block["key" if field == "rawKey" else field].cast(self._type(field))
         if self.upsert_key:
             found[GONE] = pc.coalesce(*filter(None, [found.get(GONE)]), block["value"].is_null())
+            found[MESSAGE_KEY] = block["key"]
         schema, numbers = self.schema, [span.source_partition for span in spans]
         found[SOURCE_PARTITION.name] = _of_spans(block, numbers, SOURCE_PARTITION.type)
         arrays = [found[f.name] if f.name in found else pa.nulls(block.num_rows, f.type) for f in schema]
@@ -174,7 +184,8 @@ class Parser:
         places = np.full(len(values), -1)
         places[sieve.rows] = np.arange(len(sieve))
         is_read = (places >= 0) | tombstones
-        keys, has_bad_key = self._read_keys(task, block, key_name, faults, is_read)
+        said = {name: found[name].take(pa.array(places, mask=places < 0)) for name in self._checked}
+        keys, has_bad_key = self._read_keys(task, block, key_name, said, faults, is_read)
         if len(sieve) == len(values) and not has_bad_key.any():
             return block, found | keys
         if not (kept := is_read & ~has_bad_key).all():
@@ -186,9 +197,12 @@ class Parser:
         return block.filter(kept), found | {name: column.filter(kept) for name, column in keys.items()}
 
     def _read_keys(
-        self, task: Task, block: pa.Table, name: str | None, faults: Any, is_read: Mask
+        self, task: Task, block: pa.Table, name: str | None, said: Mapping[str, pa.Array], faults: Any, is_read: Mask
     ) -> tuple[dict[str, pa.Array], Mask]:
-        """The columns that are decoded from keys, and which keys are bad. It adds to the messages' `faults`."""
+        """The columns that are decoded from keys, and which keys are bad. It adds to the messages' `faults`.
+
+        `said` is what the values have in those columns.
+        """
         found, problems = dict[str, pa.Array](), list[pa.Array | None]()
         if name is None and not self.upsert_key:
             return found, np.zeros(block.num_rows, bool)
@@ -199,6 +213,7 @@ class Parser:
             structs, own = self.key_columns.read(task, keys)
             found |= zip(self.key_columns.columns.names, structs.flatten(), strict=True)
             problems.append(own and concat("cannot be read: ", own))
+            problems += [_disagreements(column, found[column], values) for column, values in said.items()]
         if name and self.key_metadata:
             found[name], own = self.key_metadata.read(task, keys)
             problems.append(own and concat("cannot be read: ", own))
@@ -240,7 +255,7 @@ class Parser:
         if empty := [name for name, column in found.items() if column.null_count == len(column) > 0]:
             keys = {key.lower() for key in json_records.keys_of(sieve.records[:100])}
             others = keys - set(map(str.lower, self.options.schema.names))
-            for name in (name for name in empty if others and name.lower() not in keys):
+            for name in (name for name in empty if others and name.lower() not in keys and name not in self._checked):
                 warn(task, f"Kafka messages lack the key {name}, which is read as null, and have {min(others)}")
 
     def _reject(
@@ -262,6 +277,15 @@ class Parser:
             )
         if stops is not None and stops.any():
             at = int(stops.argmax())
+            is_declared, cause = self.key_columns and self.key_columns.is_declared, details[at].as_py()
+            if cause.startswith("the key " if is_declared else "the key disagrees"):
+                raise codes.MALFORMED_RECORD(
+                    f"{origins[at]}: {details[at]}. The message's key is {messages['key'][at].as_py()[:80]!r}.",
+                    f"{LEAVE_KEY_OUT} That suits any key, such as Java's binary integers."
+                    if is_declared
+                    else "Pass as schema=... the value's columns without that one, so that it comes from the key. "
+                    "Or, if you pass keySchema=, leave it out and use a new checkpoint.",
+                )
             raise codes.MALFORMED_RECORD(
                 f"{origins[at]}: {details[at]}. Without this change, the table would be wrong.",
                 "If a column's type is the cause, give it one that fits in schema=..., or leave it out. "
@@ -276,6 +300,15 @@ class Parser:
         task.note(ROWS_IN, None, len(records))
         if len(records) > sound:
             warn(task, f"rejected {len(records):,} of {count(len(records) + sound, 'message')}. The first is {first}")
+
+
+def _disagreements(name: str, in_keys: pa.Array, in_values: pa.Array) -> pa.Array | None:
+    """A value need not repeat its key, but must not contradict it."""
+    if in_values.null_count == len(in_values) or in_keys.equals(in_values):
+        return None
+    sql = "SELECT if(v IS NOT NULL AND v IS DISTINCT FROM k, left(v::varchar, 80), NULL) FROM t"
+    others = as_array(query(sql, t=pa.table({"k": in_keys, "v": in_values}))[0]).cast(pa.string())
+    return fault_where(mask(others.is_valid()), concat(f"disagrees with the value, whose {name} is ", others))
 
 
 def _base64(values: pa.Array) -> pa.Array:
