@@ -144,6 +144,7 @@ def test_an_idle_stream_closes_its_last_window_with_no_further_input():
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.slow
 def test_windows_of_windows_see_no_row_as_late(seed, master, tmp_path):
     def build(ssc, t):
         fives = t.withWatermark("t", "2s").groupBy("k", window=tumbling("5s")).agg("count(*) AS n").named("first")

@@ -18,6 +18,7 @@ def storage(request, tmp_path):
     return Storage(tmp_path / "job" if request.param == "local" else f"memory://{uuid.uuid4().hex}")
 
 
+@pytest.mark.slow
 def test_one_of_many_racing_creators_wins_and_its_content_is_whole(storage):
     barrier = threading.Barrier(4)
 

@@ -19,6 +19,7 @@ def is_packed(run):
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.slow
 def test_packed_windows_equal_a_recount(seed, eager_packing, monkeypatch):
     rng = random.Random(seed)
     monkeypatch.setattr(window, "_PACK_BYTES", rng.choice([300, 10**6]))

@@ -31,6 +31,7 @@ def running(key, values, state):
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.slow
 def test_window_totals_equal_a_recount_through_restarts_and_rescaling(seed):
     rng = random.Random(seed)
     batches, slide = random_batches(rng, 16), rng.randint(1, 2)
@@ -52,6 +53,7 @@ def test_window_totals_equal_a_recount_through_restarts_and_rescaling(seed):
 
 
 @pytest.mark.parametrize("seed", range(2))
+@pytest.mark.slow
 def test_map_with_state_equals_a_dict_with_expiry(seed, master):
     rng = random.Random(seed)
     batches, ttl = random_batches(rng, 10), rng.randint(2, 4)

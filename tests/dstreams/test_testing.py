@@ -18,6 +18,7 @@ def test_a_job_that_keeps_state_of_its_own_is_caught():
         checkRecovery(job, [[1], [2]])
 
 
+@pytest.mark.slow
 def test_every_crash_fires_and_some_repeat_a_callback():
     calls, repeats = [], set()
 

@@ -129,6 +129,7 @@ def test_reading_writes_nothing_and_a_missing_checkpoint_is_named(tmp_path):
     assert sorted(tmp_path.rglob("*")) == before
 
 
+@pytest.mark.slow
 def test_a_job_resumes_on_s3_and_its_keys_stay_out_of_the_checkpoint(master, minio, bucket):
     import s3fs
 

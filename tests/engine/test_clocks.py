@@ -90,6 +90,7 @@ def feed(folder, arrivals, **options):
 
 
 @pytest.mark.parametrize("arrivals", LAGGING.values(), ids=LAGGING)
+@pytest.mark.slow
 def test_a_row_ahead_of_the_clock_makes_no_row_of_a_lagging_feed_late(tmp_path, arrivals):
     feed(tmp_path, [*arrivals, (arrivals[-1][0] + 1, [-HOUR + MINUTE])])
     assert rejected(tmp_path) == []

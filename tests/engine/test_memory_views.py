@@ -19,6 +19,7 @@ def test_a_view_has_no_limit_of_its_own(tmp_path):
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.slow
 def test_a_view_keeps_its_rows_as_its_limit_changes(tmp_path, seed):
     dice, frames, kept, count = random.Random(seed), [], [], 0
     for _ in range(8):

@@ -84,6 +84,7 @@ def test_any_writer_is_read_back_wherever_the_file_is_cut(bench, monkeypatch, wr
     ],
 )
 @pytest.mark.parametrize("schema", ["n int, s varchar", None], ids=["given", "inferred"])
+@pytest.mark.slow
 def test_the_file_shows_how_it_is_quoted(bench, schema, text, values):
     bench.write("a", text)
     assert bench.read("csv", schema) == list(enumerate(values, 1))

@@ -44,6 +44,7 @@ PARQUET = pd.DataFrame({"v": ["tea"]}).to_parquet()
     ],
     ids=lambda value: value if isinstance(value, str) and "=" in value else "",
 )
+@pytest.mark.slow
 def test_the_error_names_the_option_which_then_works_on_the_same_checkpoint(bench, data, wrong, named, right, expected):
     bench.write("a", data)
     wrong = {"format": "json", "schema": "v timestamp", **wrong}

@@ -20,6 +20,7 @@ DATA = parquet(pa.table({"n": [1]}))
 @pytest.mark.parametrize("kind", LOGS)
 @pytest.mark.parametrize("path", ["", "t", "t/**/*.parquet", "t/data", "t/data/day=1"])
 @pytest.mark.parametrize("remote", [False, True])
+@pytest.mark.slow
 def test_a_table_is_refused_by_name_from_above_and_from_within(bench, kind, path, remote):
     root = f"memory://{bench.folder}" if remote else str(bench.folder)
     store = fsspec.filesystem("memory") if remote else fsspec.filesystem("file", auto_mkdir=True)

@@ -88,6 +88,7 @@ def test_the_job_stops_and_the_printed_schema_reads_every_row(bench, case, forma
 
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("mode", ["reject", "fail"])
+@pytest.mark.slow
 def test_the_printed_schema_covers_every_file_and_task_of_the_batch(bench, format, mode):
     bench.write("1", file_of(format, a=[1], b=[1]))
     bench.read(format)
@@ -125,6 +126,7 @@ def test_state_goes_on_under_the_printed_schema_and_the_old_one_rejects(bench, f
         ({"a": [1]}, {"a": [0.5], "b": 1}, {"a": [1.0], "b": None}),
     ],
 )
+@pytest.mark.slow
 def test_a_view_keeps_its_rows_under_the_printed_schema(bench, first, later, kept):
     format = "parquet" if isinstance(first, Decimal) else "json"
     bench.write("1", file_of(format, v=[first]))

@@ -28,6 +28,7 @@ ROTATED = [
 
 
 @pytest.mark.parametrize("to", [*ROTATED, "done/anything"])
+@pytest.mark.slow
 def test_a_renamed_log_is_followed(logs, to):
     logs.put("app.log", "a\n")
     logs.read()
@@ -40,6 +41,7 @@ def test_a_renamed_log_is_followed(logs, to):
 
 
 @pytest.mark.parametrize("to", ROTATED)
+@pytest.mark.slow
 def test_copying_and_truncating_reads_each_line_once_at_every_stage(logs, to):
     logs.put("app.log", "a\nb\n")
     logs.read()
@@ -67,6 +69,7 @@ def test_a_copy_that_lacks_the_last_lines_read_is_not_new(logs):
 
 
 @pytest.mark.parametrize("suffix", PACKERS)
+@pytest.mark.slow
 def test_a_log_is_read_once_while_it_is_compressed_and_after(logs, suffix):
     logs.put("day.log", "a\nb\n")
     logs.read()
@@ -125,6 +128,7 @@ def test_files_that_the_path_leaves_out_are_read_only_if_rotated_out_of_it(logs)
     ("first", "second"), [("a.log", "b.log"), ("part-1", "part-2"), ("x/a", "y/a"), ("a.txt", "a-2.txt")]
 )
 @pytest.mark.parametrize("deletes", [False, True])
+@pytest.mark.slow
 def test_unrelated_files_with_equal_content_both_count(logs, first, second, deletes):
     logs.put(first, "ok\n")
     logs.read()
@@ -306,6 +310,7 @@ def test_a_log_that_is_out_of_sight_while_it_is_compressed_is_known_again(logs):
 
 @pytest.mark.parametrize("how", ["rename", "copy", "compress"])
 @pytest.mark.parametrize("path", ["", "app.log"])
+@pytest.mark.slow
 def test_planned_input_is_found_after_its_file_is_rotated(logs, how, path):
     logs.put("app.log", "a\nb\n")
     logs.plan_and_fail(path=logs.folder / path)

@@ -19,6 +19,7 @@ def backdate(path, earlier):
 @pytest.mark.parametrize("path", ["", "app.log"])
 @pytest.mark.parametrize("copies", [False, True])
 @pytest.mark.parametrize("history", [False, True])
+@pytest.mark.slow
 def test_a_compressed_log_is_known_though_its_mtime_is_from_before_its_last_lines(logs, path, copies, history):
     if history:  # It begins with all that is read of the next generation.
         logs.put("app.log.1", "a\nb\nold\n"), logs.pack("app.log.1"), logs.remove("app.log.1"), logs.tick()

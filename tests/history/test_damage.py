@@ -47,6 +47,7 @@ def total(checkpoint, batch=None):
     ("name", "at"),
     [("commits/4", None), ("commits/4", 8), ("commits/3", None), ("plans/4", None), ("plans/2", None), ("plans/0", 0)],
 )
+@pytest.mark.slow
 def test_every_command_works_on_the_other_batches(ran, name, at):
     folder, number = name.split("/")
     flip(f"ckpt/{folder}/{int(number):010}", at)

@@ -14,6 +14,7 @@ def asof(within=10):
     return lambda left, right: left.asofJoin(right, "k", within).named("latest")
 
 
+@pytest.mark.slow
 def test_it_is_backward_and_inclusive_at_both_ends(tmp_path, master):
     with script(tmp_path, asof(), master=master, partitions=3) as job:
         lefts = [("x", 19), ("x", 20), ("x", 24), ("x", 35), ("x", 35.5), ("y", 21), (None, 22)]

@@ -169,6 +169,7 @@ def test_a_saved_copy_of_the_job_does_not_carry_the_rows_that_it_was_built_with(
     assert prices_in(view) == [2]
 
 
+@pytest.mark.slow
 def test_a_snapshot_on_s3_is_read_back(minio, bucket):
     loader = Prices()
     for batches in (1, 2):

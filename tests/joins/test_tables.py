@@ -32,6 +32,7 @@ def random_table(rng, rows, value):
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.slow
 def test_it_equals_sql(tmp_path, seed):
     rng = random.Random(seed)
     how, on = ["inner", "left", "semi", "anti"][seed % 4], [["k"], ["n"], ["k", "n"]][seed % 3]

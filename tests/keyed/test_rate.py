@@ -14,6 +14,7 @@ FIRST = datetime(1970, 1, 1) + timedelta(milliseconds=START_MS - 1000)
 
 
 @pytest.mark.parametrize("rate", [Fraction(1, 3), Fraction(5, 2), 7, 999])
+@pytest.mark.slow
 def test_rows_keep_to_the_rate_across_restarts_downtime_and_small_batches(context, rate):
     rng = random.Random(str(rate))
     for seconds in (0, 3, 90):

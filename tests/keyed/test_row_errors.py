@@ -61,6 +61,7 @@ def records(saved):
 
 @pytest.mark.parametrize("outage", OUTAGES)
 @pytest.mark.parametrize(("rows", "has_worked"), [(1, True), (5, True), (5, False), (2000, False)])
+@pytest.mark.slow
 def test_an_outage_stops_a_batch_of_any_size_which_then_goes_on_whole(ssc, saved, outage, rows, has_worked):
     service = Service(OUTAGES[outage])
     view = mapped(ssc, service, [7] * has_worked, range(rows)).toMemory()

@@ -79,6 +79,7 @@ def each(look_up):
 
 @pytest.mark.parametrize("outage", ANSWERS)
 @pytest.mark.parametrize("lookup", LOOKUPS)
+@pytest.mark.slow
 def test_an_outage_rejects_no_row(ssc, saved, service, lookup, outage):
     mapped(ssc, each(LOOKUPS[lookup](service.get)), [0, 1], [0, 3, 4, 5, 7]).toMemory()
     ssc.step()

@@ -37,6 +37,7 @@ SIDES = {
 
 @pytest.mark.parametrize("sides", SIDES.values(), ids=SIDES)
 @pytest.mark.parametrize("join", JOINS.values(), ids=JOINS)
+@pytest.mark.slow
 def test_a_join_with_its_sides_swapped_is_refused(join, sides, tmp_path):
     run(tmp_path, 1, lambda ssc, a, b, c: join(ssc, *sides(a, b)))
     with raises("INCOMPATIBLE_STATE", "another order"):

@@ -96,6 +96,7 @@ def named(stream):
 
 
 @pytest.mark.parametrize("build", [eager, lazy, named])
+@pytest.mark.slow
 def test_each_batch_counts_once_through_retries_and_restarts(master, tmp_path, build):
     totals = []
     for batches in (1, 2, 1):

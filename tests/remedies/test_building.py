@@ -222,6 +222,7 @@ def remedy(error):
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
 def test_a_stream_that_follows_the_remedy_gives_the_right_rows(tmp_path, case):
     mistake, pattern, followed, expected = CASES[case]
     with context(tmp_path) as ssc:

@@ -66,6 +66,7 @@ class State:
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.slow
 def test_the_store_equals_a_dict(seed, tmp_path, monkeypatch):
     rng, model = random.Random(seed), {}
     if seed % 3 == 0:  # Four hashes in all, so that nearly every key collides.

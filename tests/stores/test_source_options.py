@@ -129,6 +129,7 @@ class HasAPhantomPartition(Shards):
         (HasAPhantomPartition, "closed windows lacks .*partition 0"),
     ],
 )
+@pytest.mark.slow
 def test_a_source_that_gets_an_option_wrong_is_caught(kind, fault, tmp_path):
     with pytest.raises(AssertionError, match=fault):
         check_shards(kind, tmp_path, crashes=False, timeout=0)

@@ -160,7 +160,8 @@ def _recover(
         log.info("the job's source or arguments have changed, or dstream has, so it is set up again; its state is kept")
         return None
     saved, graph = pickle.loads(pickled)
-    live = [each for each in DaskContext._active if not saved.owns_sc and each._arguments[0] == saved.master]
+    alike = (each for each in DaskContext._active if each._arguments[:2] == (saved.master, saved.app_name))
+    live = [] if saved.owns_sc else list(alike)
     if saved.sc is not None:
         sc = scan.objects[saved.sc] if saved.sc else DaskContext.getOrCreate()
     elif live and saved.master_path is None:  # As in PySpark, where a process has only one.
