@@ -10,7 +10,7 @@ import pytest
 
 from dstream.testing import setClock
 from tests.cli.support import EXAMPLES, dstream
-from tests.kafka.conftest import apache, kafka, shared_mock  # noqa: F401
+from tests.kafka.conftest import apache  # noqa: F401
 from tests.stores import places
 from tests.stores.places import context
 from tests.stores.test_databases import Outage
@@ -43,7 +43,7 @@ def check(place, posts, watermark):
 def test_after_restarts_a_rescale_and_an_outage(source, postgres, postgres_server, tmp_path, request, caplog):
     rng, posts, clock = random.Random(7), [], Outage(0, postgres_server)
     (tmp_path / "posts").mkdir()
-    broker = request.getfixturevalue("kafka") if source == "kafka" else None
+    broker = request.getfixturevalue("apache") if source == "kafka" else None
     topic = broker and broker.topic(partitions=1)
 
     def start(partitions):
