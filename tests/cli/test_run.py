@@ -11,6 +11,8 @@ from dstream import Checkpoint
 from dstream.cli.main import main
 from tests.cli.support import THREADS_AND_WORKERS, await_file, dstream, finish, launch, write
 
+pytestmark = pytest.mark.slow
+
 PARSING = """
     from dataclasses import dataclass
 
@@ -65,7 +67,6 @@ TABLES = """
 
 
 @THREADS_AND_WORKERS
-@pytest.mark.slow
 def test_an_error_in_user_code_is_shown_and_the_mended_job_goes_on(tmp_path, where):
     command = ("run", "jobs/sales.py", "--until-idle", "--checkpoint", "ckpt", *where, "--", "--mine")
     write(tmp_path / "jobs/sales.py", SALES)
@@ -162,7 +163,6 @@ def test_a_checkpoint_can_be_looked_into(tmp_path, capsys):
         (["job.py", "--conf", "conf.yaml"], "dstream.retian is not a setting"),
     ],
 )
-@pytest.mark.slow
 def test_wrong_usage_exits_with_2(tmp_path, arguments, message):
     write(tmp_path / "job.py", TABLES)
     write(tmp_path / "conf.yaml", "dstream:\n  retian: 5\n")

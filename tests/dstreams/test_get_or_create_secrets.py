@@ -10,6 +10,8 @@ import pytest
 
 from tests.dstreams.test_get_or_create import saved_bytes
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = """
 import base64, functools, os, pathlib, types, urllib.parse
 import pandas as pd
@@ -75,7 +77,6 @@ def run(tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("place", PLACES.values(), ids=PLACES)
-@pytest.mark.slow
 def test_a_password_is_not_saved_and_is_rotated(run, tmp_path, monkeypatch, place):
     for total, password in enumerate(["Zq7 first/dummy", "Xk2 second/dummy"], 1):
         if "mounted" in place[1]:
@@ -89,7 +90,6 @@ def test_a_password_is_not_saved_and_is_rotated(run, tmp_path, monkeypatch, plac
 
 @pytest.mark.parametrize("place", ["closure", "global", "encoded", "SQL"])
 @pytest.mark.parametrize("words", ["--password {}", "--login={}", "-p {}", "{}"])
-@pytest.mark.slow
 def test_a_password_on_the_command_line_is_not_saved(run, tmp_path, monkeypatch, place, words):
     password = "Zq7firstdummy"
     monkeypatch.setattr(sys, "argv", ["job.py", *words.format(password).split()])

@@ -13,6 +13,8 @@ from dstream import Checkpoint
 from dstream.expr.schemas import parse_schema
 from tests.errors import raises
 
+pytestmark = pytest.mark.slow
+
 BIG = 2**53 + 1
 FORMATS = ["csv", "json", "parquet"]
 
@@ -73,7 +75,6 @@ CASES = {
 
 
 @pytest.mark.parametrize(("case", "format"), [(name, format) for name, case in CASES.items() for format in case[0]])
-@pytest.mark.slow
 def test_the_job_stops_and_the_printed_schema_reads_every_row(bench, case, format):
     _, first, later, kind, expected = CASES[case]
     bench.write("1", file_of(format, v=first))
@@ -88,7 +89,6 @@ def test_the_job_stops_and_the_printed_schema_reads_every_row(bench, case, forma
 
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("mode", ["reject", "fail"])
-@pytest.mark.slow
 def test_the_printed_schema_covers_every_file_and_task_of_the_batch(bench, format, mode):
     bench.write("1", file_of(format, a=[1], b=[1]))
     bench.read(format)
@@ -126,7 +126,6 @@ def test_state_goes_on_under_the_printed_schema_and_the_old_one_rejects(bench, f
         ({"a": [1]}, {"a": [0.5], "b": 1}, {"a": [1.0], "b": None}),
     ],
 )
-@pytest.mark.slow
 def test_a_view_keeps_its_rows_under_the_printed_schema(bench, first, later, kept):
     format = "parquet" if isinstance(first, Decimal) else "json"
     bench.write("1", file_of(format, v=[first]))
@@ -187,7 +186,6 @@ def test_a_column_that_the_job_does_not_use_outgrows_nothing(bench, format):
     ids=["in a file", "in a file of its own", "in a small file", "two in a hundred"],
 )
 @pytest.mark.parametrize("late", [False, True])
-@pytest.mark.slow
 def test_an_odd_cell_among_numbers_is_a_malformed_record(bench, format, files, late):
     if late:
         bench.write("0", file_of(format, v=[0]))

@@ -17,6 +17,8 @@ from tests.errors import raises
 from tests.files.logs import Logs
 from tests.files.test_growing import PACKERS, parquet
 
+pytestmark = pytest.mark.slow
+
 ROTATED = [
     "app.log.1",
     "app.log-20240501",
@@ -28,7 +30,6 @@ ROTATED = [
 
 
 @pytest.mark.parametrize("to", [*ROTATED, "done/anything"])
-@pytest.mark.slow
 def test_a_renamed_log_is_followed(logs, to):
     logs.put("app.log", "a\n")
     logs.read()
@@ -41,7 +42,6 @@ def test_a_renamed_log_is_followed(logs, to):
 
 
 @pytest.mark.parametrize("to", ROTATED)
-@pytest.mark.slow
 def test_copying_and_truncating_reads_each_line_once_at_every_stage(logs, to):
     logs.put("app.log", "a\nb\n")
     logs.read()
@@ -69,7 +69,6 @@ def test_a_copy_that_lacks_the_last_lines_read_is_not_new(logs):
 
 
 @pytest.mark.parametrize("suffix", PACKERS)
-@pytest.mark.slow
 def test_a_log_is_read_once_while_it_is_compressed_and_after(logs, suffix):
     logs.put("day.log", "a\nb\n")
     logs.read()
@@ -128,7 +127,6 @@ def test_files_that_the_path_leaves_out_are_read_only_if_rotated_out_of_it(logs)
     ("first", "second"), [("a.log", "b.log"), ("part-1", "part-2"), ("x/a", "y/a"), ("a.txt", "a-2.txt")]
 )
 @pytest.mark.parametrize("deletes", [False, True])
-@pytest.mark.slow
 def test_unrelated_files_with_equal_content_both_count(logs, first, second, deletes):
     logs.put(first, "ok\n")
     logs.read()
@@ -151,7 +149,6 @@ def test_generations_with_equal_content_all_count(logs, copies):
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", 10))))
-@pytest.mark.slow
 def test_a_log_may_begin_with_all_of_an_earlier_generation(logs, seed):
     rng, written = random.Random(seed), []
     copies, compresses, path = rng.random() < 0.5, rng.random() < 0.5, logs.folder / rng.choice(["", "app.log"])
@@ -240,7 +237,6 @@ EDITS = {
 
 @pytest.mark.parametrize("edit", EDITS)
 @pytest.mark.parametrize("count", [6, 300_000])
-@pytest.mark.slow
 def test_an_edit_of_what_was_read_stops_the_job_and_putting_it_back_is_a_way_on(logs, edit, count):
     def few(stream):
         return stream.where("value IN ('00000001', 'last')")
@@ -310,7 +306,6 @@ def test_a_log_that_is_out_of_sight_while_it_is_compressed_is_known_again(logs):
 
 @pytest.mark.parametrize("how", ["rename", "copy", "compress"])
 @pytest.mark.parametrize("path", ["", "app.log"])
-@pytest.mark.slow
 def test_planned_input_is_found_after_its_file_is_rotated(logs, how, path):
     logs.put("app.log", "a\nb\n")
     logs.plan_and_fail(path=logs.folder / path)
@@ -401,7 +396,6 @@ def test_logs_that_are_mirrored_to_an_object_store_are_read_once(bench):
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", 12))))
-@pytest.mark.slow
 def test_the_job_may_look_or_fail_between_any_two_steps_of_a_rotation(bench, seed):
     rng = random.Random(seed)
     logs, written = Logs(bench, restarts=False), []

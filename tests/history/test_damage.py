@@ -11,6 +11,8 @@ from dstream import Checkpoint
 from tests.engine.support import as_totals, context, expected_totals, totals
 from tests.errors import raises
 
+pytestmark = pytest.mark.slow
+
 JOB = """
 ssc = StreamingContext(DaskContext("local[1]"))
 rows = ssc.fileStream("in", "json", maxFilesPerBatch=1)
@@ -47,7 +49,6 @@ def total(checkpoint, batch=None):
     ("name", "at"),
     [("commits/4", None), ("commits/4", 8), ("commits/3", None), ("plans/4", None), ("plans/2", None), ("plans/0", 0)],
 )
-@pytest.mark.slow
 def test_every_command_works_on_the_other_batches(ran, name, at):
     folder, number = name.split("/")
     flip(f"ckpt/{folder}/{int(number):010}", at)

@@ -33,6 +33,8 @@ from tests.engine.support import Store, as_totals, context, expected_totals, tot
 from tests.errors import raises
 from tests.stores import places
 
+pytestmark = pytest.mark.slow
+
 
 def run(checkpoint, build, **options):
     with context(checkpoint, retries=0, **options) as ssc:
@@ -318,7 +320,6 @@ def test_a_delta_table_takes_a_new_column_once_it_is_added(tmp_path):
     assert places.bag(delta.read()) == places.bag([(0, None), (1, 2)])
 
 
-@pytest.mark.slow
 def test_the_printed_commands_work_in_a_shell(tmp_path):
     script = """
         import sys

@@ -14,7 +14,8 @@ FAULTS |= {"task run twice", "straggler", "background merge", "background reques
 FAULTS |= {"full disk", "late request", "aborted file deleted"}
 
 
-@pytest.mark.parametrize("first", [0, pytest.param(15, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("first", [0, 15])
 def test_random_faults_change_no_result(first):
     fired = sum((simulate(seed).fired for seed in range(first, first + 15)), collections.Counter())
     assert set(fired) == FAULTS

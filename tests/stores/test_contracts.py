@@ -21,6 +21,8 @@ from dstream.expr.database import literal, query
 from dstream.testing import checkSink, checkSource
 from tests.cli.support import dstream
 
+pytestmark = pytest.mark.slow
+
 SCHEMA = "id bigint, text varchar"
 
 
@@ -55,7 +57,6 @@ def test_table_stream():
     checkSource(lambda ssc: ssc.tableStream(tables, SCHEMA), tables.append)
 
 
-@pytest.mark.slow
 def test_files_on_s3(minio, bucket):
     import s3fs
 
@@ -118,7 +119,6 @@ def test_memory(upserts):
     checkSink(lambda stream: views.append(stream.toMemory()), lambda: views[-1].toArrow(), upserts=upserts)
 
 
-@pytest.mark.slow
 def test_socket():
     def serve():
         peer = None
@@ -155,7 +155,6 @@ def test_tables(name, upserts, request):
     checkSink(place.write, place.read, upserts=upserts, badText="\0" if name == "postgres" else None)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("name", "upserts"), [("postgres", True), ("mysql", False)])
 def test_a_table_whose_constraint_only_the_server_can_check(name, upserts, request):
     place = request.getfixturevalue(name)
@@ -164,7 +163,6 @@ def test_a_table_whose_constraint_only_the_server_can_check(name, upserts, reque
     checkSink(place.write, place.read, upserts=upserts, badText="bad")
 
 
-@pytest.mark.slow
 def test_the_manuals_connectors_in_a_script_on_a_cluster(client, sqlite, tmp_path):
     page = (Path(__file__).parents[2] / "docs/connectors.md").read_text()
     code = ast.parse("\n".join(re.findall(r"```python\n(.*?)```", page, re.S)))
@@ -327,7 +325,6 @@ def test_a_broken_sink_is_caught(sink, upserts, fault):
         check_shelf(sink, upserts=upserts)
 
 
-@pytest.mark.slow
 def test_the_sinks_that_those_are_made_from_pass():
     check_shelf(Shelf, upserts=True)
     check_shelf(HasNoMarker, exactlyOnce=False)
