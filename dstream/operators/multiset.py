@@ -21,7 +21,7 @@ from dstream.execution.formats import materialize
 from dstream.expr.database import literal, quote
 from dstream.expr.pipeline import ROWS, then
 from dstream.expr.schemas import format_schema
-from dstream.graph.contracts import Operator, RequiredColumns, Step
+from dstream.graph.contracts import Operator, Step
 from dstream.graph.graph import digest
 from dstream.graph.names import reset_command
 from dstream.operators.aggregate.columns import DIGEST, HIGH, LOW
@@ -159,9 +159,6 @@ class Multiset(Operator):
 
     def view(self) -> Json:
         return {"sql": f"SELECT state.* FROM state, range({COUNT})"}
-
-    def needs(self, required: RequiredColumns, side: int) -> RequiredColumns:
-        return None
 
     def prepare(self, task: Task, step: Step, side: int, data: Any) -> pa.Table:
         rows = with_hash(digested(task, step.name, data, self.columns), self.layout.keys)
